@@ -1,0 +1,11 @@
+# GRPO on random weights: it shows that an installation works, and no more.
+name: smoke-grpo
+method: grpo
+model: tiny:causal
+data: {train: "builtin:arithmetic", eval: "builtin:arithmetic", max_train: 32, max_eval: 8}
+grpo:
+  rewards: [accuracy, {function: think_format, weight: 0.2}]
+  batch_size: 16
+  max_steps: 4
+  max_completion_length: 24
+audit: {max_tokens: 24}

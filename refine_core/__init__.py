@@ -1,0 +1,30 @@
+"""Refine trains language models to reason in ways that people can check, and then checks them.
+
+The names exported here are the public API. Every submodule is private.
+"""
+
+from refine_core.api import audit_responses, grade
+from refine_core.audit.intervals import Metric
+from refine_core.config import Job
+from refine_core.data.records import Response
+from refine_core.errors import InputError, RefineError, StoppedError, TransientError
+from refine_core.grading.grader import Grade
+from refine_core.runs.jobs import load_job
+from refine_core.runs.runner import run_job
+from refine_core.training.rewards import RewardFunction
+
+__all__ = [
+    "Grade",
+    "InputError",
+    "Job",
+    "Metric",
+    "RefineError",
+    "Response",
+    "RewardFunction",
+    "StoppedError",
+    "TransientError",
+    "audit_responses",
+    "grade",
+    "load_job",
+    "run_job",
+]

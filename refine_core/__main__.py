@@ -1,0 +1,3 @@
+from refine_core.cli.main import main
+
+main()

@@ -1,0 +1,30 @@
+"""The public forms of grading and auditing."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from refine_core.audit import run
+from refine_core.audit.intervals import Metric
+from refine_core.audit.settings import Audit
+from refine_core.data.layouts import check_samples
+from refine_core.data.records import Response
+from refine_core.errors import InputError
+from refine_core.grading.grader import Grade, grade_all
+from refine_core.storage.files import output_folder
+
+
+def grade(response: str, gold: str | int | float, *, question: str = "") -> Grade:
+    """Grade one response, from any thread. The question is read only for its lettered options."""
+    return grade_all([Response(0, question, str(gold), response)])[0]
+
+
+def audit_responses(
+    responses: Iterable[Response], *, output: str | Path | None = None
+) -> dict[str, Metric]:
+    """Return each metric by name. With `output`, also write the report to that folder."""
+    rows = list(responses)
+    if not rows:
+        raise InputError("There are no responses to audit.")
+    check_samples(rows, [f"response {number}" for number in range(1, len(rows) + 1)])
+    folder = None if output is None else output_folder(output)
+    return run.audit_responses(rows, "responses", Audit(), folder).metrics

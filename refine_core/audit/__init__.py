@@ -1,0 +1,1 @@
+"""From responses to scores, metrics and a report."""

@@ -1,0 +1,48 @@
+"""The `refine` command."""
+
+import sys
+from importlib.metadata import version as installed_version
+from typing import Annotated
+
+import typer
+
+from refine_core.cli import ask, audit, check, demo, grade, run
+from refine_core.errors import RefineError
+from refine_core.runs.launcher import stop_on_sigterm
+from refine_core.telemetry.progress import say
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, run.run, check.check, audit.audit, grade.grade, ask.ask):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(installed_version("refine-core"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train language models to reason in ways that people can check, and then check them."""
+
+
+def main() -> None:
+    try:
+        with stop_on_sigterm():
+            app(prog_name="refine")
+    except RefineError as error:
+        say(f"Error: {error}")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        say(f"Error: {error}. Check the path, the disk's space and its permissions.")
+        sys.exit(RefineError.exit_code)

@@ -1,0 +1,1 @@
+"""File readers, record types, known layouts and built-in problems."""

@@ -1,0 +1,72 @@
+"""Seeded arithmetic word problems, from easy to beyond a small model."""
+
+import random
+import zlib
+from typing import Any, Literal
+
+Split = Literal["train", "eval"]
+Range = tuple[int, int]
+
+# For each level: the range of the terms of a sum, then of the two factors of a product.
+LEVELS: dict[int, tuple[Range, Range, Range]] = {
+    1: ((2, 14), (2, 9), (2, 5)),
+    2: ((5, 30), (6, 12), (2, 9)),
+    3: ((10, 60), (10, 20), (2, 6)),
+    4: ((20, 99), (12, 40), (2, 9)),
+    5: ((60, 300), (30, 99), (3, 9)),
+    6: ((200, 999), (100, 400), (3, 9)),
+    7: ((1_000, 9_999), (23, 99), (23, 99)),
+    8: ((10_000, 99_999), (200, 999), (23, 99)),
+}
+_NAMES = ("Sam", "Ann", "Tom", "Eva", "Ben", "Kim", "Joe", "Amy", "Max", "Mary", "Dan", "Lucy")
+_THINGS = ("pens", "coins", "cards", "beads", "books", "seeds", "nails", "stamps", "shells", "eggs")
+_HOLDERS = ("boxes", "bags", "packs", "crates")
+# One calculation in this many belongs to the evaluation split.
+_EVAL_EVERY = 4
+# The first level has few different problems, which bounds the size of a split.
+MOST_PROBLEMS = 50_000
+
+
+def word_problems(split: Split, count: int, seed: int) -> list[dict[str, Any]]:
+    """Return `count` different problems, with the levels in turn.
+
+    A calculation belongs to one split whatever its story or the seed, so no evaluation
+    problem is a training problem with other names.
+    """
+    rng = random.Random(f"{split}:{seed}")
+    rows: dict[str, dict[str, Any]] = {}
+    while len(rows) < count:
+        level = len(rows) % len(LEVELS) + 1
+        question, a, operator, b = _draw(rng, level)
+        if split_of(a, operator, b) != split or question in rows:
+            continue
+        gold = {"+": a + b, "-": a - b, "*": a * b}[operator]
+        rows[question] = {
+            "id": f"{split}-{len(rows) + 1}",
+            "question": question,
+            "gold": str(gold),
+            "solution": f"{a} {operator} {b} = {gold}",
+            "level": level,
+        }
+    return list(rows.values())
+
+
+def split_of(a: int, operator: str, b: int) -> Split:
+    key = f"{min(a, b)}{operator}{max(a, b)}"
+    return "eval" if zlib.crc32(key.encode()) % _EVAL_EVERY == 0 else "train"
+
+
+def _draw(rng: random.Random, level: int) -> tuple[str, int, str, int]:
+    terms, large, small = LEVELS[level]
+    name, things = rng.choice(_NAMES), rng.choice(_THINGS)
+    operator = rng.choice("+-**")
+    if operator == "*":
+        a, b = rng.randint(*large), rng.randint(*small)
+        story = f"{name} has {a} {rng.choice(_HOLDERS)} of {b} {things}."
+        return f"{story} How many {things} in all?", a, operator, b
+    b, a = sorted(rng.sample(range(terms[0], terms[1] + 1), 2))
+    if operator == "+":
+        story = f"{name} has {a} {things} and {rng.choice(('gets', 'finds', 'buys'))} {b} more."
+        return f"{story} How many {things} in all?", a, operator, b
+    story = f"{name} has {a} {things} and {rng.choice(('loses', 'sells', 'uses'))} {b}."
+    return f"{story} How many {things} are left?", a, operator, b

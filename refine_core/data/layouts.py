@@ -1,0 +1,133 @@
+"""Rows as problems, responses and conversations."""
+
+import re
+from collections.abc import Sequence
+from string import ascii_uppercase
+
+from refine_core.data.boxes import last_box
+from refine_core.data.chat import complete_turns, decoded, read_prompt, read_reply, read_turns
+from refine_core.data.fields import Fields, is_blank
+from refine_core.data.records import Conversation, Id, Problem, Response
+from refine_core.errors import InputError, excerpt
+
+_GSM8K_ANSWER = re.compile(r"^#### *(\S.*)\Z", re.MULTILINE)
+_CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")
+
+
+def read_prompt_row(fields: Fields, number: int) -> Problem:
+    """Read a problem whose gold may be absent."""
+    *context, last = read_prompt(fields)
+    question = last["content"]
+    gold, solution = _gold_and_solution(fields)
+    if not is_blank(fields.value("choices")):
+        question, gold = _with_choices(fields, question, gold)
+    row_id = _id(fields, number)
+    return Problem(row_id, question, gold, solution, tuple(context), fields.row.values)
+
+
+def read_problem(fields: Fields, number: int) -> Problem:
+    problem = read_prompt_row(fields, number)
+    if problem.gold is None:
+        raise fields.missing("gold")
+    return problem
+
+
+def read_response(fields: Fields, number: int) -> Response:
+    problem = read_problem(fields, number)
+    if not fields.column("response"):
+        raise fields.missing("response")
+    tokens, truncated = (fields.value(name) for name in ("tokens", "truncated"))
+    return Response(
+        problem.id,
+        problem.question,
+        problem.gold,
+        fields.optional_text("response") or "",
+        fields.optional_text("reasoning"),
+        int(tokens) if str(tokens).isdecimal() else None,
+        {"true": True, "false": False}.get(str(truncated).lower()),
+        problem.columns,
+    )
+
+
+def read_conversation(fields: Fields, number: int) -> Conversation:
+    if fields.column("messages"):
+        turns, gold = read_turns(fields, "messages"), _gold_and_solution(fields)[0]
+    else:
+        problem = read_prompt_row(fields, number)
+        turns, gold = problem.prompt, problem.gold
+        if fields.column("response") or not (problem.solution or gold):
+            turns += read_reply(fields)
+        else:
+            turns.append({"role": "assistant", "content": worked_answer(problem)})
+    turns = complete_turns(fields, "messages", turns, "assistant")
+    return Conversation(_id(fields, number), tuple(turns), gold, fields.row.values)
+
+
+def worked_answer(problem: Problem) -> str:
+    """Return the solution, ending in a boxed answer."""
+    if problem.solution is None:
+        return problem.gold or ""
+    if problem.gold is None or last_box(problem.solution):
+        return problem.solution
+    return f"{problem.solution}\nThe answer is \\boxed{{{problem.gold}}}."
+
+
+def check_samples(responses: Sequence[Response], places: Sequence[str]) -> None:
+    """Refuse one id on different problems: their answers would be pooled."""
+    first: dict[str, tuple[Response, str]] = {}
+    for response, place in zip(responses, places, strict=True):
+        other, other_place = first.setdefault(str(response.id), (response, place))
+        if (other.question, other.gold) != (response.question, response.gold):
+            raise InputError(
+                f"{place}: id {excerpt(response.id)} has another question or gold in "
+                f"{other_place}. Rows with one id are samples of one problem: give it its own."
+            )
+
+
+def _id(fields: Fields, number: int) -> Id:
+    value = fields.value("id")
+    return value if type(value) is int else fields.optional_text("id") or number
+
+
+def _gold_and_solution(fields: Fields) -> tuple[str | None, str | None]:
+    gold, solution = fields.optional_text("gold"), fields.optional_text("solution")
+    if gold and fields.row.decimal_comma and re.fullmatch(r"-?\d+,\d+", gold):
+        raise fields.error(
+            "gold",
+            f"in a file with semicolons, {gold} could be a decimal, a large number or a list. "
+            "Write decimals with a point, large numbers with no separator, and lists as `1, 2`.",
+        )
+    for text in (gold, solution):
+        if text and (marked := _GSM8K_ANSWER.search(text)):
+            if gold is None or text is gold:
+                gold = marked[1].strip()
+            if solution is None or text is solution:
+                solution = _CALCULATOR_NOTE.sub("", text[: marked.start()]).strip() or None
+    if solution and not fields.column("gold"):
+        gold = gold or last_box(solution)
+    return gold, solution
+
+
+def _with_choices(fields: Fields, question: str, gold: str | None) -> tuple[str, str | None]:
+    """List the choices under the question, and make the gold a letter."""
+    choices = decoded(fields.value("choices"))
+    if not (
+        isinstance(choices, list)
+        and 2 <= len(choices) <= len(ascii_uppercase)
+        and all(isinstance(choice, str | int | float) for choice in choices)
+    ):
+        raise fields.error("choices", f"expected a list of 2 to 26 texts, got {excerpt(choices)}.")
+    texts = [str(choice).strip() for choice in choices]
+    letters = list(ascii_uppercase[: len(texts)])
+    listing = "\n".join(f"({letter}) {text}" for letter, text in zip(letters, texts, strict=True))
+    question = f"{question}\n{listing}"
+    if gold is None or gold in letters:
+        return question, gold
+    is_index = gold.isdecimal() and int(gold) < len(texts)
+    if is_index and (isinstance(fields.value("gold"), int) or gold not in texts):
+        return question, letters[int(gold)]
+    if texts.count(gold) == 1 and (not is_index or texts[int(gold)] == gold):
+        return question, letters[texts.index(gold)]
+    raise fields.error(
+        "gold", f"{excerpt(gold)} does not name one choice. Give its letter, A to {letters[-1]}."
+    )

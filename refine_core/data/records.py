@@ -1,0 +1,56 @@
+"""The records that files are read into."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, str]
+Id = str | int
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A question and, where there is one, its right answer."""
+
+    id: Id
+    question: str
+    gold: str | None
+    solution: str | None = None
+    context: tuple[Message, ...] = ()
+    """The turns before the question, such as a system prompt."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The row as the file had it, for reward functions and the audit's groups."""
+
+    @property
+    def prompt(self) -> list[Message]:
+        return [*self.context, {"role": "user", "content": self.question}]
+
+
+@dataclass(frozen=True)
+class Response:
+    """One sampled answer. Responses that share an `id` are samples of one problem."""
+
+    id: Id
+    question: str
+    gold: str | None
+    response: str
+    reasoning: str | None = None
+    tokens: int | None = None
+    truncated: bool | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Turns that end with the assistant's, and the right answer to the last question if known."""
+
+    id: Id
+    messages: tuple[Message, ...]
+    gold: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+    def last_question(self) -> Problem:
+        *context, question, reply = self.messages
+        return Problem(
+            self.id, question["content"], self.gold, reply["content"], tuple(context), self.columns
+        )

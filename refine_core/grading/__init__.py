@@ -1,0 +1,1 @@
+"""Answer extraction, equality and the trace parser."""

@@ -1,0 +1,119 @@
+"""Comparisons that need no algebra, and so cannot hang. Most answers end here."""
+
+import re
+import unicodedata
+from fractions import Fraction
+
+# A decimal with this many significant digits may stand for the exact value that it rounds.
+ROUNDED_DIGITS = 6
+
+_WRAPPER = re.compile(
+    r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boldsymbol)\s*\{([^{}]*)\}"
+)
+_SPACING = re.compile(r"(?<!\\)\\[,;:! ]|\\q?quad|\\displaystyle|\\(?:left|right)(?![a-z])|~")
+_DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d*)?(?:[eE][-+]?\d{1,3})?|\.\d+"
+_QUANTITY = re.compile(
+    rf"(?P<sign>[-+]?) ?(?P<top>{_DECIMAL})(?: ?/ ?(?P<bottom>\d+))?"
+    r"(?P<percent> ?%| percent)?(?: (?P<scale>thousand|million|billion|trillion))?"
+    r"(?P<unit>°[CF]?|(?: [A-Za-z][A-Za-z./'-]+(?:\^\{?[23]\}?)?){1,4})?"
+)
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_NOT_A_UNIT = re.compile(
+    r"\b(?:or|and|not|pi|squared|cubed|factorial|hundreds?|dozens?|halves|thirds?|[a-z]{3,}ths"
+    r"|[ap]\.?m|sin|cos|tan|log|ln|sqrt|[a-dxyz]{2,3})\b"
+)
+_CLOCK = re.compile(r"(\d{1,2}):([0-5]\d)(?: ?([ap])\.?m\.?)?", re.IGNORECASE)
+_BASE = re.compile(r"([0-9A-Fa-f]+)_\{?\(?(\d+)\)?\}?")
+_WORDS = re.compile(r"[^\W\d_]{3,}(?:[ '-]+[^\W\d_]+)*|no", re.IGNORECASE)
+
+
+def tidy(answer: str) -> str:
+    """Remove delimiters, emphasis and currency signs, and keep the LaTeX."""
+    text = answer.strip().strip("*`").replace("−", "-").replace("\u00a0", " ")
+    text = re.sub(r"\\?[$€£¥]|^\\[(\[]|\\[)\]]\.?$", "", text)
+    text = re.sub(r"\{,\}|,\\! ?", ",", text)
+    text = re.sub(r"\\[dt]frac", r"\\frac", text).strip()
+    return text if text.endswith(("..", "\\right.")) else text.rstrip(".").strip()
+
+
+def plain(answer: str) -> str:
+    """Also remove text commands and spacing."""
+    text = _SPACING.sub(" ", _WRAPPER.sub(r" \1 ", tidy(answer))).replace("\\%", "%")
+    text = re.sub(r" ?\^ ?(?:\\circ|\{\\circ\})", "°", text)
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def compare(gold: str, answer: str) -> bool | None:
+    """Return whether the two are equal, or None if only algebra can tell."""
+    gold, answer = plain(gold), plain(answer)
+    if _squeezed(gold) == _squeezed(answer):
+        return True
+    if (a := _quantity(gold)) and (b := _quantity(answer)):
+        return _same_quantity(a, b)
+    a, b = _CLOCK.fullmatch(gold), _CLOCK.fullmatch(answer)
+    if a and b:
+        return _same_time(a, b)
+    a, b = _BASE.fullmatch(gold.replace(" ", "")), _BASE.fullmatch(answer.replace(" ", ""))
+    if a and b:
+        return (a[1].upper(), a[2]) == (b[1].upper(), b[2])
+    if based := a or b:
+        return based[1].upper() == (answer if a else gold).upper()
+    if _WORDS.fullmatch(gold) and _WORDS.fullmatch(answer):
+        # Algebra would read words as products, so that anagrams were equal.
+        return gold.casefold() == answer.casefold()
+    return None
+
+
+def is_plain_number(text: str) -> bool:
+    return re.fullmatch(r"[-+]?\d+(?:\.\d+)?", text.strip()) is not None
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"(?<!\d) | (?!\d)", "", text)
+
+
+def _quantity(text: str) -> re.Match[str] | None:
+    match = _QUANTITY.fullmatch(text) if len(text) < 1000 else None
+    if not match or _NOT_A_UNIT.search((match["unit"] or "").lower()):
+        return None
+    return None if match["bottom"] and not int(match["bottom"]) else match
+
+
+def _value(quantity: re.Match[str]) -> Fraction:
+    value = Fraction(quantity["sign"] + re.sub("[, ]", "", quantity["top"]))
+    return value * _SCALES.get(quantity["scale"], 1) / int(quantity["bottom"] or 1)
+
+
+def _unit(quantity: re.Match[str]) -> str:
+    return (quantity["unit"] or "").strip().lower().replace("°", "degree").rstrip("s.")
+
+
+def _same_quantity(a: re.Match[str], b: re.Match[str]) -> bool:
+    # Units must agree only where both sides give one; `cm` and `centimetres` start alike.
+    if _unit(a) and _unit(b) and _unit(a)[0] != _unit(b)[0]:
+        return False
+    x, y = _value(a), _value(b)
+    if bool(a["percent"]) != bool(b["percent"]):
+        return x == y or (x / 100 == y if a["percent"] else x == y / 100)
+    if a["bottom"] and not b["bottom"]:
+        return rounds_to(x, b["sign"] + b["top"]) or x == y
+    if b["bottom"] and not a["bottom"]:
+        return rounds_to(y, a["sign"] + a["top"]) or x == y
+    return x == y
+
+
+def rounds_to(exact: Fraction, decimal: str) -> bool:
+    """Whether `decimal` is long enough to stand for `exact`, and is its correct rounding."""
+    match = re.fullmatch(r"[-+]?(\d*)\.(\d+)", decimal)
+    if not match or len((match[1] + match[2]).lstrip("0")) < ROUNDED_DIGITS:
+        return False
+    return abs(exact - Fraction(decimal)) <= Fraction(1, 2 * 10 ** len(match[2]))
+
+
+def _same_time(a: re.Match[str], b: re.Match[str]) -> bool:
+    def minutes(time: re.Match[str]) -> int:
+        hour = int(time[1]) % 12 + 12 * (time[3].lower() == "p") if time[3] else int(time[1])
+        return 60 * hour + int(time[2])
+
+    same_digits = (int(a[1]), a[2]) == (int(b[1]), b[2])
+    return minutes(a) == minutes(b) or (same_digits and not (a[3] and b[3]))

@@ -1,0 +1,93 @@
+"""A pool of `algebra` workers, usable from any thread.
+
+The workers are plain subprocesses, because multiprocessing would either fork a process that holds
+torch's threads or import the caller's script a second time.
+"""
+
+import atexit
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+
+from refine_core.errors import RefineError
+
+Outcome = bool | str
+"""A task's result, or the reason why there is none."""
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+
+    def ask(self, task: str, arguments: Sequence[str], seconds: float) -> Outcome:
+        if self._process is None or self._process.poll() is not None:
+            self._start()
+        process = self._process
+        assert process and process.stdin and process.stdout
+        with suppress(BrokenPipeError):
+            print(json.dumps([task, arguments, seconds]), file=process.stdin, flush=True)
+            if line := process.stdout.readline():
+                outcome: Outcome = json.loads(line)
+                return outcome
+        code = process.wait()
+        if code == -signal.SIGPROF:
+            return f"grader time-out after {seconds:g} s"
+        return f"grader error: its process ended with status {code}"
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.communicate()
+            self._process = None
+
+    def _start(self) -> None:
+        self.close()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "refine_core.grading.algebra"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+        )
+        assert self._process.stdout
+        if self._process.stdout.readline().strip() != "ready":
+            raise RefineError("The grader's process did not start. Its own error is above.")
+
+
+class Pool:
+    """Workers start when first needed. A deadline counts only the CPU time of its own task."""
+
+    def __init__(self, size: int) -> None:
+        self._workers = [_Worker() for _ in range(size)]
+        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def map(self, task: str, requests: Sequence[Sequence[str]], seconds: float) -> list[Outcome]:
+        def ask(arguments: Sequence[str]) -> Outcome:
+            worker = self._idle.get()
+            try:
+                return worker.ask(task, arguments, seconds)
+            finally:
+                self._idle.put(worker)
+
+        with ThreadPoolExecutor(len(self._workers)) as threads:
+            return list(threads.map(ask, requests))
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+
+@cache
+def shared_pool() -> Pool:
+    pool = Pool(min(8, os.cpu_count() or 1))
+    atexit.register(pool.close)
+    return pool

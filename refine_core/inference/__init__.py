@@ -1,0 +1,1 @@
+"""One Generator interface over local models and OpenAI-compatible endpoints."""

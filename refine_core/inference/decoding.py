@@ -1,0 +1,137 @@
+"""The batched sampling loop, shared by the local Generator and by GRPO's rollouts.
+
+Shapes: B = rows still running, T = positions, V = vocabulary.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refine_core.errors import InputError, RefineError
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_tokens: int
+    temperature: float
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass
+class Sampled:
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """Under the distribution that each token was drawn from."""
+    ended: bool = False
+    """Whether the last id is an end token."""
+
+    @property
+    def content(self) -> list[int]:
+        return self.ids[:-1] if self.ended else self.ids
+
+
+@torch.no_grad()
+def decode(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    how: Decoding,
+    rng: torch.Generator,
+    on_progress: Callable[[float], None] = lambda _: None,
+) -> list[Sampled]:
+    """Sample one completion for each prompt.
+
+    Equal prompts are read once, and a row leaves the batch as soon as it ends. `on_progress`
+    gets amounts that add up to one for each row.
+    """
+    limits = [min(how.max_tokens, room(model, len(prompt))) for prompt in prompts]
+    distinct = {p: i for i, p in enumerate(dict.fromkeys(map(tuple, prompts)))}
+    width = max(map(len, distinct))
+    ids_BT = torch.tensor([[0] * (width - len(p)) + list(p) for p in distinct], device=model.device)
+    lengths_B1 = torch.tensor([[len(p)] for p in distinct], device=model.device)
+    mask_BT = (torch.arange(width, device=model.device) >= width - lengths_B1).long()
+    keep: list[int] | None = [distinct[tuple(prompt)] for prompt in prompts]
+    results = [Sampled() for _ in prompts]
+    running, cache = list(range(len(prompts))), None
+    ends = set(model.generation_config.eos_token_id)
+    while running:
+        positions_BT = (mask_BT.cumsum(1) - 1).clamp(min=0)[:, -ids_BT.shape[1] :]
+        output = model(
+            input_ids=ids_BT,
+            attention_mask=mask_BT,
+            position_ids=positions_BT,
+            cache=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        cache, logits_BV = output.cache, output.logits[:, -1]
+        if keep is not None:  # After the prompts: one row for each completion.
+            logits_BV, mask_BT = logits_BV[keep], _select(cache, mask_BT, keep)
+        tokens_B, logprobs_B = _draw(logits_BV.float(), how, rng)
+        going = []
+        for place, (token, logprob) in enumerate(
+            zip(tokens_B.tolist(), logprobs_B.tolist(), strict=True)
+        ):
+            result = results[running[place]]
+            result.ids.append(token)
+            result.logprobs.append(logprob)
+            result.ended = token in ends
+            if result.ended or len(result.ids) >= limits[running[place]]:
+                on_progress(1 - (len(result.ids) - 1) / how.max_tokens)
+            else:
+                going.append(place)
+        on_progress(len(going) / how.max_tokens)
+        if 0 < len(going) < len(running):
+            tokens_B, mask_BT = tokens_B[going], _select(cache, mask_BT, going)
+        running, keep = [running[place] for place in going], None
+        ids_BT = tokens_B[:, None]
+        mask_BT = torch.nn.functional.pad(mask_BT, (0, 1), value=1)
+    return results
+
+
+def context_length(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+def room(model: Any, prompt_length: int) -> int:
+    """How many tokens fit after a prompt."""
+    if prompt_length >= context_length(model):
+        raise InputError(
+            f"A prompt has {prompt_length} tokens, but the model reads at most "
+            f"{context_length(model)}. Shorten or remove the longest questions."
+        )
+    return context_length(model) - prompt_length
+
+
+def _select(cache: Any, mask_BT: Tensor, rows: list[int]) -> Tensor:
+    index = torch.tensor(rows, device=mask_BT.device)
+    cache.reorder_cache(index)
+    return mask_BT[index]
+
+
+def _draw(logits_BV: Tensor, how: Decoding, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+    best_B, best_token_B = logits_BV.max(dim=1)
+    if not best_B.isfinite().all():
+        raise RefineError(
+            "The model's output is not a number, so its weights have diverged. "
+            "Train it with a lower learning_rate."
+        )
+    if how.temperature == 0:
+        return best_token_B, torch.zeros_like(best_B)
+    logits_BV, tokens_BV = (logits_BV - best_B[:, None]) / how.temperature, None
+    if how.top_k or how.top_p < 1:
+        vocabulary = logits_BV.shape[1]
+        logits_BV, tokens_BV = logits_BV.topk(min(how.top_k or vocabulary, vocabulary))
+    probs_BV = logits_BV.softmax(dim=1)
+    if how.top_p < 1:
+        probs_BV = probs_BV * (probs_BV.cumsum(dim=1) - probs_BV < how.top_p)
+    # The inverse of the distribution function needs one random number for each row, where
+    # `multinomial` draws one for each token of the vocabulary.
+    total_BV = probs_BV.cumsum(dim=1, dtype=torch.float64)
+    point_B1 = torch.rand(len(total_BV), 1, generator=rng, dtype=torch.float64).to(total_BV.device)
+    pick_B1 = torch.searchsorted(total_BV, point_B1 * total_BV[:, -1:], right=True)
+    logprobs_B = (probs_BV.gather(1, pick_B1) / total_BV[:, -1:]).log()[:, 0]
+    return (pick_B1 if tokens_BV is None else tokens_BV.gather(1, pick_B1))[:, 0], logprobs_B

@@ -1,0 +1,102 @@
+"""A Generator for OpenAI-compatible servers."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+import openai
+
+from refine_core.config import Endpoint
+from refine_core.errors import InputError, RefineError, TransientError, excerpt
+from refine_core.inference.generator import Completion, Prompt, Sampling, split_reasoning
+from refine_core.telemetry.progress import Progress
+
+_PASSING_STATUS = (408, 409, 429)
+
+
+class EndpointGenerator:
+    """Keeps at most `concurrency` requests in flight.
+
+    The client library retries connection errors, time-outs, 408, 409, 429 and 5xx with backoff,
+    and waits as long as Retry-After asks, up to two minutes.
+    """
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._key = os.environ.get(endpoint.api_key_env, "").strip()
+
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
+    ) -> list[Completion]:
+        threads = ThreadPoolExecutor(self._endpoint.concurrency)
+        # An explicit key keeps the library from sending OPENAI_API_KEY to any server.
+        client = openai.OpenAI(
+            base_url=self._endpoint.url,
+            api_key=self._key or "none",
+            timeout=openai.Timeout(self._endpoint.timeout, connect=10),
+            max_retries=self._endpoint.retries,
+        )
+        try:
+            with Progress(title, len(prompts)) as progress:
+                futures = [
+                    threads.submit(self._complete, client, prompt, sampling, index)
+                    for index, prompt in enumerate(prompts)
+                ]
+                for future in as_completed(futures):
+                    future.result()
+                    progress.advance()
+            return [future.result() for future in futures]
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            client.close()
+
+    def _complete(
+        self, client: openai.OpenAI, prompt: Prompt, sampling: Sampling, index: int
+    ) -> Completion:
+        options: dict[str, Any] = {
+            "messages": list(prompt),
+            "max_tokens": sampling.max_tokens,
+            # With one seed for all, the samples of a problem would be copies of each other.
+            "seed": (sampling.seed * 1_000_003 + index) % 2**31,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+        }
+        if sampling.thinking is not None and self._endpoint.thinking_switch:
+            options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": sampling.thinking}}
+        options = {name: value for name, value in options.items() if value is not None}
+        try:
+            reply = client.chat.completions.create(model=self._endpoint.model, **options)
+            choice = reply.choices[0]
+            text, reasoning = split_reasoning(choice.message.content or "")
+        except openai.APIError as error:
+            raise self._explain(error) from None
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise InputError(
+                f"{self._endpoint.url} did not answer with a chat completion. "
+                "Check the address; it usually ends in /v1."
+            ) from None
+        extra = choice.message.model_extra or {}
+        return Completion(
+            text,
+            extra.get("reasoning") or extra.get("reasoning_content") or reasoning,
+            reply.usage.completion_tokens if reply.usage else None,
+            truncated=choice.finish_reason == "length",
+        )
+
+    def _explain(self, error: openai.APIError) -> RefineError:
+        endpoint = self._endpoint
+        said = excerpt(error.message.replace(self._key, "***") if self._key else error.message, 400)
+        status = error.status_code if isinstance(error, openai.APIStatusError) else None
+        if status in (401, 403):
+            return InputError(
+                f"{endpoint.url} refused the key (HTTP {status}). Set {endpoint.api_key_env}."
+            )
+        if status and status < 500 and status not in _PASSING_STATUS:
+            return InputError(
+                f"{endpoint.url} refused a request for {endpoint.model!r}: {said}. Check the "
+                "address, the model's name, and that the token limit fits its context."
+            )
+        return TransientError(
+            f"{endpoint.url} gave no answer: {said}. Check that the server is up, then run again."
+        )

@@ -1,0 +1,116 @@
+"""Loading models and tokenizers, and choosing how to compute with them."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from refine_core.config import Job, Precision
+from refine_core.data.readers import read_text
+from refine_core.errors import InputError
+from refine_core.inference import tiny
+from refine_core.inference.chat import CHATML, Chat
+from refine_core.inference.names import TINY_CAUSAL, check_model_name
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    chat_template: str | None = None
+    precision: Precision = "auto"
+    trust_remote_code: bool = False
+    six_blocks: bool = False
+    """Whether replies are six-block traces, which a prefilled `<think>` would break."""
+
+    @classmethod
+    def of(cls, job: Job, name: str, six_blocks: bool = False) -> Self:
+        """A stage's export carries the job's template, so only the base model needs it."""
+        template = job.chat_template if name == job.model else None
+        return cls(name, template, job.precision, job.trust_remote_code, six_blocks)
+
+    @property
+    def bf16(self) -> bool:
+        """On a CPU without bf16 instructions, bf16 is several times slower than fp32."""
+        if self.precision != "auto":
+            return self.precision == "bf16"
+        if torch.cuda.is_available():
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(device().type, torch.bfloat16, enabled=self.bf16)
+
+
+def device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def load_chat(spec: ModelSpec) -> Chat:
+    tokenizer: Any
+    with _loading(spec) as location:
+        if spec.name == TINY_CAUSAL:
+            tokenizer = tiny.tokenizer()
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(
+                location, trust_remote_code=spec.trust_remote_code
+            )
+    if spec.chat_template == "chatml":
+        tokenizer.chat_template = CHATML
+    elif spec.chat_template:
+        tokenizer.chat_template = read_text(Path(spec.chat_template).expanduser())
+    if not tokenizer.chat_template:
+        raise InputError(
+            f"{spec.name} has no chat template. Use its instruction-tuned version, "
+            "or train it in a job that sets `chat_template: chatml`."
+        )
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    chat = Chat(tokenizer)
+    if spec.six_blocks:
+        chat.drop_think_prefill()
+    return chat
+
+
+def load_model(spec: ModelSpec, chat: Chat, dtype: torch.dtype | str | None = None) -> Any:
+    """Load weights in `dtype`; by default in the precision to compute in."""
+    dtype = dtype or (torch.bfloat16 if spec.bf16 else torch.float32)
+    model: Any
+    with _loading(spec) as location:
+        if spec.name == TINY_CAUSAL:
+            model = tiny.causal()
+            model.to(torch.float32 if isinstance(dtype, str) else dtype)
+        else:
+            model, found = AutoModelForCausalLM.from_pretrained(
+                location,
+                dtype=dtype,
+                trust_remote_code=spec.trust_remote_code,
+                output_loading_info=True,
+            )
+            if missing := sorted(found["missing_keys"]):
+                raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}.")
+    config = model.generation_config
+    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    ends = [*ends, chat.tokenizer.eos_token_id, chat.end_of_turn]
+    config.eos_token_id = [token for token in dict.fromkeys(ends) if token is not None]
+    return model.to(device()).eval()
+
+
+@contextmanager
+def _loading(spec: ModelSpec) -> Iterator[str]:
+    location = check_model_name(spec.name)
+    try:
+        yield location
+    except Exception as error:  # The libraries' errors here have no common base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot load the model {spec.name}: {cause}\nIt must be a causal language model in "
+            "a folder or on the hub. Check the name, the network, and HF_TOKEN if it is gated."
+        ) from None

@@ -1,0 +1,41 @@
+"""`tiny:causal`: seeded random weights and a byte tokenizer, for runs with no download."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from refine_core.inference.chat import CHATML
+
+_SPECIAL = ("<|im_start|>", "<|im_end|>")
+
+
+def tokenizer() -> PreTrainedTokenizerFast:
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *_SPECIAL]
+    bytewise = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bytewise.decoder = decoders.ByteLevel()
+    bytewise.add_special_tokens(list(_SPECIAL))
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bytewise,
+        eos_token=_SPECIAL[1],
+        pad_token=_SPECIAL[1],
+        chat_template=CHATML,
+    )
+
+
+def causal() -> LlamaForCausalLM:
+    vocabulary = 256 + len(_SPECIAL)
+    config = LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=96,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=8192,
+        bos_token_id=None,
+        eos_token_id=vocabulary - 1,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return LlamaForCausalLM(config)

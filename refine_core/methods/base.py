@@ -1,0 +1,63 @@
+"""What a method gives the runner."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+from refine_core.audit.report import group_column
+from refine_core.audit.settings import Audit
+from refine_core.data.records import Problem
+from refine_core.data.sources import R, Splits, digest
+from refine_core.stages import Context, J, Stage
+from refine_core.telemetry.progress import warn
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a job reads from outside, found without loading a model."""
+
+    hashes: dict[str, str]
+    """By the job key that names the input."""
+    rows: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Method(Generic[J]):
+    job: type[J]
+    stages: Callable[[J], list[Stage[J]]]
+    inputs: Callable[[J], Inputs]
+    """Loads the job's data, and raises `InputError` for what would fail later."""
+    ask: Callable[[Context[J], str], str]
+    """Answers a question, given the context of the last stage that trained."""
+
+
+def ask_model(context: Context[Any], question: str) -> str:
+    """Put the bare question to the stage's model, sampled as in its audit."""
+    from refine_core.inference.local import LocalGenerator
+    from refine_core.inference.models import ModelSpec
+
+    job = context.job
+    generator = LocalGenerator.load(ModelSpec.of(job, context.model_of(context.stage)), 1)
+    prompt = [{"role": "user", "content": question}]
+    [answer] = generator.generate([prompt], job.audit.sampling(job.seed))
+    if answer.truncated:
+        warn(f"The answer was cut off at audit.max_tokens={job.audit.max_tokens}.")
+    return answer.whole
+
+
+def data_inputs(splits: Splits[R], audit: Audit, **more_hashes: str) -> Inputs:
+    audited = [r if isinstance(r, Problem) else r.last_question() for r in splits.eval]
+    group_column(audited, audit.group_by)
+    return Inputs(
+        {"data.train": digest(splits.train), "data.eval": digest(splits.eval), **more_hashes},
+        {"data.train": len(splits.train), "data.eval": len(splits.eval)},
+    )
+
+
+def check_baselines(audit: Audit, earlier_stages: Sequence[str]) -> None:
+    known = ["base", *earlier_stages]
+    if unknown := [name for name in audit.baselines if name not in known]:
+        raise ValueError(
+            f"audit.baselines: {unknown[0]!r} is not an earlier model of this job. "
+            f"Use one of: {', '.join(known)}."
+        )

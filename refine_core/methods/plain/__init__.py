@@ -1,0 +1,1 @@
+"""Ordinary SFT and GRPO."""

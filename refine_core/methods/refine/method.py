@@ -1,0 +1,131 @@
+"""ReFIne's stages: (warm-up,) traces, SFT, GRPO, audit."""
+
+from typing import TYPE_CHECKING
+
+from refine_core.audit.run import audit_stage
+from refine_core.data.layouts import read_problem
+from refine_core.data.records import Problem
+from refine_core.data.sources import Splits, load_splits
+from refine_core.errors import InputError
+from refine_core.inference.connect import connect
+from refine_core.inference.names import check_model_name
+from refine_core.methods.base import Inputs, Method, ask_model, data_inputs
+from refine_core.methods.refine import solutions
+from refine_core.methods.refine.problems import Parts, divide, for_grpo
+from refine_core.methods.refine.reward import TraceReward
+from refine_core.methods.refine.settings import RefineJob
+from refine_core.methods.refine.teacher import Teacher
+from refine_core.methods.refine.traces import conversation, read_traces, write_traces
+from refine_core.stages import Context, Stage, Summary
+from refine_core.telemetry.progress import say, warn
+
+if TYPE_CHECKING:
+    from refine_core.inference.models import ModelSpec
+
+# These decide how the problems are divided, and so what the first stage sees.
+_DIVISION = ("data.train", "variant", "traces.source", "traces.problems")
+
+
+def _splits(job: RefineJob) -> Splits[Problem]:
+    return load_splits(job.data, read_problem, job.seed)
+
+
+def _parts(job: RefineJob) -> Parts:
+    return divide(_splits(job).train, job)
+
+
+def _spec(context: Context[RefineJob], stage: str) -> "ModelSpec":
+    from refine_core.inference.models import ModelSpec
+
+    return ModelSpec.of(context.job, context.model_of(stage), context.job.six_blocks)
+
+
+def _inputs(job: RefineJob) -> Inputs:
+    splits = _splits(job)
+    parts = divide(splits.train, job)
+    if job.teacher and job.uses_teacher and not job.teacher.url:
+        check_model_name(job.teacher.model)
+    # The count of fresh problems follows from GRPO's settings, and moves the others' bounds.
+    sizes = f"{len(parts.warmup)} to warm up on, {len(parts.traced)} to trace"
+    return data_inputs(splits, job.audit, **{"traces.problems": sizes})
+
+
+def _warmup(context: Context[RefineJob]) -> Summary:
+    from refine_core.training.sft import train_sft
+
+    job = context.job
+    problems = _parts(job).warmup
+    faults = solutions.faults(problems, job.six_blocks)
+    sound = [problem for problem, fault in zip(problems, faults, strict=True) if not fault]
+    if not sound:
+        raise InputError("No warm-up solution reaches its gold answer. Check both columns.")
+    if dropped := len(problems) - len(sound):
+        warn(f"warmup: {dropped} problems are dropped, as their solution does not reach the gold.")
+    traces = [conversation(p, solutions.write_trace(p, job.six_blocks)) for p in sound]
+    return {"dropped": dropped, **train_sft(context, _spec(context, "base"), traces, job.warmup)}
+
+
+def _solution_traces(context: Context[RefineJob]) -> Summary:
+    from refine_core.inference.local import LocalGenerator
+    from refine_core.methods.refine.student import solution_traces
+
+    job = context.job
+    student = LocalGenerator.load(_spec(context, "warmup"), job.traces.batch_size)
+    return write_traces(solution_traces(student, _parts(job).traced, job), context.folder)
+
+
+def _teacher_traces(context: Context[RefineJob]) -> Summary:
+    job, parts = context.job, _parts(context.job)
+    assert job.teacher
+    if parts.filtered_out:
+        say(f"traces: {parts.filtered_out} problems are left out by traces.numeric_only")
+    generator = connect(job.teacher, job.precision, job.trust_remote_code)
+    teacher = Teacher(generator, job.traces, job.seed)
+    write = teacher.six_block_traces if job.six_blocks else teacher.plain_traces
+    return {"filtered_out": parts.filtered_out, **write_traces(write(parts.traced), context.folder)}
+
+
+def _sft(context: Context[RefineJob]) -> Summary:
+    from refine_core.training.sft import train_sft
+
+    job = context.job
+    problems = {problem.id: problem for problem in _parts(job).traced}
+    traces = read_traces(context.run_folder / "traces")
+    kept = [conversation(problems[t.id], t.response) for t in traces if not t.dropped]
+    return train_sft(
+        context, _spec(context, "base" if job.uses_teacher else "warmup"), kept, job.sft
+    )
+
+
+def _grpo(context: Context[RefineJob]) -> Summary:
+    from refine_core.training.grpo import train_grpo
+
+    job = context.job
+    hard = {trace.id for trace in read_traces(context.run_folder / "traces") if trace.hard}
+    problems = for_grpo(_parts(job), hard, job.grpo, job.seed)
+    reward = TraceReward(job.grpo.rules, job.six_blocks)
+    summary = train_grpo(context, _spec(context, "sft"), problems, reward, job.grpo)
+    return {"hard": sum(problem.id in hard for problem in problems), **summary}
+
+
+def _audit(context: Context[RefineJob]) -> Summary:
+    return audit_stage(context, "grpo", _splits(context.job).eval, context.job.audit)
+
+
+def _stages(job: RefineJob) -> list[Stage[RefineJob]]:
+    if job.uses_teacher:
+        first = [Stage("traces", _teacher_traces, (*_DIVISION, "traces", "teacher"))]
+    else:
+        first = [
+            Stage("warmup", _warmup, (*_DIVISION, "warmup")),
+            Stage("traces", _solution_traces, ("traces",)),
+        ]
+    return [
+        *first,
+        Stage("sft", _sft, ("sft",)),
+        Stage("grpo", _grpo, ("grpo",)),
+        Stage("audit", _audit, ("data.eval", "audit")),
+    ]
+
+
+REFINE = Method(RefineJob, _stages, _inputs, ask_model)

@@ -1,0 +1,45 @@
+"""ReFIne's reward: the mean of correctness, structure, references and calibration."""
+
+from statistics import fmean
+
+from refine_core.grading.grader import Grade, Rules
+from refine_core.grading.trace import CITABLE
+from refine_core.training.rewards import Rollouts, Scores
+
+PARTS = ("correctness", "structure", "references", "calibration")
+# As if the confidence were one half, less a penalty of 1.
+_NO_CONFIDENCE = -0.25
+
+
+def reward_parts(grade: Grade, rules: Rules) -> dict[str, float | None]:
+    """The strict rules pay for form only in a real attempt: else giving up would earn 0.75."""
+    if grade.verdict == "unscored":
+        return dict.fromkeys(PARTS)
+    correct = float(grade.verdict == "correct")
+    paid = float(grade.attempted or rules == "upstream")
+    stated = grade.confidence
+    return {
+        "correctness": correct,
+        "structure": paid * grade.well_formed,
+        "references": paid * len(grade.citations) / len(CITABLE),
+        "calibration": _NO_CONFIDENCE if stated is None else paid * (1 - (stated - correct) ** 2),
+    }
+
+
+class TraceReward:
+    def __init__(self, rules: Rules, six_blocks: bool) -> None:
+        self._rules: Rules = rules
+        self._six_blocks = six_blocks
+        self.weights = dict.fromkeys(PARTS, 0.25) if six_blocks else {"correctness": 1.0}
+
+    def score(self, rollouts: Rollouts) -> Scores:
+        grades = rollouts.grades(self._rules)
+        parts = [reward_parts(grade, self._rules) for grade in grades]
+        metrics = {}
+        if self._six_blocks:
+            # Giving up is judged strictly under either rules, since upstream's reward invites it.
+            strict = grades if self._rules == "strict" else rollouts.grades()
+            metrics["give_up_rate"] = fmean(not grade.attempted for grade in strict)
+        if stated := [grade.confidence for grade in grades if grade.confidence is not None]:
+            metrics["mean_confidence"] = fmean(stated)
+        return Scores([{name: part[name] for name in self.weights} for part in parts], metrics)

@@ -1,0 +1,88 @@
+"""A `method: refine` job. Where the paper has a setting, it is the default."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from refine_core.audit.settings import Audit
+from refine_core.config import Count, Endpoint, Job, Settings
+from refine_core.grading.grader import Rules
+from refine_core.methods.base import check_baselines
+from refine_core.training.settings import Grpo, Sft
+
+
+class Traces(Settings):
+    source: Literal["teacher", "solutions"] | None = Field(
+        None, description="By default `teacher` if the job has one, and else `solutions`."
+    )
+    problems: Count | None = Field(
+        None, description="Problems to trace. By default, all that GRPO does not need fresh."
+    )
+    max_tokens: Count = Field(33_792, description="Tokens of one try at solving a problem.")
+    temperature: float | None = Field(
+        None, ge=0, description="Of the teacher or the student; unset, the teacher's own or 0.6."
+    )
+    numeric_only: bool = Field(True, description="teacher: keep golds that are short numbers.")
+    block_tokens: Count = Field(1536, description="teacher: tokens of each other block.")
+    alpha: float = Field(0.9, ge=0, le=1, description="teacher: weight of its scores' own spread.")
+    label: Literal["pass_rate", "probability"] = Field(
+        "pass_rate", description="solutions: how the student's chance is measured."
+    )
+    samples: Count = Field(8, description="solutions: tries behind a pass rate.")
+    batch_size: Count = Field(32, description="solutions: tries that the student writes at once.")
+
+
+class TraceSft(Sft):
+    learning_rate: float = Field(1e-5, gt=0, description="Peak learning rate of AdamW.")
+    batch_size: Count = Field(64, description="Sequences in one step, over all ranks.")
+    num_train_epochs: float = Field(2, gt=0, description="Passes over the data.")
+    warmup_steps: float = Field(0.03, ge=0, description="Steps, or below 1 their share of the run.")
+    max_length: Count = Field(20_480, description="Tokens of a sequence, prompt included.")
+    overlong: Literal["drop"] = Field("drop", description="A cut trace would lose its score.")
+
+
+class Warmup(TraceSft):
+    problems: Count | None = Field(None, description="By default, a quarter of those to trace.")
+
+
+class TraceGrpo(Grpo):
+    batch_size: Count = Field(8, description="Completions in one step, over all ranks.")
+    max_completion_length: Count = Field(20_480, description="Tokens of a completion.")
+    temperature: float = Field(0.6, gt=0, description="Of sampling, and of the trained policy.")
+    problems: Count = Field(2000, description="Problems to train on, hard and fresh together.")
+    hard_share: float = Field(0.7, ge=0, le=1, description="Their share that tracing found hard.")
+    rules: Rules = Field("strict", description="`upstream` pays the authors' own reward.")
+
+    @property
+    def hard_problems(self) -> int:
+        return round(self.problems * self.hard_share)
+
+
+class RefineJob(Job):
+    variant: Literal["full", "plain"] = Field(
+        "full", description="`plain` is the paper's baseline: ordinary traces, accuracy as reward."
+    )
+    teacher: Endpoint | None = None
+    traces: Traces = Traces()
+    warmup: Warmup = Warmup()
+    sft: TraceSft = TraceSft()
+    grpo: TraceGrpo = TraceGrpo()
+    audit: Audit = Audit()
+
+    @property
+    def uses_teacher(self) -> bool:
+        return self.teacher is not None and self.traces.source != "solutions"
+
+    @property
+    def six_blocks(self) -> bool:
+        return self.variant == "full"
+
+    @model_validator(mode="after")
+    def _check_sections(self) -> Self:
+        if self.traces.source == "teacher" and self.teacher is None:
+            raise ValueError(
+                "traces.source is `teacher`, but the job has none. "
+                "Add `teacher: {model: NAME}`, with a `url` if it is served."
+            )
+        check_baselines(self.audit, ["sft"] if self.uses_teacher else ["warmup", "sft"])
+        return self

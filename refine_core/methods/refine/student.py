@@ -1,0 +1,98 @@
+"""Confidence labels from how the warmed-up student does on problems that it has not seen."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from refine_core.data.records import Problem, Response
+from refine_core.grading.grader import grade_all
+from refine_core.inference.chat import IGNORED, Chat
+from refine_core.inference.generator import Sampling
+from refine_core.inference.local import LocalGenerator
+from refine_core.inference.scoring import Labelled, label_logprobs
+from refine_core.methods.refine import solutions
+from refine_core.methods.refine.settings import RefineJob
+from refine_core.methods.refine.traces import Trace
+
+_TEMPERATURE = 0.6
+_DECISIVE = re.compile(r"[\d+*/×÷^-]")
+
+
+def solution_traces(
+    student: LocalGenerator, problems: Sequence[Problem], job: RefineJob
+) -> list[Trace]:
+    faults = solutions.faults(problems, job.six_blocks)
+    sound = [problem for problem, fault in zip(problems, faults, strict=True) if not fault]
+    measure = pass_rates if job.traces.label == "pass_rate" else probabilities
+    chances = iter(measure(student, sound, job))
+    traces = []
+    for p, fault in zip(problems, faults, strict=True):
+        chance = None if fault else next(chances)
+        score = None if chance is None or not job.six_blocks else round(10 * chance)
+        traces.append(
+            Trace(
+                p.id,
+                p.question,
+                p.gold,
+                solutions.write_trace(p, job.six_blocks, score),
+                dropped=fault or ("unscored" if chance is None else None),
+                hard=chance is not None and chance < 0.5,
+                score=score,
+                chance=chance,
+            )
+        )
+    return traces
+
+
+def pass_rates(
+    student: LocalGenerator, problems: Sequence[Problem], job: RefineJob
+) -> Sequence[float | None]:
+    """The share of right answers among the scored tries, or None if none is scored."""
+    count = job.traces.samples
+    tries = [problem for problem in problems for _ in range(count)]
+    sampling = Sampling(job.traces.max_tokens, _temperature(job), seed=job.seed)
+    replies = student.generate([problem.prompt for problem in tries], sampling, "student's tries")
+    pairs = zip(tries, replies, strict=True)
+    grades = grade_all([Response(p.id, p.question, p.gold, reply.whole) for p, reply in pairs])
+    rates = []
+    for start in range(0, len(grades), count):
+        verdicts = [grade.verdict for grade in grades[start : start + count]]
+        scored = count - verdicts.count("unscored")
+        rates.append(verdicts.count("correct") / scored if scored else None)
+    return rates
+
+
+def probabilities(
+    student: LocalGenerator, problems: Sequence[Problem], job: RefineJob
+) -> Sequence[float | None]:
+    """The probability of the solution's numbers and operators and of its answer, given its words.
+
+    The answer's own probability would be near 1, since it is copied from the solution. This takes
+    one forward pass, but gives no credit for other right routes.
+    """
+    rows = [_decisive_tokens(student.chat, problem, job.six_blocks) for problem in problems]
+    temperature = max(_temperature(job), 1e-3)
+    logprobs = label_logprobs(student.model, rows, temperature, "student's chances")
+    return [math.exp(sum(row)) for row in logprobs]
+
+
+def _temperature(job: RefineJob) -> float:
+    return _TEMPERATURE if job.traces.temperature is None else job.traces.temperature
+
+
+def _decisive_tokens(chat: Chat, problem: Problem, six_blocks: bool) -> Labelled:
+    text = solutions.write_trace(problem, six_blocks)
+    start = text.index("\n", text.index("<think>")) if six_blocks else 0
+    text = text.partition("</final_answer>")[0]
+    answer_start = text.rfind("boxed{") + len("boxed{")
+    answer = range(answer_start, answer_start + len(problem.gold or ""))
+    prompt = chat.encode(chat.render(problem.prompt))
+    encoded = chat.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    untagged = text.replace("</think>", " " * len("</think>"))
+    labels = [
+        token
+        if (begin >= start and _DECISIVE.search(untagged, begin, end)) or end - 1 in answer
+        else IGNORED
+        for token, (begin, end) in zip(encoded.input_ids, encoded.offset_mapping, strict=True)
+    ]
+    return prompt + list(encoded.input_ids), [IGNORED] * len(prompt) + labels

@@ -1,0 +1,150 @@
+"""Traces from a teacher, written one block at a time."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from refine_core.data.boxes import last_box
+from refine_core.data.records import Problem, Response
+from refine_core.grading import trace
+from refine_core.grading.grader import Grade, grade_all
+from refine_core.inference.generator import Completion, Generator, Prompt, Sampling
+from refine_core.methods.refine import prompts
+from refine_core.methods.refine.debias import debias
+from refine_core.methods.refine.settings import Traces
+from refine_core.methods.refine.traces import Trace
+
+_SCORE_TOKENS = 24
+_BARE_SCORE = re.compile(r"[^\d-]*(10|\d)(?: ?(?:/|out of) ?10)?\D*")
+
+
+@dataclass
+class _Draft:
+    problem: Problem
+    blocks: dict[str, str] = field(default_factory=dict)
+    fault: str | None = None
+    """Set once no further call could help the trace or the debiasing."""
+    verdict: str | None = None
+
+
+class Teacher:
+    def __init__(self, generator: Generator, settings: Traces, seed: int) -> None:
+        self._generator, self._settings, self._seed = generator, settings, seed
+
+    def six_block_traces(self, problems: Sequence[Problem]) -> list[Trace]:
+        """Wrong solutions are assessed too: debiasing needs the scores of all traces."""
+        drafts = [_Draft(problem) for problem in problems]
+        for tag in trace.CITABLE:
+            for draft, reply in self._ask_block(drafts, tag):
+                draft.blocks[tag] = _body(reply.text, tag)
+                if reply.truncated or not draft.blocks[tag]:
+                    draft.fault = f"{tag} {'cut off' if reply.truncated else 'empty'}"
+        self._solve(drafts)
+        self._assess(drafts)
+        traces = [_finished(draft) for draft in drafts]
+        return _debiased(traces, self._settings.alpha)
+
+    def plain_traces(self, problems: Sequence[Problem]) -> list[Trace]:
+        asked = [prompts.plain_prompt(problem) for problem in problems]
+        replies = self._ask(asked, "solutions", self._settings.max_tokens, thinking=True)
+        traces = []
+        for p, reply, grade in zip(problems, replies, _grades(problems, replies), strict=True):
+            verdict = "wrong" if reply.truncated else grade.verdict
+            dropped = "solution cut off" if reply.truncated else _DROPPED[verdict]
+            traces.append(Trace(p.id, p.question, p.gold, reply.whole, dropped, verdict == "wrong"))
+        return traces
+
+    def _solve(self, drafts: Sequence[_Draft]) -> None:
+        solved = self._ask_block(drafts, "think")
+        grades = _grades([draft.problem for draft, _ in solved], [reply for _, reply in solved])
+        for (draft, reply), grade in zip(solved, grades, strict=True):
+            text = trace.without_tags(reply.text).strip()
+            box = f"\\boxed{{{grade.extracted}}}"
+            if reply.reasoning:
+                draft.blocks["think"] = trace.without_tags(reply.reasoning).strip()
+                draft.blocks["final_answer"] = text if last_box(text) else f"{text}\n{box}".strip()
+            else:  # A teacher with no thinking mode: its whole reply is the derivation.
+                draft.blocks |= {"think": text, "final_answer": box}
+            draft.verdict = grade.verdict
+            if reply.truncated or grade.extracted is None:
+                draft.verdict = "wrong"
+                draft.fault = "solution cut off" if reply.truncated else "no answer"
+                del draft.blocks["final_answer"]
+
+    def _assess(self, drafts: Sequence[_Draft]) -> None:
+        unrated = []
+        for draft, reply in self._ask_block(drafts, "self_assessment"):
+            review = draft.blocks["self_assessment"] = _body(reply.text, "self_assessment")
+            if reply.truncated or not review:
+                draft.fault = f"self_assessment {'cut off' if reply.truncated else 'empty'}"
+            elif not trace.CONFIDENCE.search(review):
+                unrated.append(draft)
+        asked = [
+            prompts.score_prompt(d.problem, _before(d.blocks), d.blocks["self_assessment"])
+            for d in unrated
+        ]
+        for draft, reply in zip(unrated, self._ask(asked, "scores", _SCORE_TOKENS), strict=True):
+            if not reply.truncated and (score := _BARE_SCORE.fullmatch(reply.text)):
+                draft.blocks["self_assessment"] += f"\nConfidence: {score[1]}/10"
+
+    def _ask_block(self, drafts: Sequence[_Draft], tag: str) -> list[tuple[_Draft, Completion]]:
+        live, solving = [draft for draft in drafts if not draft.fault], tag == "think"
+        asked = [prompts.block_prompt(draft.problem, draft.blocks, tag) for draft in live]
+        limit = self._settings.max_tokens if solving else self._settings.block_tokens
+        return list(zip(live, self._ask(asked, tag, limit, thinking=solving), strict=True))
+
+    def _ask(
+        self, asked: Sequence[Prompt], what: str, limit: int, thinking: bool = False
+    ) -> list[Completion]:
+        sampling = Sampling(limit, self._settings.temperature, seed=self._seed, thinking=thinking)
+        return self._generator.generate(asked, sampling, f"teacher, {what}") if asked else []
+
+
+_DROPPED: dict[str | None, str | None] = {
+    "correct": None,
+    "wrong": "wrong answer",
+    "unscored": "unscored",
+}
+
+
+def _grades(problems: Sequence[Problem], replies: Sequence[Completion]) -> list[Grade]:
+    """Grade replies as ordinary text: a citation would make them look like broken traces."""
+    texts = [trace.SIX_BLOCK_SIGN.sub(" ", reply.whole) for reply in replies]
+    pairs = zip(problems, texts, strict=True)
+    return grade_all([Response(p.id, p.question, p.gold, text) for p, text in pairs])
+
+
+def _before(blocks: dict[str, str]) -> dict[str, str]:
+    return {tag: body for tag, body in blocks.items() if tag != "self_assessment"}
+
+
+def _body(reply: str, tag: str) -> str:
+    """The block's text, also if the teacher wrapped it in tags or repeated earlier blocks."""
+    body = trace.find_blocks(reply).get(tag, reply)
+    return trace.without_tags(body.strip().removeprefix(f"<{tag}>")).strip()
+
+
+def _finished(draft: _Draft) -> Trace:
+    problem, text = draft.problem, trace.render(draft.blocks)
+    score = None if draft.fault else trace.stated_score(draft.blocks["self_assessment"])
+    dropped = (
+        draft.fault
+        or _DROPPED[draft.verdict]
+        or ("no score" if score is None else None)
+        or (None if trace.read_structure(text).well_formed else "malformed")
+    )
+    hard = draft.verdict == "wrong"
+    return Trace(
+        problem.id, problem.question, problem.gold, text, dropped, hard, original_score=score
+    )
+
+
+def _debiased(traces: list[Trace], alpha: float) -> list[Trace]:
+    scores = {i: t.original_score for i, t in enumerate(traces) if t.original_score is not None}
+    kept = [i for i in scores if not traces[i].dropped]
+    new_scores = debias([scores[i] for i in kept], list(scores.values()), alpha)
+    result = list(traces)
+    for i, score in zip(kept, new_scores, strict=True):
+        text = trace.with_score(traces[i].response, score)
+        result[i] = replace(traces[i], response=text, score=score)
+    return result

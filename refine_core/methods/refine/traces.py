@@ -1,0 +1,65 @@
+"""The `traces` stage's result, and its file."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from refine_core.data.records import Conversation, Id, Problem
+from refine_core.errors import InputError, RefineError
+from refine_core.stages import Summary
+from refine_core.storage.files import read_jsonl, write_jsonl
+from refine_core.telemetry.progress import say
+
+_FILE = "traces.jsonl"
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One for each traced problem, dropped or not."""
+
+    id: Id
+    question: str
+    gold: str | None
+    response: str
+    dropped: str | None = None
+    """Why it is not trained on."""
+    hard: bool = False
+    """Whether the teacher got it wrong, or the student more likely than not does."""
+    score: int | None = None
+    original_score: int | None = None
+    """The teacher's own, before debiasing. Its review text goes with this one."""
+    chance: float | None = None
+    """The student's measured chance of being right."""
+
+
+def conversation(problem: Problem, reply: str) -> Conversation:
+    turns = (*problem.prompt, {"role": "assistant", "content": reply})
+    return Conversation(problem.id, turns, problem.gold)
+
+
+def write_traces(traces: Sequence[Trace], folder: Path) -> Summary:
+    write_jsonl(folder / _FILE, map(asdict, traces))
+    dropped = Counter(trace.dropped for trace in traces if trace.dropped)
+    kept = len(traces) - dropped.total()
+    reasons = "".join(f", {count} dropped ({reason})" for reason, count in dropped.most_common())
+    say(f"traces: {kept} of {len(traces)} kept{reasons}")
+    if not kept:
+        raise RefineError(
+            f"No trace is fit to train on; {folder / _FILE} shows each with its reason. "
+            "Use a stronger teacher, raise its token limits, or check the gold answers."
+        )
+    scores = Counter(trace.score for trace in traces if not trace.dropped)
+    return {
+        "kept": kept,
+        "dropped": dict(dropped),
+        "hard": sum(trace.hard for trace in traces),
+        "scores": [scores[score] for score in range(11)],
+    }
+
+
+def read_traces(folder: Path) -> list[Trace]:
+    try:
+        return [Trace(**row) for row in read_jsonl(folder / _FILE)]
+    except (OSError, ValueError, TypeError):
+        raise InputError(f"{folder / _FILE} is missing or damaged. Use --redo traces.") from None

@@ -1,0 +1,1 @@
+"""Job loading and the stage runner."""

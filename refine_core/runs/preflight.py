@@ -1,0 +1,34 @@
+"""What can be checked, and hashed, before any stage starts."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from refine_core.config import Job
+from refine_core.data.readers import read_text
+from refine_core.inference.names import check_model_name
+from refine_core.methods.base import Inputs
+from refine_core.methods.registry import METHODS
+from refine_core.storage.files import output_folder, sha256
+
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
+
+
+def run_folder(job: Job) -> Path:
+    return output_folder(job.output or Path("runs") / job.name)
+
+
+def check_inputs(job: Job) -> Inputs:
+    """Load the job's data, and hash every file that its result depends on."""
+    hashes = {}
+    if (folder := Path(check_model_name(job.model))).is_dir():
+        files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
+        hashes["model"] = _digest("".join(map(sha256, files)))
+    if job.chat_template not in (None, "chatml"):
+        hashes["chat_template"] = _digest(read_text(Path(job.chat_template).expanduser()))
+    inputs = METHODS[job.method].inputs(job)
+    return replace(inputs, hashes=inputs.hashes | hashes)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,105 @@
+"""run.json: the job, its inputs and each stage's state."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from refine_core.config import Job
+from refine_core.errors import InputError, excerpt
+from refine_core.runs.jobs import parse_job
+from refine_core.storage.files import write_json
+
+FORMAT_VERSION = 1
+FILE = "run.json"
+_PACKAGES = ("refine-core", "torch", "transformers", "trl", "peft", "math-verify")
+_SHARED_KEYS = ("method", "model", "seed", "chat_template", "precision")
+# These say how to reach a result or how to watch it, not what it is.
+_FREE_KEYS = {
+    "url",
+    "api_key_env",
+    "concurrency",
+    "timeout",
+    "retries",
+    "per_device_train_batch_size",
+    "gradient_checkpointing",
+    "logging_steps",
+    "eval_steps",
+    "eval_samples",
+}
+
+_BY_CONTENT = ("model", "chat_template", "data.train", "data.eval")
+
+State = Literal["pending", "running", "stopped", "failed", "done"]
+
+
+class StageRecord(BaseModel):
+    state: State = "pending"
+    seconds: float = 0
+    summary: dict[str, Any] = {}
+    error: str | None = None
+
+
+class RunRecord(BaseModel):
+    format_version: int = FORMAT_VERSION
+    job: dict[str, Any]
+    inputs: dict[str, str]
+    packages: dict[str, str]
+    stages: dict[str, StageRecord]
+
+    @classmethod
+    def new(cls, job: Job, inputs: dict[str, str], stages: dict[str, StageRecord]) -> Self:
+        packages = {name: version(name) for name in _PACKAGES}
+        return cls(job=job.model_dump(mode="json"), inputs=inputs, packages=packages, stages=stages)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / FILE
+        if not path.is_file():
+            raise InputError(f"{folder} is not a run: it has no {FILE}. Give a run's folder.")
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format_version"] <= FORMAT_VERSION:
+                return cls.model_validate(stored)
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path} is damaged. Restore it, or pick another output.") from None
+        raise InputError(f"{path} was written by a newer Refine. Upgrade to open it.")
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / FILE, self.model_dump(mode="json"))
+
+    def stored_job(self) -> Job:
+        """Keys that were added since the run was stored take their defaults."""
+        return parse_job(self.job, FILE)
+
+    def changes(self, job: Job, inputs: Mapping[str, str], reads: Sequence[str]) -> list[str]:
+        """Describe what differs from the stored run among the keys that a stage reads."""
+
+        def matters(key: str) -> bool:
+            is_read = any(f"{key}.".startswith(f"{read}.") for read in (*_SHARED_KEYS, *reads))
+            return is_read and key.rpartition(".")[2] not in _FREE_KEYS
+
+        old, new = (dict(_flat(j.model_dump(mode="json"))) for j in (self.stored_job(), job))
+        # A file counts by its content, so it may move.
+        hashed = {key for key in self.inputs.keys() & inputs.keys() if key in _BY_CONTENT}
+        changed = [
+            f"{key} was {excerpt(old.get(key))}, and is now {excerpt(new.get(key))}"
+            for key in old | new
+            if matters(key) and key not in hashed and old.get(key) != new.get(key)
+        ]
+        return changed + [
+            f"the content of {key} has changed"
+            for key in inputs
+            if matters(key) and self.inputs.get(key, inputs[key]) != inputs[key]
+        ]
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,1 @@
+"""SFT and GRPO on TRL, with checkpoints and held-out evaluation."""

@@ -1,0 +1,83 @@
+"""Supervised fine-tuning on TRL, with the loss on each reply and its end token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from datasets import Dataset
+from trl import SFTConfig, SFTTrainer
+
+from refine_core.data.records import Conversation
+from refine_core.data.sources import hold_out, question_of
+from refine_core.inference.chat import IGNORED, Chat
+from refine_core.inference.generator import Sampling
+from refine_core.inference.local import LocalGenerator
+from refine_core.inference.models import ModelSpec, device, load_chat
+from refine_core.inference.scoring import label_logprobs
+from refine_core.stages import Context, Summary
+from refine_core.training import common
+from refine_core.training.examples import Example, make_examples
+from refine_core.training.monitor import Evaluation, Monitor
+from refine_core.training.overrides import CpuSftTrainer
+from refine_core.training.settings import Sft
+
+
+def train_sft(
+    context: Context[Any], spec: ModelSpec, conversations: Sequence[Conversation], settings: Sft
+) -> Summary:
+    """Train, and export to the stage's `model/`."""
+    seed, chat = context.job.seed, load_chat(spec)
+    examples, too_long = make_examples(conversations, chat, settings, context.stage)
+    examples, held = hold_out(examples, settings.eval_size, seed, lambda e: question_of(e.source))
+    steps = settings.steps_for(len(examples), settings.batch_size)
+    model = common.load_trainable(context, spec, chat, settings)
+    rows = Dataset.from_list([{"input_ids": e.ids, "labels": e.labels} for e in examples])
+    order = _batches(examples, steps, settings.batch_size, seed)
+    trainer = (CpuSftTrainer if device().type == "cpu" else SFTTrainer)(
+        model=model,
+        args=SFTConfig(
+            **common.trainer_arguments(context, spec, settings, steps),
+            train_sampling_strategy="sequential",
+            dataset_kwargs={"skip_prepare_dataset": True},
+            max_length=None,
+        ),
+        train_dataset=rows.select(order),
+        processing_class=chat.tokenizer,
+    )
+
+    def evaluate() -> Evaluation:
+        with spec.autocast():
+            return _evaluate(model, chat, held, settings)
+
+    monitor = Monitor(context, settings, steps, evaluate if held else None)
+    return {
+        "sequences": len(examples),
+        "held_out": len(held),
+        **too_long,
+        "tokens": sum(len(examples[row].ids) for row in order),
+        **common.train_and_export(context, trainer, monitor, chat),
+    }
+
+
+def _batches(examples: Sequence[Example], steps: int, size: int, seed: int) -> list[int]:
+    """Sort each step's rows by length, which leaves its gradient as it is and saves padding."""
+    order = common.data_order(len(examples), steps * size, seed)
+    return [
+        row
+        for start in range(0, len(order), size)
+        for row in sorted(order[start : start + size], key=lambda row: len(examples[row].ids))
+    ]
+
+
+def _evaluate(model: Any, chat: Chat, held: Sequence[Example], settings: Sft) -> Evaluation:
+    logprobs = [p for row in label_logprobs(model, [(e.ids, e.labels) for e in held]) for p in row]
+    shown = held[: settings.eval_samples]
+    problems = [example.source.last_question() for example in shown]
+    longest = max((sum(label != IGNORED for label in e.labels) for e in shown), default=1)
+    answers = LocalGenerator(model, chat, settings.micro_batch).generate(
+        [problem.prompt for problem in problems], Sampling(longest * 3 // 2, temperature=0)
+    )
+    samples = [
+        {"id": p.id, "question": p.question, "response": answer.whole, "reference": p.solution}
+        for p, answer in zip(problems, answers, strict=True)
+    ]
+    return Evaluation({"loss": -sum(logprobs) / len(logprobs)}, samples)
