@@ -75,9 +75,11 @@ def listed(key: str) -> BeforeValidator:
 
 class Source(Settings):
     path: Text = Field(description="A file, hf://NAME[:CONFIG[:SPLIT]], or builtin:NAME.")
-    name: Text | None = Field(None, description="What the audit calls this source.")
-    weight: float = Field(1.0, gt=0, le=1000, description="Times that each training row is used.")
-    columns: dict[str, str] = Field({}, description="The column that holds each field.")
+    name: Text | None = Field(default=None, description="What the audit calls this source.")
+    weight: float = Field(
+        default=1.0, gt=0, le=1000, description="Times that each training row is used."
+    )
+    columns: dict[str, str] = Field(default={}, description="The column that holds each field.")
 
 
 Sources = Annotated[list[Source], listed("path"), Field(min_length=1)]
@@ -85,9 +87,11 @@ Sources = Annotated[list[Source], listed("path"), Field(min_length=1)]
 
 class Data(Settings):
     train: Sources = Field(description="What to train on.")
-    eval: Sources | None = Field(None, description="What to audit on; else a tenth of `train`.")
-    max_train: Count | None = Field(None, description="Row limit, by a seeded sample.")
-    max_eval: Count | None = Field(None, description="Row limit, by a seeded sample.")
+    eval: Sources | None = Field(
+        default=None, description="What to audit on; else a tenth of `train`."
+    )
+    max_train: Count | None = Field(default=None, description="Row limit, by a seeded sample.")
+    max_eval: Count | None = Field(default=None, description="Row limit, by a seeded sample.")
 
     @model_validator(mode="after")
     def _refuse_eval_weights(self) -> Self:
@@ -113,25 +117,31 @@ class Endpoint(Settings):
 
     model: Text = Field(description="The served model's name; without `url`, any local model.")
     url: Annotated[str, AfterValidator(_check_url)] | None = Field(
-        None, description="An OpenAI-compatible server, as http://HOST:PORT/v1."
+        default=None, description="An OpenAI-compatible server, as http://HOST:PORT/v1."
     )
-    api_key_env: Text = Field("REFINE_API_KEY", description="The variable that holds the key.")
-    concurrency: Count = Field(16, description="Requests in flight, or a local model's batch.")
-    timeout: float = Field(1800, gt=0, description="Seconds to wait for one reply.")
-    retries: int = Field(5, ge=0, description="Further tries of a request after a passing fault.")
+    api_key_env: Text = Field(
+        default="REFINE_API_KEY", description="The variable that holds the key."
+    )
+    concurrency: Count = Field(
+        default=16, description="Requests in flight, or a local model's batch."
+    )
+    timeout: float = Field(default=1800, gt=0, description="Seconds to wait for one reply.")
+    retries: int = Field(
+        default=5, ge=0, description="Further tries of a request after a passing fault."
+    )
     thinking_switch: bool = Field(
-        True, description="Send `enable_thinking`. Turn off for servers that refuse it."
+        default=True, description="Send `enable_thinking`. Turn off for servers that refuse it."
     )
 
 
 class Checkpoint(Settings):
-    every_steps: Count = Field(50, description="Steps between checkpoints.")
-    keep: Count = Field(2, description="Checkpoints to keep in each stage.")
+    every_steps: Count = Field(default=50, description="Steps between checkpoints.")
+    keep: Count = Field(default=2, description="Checkpoints to keep in each stage.")
 
 
 class Resources(Settings):
-    nodes: Count = Field(1, description="Machines to ask of a cluster.")
-    gpus_per_node: int = Field(0, ge=0, description="GPUs to ask for on each.")
+    nodes: Count = Field(default=1, description="Machines to ask of a cluster.")
+    gpus_per_node: int = Field(default=0, ge=0, description="GPUs to ask for on each.")
 
 
 class Job(Settings):
@@ -140,13 +150,17 @@ class Job(Settings):
     name: Text = Field(description="The run's name.")
     method: Text = Field(description="The training method.")
     model: Text = Field(description="A hub name, a folder, or tiny:causal.")
-    output: Text | None = Field(None, description="The run's folder; runs/NAME by default.")
-    seed: int = Field(0, ge=0, lt=2**32, description="Seeds every sample, shuffle and split.")
+    output: Text | None = Field(default=None, description="The run's folder; runs/NAME by default.")
+    seed: int = Field(
+        default=0, ge=0, lt=2**32, description="Seeds every sample, shuffle and split."
+    )
     data: Data
     chat_template: Text | None = Field(
-        None, description="`chatml`, or a Jinja file, in place of the model's own template."
+        default=None, description="`chatml`, or a Jinja file, in place of the model's own template."
     )
-    precision: Precision = Field("auto", description="`auto` is bf16 where the hardware has it.")
-    trust_remote_code: bool = Field(False, description="Run code that ships with a model.")
+    precision: Precision = Field(
+        default="auto", description="`auto` is bf16 where the hardware has it."
+    )
+    trust_remote_code: bool = Field(default=False, description="Run code that ships with a model.")
     checkpoint: Checkpoint = Checkpoint()
     resources: Resources = Resources()

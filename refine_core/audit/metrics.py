@@ -78,7 +78,17 @@ def stated(rows: Sequence[Scored]) -> tuple[Array, Array, list[str]]:
 
 
 def _unit_mean(values: Sequence[float], problems: Sequence[str]) -> Metric:
-    return intervals.mean(values, problems, floor=0.0, cap=1.0)
+    return _with_doubt(intervals.mean(values, problems, floor=0.0, cap=1.0), len(set(problems)))
+
+
+def _with_doubt(metric: Metric, problems: int) -> Metric:
+    """Values that all agree show no spread, however few. Widen as for a share of that many."""
+    if metric.value is None or metric.low is None or metric.high is None:
+        return metric
+    if metric.high - metric.low > 1e-9:
+        return metric
+    low, high = intervals.wilson(metric.value, problems)
+    return replace(metric, low=low, high=high)
 
 
 def _length(values: Sequence[float], problems: Sequence[str]) -> Metric:
@@ -95,7 +105,9 @@ def _calibration(rows: Sequence[Scored], rules: Rules, unscored: str) -> dict[st
         "auroc": _auroc(p, c, problems),
         "brier": _unit_mean(((p - c) ** 2).tolist(), problems),
         "brier_constant": _constant_brier(intervals.share(c.tolist(), problems)),
-        "ece": intervals.bootstrap(lambda i: ece(p[i], c[i]), problems),
+        "ece": _with_doubt(
+            intervals.bootstrap(lambda i: ece(p[i], c[i]), problems), len(set(problems))
+        ),
     }
 
 
@@ -104,12 +116,8 @@ def _auroc(p: Array, c: Array, problems: list[str]) -> Metric:
         kind = "right" if c[0] else "wrong"
         return undefined(f"every response with a confidence is {kind}", len(c))
     metric = intervals.bootstrap(lambda i: calibration.auroc(p[i], c[i]), problems)
-    if metric.value is None or metric.low is None or metric.low != metric.high:
-        return metric
-    # Resampling shows no doubt when the classes separate fully, however few the problems.
     fewest = min(len({q for q, x in zip(problems, c, strict=True) if x == k}) for k in (0, 1))
-    low, high = intervals.wilson(metric.value, fewest)
-    return replace(metric, low=low, high=high)
+    return _with_doubt(metric, fewest)
 
 
 def _constant_brier(accuracy: Metric) -> Metric:

@@ -2,7 +2,7 @@
 name: demo
 method: refine
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-# The model's own template adds a system prompt, which would be a sixth of all tokens here.
+# The model's own template adds a system prompt, which would be an eighth of all tokens here.
 chat_template: chatml
 data:
   train: builtin:arithmetic
@@ -10,33 +10,29 @@ data:
   max_train: 400
   max_eval: 200
 warmup:
-  problems: 64
-  learning_rate: 1e-4
-  batch_size: 4
-  num_train_epochs: 1
-  warmup_steps: 2
-  eval_size: 4
-  eval_samples: 1
+  <<: &sft
+    learning_rate: 1e-3
+    lora: {r: 16}
+    batch_size: 4
+    num_train_epochs: 1
+    warmup_steps: 2
+    eval_size: 4
+    eval_samples: 1
+  problems: 68
 traces:
   label: probability
-sft:
-  learning_rate: 1e-4
-  batch_size: 4
-  num_train_epochs: 1
-  warmup_steps: 2
-  eval_size: 8
-  eval_steps: 50
-  eval_samples: 1
+sft: *sft
 grpo:
   problems: 20
-  max_steps: 2
+  learning_rate: 5e-5
+  lora: {r: 16}
   batch_size: 16
+  max_steps: 2
   max_completion_length: 160
   eval_size: 2
-checkpoint: {every_steps: 50, keep: 1}
 audit:
   max_tokens: 160
   temperature: 0
-  batch_size: 200
+  batch_size: 100
   group_by: level
   baselines: [base]

@@ -1,4 +1,7 @@
-"""Seeded arithmetic word problems, from easy to beyond a small model."""
+"""Seeded arithmetic word problems, from easy to beyond a small model.
+
+There are only sums and products, since SmolLM2-135M fails most subtractions at any level.
+"""
 
 import random
 import zlib
@@ -11,12 +14,12 @@ Range = tuple[int, int]
 LEVELS: dict[int, tuple[Range, Range, Range]] = {
     1: ((2, 14), (2, 9), (2, 5)),
     2: ((5, 30), (6, 12), (2, 9)),
-    3: ((10, 60), (10, 20), (2, 6)),
+    3: ((10, 50), (10, 20), (2, 6)),
     4: ((20, 99), (12, 40), (2, 9)),
     5: ((60, 300), (30, 99), (3, 9)),
-    6: ((200, 999), (100, 400), (3, 9)),
-    7: ((1_000, 9_999), (23, 99), (23, 99)),
-    8: ((10_000, 99_999), (200, 999), (23, 99)),
+    6: ((300, 2_000), (100, 400), (3, 9)),
+    7: ((2_000, 20_000), (23, 99), (23, 99)),
+    8: ((20_000, 200_000), (200, 999), (23, 99)),
 }
 _NAMES = ("Sam", "Ann", "Tom", "Eva", "Ben", "Kim", "Joe", "Amy", "Max", "Mary", "Dan", "Lucy")
 _THINGS = ("pens", "coins", "cards", "beads", "books", "seeds", "nails", "stamps", "shells", "eggs")
@@ -40,12 +43,12 @@ def word_problems(split: Split, count: int, seed: int) -> list[dict[str, Any]]:
         question, a, operator, b = _draw(rng, level)
         if split_of(a, operator, b) != split or question in rows:
             continue
-        gold = {"+": a + b, "-": a - b, "*": a * b}[operator]
+        gold = a + b if operator == "+" else a * b
         rows[question] = {
             "id": f"{split}-{len(rows) + 1}",
             "question": question,
             "gold": str(gold),
-            "solution": f"{a} {operator} {b} = {gold}",
+            "solution": f"Total = {a} {operator} {b} = {gold}",
             "level": level,
         }
     return list(rows.values())
@@ -58,15 +61,11 @@ def split_of(a: int, operator: str, b: int) -> Split:
 
 def _draw(rng: random.Random, level: int) -> tuple[str, int, str, int]:
     terms, large, small = LEVELS[level]
-    name, things = rng.choice(_NAMES), rng.choice(_THINGS)
-    operator = rng.choice("+-**")
-    if operator == "*":
-        a, b = rng.randint(*large), rng.randint(*small)
-        story = f"{name} has {a} {rng.choice(_HOLDERS)} of {b} {things}."
-        return f"{story} How many {things} in all?", a, operator, b
-    b, a = sorted(rng.sample(range(terms[0], terms[1] + 1), 2))
+    operator, things = rng.choice("+×"), rng.choice(_THINGS)
     if operator == "+":
-        story = f"{name} has {a} {things} and {rng.choice(('gets', 'finds', 'buys'))} {b} more."
-        return f"{story} How many {things} in all?", a, operator, b
-    story = f"{name} has {a} {things} and {rng.choice(('loses', 'sells', 'uses'))} {b}."
-    return f"{story} How many {things} are left?", a, operator, b
+        a, b = rng.randint(*terms), rng.randint(*terms)
+        story = f"{a} {things} and {rng.choice(('gets', 'finds', 'buys'))} {b} more"
+    else:
+        a, b = rng.randint(*large), rng.randint(*small)
+        story = f"{a} {rng.choice(_HOLDERS)} of {b} {things}"
+    return f"{rng.choice(_NAMES)} has {story}. How many {things} in all?", a, operator, b

@@ -15,7 +15,8 @@ def last_box(text: str) -> str | None:
         if token["box"] or token[0] == "{":
             starts.append(token.end() if token["box"] else None)
         elif token[0] == "}" and starts and (start := starts.pop()) is not None:
-            if (span is None or start > span[0]) and visible.search(text, start, token.start()):
+            is_last = span is None or start > span[0]
+            if is_last and visible.search(text, start, token.start()):
                 span = (start, token.start())
     if bare := _BARE.findall(text, span[1] if span else 0):
         return str(bare[-1])

@@ -54,12 +54,7 @@ class Fields:
                 raise self.row.error(chosen, f"not found. {suggest(chosen, self.row.values)}")
             return found[0]
         for group in _NAMES[field]:
-            found = [
-                column
-                for name in group
-                for column in self._columns.get(name, [])
-                if column not in self._chosen.values()
-            ]
+            found = [column for name in group for column in self._columns.get(name, [])]
             if len({str(self.row.values[column]) for column in found}) > 1:
                 raise InputError(
                     f"{self.row.place}: {found[0]!r} and {found[1]!r} could both be the {field}. "

@@ -92,10 +92,10 @@ def hold_out(
 
 
 def digest(records: Sequence[Problem | Conversation]) -> str:
-    """Hash the rows in use, so that a file may move or change its encoding."""
+    """Hash the records in use, so that a file may move or change its encoding."""
     total = hashlib.sha256()
     for record in records:
-        total.update(json.dumps(record.columns, sort_keys=True, default=str).encode())
+        total.update(json.dumps(vars(record), sort_keys=True, default=str).encode())
     return total.hexdigest()
 
 

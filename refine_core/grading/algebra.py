@@ -87,9 +87,10 @@ def _numeric_eq(a: Any, b: Any, float_rounding: int, numeric_precision: int) -> 
     if not (x.is_number and y.is_number and x.is_finite and y.is_finite):
         return bool(sympy.expand(difference) == 0)
     for decimal, other, value in ((a, b, y), (b, a, x)):
-        if decimal.is_Float and not other.is_Float and value.is_real:
-            if literal.rounds_to(Fraction(str(value.evalf(60))), str(decimal).rstrip("0")):
-                return True
+        is_rounding = decimal.is_Float and not other.is_Float and value.is_real
+        digits = str(decimal).rstrip("0") if is_rounding else ""
+        if digits and literal.rounds_to(Fraction(str(value.evalf(60))), digits):
+            return True
     if difference.is_Rational:
         return False
     # evalf raises its precision as terms cancel, and reports one bit when nothing is left.

@@ -1,4 +1,4 @@
-"""Finding the answer that a response gives. The gold plays no part in it."""
+"""Finding the answer that a response gives. The gold's value plays no part in it."""
 
 import re
 
@@ -30,12 +30,13 @@ _BOLD = re.compile(r"\*\*(.+?)\*\*")
 _LONGEST = 2000
 
 
-def extract_answer(text: str, *, choices: bool = False) -> str | None:
+def extract_answer(text: str, *, choices: bool = False, words: bool = False) -> str | None:
     """Return the answer, or None if the response gives none.
 
     In a six-block trace only `final_answer` counts. Elsewhere the last box wins, then a marked
     answer, then the last number. A number that merely occurs in a think block is no answer.
-    With `choices`, a letter is looked for where a number would be.
+    With `choices`, a letter is looked for where a number would be. With `words`, a short
+    `final_answer` such as `Paris` counts without a box.
     """
     if trace.is_trace(text):
         visible, whole = _final_answer(text), ""
@@ -50,7 +51,7 @@ def extract_answer(text: str, *, choices: bool = False) -> str | None:
         or _last_number(visible)
         or _marked(whole, choices)
     )
-    return answer or _bare_words(visible) if trace.is_trace(text) else answer
+    return answer or (_bare_words(visible) if words and trace.is_trace(text) else None)
 
 
 def _final_answer(text: str) -> str:
@@ -63,7 +64,6 @@ def _final_answer(text: str) -> str:
 
 
 def _bare_words(block: str) -> str | None:
-    """A `final_answer` of a few words, such as `Paris`, is itself the answer."""
     words = block.split()
     return " ".join(words) if 0 < len(words) <= 4 and "boxed" not in block else None
 

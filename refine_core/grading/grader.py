@@ -68,7 +68,8 @@ def _first_look(response: Response, text: str, strict: bool) -> tuple[str | None
         return answer, answer is not None and upstream.compare(gold, answer)
     options = choices.find_options(response.question)
     letter = choices.gold_letter(gold, options)
-    answer = extract_answer(text, choices=letter is not None)
+    words = literal.is_words(options.get(letter or "", gold))
+    answer = extract_answer(text, choices=letter is not None, words=words)
     if answer is None:
         return None, False
     if letter is None:

@@ -22,9 +22,16 @@ _NOT_A_UNIT = re.compile(
     r"\b(?:or|and|not|pi|squared|cubed|factorial|hundreds?|dozens?|halves|thirds?|[a-z]{3,}ths"
     r"|[ap]\.?m|sin|cos|tan|log|ln|sqrt|[a-dxyz]{2,3})\b"
 )
+# Two of these, where both sides give one, must be the same. Any other trailing word is a label.
+_UNITS = (
+    "millimeter mm;centimeter cm;meter;kilometer km;inch in inche;foot ft feet;yard yd;mile mi;"
+    "milligram mg;gram;kilogram kg;pound lb;ounce oz;milliliter ml;liter;gallon gal;"
+    "second sec;minute min;hour hr;day;week;month;year yr;dollar usd;cent;degree °;radian rad"
+)
+_UNIT_NAMES = {name: names.split()[0] for names in _UNITS.split(";") for name in names.split()}
 _CLOCK = re.compile(r"(\d{1,2}):([0-5]\d)(?: ?([ap])\.?m\.?)?", re.IGNORECASE)
 _BASE = re.compile(r"([0-9A-Fa-f]+)_\{?\(?(\d+)\)?\}?")
-_WORDS = re.compile(r"[^\W\d_]{3,}(?:[ '-]+[^\W\d_]+)*|no", re.IGNORECASE)
+_WORDS = re.compile(r"[^\W\d_]{3,}(?:[ ',-]+[^\W_]+)*|no", re.IGNORECASE)
 
 
 def tidy(answer: str) -> str:
@@ -64,6 +71,10 @@ def compare(gold: str, answer: str) -> bool | None:
     return None
 
 
+def is_words(text: str) -> bool:
+    return _WORDS.fullmatch(plain(text)) is not None
+
+
 def is_plain_number(text: str) -> bool:
     return re.fullmatch(r"[-+]?\d+(?:\.\d+)?", text.strip()) is not None
 
@@ -85,12 +96,14 @@ def _value(quantity: re.Match[str]) -> Fraction:
 
 
 def _unit(quantity: re.Match[str]) -> str:
-    return (quantity["unit"] or "").strip().lower().replace("°", "degree").rstrip("s.")
+    """The first word of the unit, singular and spelled out."""
+    word = re.split("[ /^]", (quantity["unit"] or "").strip().lower())[0].rstrip(".")
+    word = _UNIT_NAMES.get(word, word).removesuffix("s").replace("tre", "ter")
+    return _UNIT_NAMES.get(word, word)
 
 
 def _same_quantity(a: re.Match[str], b: re.Match[str]) -> bool:
-    # Units must agree only where both sides give one; `cm` and `centimetres` start alike.
-    if _unit(a) and _unit(b) and _unit(a)[0] != _unit(b)[0]:
+    if _unit(a) != _unit(b) and {_unit(a), _unit(b)} <= set(_UNIT_NAMES.values()):
         return False
     x, y = _value(a), _value(b)
     if bool(a["percent"]) != bool(b["percent"]):

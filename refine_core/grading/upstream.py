@@ -1,4 +1,4 @@
-"""The reading rules of ReFIne's authors, faults included, kept for comparison with their figures."""
+"""The reading rules of ReFIne's authors, faults included, for comparison with their figures."""
 
 import re
 

@@ -42,7 +42,7 @@ class ModelSpec:
         if self.precision != "auto":
             return self.precision == "bf16"
         if torch.cuda.is_available():
-            return torch.cuda.is_bf16_supported(including_emulation=False)
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
         return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -88,12 +88,13 @@ def load_model(spec: ModelSpec, chat: Chat, dtype: torch.dtype | str | None = No
             model = tiny.causal()
             model.to(torch.float32 if isinstance(dtype, str) else dtype)
         else:
-            model, found = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 location,
                 dtype=dtype,
                 trust_remote_code=spec.trust_remote_code,
                 output_loading_info=True,
             )
+            model, found = loaded
             if missing := sorted(found["missing_keys"]):
                 raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}.")
     config = model.generation_config

@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # A date, as in `name: 2026-03-01`, stays text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:

@@ -1,4 +1,4 @@
-"""Every place where we replace a part of TRL. Each has a parity test, and TRL's version is pinned."""
+"""Every part of TRL that we replace. Each has a parity test, and TRL's version is pinned."""
 
 from typing import Any
 
@@ -20,7 +20,8 @@ class CpuSftTrainer(SFTTrainer):
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         if self.aux_loss_enabled or return_outputs:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            stock: Any = super()
+            return stock.compute_loss(model, inputs, return_outputs, num_items_in_batch)
         labels_BT = inputs["labels"]
         targets_N = labels_BT[:, 1:][labels_BT[:, 1:] != IGNORED]
         logits_NV = labelled_logits(model, inputs["input_ids"], labels_BT).float()

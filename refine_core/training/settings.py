@@ -9,11 +9,15 @@ from refine_core.config import Count, Settings, Text, listed
 
 
 class Lora(Settings):
-    r: Count = Field(16, description="Rank of the adapters.")
-    lora_alpha: float = Field(32, gt=0, description="Their output is scaled by this over `r`.")
-    lora_dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on their input (SFT only).")
+    r: Count = Field(default=16, description="Rank of the adapters.")
+    lora_alpha: float = Field(
+        default=32, gt=0, description="Their output is scaled by this over `r`."
+    )
+    lora_dropout: float = Field(
+        default=0.0, ge=0, lt=1, description="Dropout on their input (SFT only)."
+    )
     target_modules: Literal["all-linear"] | list[Text] = Field(
-        "all-linear", description="The layers that get one."
+        default="all-linear", description="The layers that get one."
     )
 
 
@@ -21,22 +25,33 @@ class Training(Settings):
     learning_rate: float = Field(gt=0, description="Peak learning rate of AdamW.")
     batch_size: Count = Field(description="Sequences in one step, over all ranks.")
     per_device_train_batch_size: Count | None = Field(
-        None, description="Sequences in one forward pass; it changes memory, not the result."
+        default=None,
+        description="Sequences in one forward pass; it changes memory, not the result.",
     )
-    num_train_epochs: float = Field(1, gt=0, description="Passes over the data.")
-    max_steps: Count | None = Field(None, description="Steps, in place of `num_train_epochs`.")
+    num_train_epochs: float = Field(default=1, gt=0, description="Passes over the data.")
+    max_steps: Count | None = Field(
+        default=None, description="Steps, in place of `num_train_epochs`."
+    )
     lr_scheduler_type: Literal["linear", "cosine", "constant_with_warmup"] = Field(
-        "linear", description="The learning rate's course after the warm-up."
+        default="linear", description="The learning rate's course after the warm-up."
     )
-    warmup_steps: float = Field(0, ge=0, description="Steps, or below 1 their share of the run.")
-    weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay.")
-    max_grad_norm: float = Field(1.0, ge=0, description="Gradient clipping; 0 is off.")
-    gradient_checkpointing: bool = Field(False, description="Trade a third more time for memory.")
-    lora: Lora | None = Field(None, description="Train adapters, and merge them on export.")
-    logging_steps: Count = Field(1, description="Steps between lines of metrics.jsonl.")
-    eval_steps: Count = Field(50, description="Steps between evaluations; the last always has one.")
-    eval_size: int = Field(32, ge=0, description="Training rows to hold out, at most a tenth.")
-    eval_samples: int = Field(2, ge=0, description="Answers to log at each evaluation.")
+    warmup_steps: float = Field(
+        default=0, ge=0, description="Steps, or below 1 their share of the run."
+    )
+    weight_decay: float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
+    max_grad_norm: float = Field(default=1.0, ge=0, description="Gradient clipping; 0 is off.")
+    gradient_checkpointing: bool = Field(
+        default=False, description="Trade a third more time for memory."
+    )
+    lora: Lora | None = Field(default=None, description="Train adapters, and merge them on export.")
+    logging_steps: Count = Field(default=1, description="Steps between lines of metrics.jsonl.")
+    eval_steps: Count = Field(
+        default=50, description="Steps between evaluations; the last always has one."
+    )
+    eval_size: int = Field(
+        default=32, ge=0, description="Training rows to hold out, at most a tenth."
+    )
+    eval_samples: int = Field(default=2, ge=0, description="Answers to log at each evaluation.")
 
     @model_validator(mode="after")
     def _require_whole_passes(self) -> Self:
@@ -57,33 +72,42 @@ class Training(Settings):
 
 
 class Sft(Training):
-    learning_rate: float = Field(2e-5, gt=0, description="Peak learning rate of AdamW.")
-    batch_size: Count = Field(16, description="Sequences in one step, over all ranks.")
-    max_length: Count = Field(2048, description="Tokens of a sequence, prompt included.")
-    overlong: Literal["truncate", "drop"] = Field("truncate", description="For longer rows.")
+    learning_rate: float = Field(default=2e-5, gt=0, description="Peak learning rate of AdamW.")
+    batch_size: Count = Field(default=16, description="Sequences in one step, over all ranks.")
+    max_length: Count = Field(default=2048, description="Tokens of a sequence, prompt included.")
+    overlong: Literal["truncate", "drop"] = Field(
+        default="truncate", description="For longer rows."
+    )
 
 
 class Grpo(Training):
-    learning_rate: float = Field(1e-6, gt=0, description="Peak learning rate of AdamW.")
-    batch_size: Count = Field(32, description="Completions in one step, over all ranks.")
-    num_generations: int = Field(4, ge=2, description="Completions for each prompt.")
-    max_completion_length: Count = Field(512, description="Tokens of a completion.")
-    temperature: float = Field(1.0, gt=0, description="Of sampling, and of the trained policy.")
-    top_p: float = Field(1.0, description="Must be 1.")
-    beta: float = Field(0.0, ge=0, description="Weight of the KL penalty.")
-    num_iterations: Count = Field(1, description="Steps on each batch of completions.")
-    epsilon: float = Field(0.2, gt=0, description="Clip range of the probability ratio.")
-    epsilon_high: float | None = Field(None, gt=0, description="A separate upper clip range.")
+    learning_rate: float = Field(default=1e-6, gt=0, description="Peak learning rate of AdamW.")
+    batch_size: Count = Field(default=32, description="Completions in one step, over all ranks.")
+    num_generations: int = Field(default=4, ge=2, description="Completions for each prompt.")
+    max_completion_length: Count = Field(default=512, description="Tokens of a completion.")
+    temperature: float = Field(
+        default=1.0, gt=0, description="Of sampling, and of the trained policy."
+    )
+    top_p: float = Field(default=1.0, description="Must be 1.")
+    beta: float = Field(default=0.0, ge=0, description="Weight of the KL penalty.")
+    num_iterations: Count = Field(default=1, description="Steps on each batch of completions.")
+    epsilon: float = Field(default=0.2, gt=0, description="Clip range of the probability ratio.")
+    epsilon_high: float | None = Field(
+        default=None, gt=0, description="A separate upper clip range."
+    )
     loss_type: Literal["dapo", "grpo", "dr_grpo"] = Field(
-        "dapo", description="Average over the batch's tokens, each completion's, or a constant."
+        default="dapo",
+        description="Average over the batch's tokens, each completion's, or a constant.",
     )
     importance_sampling_level: Literal["token", "sequence"] = Field(
-        "token", description="`sequence` with `loss_type: grpo` is GSPO."
+        default="token", description="`sequence` with `loss_type: grpo` is GSPO."
     )
     scale_rewards: Literal["group", "batch", "none"] = Field(
-        "group", description="Whose standard deviation divides the advantages."
+        default="group", description="Whose standard deviation divides the advantages."
     )
-    mask_truncated_completions: bool = Field(False, description="No loss on cut-off completions.")
+    mask_truncated_completions: bool = Field(
+        default=False, description="No loss on cut-off completions."
+    )
 
     @model_validator(mode="after")
     def _require_whole_groups_on_policy(self) -> Self:
@@ -103,7 +127,7 @@ class Grpo(Training):
 
 class RewardSpec(Settings):
     function: Text = Field(description="`accuracy`, `think_format`, file.py:name or module:name.")
-    weight: float = Field(1.0, description="Its factor in the total reward.")
+    weight: float = Field(default=1.0, description="Its factor in the total reward.")
 
 
 RewardSpecs = Annotated[list[RewardSpec], listed("function"), Field(min_length=1)]

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 
 
 class RewardedGrpo(Grpo):
-    rewards: RewardSpecs = Field([RewardSpec(function="accuracy")], description="Summed by weight.")
+    rewards: RewardSpecs = Field(
+        default=[RewardSpec(function="accuracy")], description="Summed by weight."
+    )
 
 
 class GrpoJob(Job):

@@ -13,45 +13,66 @@ from refine_core.training.settings import Grpo, Sft
 
 class Traces(Settings):
     source: Literal["teacher", "solutions"] | None = Field(
-        None, description="By default `teacher` if the job has one, and else `solutions`."
+        default=None, description="By default `teacher` if the job has one, and else `solutions`."
     )
     problems: Count | None = Field(
-        None, description="Problems to trace. By default, all that GRPO does not need fresh."
+        default=None,
+        description="Problems to trace. By default, all that GRPO does not need fresh.",
     )
-    max_tokens: Count = Field(33_792, description="Tokens of one try at solving a problem.")
+    max_tokens: Count = Field(default=33_792, description="Tokens of one try at solving a problem.")
     temperature: float | None = Field(
-        None, ge=0, description="Of the teacher or the student; unset, the teacher's own or 0.6."
+        default=None,
+        ge=0,
+        description="Of the teacher or the student; unset, the teacher's own or 0.6.",
     )
-    numeric_only: bool = Field(True, description="teacher: keep golds that are short numbers.")
-    block_tokens: Count = Field(1536, description="teacher: tokens of each other block.")
-    alpha: float = Field(0.9, ge=0, le=1, description="teacher: weight of its scores' own spread.")
+    numeric_only: bool = Field(
+        default=True, description="teacher: keep golds that are short numbers."
+    )
+    block_tokens: Count = Field(default=1536, description="teacher: tokens of each other block.")
+    alpha: float = Field(
+        default=0.9, ge=0, le=1, description="teacher: weight of its scores' own spread."
+    )
     label: Literal["pass_rate", "probability"] = Field(
-        "pass_rate", description="solutions: how the student's chance is measured."
+        default="pass_rate", description="solutions: how the student's chance is measured."
     )
-    samples: Count = Field(8, description="solutions: tries behind a pass rate.")
-    batch_size: Count = Field(32, description="solutions: tries that the student writes at once.")
+    samples: Count = Field(default=8, description="solutions: tries behind a pass rate.")
+    batch_size: Count = Field(
+        default=32, description="solutions: tries that the student writes at once."
+    )
 
 
 class TraceSft(Sft):
-    learning_rate: float = Field(1e-5, gt=0, description="Peak learning rate of AdamW.")
-    batch_size: Count = Field(64, description="Sequences in one step, over all ranks.")
-    num_train_epochs: float = Field(2, gt=0, description="Passes over the data.")
-    warmup_steps: float = Field(0.03, ge=0, description="Steps, or below 1 their share of the run.")
-    max_length: Count = Field(20_480, description="Tokens of a sequence, prompt included.")
-    overlong: Literal["drop"] = Field("drop", description="A cut trace would lose its score.")
+    learning_rate: float = Field(default=1e-5, gt=0, description="Peak learning rate of AdamW.")
+    batch_size: Count = Field(default=64, description="Sequences in one step, over all ranks.")
+    num_train_epochs: float = Field(default=2, gt=0, description="Passes over the data.")
+    warmup_steps: float = Field(
+        default=0.03, ge=0, description="Steps, or below 1 their share of the run."
+    )
+    max_length: Count = Field(default=20_480, description="Tokens of a sequence, prompt included.")
+    overlong: Literal["drop"] = Field(
+        default="drop", description="A cut trace would lose its score."
+    )
 
 
 class Warmup(TraceSft):
-    problems: Count | None = Field(None, description="By default, a quarter of those to trace.")
+    problems: Count | None = Field(
+        default=None, description="By default, a quarter of those to trace."
+    )
 
 
 class TraceGrpo(Grpo):
-    batch_size: Count = Field(8, description="Completions in one step, over all ranks.")
-    max_completion_length: Count = Field(20_480, description="Tokens of a completion.")
-    temperature: float = Field(0.6, gt=0, description="Of sampling, and of the trained policy.")
-    problems: Count = Field(2000, description="Problems to train on, hard and fresh together.")
-    hard_share: float = Field(0.7, ge=0, le=1, description="Their share that tracing found hard.")
-    rules: Rules = Field("strict", description="`upstream` pays the authors' own reward.")
+    batch_size: Count = Field(default=8, description="Completions in one step, over all ranks.")
+    max_completion_length: Count = Field(default=20_480, description="Tokens of a completion.")
+    temperature: float = Field(
+        default=0.6, gt=0, description="Of sampling, and of the trained policy."
+    )
+    problems: Count = Field(
+        default=2000, description="Problems to train on, hard and fresh together."
+    )
+    hard_share: float = Field(
+        default=0.7, ge=0, le=1, description="Their share that tracing found hard."
+    )
+    rules: Rules = Field(default="strict", description="`upstream` pays the authors' own reward.")
 
     @property
     def hard_problems(self) -> int:
@@ -60,7 +81,8 @@ class TraceGrpo(Grpo):
 
 class RefineJob(Job):
     variant: Literal["full", "plain"] = Field(
-        "full", description="`plain` is the paper's baseline: ordinary traces, accuracy as reward."
+        default="full",
+        description="`plain` is the paper's baseline: ordinary traces, accuracy as reward.",
     )
     teacher: Endpoint | None = None
     traces: Traces = Traces()

@@ -9,23 +9,19 @@ from refine_core.grading import trace
 from refine_core.grading.grader import grade_all
 
 _SENTENCE_END = re.compile(r"(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bMrs\.)(?<=[.?!])\s+(?=[A-Z])")
-_OPERAND = r"\$?\d*[.,]?\d[\d,.]*%?"
-_CALCULATION = re.compile(rf"(?<![\w.,])({_OPERAND}(?: ?[-+*/x×÷] ?{_OPERAND})+) ?=")
+_OPERAND = r"\$?\.?\d+(?:[.,]\d+)*%?"
+_CALCULATION = re.compile(rf"(?<![\w.,])({_OPERAND}(?: ?[-+*/x×÷] ?{_OPERAND})+ ?= ?-?{_OPERAND})")
 _VERBS = {"+": "add", "-": "subtract", "/": "divide", "÷": "divide"}
+_SAFE_SCORE = 5
 _OPENING = "Given <understanding> and <facts>, I follow <plan>:"
 
 
 def write_trace(problem: Problem, six_blocks: bool, score: int | None = None) -> str:
     """With no score, the assessment is the review alone."""
-    if not six_blocks:
-        return worked_answer(problem)
-    blocks = blocks_of(problem)
-    if score is not None:
-        blocks["self_assessment"] += f"\nConfidence: {score}/10"
-    return trace.render(blocks)
+    return trace.render(blocks_of(problem, score)) if six_blocks else worked_answer(problem)
 
 
-def blocks_of(problem: Problem) -> dict[str, str]:
+def blocks_of(problem: Problem, score: int | None = None) -> dict[str, str]:
     question, solution = (
         trace.without_tags(t).strip() for t in (problem.question, problem.solution or "")
     )
@@ -43,7 +39,7 @@ def blocks_of(problem: Problem) -> dict[str, str]:
         ),
         "think": f"{_OPENING}\n{solution}",
         "final_answer": f"\\boxed{{{problem.gold}}}",
-        "self_assessment": _review(calculations),
+        "self_assessment": _assessment(calculations, score),
     }
 
 
@@ -60,14 +56,19 @@ def faults(problems: Sequence[Problem], six_blocks: bool) -> list[str | None]:
 
 
 def _describe(calculation: str) -> str:
-    operators = re.findall(r"[-+*/x×÷]", calculation)
+    operators = re.findall(r"[-+*/x×÷]", calculation.partition("=")[0])
     verbs = dict.fromkeys(_VERBS.get(operator, "multiply") for operator in operators)
     return " and ".join(verbs).capitalize()
 
 
-def _review(calculations: Sequence[str]) -> str:
-    """Name the calculation with the most digits. The review makes no claim that a score could belie."""
-    if not calculations:
-        return "I did not check the derivation another way."
-    hardest = max(calculations, key=lambda calculation: sum(map(str.isdigit, calculation)))
-    return f"My hardest step was {hardest}."
+def _assessment(calculations: Sequence[str], score: int | None) -> str:
+    """Quote the calculation with the most digits, and pass a judgement that agrees with the score.
+
+    The judgement comes straight after the numbers. A small model learns it there from a few hundred
+    traces, and fails to learn a bare score some tokens later.
+    """
+    hardest = max(calculations, key=lambda text: sum(map(str.isdigit, text)), default="this answer")
+    if score is None:
+        return f"Getting {hardest} was my hardest step."
+    judgement = "looks safe" if score >= _SAFE_SCORE else "is risky"
+    return f"Getting {hardest} {judgement}.\nConfidence: {score}/10"

@@ -1,0 +1,71 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from refine_core.data.records import Conversation, Problem
+from refine_core.grading.trace import render
+from refine_core.runs.jobs import parse_job
+from refine_core.stages import Context
+
+ROOT = Path(__file__).parents[1]
+REFINE = [sys.executable, "-m", "refine_core"]
+POWER_TOWER = "9^{9^{9^{9^{9}}}}"
+
+
+def trace(**changes):
+    """The method's test trace T: it cites the facts and the plan, and answers 4 with 8/10."""
+    blocks = {
+        "understanding": "We need a sum.",
+        "facts": "- Two and two.",
+        "plan": "1. Add them.",
+        "think": "By <facts> and <plan>, 2 + 2 = 4.",
+        "final_answer": "\\boxed{4}",
+        "self_assessment": "I checked it.\nConfidence: 8/10",
+    }
+    return render({tag: body for tag, body in (blocks | changes).items() if body is not None})
+
+
+def refine(*arguments, code=0, cwd=ROOT):
+    done = subprocess.run(
+        [*REFINE, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, check=False
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == code, done.stderr
+    return done
+
+
+def jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def lines(path):
+    with Path(path).open() as file:
+        return [json.loads(line) for line in file]
+
+
+def job_of(method, **keys):
+    base = {"name": "t", "model": "tiny:causal", "data": {"train": "builtin:arithmetic"}}
+    return parse_job(base | {"method": method} | keys, "job.yaml")
+
+
+def context_of(folder, method, **keys):
+    (folder / method).mkdir(parents=True, exist_ok=True)
+    return Context(job_of(method, **{"precision": "fp32"} | keys), folder, method)
+
+
+def problems(count):
+    return [Problem(i, f"What is {i} + {'1' * (i % 5 + 1)}?", str(i)) for i in range(count)]
+
+
+def exchange(question, answer, id=0):
+    turns = ({"role": "user", "content": question}, {"role": "assistant", "content": answer})
+    return Conversation(id, turns)
+
+
+def template(name):
+    """A real model's chat template, from the copies that TRL ships."""
+    import trl
+
+    return str(Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja")

@@ -1,0 +1,66 @@
+"""The grader and the trace builder on public data."""
+
+from itertools import pairwise
+
+import pytest
+
+from refine_core import Response
+from refine_core.config import Source
+from refine_core.data.layouts import read_problem
+from refine_core.data.sources import load_eval
+from refine_core.grading.grader import grade_all
+from refine_core.methods.refine import solutions
+from tests.helpers import lines
+
+pytestmark = pytest.mark.real
+
+
+def problems(path):
+    return load_eval([Source(path=str(path))], read_problem, 0, None)
+
+
+def disagreements(rows):
+    """Rows are question, gold, response and whether the source calls it right."""
+    grades = grade_all([Response(i, *row[:3]) for i, row in enumerate(rows)])
+    return [
+        (gold, found.extracted)
+        for (_, gold, _, right), found in zip(rows, grades, strict=True)
+        if found.verdict != ("correct" if right else "wrong")
+    ]
+
+
+def test_gsm8k_model_solutions(data):
+    rows = [
+        (
+            row["question"],
+            row["ground_truth"].rpartition("A: ")[2],
+            value["solution"],
+            value["is_correct"],
+        )
+        for row in lines(data / "gsm8k_model_solutions/test.jsonl")
+        for value in row.values()
+        if isinstance(value, dict)
+    ]
+    assert (len(rows), disagreements(rows)) == (1600, [])
+
+
+def test_gsm8k_think_traces(data):
+    stored = lines(data / "gsm8k_think_traces/test.jsonl")
+    rows = [(row["question"], row["gt"], row["code"][0], row["score"][0]) for row in stored]
+    # The source also accepts 100 times the gold, as if it were a percentage.
+    assert (len(rows), disagreements(rows)) == (500, [("20", "2000")])
+
+
+def test_math_solutions_match_their_own_gold_and_not_the_next(data):
+    found = problems(data / "math500/test.jsonl")
+    own = [(p.question, p.gold, p.solution, True) for p in found]
+    boxed = [(p.question, p.gold, f"\\boxed{{{p.gold}}}", True) for p in found]
+    assert (len(own), disagreements(own + boxed)) == (300, [])
+    pairs = pairwise(found)
+    others = [(p.question, p.gold, q.solution, False) for p, q in pairs if p.gold != q.gold]
+    assert set(disagreements(others)) <= {("5", "x=5")}
+
+
+@pytest.mark.parametrize("name", ["gsm8k/train.jsonl", "math500/test.jsonl"])
+def test_every_real_solution_makes_a_sound_trace(data, name):
+    assert set(solutions.faults(problems(data / name), six_blocks=True)) == {None}

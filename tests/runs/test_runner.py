@@ -1,0 +1,130 @@
+"""Which stages run, and which changes are refused. Stages that really train are in tests/cli."""
+
+import json
+import shutil
+
+import pytest
+
+from refine_core import InputError, RefineError, load_job, run_job
+from refine_core.storage.files import locked
+from tests.helpers import ROOT, jsonl
+
+ALL = ["warmup", "traces", "sft", "grpo", "audit"]
+ROWS = [{"question": f"q{i}", "gold": "1", "solution": "s"} for i in range(30)]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs a job with stages that only leave a mark, and returns the names of those that ran."""
+
+    def run(*overrides, fail=None, **options):
+        ran = []
+
+        def worker(folder, stage, lock):
+            (folder / stage).mkdir(exist_ok=True)
+            if stage == fail:
+                raise RefineError("scripted")
+            ran.append(stage)
+            return {}
+
+        monkeypatch.setattr("refine_core.runs.runner.run_worker", worker)
+        paths = [f"output={tmp_path / 'run'}", f"data.train={tmp_path / 'train.jsonl'}"]
+        run_job(load_job(ROOT / "jobs/smoke/refine.yaml", [*paths, *overrides]), **options)
+        return ran
+
+    jsonl(tmp_path / "train.jsonl", ROWS)
+    return run
+
+
+def test_finished_stages_are_skipped_and_a_failure_is_recorded(run, tmp_path):
+    with pytest.raises(RefineError):
+        run(fail="sft")
+    stages = json.loads((tmp_path / "run/run.json").read_text())["stages"]
+    assert [s["state"] for s in stages.values()] == ["done", "done", "failed", "pending", "pending"]
+    assert stages["sft"]["error"] == "scripted"
+    assert run("sft.learning_rate=1e-9") == ALL[2:]
+    assert run("sft.learning_rate=1e-9") == []
+
+
+@pytest.mark.parametrize(
+    ("change", "stage"),
+    [
+        ("seed=1", "warmup"),
+        ("variant=plain", "warmup"),
+        ("grpo.problems=20", "warmup"),
+        ("traces.samples=3", "traces"),
+        ("teacher.model=tiny:causal", "traces"),
+        ("sft.lora={}", "sft"),
+        ("grpo.rules=upstream", "grpo"),
+        ("data.max_eval=5", "audit"),
+    ],
+)
+def test_a_change_stops_the_run_until_its_stage_is_redone(run, tmp_path, change, stage):
+    run()
+    before = (tmp_path / "run/run.json").read_bytes()
+    with pytest.raises(InputError, match=f"--redo {stage} "):
+        run(change)
+    assert (tmp_path / "run/run.json").read_bytes() == before
+    (tmp_path / "run/audit/old").touch()
+    assert run(change, redo=stage) == ALL[ALL.index(stage) :]
+    assert not (tmp_path / "run/audit/old").exists()
+
+
+def test_a_stage_with_a_checkpoint_is_protected_too(run, tmp_path):
+    with pytest.raises(RefineError):
+        run(fail="sft")
+    (tmp_path / "run/sft/checkpoints/step-2").mkdir(parents=True)
+    with pytest.raises(InputError, match=r"sft\.learning_rate was 0\.003, and is now 0\.5"):
+        run("sft.learning_rate=0.5")
+
+
+def test_data_counts_by_its_content(run, tmp_path):
+    run()
+    assert (
+        run(f"data.train={shutil.copy(tmp_path / 'train.jsonl', tmp_path / 'moved.jsonl')}") == []
+    )
+    with pytest.raises(InputError, match=r"data\.train"):
+        run(f"data.train={{path: {tmp_path / 'train.jsonl'}, columns: {{solution: question}}}}")
+    jsonl(tmp_path / "train.jsonl", [ROWS[0] | {"gold": "2"}, *ROWS[1:]])
+    with pytest.raises(InputError, match=r"the content of data\.train has changed"):
+        run()
+
+
+def test_resources_checkpoints_and_addresses_may_change(run):
+    run("teacher={model: m, url: 'http://127.0.0.1:1/v1'}")
+    moved = "teacher={model: m, url: 'http://127.0.0.1:2/v1', concurrency: 2}"
+    assert run(moved, "resources.nodes=2", "checkpoint.keep=5", "sft.eval_steps=7") == []
+
+
+def test_a_job_with_fewer_stages_does_not_wipe_another_run(run, tmp_path):
+    run()
+    with pytest.raises(InputError, match="method was 'refine'"):
+        run_job(load_job(ROOT / "jobs/smoke/sft.yaml", [f"output={tmp_path / 'run'}"]))
+    assert all((tmp_path / "run" / name).is_dir() for name in ALL)
+
+
+def test_one_stage_at_a_time(run):
+    with pytest.raises(InputError, match="sft needs warmup first"):
+        run(stage="sft")
+    with pytest.raises(InputError, match="Did you mean 'warmup'"):
+        run(redo="warm")
+    assert (run(stage="warmup"), run(stage="traces"), run()) == (ALL[:1], ALL[1:2], ALL[2:])
+
+
+def test_a_folder_that_is_in_use_or_is_not_ours_is_left_alone(run, tmp_path):
+    with locked(tmp_path / "run"), pytest.raises(InputError, match="Another run"):
+        run()
+    (tmp_path / "run/sft").mkdir()
+    with pytest.raises(InputError, match="is not a run, but already holds 'sft'"):
+        run()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("{", "is damaged"), ('{"format_version": 2}', "newer Refine")]
+)
+def test_a_record_that_cannot_be_read_is_not_overwritten(run, tmp_path, content, message):
+    run()
+    (tmp_path / "run/run.json").write_text(content)
+    with pytest.raises(InputError, match=message):
+        run(redo="warmup")
+    assert (tmp_path / "run/run.json").read_text() == content

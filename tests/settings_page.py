@@ -1,0 +1,62 @@
+"""Writes docs/settings.md from the job classes: `python -m tests.settings_page`."""
+
+import json
+from typing import Literal, get_args, get_origin
+
+from refine_core import config
+from refine_core.audit.settings import Audit
+from refine_core.methods.plain.grpo import RewardedGrpo
+from refine_core.methods.refine import settings as refine
+from refine_core.training import settings as training
+from tests.helpers import ROOT
+
+PAGE = ROOT / "docs/settings.md"
+SECTIONS = [
+    ("Every job", config.Job, None),
+    ("`data`", config.Data, None),
+    ("A source in `data.train` or `data.eval`", config.Source, None),
+    ("`checkpoint`", config.Checkpoint, None),
+    ("`resources`", config.Resources, None),
+    ("`audit`", Audit, None),
+    ("`sft`", training.Sft, None),
+    ("`grpo`, beside the keys that it shares with `sft`", training.Grpo, training.Training),
+    ("`lora`, in `sft`, `warmup` or `grpo`", training.Lora, None),
+    ("`method: grpo` adds to `grpo`", RewardedGrpo, training.Grpo),
+    ("An entry of `grpo.rewards`", training.RewardSpec, None),
+    ("`method: refine` adds", refine.RefineJob, config.Job),
+    ("`method: refine`: `teacher`", config.Endpoint, None),
+    ("`method: refine`: `traces`", refine.Traces, None),
+    ("`method: refine` changes in `sft`", refine.TraceSft, training.Sft),
+    ("`method: refine`: `warmup` is as `sft`, with", refine.Warmup, refine.TraceSft),
+    ("`method: refine` changes in `grpo`", refine.TraceGrpo, training.Grpo),
+]
+
+
+def row(name, field):
+    shown = (
+        json.dumps(field.default, default=lambda spec: spec.function)
+        if not field.is_required()
+        else None
+    )
+    kinds = [field.annotation, *get_args(field.annotation)]
+    values = [v for kind in kinds if get_origin(kind) is Literal for v in get_args(kind)]
+    choices = f" One of {', '.join(f'`{v}`' for v in values)}." if len(values) > 1 else ""
+    return f"| `{name}` | {f'`{shown}`' if shown else 'required'} | {field.description}{choices} |"
+
+
+def render():
+    text = "# Settings\n\nEvery key of a job file. This page is generated from the job classes.\n"
+    for title, section, parent in SECTIONS:
+        known = (
+            {row(*item) for item in parent.model_fields.items() if item[1].description}
+            if parent
+            else set()
+        )
+        rows = [row(*item) for item in section.model_fields.items() if item[1].description]
+        text += f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
+        text += "".join(f"{line}\n" for line in rows if line not in known)
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())

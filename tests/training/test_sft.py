@@ -1,0 +1,104 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import SFTTrainer
+
+from refine_core import InputError, RefineError
+from refine_core.inference import tiny
+from refine_core.training.overrides import CpuSftTrainer
+from tests.helpers import exchange, lines
+from tests.training.tools import UNEVEN, sft, weights
+
+
+def curve(folder):
+    return [x for m in lines(folder / "sft/metrics.jsonl") for x in (m["loss"], m["grad_norm"])]
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 32}], ids=["full", "lora"])
+def test_the_export_answers_and_stops_in_plain_transformers(tmp_path, lora):
+    rows = [exchange(f"Say {i}.", "yes", i) for i in range(20)]
+    sft(tmp_path, rows, learning_rate=5e-3, batch_size=4, max_steps=40, eval_steps=15, lora=lora)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "sft/model")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "sft/model")
+    prompt = tokenizer.apply_chat_template(
+        [rows[0].messages[0]], add_generation_prompt=True, return_tensors="pt"
+    )
+    answer = model.generate(**prompt, max_new_tokens=9)[0, prompt.input_ids.shape[1] :]
+    assert tokenizer.decode(answer) == "yes<|im_end|>"
+    assert torch.equal(model.lm_head.weight, tiny.causal().lm_head.weight) == bool(lora)
+    evaluated = {
+        m["step"]: m["eval_loss"] for m in lines(tmp_path / "sft/metrics.jsonl") if "eval_loss" in m
+    }
+    assert list(evaluated) == [15, 30, 40]
+    assert evaluated[40] < evaluated[15]
+    assert [s["response"] for s in lines(tmp_path / "sft/samples.jsonl")[-2:]] == ["yes", "yes"]
+
+
+def test_with_pad_equal_to_eos_only_padding_and_prompt_are_masked(tmp_path, monkeypatch):
+    seen, compute_loss = [], CpuSftTrainer.compute_loss
+
+    def spy(self, model, inputs, **options):
+        seen.extend(inputs["labels"].tolist())
+        return compute_loss(self, model, inputs, **options)
+
+    monkeypatch.setattr(CpuSftTrainer, "compute_loss", spy)
+    sft(tmp_path, UNEVEN[:4], batch_size=4, eval_size=0)
+    tokenizer = tiny.tokenizer()
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id
+    learned = {tokenizer.decode([token for token in row if token != -100]) for row in seen}
+    assert learned == {f"{row.messages[1]['content']}<|im_end|>" for row in UNEVEN[:4]}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"per_device_train_batch_size": 1},
+        {"per_device_train_batch_size": 2},
+        {"gradient_checkpointing": True},
+    ],
+    ids=str,
+)
+def test_accumulation_and_checkpointing_keep_the_curve(tmp_path, change):
+    same = {"batch_size": 8, "max_steps": 3, "learning_rate": 1e-3, "eval_size": 0}
+    sft(tmp_path / "a", per_device_train_batch_size=8, **same)
+    sft(tmp_path / "b", **change, **same)
+    assert curve(tmp_path / "b") == pytest.approx(curve(tmp_path / "a"), rel=1e-4)
+
+
+def test_our_cpu_loss_is_trls(tmp_path, monkeypatch):
+    same = {"batch_size": 8, "max_steps": 3, "learning_rate": 1e-3, "eval_size": 0}
+    sft(tmp_path / "ours", **same)
+    monkeypatch.setattr("refine_core.training.sft.CpuSftTrainer", SFTTrainer)
+    sft(tmp_path / "trl", **same)
+    assert curve(tmp_path / "ours") == pytest.approx(curve(tmp_path / "trl"), rel=1e-4)
+
+
+def test_evaluation_leaves_training_as_it_is(tmp_path):
+    same = {"batch_size": 4, "max_steps": 4, "lora": {"lora_dropout": 0.5}}
+    sft(tmp_path / "a", eval_steps=1, **same)
+    sft(tmp_path / "b", eval_steps=9, **same)
+    assert torch.equal(weights(tmp_path / "a/sft"), weights(tmp_path / "b/sft"))
+
+
+def test_rows_that_are_too_long_are_counted(tmp_path, capsys):
+    rows = [exchange("q", "a"), exchange("r", "a" * 99), exchange("s" * 99, "a")]
+    summary = sft(tmp_path / "a", rows, max_length=50, eval_size=0)
+    assert (summary["sequences"], summary["truncated"], summary["dropped_no_label_left"]) == (
+        2,
+        1,
+        1,
+    )
+    assert "raise sft.max_length" in capsys.readouterr().err
+    assert sft(tmp_path / "b", rows, max_length=50, overlong="drop")["dropped_too_long"] == 2
+
+
+def test_with_nothing_left_to_learn_the_run_fails_before_step_one(tmp_path):
+    with pytest.raises(InputError, match=r"every row is too long.*sft\.max_length"):
+        sft(tmp_path, max_length=5)
+    assert not (tmp_path / "sft/metrics.jsonl").exists()
+
+
+def test_divergence_is_an_error_and_exports_nothing(tmp_path):
+    with pytest.raises(RefineError, match=r"Lower sft\.learning_rate"):
+        sft(tmp_path, learning_rate=1e30, max_steps=5)
+    assert not (tmp_path / "sft/model").exists()

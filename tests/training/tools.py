@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from refine_core.inference.models import ModelSpec
+from refine_core.training.grpo import train_grpo
+from refine_core.training.rewards import WeightedRewards
+from refine_core.training.sft import train_sft
+from tests.helpers import context_of, exchange, problems
+
+REWARDS = Path(__file__).with_name("rewards_for_tests.py")
+UNEVEN = [exchange(f"Say {i}.", "ab" * (1 + i * 7 % 11), i) for i in range(20)]
+
+
+def sft(folder, rows=UNEVEN, job=None, **settings):
+    context = context_of(folder, "sft", sft=settings, **job or {})
+    return train_sft(context, ModelSpec.of(context.job, context.job.model), rows, context.job.sft)
+
+
+def grpo_context(folder, reward="digits", weight=1, job=None, **settings):
+    rewards = [{"function": f"{REWARDS}:{reward}", "weight": weight}]
+    defaults = {"rewards": rewards, "max_completion_length": 8, "batch_size": 8}
+    return context_of(folder, "grpo", grpo=defaults | settings, **job or {})
+
+
+def grpo(folder, **settings):
+    context = grpo_context(folder, **settings)
+    job = context.job
+    reward = WeightedRewards(job.grpo.rewards)
+    return train_grpo(context, ModelSpec.of(job, job.model), problems(11), reward, job.grpo)
+
+
+def weights(stage_folder):
+    tensors = load_file(stage_folder / "model" / "model.safetensors")
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
