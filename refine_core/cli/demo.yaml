@@ -28,10 +28,11 @@ grpo:
   lora: {r: 16}
   batch_size: 16
   max_steps: 2
-  max_completion_length: 160
+  # The longest training trace has 173 tokens.
+  max_completion_length: 192
   eval_size: 2
 audit:
-  max_tokens: 160
+  max_tokens: 192
   temperature: 0
   batch_size: 100
   group_by: level

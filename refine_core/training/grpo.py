@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
@@ -64,13 +65,18 @@ def build_trainer(
     batches = math.ceil(steps / settings.num_iterations)
     order = common.data_order(len(problems), batches * prompts_per_batch, seed)
     model = common.load_trainable(context, spec, chat, settings)
+    arguments = common.trainer_arguments(context, spec, settings, steps)
+    if settings.beta and not settings.lora and not model.config.name_or_path:
+        # TRL loads its reference from where the model came from, and a `tiny:` one has no files.
+        model.config.name_or_path = Path(arguments["output_dir"]) / "reference"
+        model.save_pretrained(model.config.name_or_path)
     generator = LocalGenerator(model, chat, settings.batch_size)
     roller = Roller(generator, spec, reward, settings, seed)
     own_keys = Grpo.model_fields.keys() - Training.model_fields.keys()
     trainer = GRPOTrainer(
         model=model,
         args=GRPOConfig(
-            **common.trainer_arguments(context, spec, settings, steps),
+            **arguments,
             **settings.model_dump(include=own_keys),
             reward_weights=list(reward.weights.values()),
             shuffle_dataset=False,

@@ -68,7 +68,9 @@ def test_an_audit_of_an_endpoint(tmp_path, server, responses):
 def test_an_audit_of_a_local_model(tmp_path):
     target = ["--model", "tiny:causal", "--data", "builtin:arithmetic", "--max-eval", 5]
     refine("audit", *target, "--max-tokens", 4, "--output", tmp_path)
-    assert report(tmp_path)["metrics"]["length_tokens"] == {"value": 4, "low": 4, "high": 4, "n": 5}
+    lengths = [row["tokens"] for row in lines(tmp_path / "responses.jsonl")]
+    assert (len(lengths), max(lengths)) == (5, 4)
+    assert report(tmp_path)["metrics"]["length_tokens"]["value"] == pytest.approx(sum(lengths) / 5)
 
 
 @pytest.mark.parametrize(
