@@ -1,5 +1,6 @@
 """The `refine` command."""
 
+import io
 import sys
 from importlib.metadata import version as installed_version
 from typing import Annotated
@@ -37,6 +38,9 @@ def _options(
 
 
 def main() -> None:
+    # Results hold users' and models' text, which a locale's own encoding may not be able to.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         with stop_on_sigterm():
             app(prog_name="refine")

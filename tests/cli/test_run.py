@@ -94,6 +94,11 @@ def test_check_prints_a_job_that_loads_and_writes_nothing(tmp_path):
     assert refine("check", "resolved.yaml", cwd=tmp_path).stdout == done.stdout
 
 
+def test_results_are_utf8_in_any_locale(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "name: Zoë" in refine("check", "jobs/smoke/sft.yaml", *sets("name=Zoë")).stdout
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
