@@ -12,6 +12,7 @@ import resource
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 from unittest.mock import patch
@@ -23,6 +24,11 @@ from refine_core.grading import literal
 
 _MEMORY_BYTES = 3 * 2**30
 _library_numeric_eq = grader.sympy_numeric_eq
+_STOCK = LatexExtractionConfig(boxed_match_priority=0)
+# Its removal of units also takes variables, such as the t of 3t, and any closing text.
+_KEEPING_UNITS = replace(
+    _STOCK, normalization_config=replace(_STOCK.normalization_config, units=False)
+)
 
 
 def equal(gold: str, answer: str) -> bool:
@@ -36,7 +42,8 @@ def equal(gold: str, answer: str) -> bool:
 
 def equal_upstream(gold: str, answer: str) -> bool:
     """Compare as the authors of ReFIne do: floats are rounded to two decimals."""
-    return bool(verify(_parse(gold), _parse(answer), float_rounding=2, timeout_seconds=None))
+    golds, answers = _parse(gold, _STOCK), _parse(answer, _STOCK)
+    return bool(verify(golds, answers, float_rounding=2, timeout_seconds=None))
 
 
 def is_real_number(text: str) -> bool:
@@ -46,7 +53,8 @@ def is_real_number(text: str) -> bool:
 
 
 def _prepare(text: str) -> str:
-    text = literal.tidy(text).replace("π", r"\pi ").replace("×", r"\times ").replace("**", "^")
+    text = literal.value_and_unit(text)[0].replace("°", r"^\circ ")
+    text = text.replace("π", r"\pi ").replace("×", r"\times ").replace("**", "^")
     text = re.sub(r"(?:\\?sqrt|√)\(([^()]*)\)|√(\d+)", lambda m: rf"\sqrt{{{m[1] or m[2]}}}", text)
     text = re.sub(r"(\\sqrt\[[^\]]*\])\s*(\w)", r"\1{\2}", text)
     text = re.sub(r"(?<![\\A-Za-z])pi\b", r"\\pi ", text)
@@ -54,11 +62,11 @@ def _prepare(text: str) -> str:
     return text.replace(r"\mathrm{e}", "e").replace("\n", " ")
 
 
-def _parse(text: str) -> list[Any]:
+def _parse(text: str, config: Any = _KEEPING_UNITS) -> list[Any]:
     return list(
         parse(
             rf"\boxed{{{text}}}",
-            [LatexExtractionConfig(boxed_match_priority=0)],
+            [config],
             fallback_mode="no_fallback",
             extraction_mode="first_match",
             parsing_timeout=None,
@@ -67,11 +75,14 @@ def _parse(text: str) -> list[Any]:
 
 
 def _may_drop_left_side(gold: Any, answer: Any) -> bool:
-    """math-verify reads an equation as its right side, but `3x + 4y = 0` is not the answer 0."""
+    """math-verify reads an equation as its right side, but `2x = 5` is not the answer 5."""
     if not isinstance(answer, sympy.Eq) or grader.is_relation(gold):
         return True
     left = answer.lhs
-    return not (isinstance(left, sympy.Add) and left.free_symbols and answer.rhs == 0)
+    if not isinstance(left, sympy.Add | sympy.Mul | sympy.Pow) or not left.free_symbols:
+        return True
+    # With several unknowns, as in `a + b = 7`, the left side may be what was asked for.
+    return len(left.free_symbols) > 1 and not (isinstance(left, sympy.Add) and answer.rhs == 0)
 
 
 def _numeric_eq(a: Any, b: Any, float_rounding: int, numeric_precision: int) -> bool:

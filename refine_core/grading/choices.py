@@ -5,7 +5,9 @@ from string import ascii_uppercase
 
 from refine_core.grading import literal
 
-_NAMED = re.compile(r"(?:(?i:option|choice) )?\(? ?([A-Za-z]) ?(?:[).:]\**(?: ?(.+))?)?", re.DOTALL)
+_NAMED = re.compile(
+    r"(?:(?i:option|choice) )?[(\[]? ?([A-Za-z]) ?(?:[)\].:]\**|(?=[,(–—]|- )|$) ?(.*)", re.DOTALL
+)
 _SEVERAL = re.compile(r"\([A-Z]\)|^(?:,|or|and) ?[A-Z]\b")
 
 
@@ -38,11 +40,15 @@ def gold_letter(gold: str, options: dict[str, str]) -> str | None:
 def named_letter(answer: str, options: dict[str, str]) -> str | None:
     """Return the one option that the answer names, by its letter or by its text."""
     named = _NAMED.fullmatch(literal.plain(answer))
-    if named and (not options or named[1].upper() in options):
-        return None if _SEVERAL.search(named[2] or "") else named[1].upper()
+    letter = named[1].upper() if named and not _SEVERAL.search(named[2]) else None
+    if options and letter not in options:
+        letter = None
+    if named and letter and not named[2]:
+        return letter
+    # An option's own text, such as `a - b`, may look like a letter and a remark.
     matching = [
-        letter
-        for letter, text in options.items()
+        name
+        for name, text in options.items()
         if literal.compare(text, answer) or literal.plain(text).lower() == answer.lower()
     ]
-    return matching[0] if len(matching) == 1 else None
+    return matching[0] if len(matching) == 1 else letter

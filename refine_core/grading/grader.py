@@ -1,5 +1,6 @@
 """Verdicts on responses."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +13,11 @@ from refine_core.grading.pool import Outcome, shared_pool
 Verdict = Literal["correct", "wrong", "unscored"]
 Rules = Literal["strict", "upstream"]
 TIMEOUT_SECONDS = 5.0
+_GIVING_UP = re.compile(
+    r"\b(?:unknown|unsure|no idea|give up|n/a"
+    r"|(?:not|cannot|\w+n't) (?:know|sure|tell|say|solve))\b",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,8 @@ def _first_look(response: Response, text: str, strict: bool) -> tuple[str | None
         return answer, answer is not None and upstream.compare(gold, answer)
     options = choices.find_options(response.question)
     letter = choices.gold_letter(gold, options)
-    words = literal.is_words(options.get(letter or "", gold))
+    option = options.get(letter or "")
+    words = literal.is_words(gold) if option is None else not re.search(r"\d", option)
     answer = extract_answer(text, choices=letter is not None, words=words)
     if answer is None:
         return None, False
@@ -81,6 +88,7 @@ def _first_look(response: Response, text: str, strict: bool) -> tuple[str | None
 
 def _grade(text: str, answer: str | None, outcome: Outcome, strict: bool) -> Grade:
     structure = trace.read_structure(text) if strict else upstream.read_structure(text)
+    gave_up = answer is None or (outcome is not True and _GIVING_UP.search(answer) is not None)
     reason = outcome if isinstance(outcome, str) else None
     return Grade(
         extracted=answer,
@@ -88,6 +96,6 @@ def _grade(text: str, answer: str | None, outcome: Outcome, strict: bool) -> Gra
         confidence=structure.confidence,
         well_formed=structure.well_formed,
         citations=structure.citations,
-        attempted=structure.filled and answer is not None,
+        attempted=structure.filled and not gave_up,
         reason=reason,
     )

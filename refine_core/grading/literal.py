@@ -4,6 +4,8 @@ import re
 import unicodedata
 from fractions import Fraction
 
+from refine_core.grading import units
+
 # A decimal with this many significant digits may stand for the exact value that it rounds.
 ROUNDED_DIGITS = 6
 
@@ -14,22 +16,17 @@ _SPACING = re.compile(r"(?<!\\)\\[,;:! ]|\\q?quad|\\displaystyle|\\(?:left|right
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d*)?(?:[eE][-+]?\d{1,3})?|\.\d+"
 _QUANTITY = re.compile(
     rf"(?P<sign>[-+]?) ?(?P<top>{_DECIMAL})(?: ?/ ?(?P<bottom>\d+))?"
-    r"(?P<percent> ?%| percent)?(?: (?P<scale>thousand|million|billion|trillion))?"
-    r"(?P<unit>°[CF]?|(?: [A-Za-z][A-Za-z./'-]+(?:\^\{?[23]\}?)?){1,4})?"
+    r"(?P<percent> ?%| percent)?(?: (?P<scale>hundred|dozen|thousand|[mb]illion|trillion)s?)?"
 )
-_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_NOT_A_UNIT = re.compile(
-    r"\b(?:or|and|not|pi|squared|cubed|factorial|hundreds?|dozens?|halves|thirds?|[a-z]{3,}ths"
-    r"|[ap]\.?m|sin|cos|tan|log|ln|sqrt|[a-dxyz]{2,3})\b"
-)
-# Two of these, where both sides give one, must be the same. Any other trailing word is a label.
-_UNITS = (
-    "millimeter mm;centimeter cm;meter;kilometer km;inch in inche;foot ft feet;yard yd;mile mi;"
-    "milligram mg;gram;kilogram kg;pound lb;ounce oz;milliliter ml;liter;gallon gal;"
-    "second sec;minute min;hour hr;day;week;month;year yr;dollar usd;cent;degree °;radian rad"
-)
-_UNIT_NAMES = {name: names.split()[0] for names in _UNITS.split(";") for name in names.split()}
-_CLOCK = re.compile(r"(\d{1,2}):([0-5]\d)(?: ?([ap])\.?m\.?)?", re.IGNORECASE)
+_SCALES = {
+    "dozen": 12,
+    "hundred": 100,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+}
+_CLOCK = re.compile(r"(\d{1,2})(?::([0-5]\d)|(?= ?[ap]))(?: ?([ap])\.?m\.?)?", re.IGNORECASE)
 _BASE = re.compile(r"([0-9A-Fa-f]+)_\{?\(?(\d+)\)?\}?")
 _WORDS = re.compile(r"[^\W\d_]{3,}(?:[ ',-]+[^\W_]+)*|no", re.IGNORECASE)
 
@@ -37,7 +34,7 @@ _WORDS = re.compile(r"[^\W\d_]{3,}(?:[ ',-]+[^\W_]+)*|no", re.IGNORECASE)
 def tidy(answer: str) -> str:
     """Remove delimiters, emphasis and currency signs, and keep the LaTeX."""
     text = answer.strip().strip("*`").replace("−", "-").replace("\u00a0", " ")
-    text = re.sub(r"\\?[$€£¥]|^\\[(\[]|\\[)\]]\.?$", "", text)
+    text = re.sub(r"\\?[$€£¥₹₩]|^(?:\\approx|≈)|^\\[(\[]|\\[)\]]\.?$", "", text)
     text = re.sub(r"\{,\}|,\\! ?", ",", text)
     text = re.sub(r"\\[dt]frac", r"\\frac", text).strip()
     return text if text.endswith(("..", "\\right.")) else text.rstrip(".").strip()
@@ -47,19 +44,33 @@ def plain(answer: str) -> str:
     """Also remove text commands and spacing."""
     text = _SPACING.sub(" ", _WRAPPER.sub(r" \1 ", tidy(answer))).replace("\\%", "%")
     text = re.sub(r" ?\^ ?(?:\\circ|\{\\circ\})", "°", text)
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    return " ".join(unicodedata.normalize("NFC", text).split()).replace(" ^", "^")
+
+
+def value_and_unit(answer: str) -> tuple[str, str]:
+    """With no unit, the value keeps its LaTeX."""
+    text = tidy(answer)
+    ends_in_text = re.search(rf"{_WRAPPER.pattern}(?:\^\S{{1,3}})?$", text) is not None
+    value, unit = units.split(plain(text), ends_in_text)
+    return (value, unit) if unit else (text, "")
 
 
 def compare(gold: str, answer: str) -> bool | None:
     """Return whether the two are equal, or None if only algebra can tell."""
+    (gold_value, gold_unit), (value, unit) = value_and_unit(gold), value_and_unit(answer)
     gold, answer = plain(gold), plain(answer)
     if _squeezed(gold) == _squeezed(answer):
         return True
-    if (a := _quantity(gold)) and (b := _quantity(answer)):
-        return _same_quantity(a, b)
-    a, b = _CLOCK.fullmatch(gold), _CLOCK.fullmatch(answer)
-    if a and b:
+    if (a := _CLOCK.fullmatch(gold)) and (b := _CLOCK.fullmatch(answer)):
         return _same_time(a, b)
+    if a := _quantity(plain(gold_value)):
+        # Where the gold is a number, `5m` is meters, and no product.
+        if glued := re.fullmatch(r"([\d.,]+)([mg])", answer):
+            value, unit = glued.groups()
+        if b := _quantity(plain(value)):
+            return not units.conflict(gold_unit, unit) and _same_quantity(a, b)
+    if units.conflict(gold_unit, unit):
+        return False
     a, b = _BASE.fullmatch(gold.replace(" ", "")), _BASE.fullmatch(answer.replace(" ", ""))
     if a and b:
         return (a[1].upper(), a[2]) == (b[1].upper(), b[2])
@@ -85,9 +96,7 @@ def _squeezed(text: str) -> str:
 
 def _quantity(text: str) -> re.Match[str] | None:
     match = _QUANTITY.fullmatch(text) if len(text) < 1000 else None
-    if not match or _NOT_A_UNIT.search((match["unit"] or "").lower()):
-        return None
-    return None if match["bottom"] and not int(match["bottom"]) else match
+    return None if not match or (match["bottom"] and not int(match["bottom"])) else match
 
 
 def _value(quantity: re.Match[str]) -> Fraction:
@@ -95,16 +104,7 @@ def _value(quantity: re.Match[str]) -> Fraction:
     return value * _SCALES.get(quantity["scale"], 1) / int(quantity["bottom"] or 1)
 
 
-def _unit(quantity: re.Match[str]) -> str:
-    """The first word of the unit, singular and spelled out."""
-    word = re.split("[ /^]", (quantity["unit"] or "").strip().lower())[0].rstrip(".")
-    word = _UNIT_NAMES.get(word, word).removesuffix("s").replace("tre", "ter")
-    return _UNIT_NAMES.get(word, word)
-
-
 def _same_quantity(a: re.Match[str], b: re.Match[str]) -> bool:
-    if _unit(a) != _unit(b) and {_unit(a), _unit(b)} <= set(_UNIT_NAMES.values()):
-        return False
     x, y = _value(a), _value(b)
     if bool(a["percent"]) != bool(b["percent"]):
         return x == y or (x / 100 == y if a["percent"] else x == y / 100)
@@ -126,7 +126,7 @@ def rounds_to(exact: Fraction, decimal: str) -> bool:
 def _same_time(a: re.Match[str], b: re.Match[str]) -> bool:
     def minutes(time: re.Match[str]) -> int:
         hour = int(time[1]) % 12 + 12 * (time[3].lower() == "p") if time[3] else int(time[1])
-        return 60 * hour + int(time[2])
+        return 60 * hour + int(time[2] or 0)
 
-    same_digits = (int(a[1]), a[2]) == (int(b[1]), b[2])
+    same_digits = (int(a[1]), int(a[2] or 0)) == (int(b[1]), int(b[2] or 0))
     return minutes(a) == minutes(b) or (same_digits and not (a[3] and b[3]))

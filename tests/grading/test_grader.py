@@ -60,6 +60,22 @@ def test_known_hard_cases(case):
         ("16:30", r"4:30 \text{ p.m.}"),
         (r"\text{Evelyn}", "evelyn"),
         ("1+2i", "2i+1"),
+        ("5", "5m"),
+        ("5", "5kg"),
+        ("5 m", r"5 \text{ meters}"),
+        ("30 degrees", "30°C"),
+        ("200", r"2 \text{ hundred}"),
+        ("3000000", "3 million people"),
+        ("4", "4 pm"),
+        ("4:00 pm", "4 p.m."),
+        ("18", r"\approx 18"),
+        ("0.5", r"\frac{1}{2} \text{ hour}"),
+        (r"3\sqrt{2}", r"\sqrt{18}\,\text{m}^2"),
+        (r"4\pi", r"4\pi \text{ square units}"),
+        (r"30^\circ, 60^\circ", "60, 30"),
+        (r"2\pi h", r"2h\pi"),
+        ("7", "a + b = 7"),
+        ("5", "2 + 3 = 5"),
         (r"\begin{pmatrix}1/2\\2\end{pmatrix}", r"\begin{pmatrix}0.5\\2\end{pmatrix}"),
     ],
 )
@@ -97,6 +113,23 @@ def test_equal_answers(gold, answer):
         ("New York 2", "York New 2"),
         ("ACB", "ABC"),
         ("1", "1/0"),
+        ("2m", "2s"),
+        ("2ab", "2"),
+        ("3t", "3"),
+        ("2", "2t"),
+        ("3", r"3 \text{ dozen}"),
+        ("3", r"3 \text{ millions}"),
+        ("5", r"5\text{ or more}"),
+        ("12", r"12 \text{ hours } 30 \text{ minutes}"),
+        (r"5 \text{ km}", r"5 \text{ m}"),
+        ("5 kg", "5 g"),
+        ("5 cm^2", "5 cm^3"),
+        ("30°C", "30°F"),
+        ("4 pm", "4 am"),
+        (r"\frac{1}{2} \text{ hour}", r"\frac{1}{2} \text{ minute}"),
+        ("4", "x^2=4"),
+        ("5", "2x=5"),
+        ("5", "x+3=5"),
     ],
 )
 def test_unequal_answers(gold, answer):
@@ -125,6 +158,26 @@ def test_unequal_answers(gold, answer):
         (r"\boxed{\frac{1}{2}}", r"\frac{1}{2}"),
         (r"<think>maybe \boxed{1}</think>Answer: 2", "2"),
         ("<think>Let me try 17", None),
+        ("The answer is 18, because 16 - 7 = 9 eggs are sold.", "18"),
+        ("Answer: 18 (9 × 2)", "18"),
+        ("Answer: Yes, because 3 > 2.", "Yes"),
+        ("Answer: 18\nThe answer is correct because 18 / 2 = 9.", "18"),
+        ("Answer: 18\n\n#### Verification\nIt holds.", "18"),
+        ("#### Solution\nShe makes $18.", "18"),
+        ("**Answer:**\nLet us work it out.\nShe makes $18.", "18"),
+        ("It may be 18.\nAnswer: unknown", "unknown"),
+        (r"The profit is $\$70{,}000$.", "70,000"),
+        ("The answer is 70{,}000 dollars.", "70,000"),
+        (r"The change is $-\$5$.", "-5"),
+        ("It is –5.", "-5"),
+        (r"So the side is $x = 3\sqrt{2}$.", r"3\sqrt{2}"),
+        ("(1,2)", "(1,2)"),
+        ("So 18.\nConfidence: 9 out of 10", "18"),
+        (r"<think>Maybe \boxed{12}. No.</think>The total is 11.", "11"),
+        (r"<think>So \boxed{18}.</think>She makes $18 from 9 eggs.", "18"),
+        (r"<think>So \boxed{18}.</think>Done.", "18"),
+        ("<think>Perhaps the answer is 5? No. Let me try", None),
+        (trace(final_answer=r"\sqrt{2}"), r"\sqrt{2}"),
         ("no idea", None),
         ("", None),
         (trace(think=r"\boxed{9}", final_answer="7"), "7"),
@@ -157,6 +210,20 @@ def test_what_counts_as_the_answer(response, extracted):
         ("Answer: (B) or (C)", "B", "wrong"),
         ("It is (A) or (B)", "B", "wrong"),
         ("A guess is all I have", "A", "wrong"),
+        ("The answer is B since 40 is more than 12.", "B", "correct"),
+        ("The answer is B since 40 is more than 12.", "A", "wrong"),
+        ("The correct answer is C, the star.", "C", "correct"),
+        ("Answer: C (the star)", "C", "correct"),
+        ("Answer: C - the star", "C", "correct"),
+        ("Answer: [B]", "B", "correct"),
+        ("Answer: B, C", "B", "wrong"),
+        ("The correct option is B.", "B", "correct"),
+        ("The answer is (B). Option (A) is less.", "B", "correct"),
+        ("C. The star\n\nIt is huge.", "C", "correct"),
+        ("A. is small\nB. is large\nSo there.", "A", "wrong"),
+        ("A red giant", "C", "correct"),
+        ("I pick the star.\nIt is not (A).", "A", "wrong"),
+        ("Answer: B\nA: too small.", "B", "correct"),
     ],
 )
 def test_multiple_choice(response, gold, verdict):
@@ -217,8 +284,22 @@ def test_a_boxed_integer_matches_only_itself_whatever_comes_before(noise, number
     assert grade(response, number + 1).verdict == "wrong"
 
 
-def test_a_trace_may_answer_in_bare_words_where_the_gold_is_words():
-    assert grade(trace(final_answer="Paris."), "Paris").verdict == "correct"
+@pytest.mark.parametrize("reply", [trace(final_answer="Paris."), "Paris", "The answer is paris."])
+def test_bare_words_count_where_the_gold_is_words(reply):
+    assert grade(reply, "Paris").verdict == "correct"
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "attempted"),
+    [
+        ("Answer: unknown", "4", False),
+        ("I do not know", "Paris", False),
+        ("Unknown", "unknown", True),
+        ("Rome", "Paris", True),
+    ],
+)
+def test_giving_up_in_words_is_no_attempt(answer, gold, attempted):
+    assert grade(trace(final_answer=answer), gold).attempted == attempted
 
 
 def test_real_numbers():
