@@ -82,13 +82,15 @@ def _unit_mean(values: Sequence[float], problems: Sequence[str]) -> Metric:
 
 
 def _with_doubt(metric: Metric, problems: int) -> Metric:
-    """Values that all agree show no spread, however few. Widen as for a share of that many."""
+    """Allow for outcomes too rare to have been seen, of which the spread tells nothing.
+
+    Their share may be as large as Wilson's bound on a count of zero, and their value 0 or 1.
+    """
     if metric.value is None or metric.low is None or metric.high is None:
         return metric
-    if metric.high - metric.low > 1e-9:
-        return metric
-    low, high = intervals.wilson(metric.value, problems)
-    return replace(metric, low=low, high=high)
+    value, unseen = metric.value, intervals.wilson(0, problems)[1]
+    low, high = value * (1 - unseen), value + (1 - value) * unseen
+    return replace(metric, low=min(low, metric.low), high=max(high, metric.high))
 
 
 def _length(values: Sequence[float], problems: Sequence[str]) -> Metric:

@@ -98,3 +98,12 @@ def test_a_few_perfect_answers_do_not_prove_perfection():
     assert (found["auroc"].value, found["brier"].value, found["ece"].value) == (1, 0, 0)
     assert found["auroc"].low < 0.5
     assert min(found["brier"].high, found["ece"].high) > 0.3
+
+
+def test_a_slightly_worse_model_gets_no_better_bound():
+    perfect = audit_responses(responses(*[(10, 1)] * 29, (0, 0)))
+    worse = audit_responses(responses(*[(10, 1)] * 28, (0, 1), (0, 0)))
+    assert worse["auroc"].low <= perfect["auroc"].low < 0.5
+    perfect, worse = (audit_responses(responses(*[(10, 1)] * 4, (n, 1))) for n in (10, 9))
+    for name in ("brier", "ece"):
+        assert worse[name].high >= perfect[name].high > 0.4
