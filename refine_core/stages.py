@@ -33,9 +33,10 @@ class Stage(Generic[J]):
 
     `run` returns a summary for run.json. It imports torch itself if it needs it.
     `reads` names the job keys and inputs that its result depends on, beyond those of the stages
-    before it and the model, seed and precision that all stages share.
+    before it, the seed and, if it `uses_model`, the job's model, template and precision.
     """
 
     name: str
     run: Callable[[Context[J]], Summary]
     reads: tuple[str, ...]
+    uses_model: bool = True

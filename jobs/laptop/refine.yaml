@@ -21,6 +21,7 @@ warmup: &sft
 traces:
   # One forward pass for each problem. `pass_rate` is fairer to other routes, and far slower.
   label: probability
+  max_tokens: 448
 sft: *sft
 grpo:
   problems: 20

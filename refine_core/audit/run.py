@@ -36,6 +36,9 @@ def respond(
     completions = generator.generate(prompts, settings.sampling(seed), title)
     if (cut := sum(c.truncated for c in completions)) >= _TRUNCATED_WARNING_SHARE * len(prompts):
         warn(f"{cut} of {len(prompts)} responses were cut off at max_tokens={settings.max_tokens}.")
+    distinct = {(p.id, c.whole) for p, c in zip(repeated, completions, strict=True)}
+    if settings.samples > 1 and len(distinct) == len(problems):
+        warn("The samples of each problem are all the same. Set a temperature above 0.")
     return [
         Response(p.id, p.question, p.gold, c.text, c.reasoning, c.tokens, c.truncated, p.columns)
         for p, c in zip(repeated, completions, strict=True)

@@ -109,7 +109,11 @@ def read_reply(fields: Fields) -> list[Message]:
     """Read the turns that follow the prompt in a prompt-completion or Alpaca row."""
     if isinstance(fields.value("response"), list) and isinstance(fields.value("question"), list):
         return read_turns(fields, "response")
-    reply = fields.text("response")
+    return [assistant_turn(fields, fields.text("response"))]
+
+
+def assistant_turn(fields: Fields, reply: str) -> Message:
+    """The reply, after the row's reasoning if it has any."""
     if reasoning := fields.optional_text("reasoning"):
         reply = _with_reasoning(reply, reasoning)
-    return [{"role": "assistant", "content": reply}]
+    return {"role": "assistant", "content": reply}

@@ -5,12 +5,19 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 
 from refine_core.data.boxes import last_box
-from refine_core.data.chat import complete_turns, decoded, read_prompt, read_reply, read_turns
+from refine_core.data.chat import (
+    assistant_turn,
+    complete_turns,
+    decoded,
+    read_prompt,
+    read_reply,
+    read_turns,
+)
 from refine_core.data.fields import Fields, is_blank
 from refine_core.data.records import Conversation, Id, Problem, Response
 from refine_core.errors import InputError, excerpt
 
-_GSM8K_ANSWER = re.compile(r"^#### *(\S.*)\Z", re.MULTILINE)
+_GSM8K_ANSWER = re.compile(r"(?:(?<!\S)####|(?<=\n)A:) *([^\s#].*)\Z")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")
 
 
@@ -58,7 +65,7 @@ def read_conversation(fields: Fields, number: int) -> Conversation:
         if fields.column("response") or not (problem.solution or gold):
             turns += read_reply(fields)
         else:
-            turns.append({"role": "assistant", "content": worked_answer(problem)})
+            turns.append(assistant_turn(fields, worked_answer(problem)))
     turns = complete_turns(fields, "messages", turns, "assistant")
     return Conversation(_id(fields, number), tuple(turns), gold, fields.row.values)
 
@@ -123,11 +130,13 @@ def _with_choices(fields: Fields, question: str, gold: str | None) -> tuple[str,
     question = f"{question}\n{listing}"
     if gold is None or gold in letters:
         return question, gold
-    is_index = gold.isdecimal() and int(gold) < len(texts)
-    if is_index and (isinstance(fields.value("gold"), int) or gold not in texts):
-        return question, letters[int(gold)]
-    if texts.count(gold) == 1 and (not is_index or texts[int(gold)] == gold):
-        return question, letters[texts.index(gold)]
+    # A typed number beside choices that are text is an index, as in MMLU.
+    only_index = type(fields.value("gold")) is int and all(isinstance(c, str) for c in choices)
+    readings = {i for i, text in enumerate(texts) if text == gold and not only_index}
+    if gold.isdecimal() and int(gold) < len(texts):
+        readings.add(int(gold))
+    if len(readings) == 1:
+        return question, letters[readings.pop()]
     raise fields.error(
         "gold", f"{excerpt(gold)} does not name one choice. Give its letter, A to {letters[-1]}."
     )

@@ -35,11 +35,11 @@ def load_splits(data: Data, layout: Layout[R], seed: int) -> Splits[R]:
     sources = _load_each(data.train, layout, "train", seed, data.max_train)
     if data.eval is None:
         everything = [record for records in sources for record in records]
-        _, held = hold_out(everything, data.max_eval or len(everything), seed, question_of)
+        _, held = hold_out(everything, data.max_eval or len(everything), seed, prompt_of)
         if not held:
             raise InputError("data.train has too few rows to set any aside. Give data.eval.")
-        aside = {question_of(record) for record in held}
-        sources = [[r for r in records if question_of(r) not in aside] for records in sources]
+        aside = {prompt_of(record) for record in held}
+        sources = [[r for r in records if prompt_of(r) not in aside] for records in sources]
     else:
         held = load_eval(data.eval, layout, seed, data.max_eval)
     train: list[R] = []
@@ -65,8 +65,9 @@ def load_responses(source: Source) -> list[Response]:
     return responses
 
 
-def question_of(record: Problem | Conversation) -> str:
-    return (record if isinstance(record, Problem) else record.last_question()).question
+def prompt_of(record: Problem | Conversation) -> str:
+    """What makes two rows the same problem: all that the model is shown."""
+    return json.dumps(record.prompt if isinstance(record, Problem) else record.messages[:-1])
 
 
 def sample(items: Sequence[T], limit: int | None, seed: int) -> list[T]:
@@ -85,7 +86,7 @@ def hold_out(
 ) -> tuple[list[T], list[T]]:
     """Set aside a tenth of the keys, at most `limit`. No copy of a held item stays behind."""
     distinct = {key(item): item for item in items}
-    count = min(limit, max(1, len(distinct) // 10), len(distinct) - 1)
+    count = min(limit, max(1, len(distinct) // 10), max(0, len(distinct) - 1))
     held = sample(list(distinct.values()), count, seed)
     aside = {key(item) for item in held}
     return [item for item in items if key(item) not in aside], held

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import openai
@@ -13,6 +13,7 @@ from refine_core.inference.generator import Completion, Prompt, Sampling, split_
 from refine_core.telemetry.progress import Progress
 
 _PASSING_STATUS = (408, 409, 429)
+_REFUSED_PROMPT_STATUS = (400, 413, 422)
 
 
 class EndpointGenerator:
@@ -29,7 +30,6 @@ class EndpointGenerator:
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
     ) -> list[Completion]:
-        threads = ThreadPoolExecutor(self._endpoint.concurrency)
         # An explicit key keeps the library from sending OPENAI_API_KEY to any server.
         client = openai.OpenAI(
             base_url=self._endpoint.url,
@@ -37,19 +37,18 @@ class EndpointGenerator:
             timeout=openai.Timeout(self._endpoint.timeout, connect=10),
             max_retries=self._endpoint.retries,
         )
-        try:
-            with Progress(title, len(prompts)) as progress:
-                futures = [
-                    threads.submit(self._complete, client, prompt, sampling, index)
-                    for index, prompt in enumerate(prompts)
-                ]
-                for future in as_completed(futures):
-                    future.result()
-                    progress.advance()
-            return [future.result() for future in futures]
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-            client.close()
+
+        def complete(index: int) -> tuple[int, Completion]:
+            return index, self._complete(client, prompts[index], sampling, index)
+
+        done = {}
+        # Unlike an executor's, these threads do not keep a stopped process waiting for replies.
+        threads = ThreadPool(self._endpoint.concurrency)
+        with client, threads, Progress(title, len(prompts)) as progress:
+            for index, completion in threads.imap_unordered(complete, range(len(prompts))):
+                done[index] = completion
+                progress.advance()
+        return [done[index] for index in range(len(prompts))]
 
     def _complete(
         self, client: openai.OpenAI, prompt: Prompt, sampling: Sampling, index: int
@@ -70,6 +69,8 @@ class EndpointGenerator:
             choice = reply.choices[0]
             text, reasoning = split_reasoning(choice.message.content or "")
         except openai.APIError as error:
+            if sampling.skip_refused and getattr(error, "status_code", 0) in _REFUSED_PROMPT_STATUS:
+                return Completion("", refusal=str(self._explain(error)))
             raise self._explain(error) from None
         except (AttributeError, IndexError, TypeError, ValueError):
             raise InputError(

@@ -19,6 +19,8 @@ class Sampling:
     top_p: float | None = None
     seed: int = 0
     thinking: bool | None = None
+    skip_refused: bool = False
+    """Whether a prompt that cannot be answered, say for its length, gets a `refusal` or raises."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Completion:
     """What the model thought before `text`, if it opened with a think block."""
     tokens: int | None = None
     truncated: bool = False
+    refusal: str | None = None
 
     @property
     def whole(self) -> str:

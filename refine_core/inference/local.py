@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from refine_core.inference.chat import Chat
-from refine_core.inference.decoding import Decoding, Sampled, decode
+from refine_core.inference.decoding import Decoding, Sampled, context_length, decode
 from refine_core.inference.generator import Completion, Prompt, Sampling, split_reasoning
 from refine_core.inference.models import ModelSpec, load_chat, load_model
 from refine_core.telemetry.progress import Progress
@@ -25,15 +25,20 @@ class LocalGenerator:
         self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
     ) -> list[Completion]:
         texts = [self.chat.render(prompt, sampling.thinking) for prompt in prompts]
-        samples = self.sample([self.chat.encode(text) for text in texts], sampling, title)
-        return [
-            Completion(
-                *split_reasoning(self.chat.reply(text, sample.content)),
+        ids, limit = [self.chat.encode(text) for text in texts], context_length(self.model)
+        asked = [i for i, row in enumerate(ids) if len(row) < limit or not sampling.skip_refused]
+        completions = [Completion("", refusal=f"The model reads at most {limit} tokens.")] * len(
+            ids
+        )
+        for i, sample in zip(
+            asked, self.sample([ids[i] for i in asked], sampling, title), strict=True
+        ):
+            completions[i] = Completion(
+                *split_reasoning(self.chat.reply(texts[i], sample.content)),
                 tokens=len(sample.ids),
                 truncated=not sample.ended,
             )
-            for text, sample in zip(texts, samples, strict=True)
-        ]
+        return completions
 
     def sample(
         self, prompts: Sequence[list[int]], sampling: Sampling, title: str | None = None

@@ -7,7 +7,7 @@ from typing import Any, Generic
 from refine_core.audit.report import group_column
 from refine_core.audit.settings import Audit
 from refine_core.data.records import Problem
-from refine_core.data.sources import R, Splits, digest
+from refine_core.data.sources import R, Splits, digest, prompt_of
 from refine_core.stages import Context, J, Stage
 from refine_core.telemetry.progress import warn
 
@@ -17,7 +17,7 @@ class Inputs:
     """What a job reads from outside, found without loading a model."""
 
     hashes: dict[str, str]
-    """By the job key that names the input."""
+    """A hex digest by the job key that names the input, or a derived fact in words."""
     rows: dict[str, int] = field(default_factory=dict)
 
 
@@ -48,6 +48,9 @@ def ask_model(context: Context[Any], question: str) -> str:
 def data_inputs(splits: Splits[R], audit: Audit, **more_hashes: str) -> Inputs:
     audited = [r if isinstance(r, Problem) else r.last_question() for r in splits.eval]
     group_column(audited, audit.group_by)
+    trained = set(map(prompt_of, splits.train))
+    if seen := sum(prompt_of(record) in trained for record in splits.eval):
+        warn(f"{seen} of the {len(splits.eval)} rows of data.eval are also in data.train.")
     return Inputs(
         {"data.train": digest(splits.train), "data.eval": digest(splits.eval), **more_hashes},
         {"data.train": len(splits.train), "data.eval": len(splits.eval)},

@@ -1,7 +1,8 @@
 """run.json: the job, its inputs and each stage's state."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,12 +12,14 @@ from pydantic import BaseModel
 from refine_core.config import Job
 from refine_core.errors import InputError, excerpt
 from refine_core.runs.jobs import parse_job
+from refine_core.stages import Stage
 from refine_core.storage.files import write_json
 
 FORMAT_VERSION = 1
 FILE = "run.json"
 _PACKAGES = ("refine-core", "torch", "transformers", "trl", "peft", "math-verify")
-_SHARED_KEYS = ("method", "model", "seed", "chat_template", "precision")
+_SHARED_KEYS = ("method", "seed")
+_MODEL_KEYS = ("model", "chat_template", "precision")
 # These say how to reach a result or how to watch it, not what it is.
 _FREE_KEYS = {
     "url",
@@ -75,11 +78,12 @@ class RunRecord(BaseModel):
         """Keys that were added since the run was stored take their defaults."""
         return parse_job(self.job, FILE)
 
-    def changes(self, job: Job, inputs: Mapping[str, str], reads: Sequence[str]) -> list[str]:
+    def changes(self, job: Job, inputs: Mapping[str, str], stage: Stage[Any]) -> list[str]:
         """Describe what differs from the stored run among the keys that a stage reads."""
+        reads = (*_SHARED_KEYS, *stage.reads, *(_MODEL_KEYS if stage.uses_model else ()))
 
         def matters(key: str) -> bool:
-            is_read = any(f"{key}.".startswith(f"{read}.") for read in (*_SHARED_KEYS, *reads))
+            is_read = any(f"{key}.".startswith(f"{read}.") for read in reads)
             return is_read and key.rpartition(".")[2] not in _FREE_KEYS
 
         old, new = (dict(_flat(j.model_dump(mode="json"))) for j in (self.stored_job(), job))
@@ -92,6 +96,8 @@ class RunRecord(BaseModel):
         ]
         return changed + [
             f"the content of {key} has changed"
+            if re.fullmatch("[0-9a-f ]*", inputs[key])
+            else f"the {key} was {self.inputs[key]}, and is now {inputs[key]}"
             for key in inputs
             if matters(key) and self.inputs.get(key, inputs[key]) != inputs[key]
         ]

@@ -1,5 +1,6 @@
 """The stage runner: a parent without torch, which owns signals and run.json."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -58,7 +59,7 @@ def kept_stages(
         name = stored_names[position] if position < len(stored_names) else None
         if name is None or not _holds_work(stored.stages[name], folder / name):
             break
-        changes = stored.changes(job, inputs, stage.reads)
+        changes = stored.changes(job, inputs, stage)
         if name != stage.name:
             changes.append(f"the job now has the stage {stage.name} in its place")
         if changes:
@@ -97,11 +98,26 @@ def _open_run(
     exists = (folder / record.FILE).exists()
     stale = [name for name in RunRecord.read(folder).stages if name not in kept] if exists else []
     run = RunRecord.new(job, inputs, states)
+    for path in filter(os.path.exists, _texts(run.job)):
+        for name in stale:
+            if (folder / name).resolve() in Path(path).resolve().parents:
+                raise InputError(
+                    f"Redoing the stage {name} would delete {path}, which this job reads. "
+                    "Pick another output, or copy it out of the run."
+                )
     # In this order, a crash leaves files that no finished stage owns, and the next run clears them.
     run.write(folder)
     for name in filter(str.isidentifier, stale):
         remove(folder / name)
     return run
+
+
+def _texts(value: Any) -> list[str]:
+    """Every text in a job, each of which may be a path."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _texts(item)]
+    return [os.path.expanduser(value)] if isinstance(value, str) else []  # noqa: PTH111
 
 
 def _run_stage(run: RunRecord, name: str, folder: Path, lock: int) -> None:

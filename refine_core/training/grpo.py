@@ -11,7 +11,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from refine_core.data.records import Problem
-from refine_core.data.sources import hold_out, question_of
+from refine_core.data.sources import hold_out, prompt_of
 from refine_core.inference.chat import Chat
 from refine_core.inference.decoding import room
 from refine_core.inference.local import LocalGenerator
@@ -34,10 +34,12 @@ def train_grpo(
     problems: Sequence[Problem],
     reward: Reward,
     settings: Grpo,
+    held: Sequence[Problem] = (),
 ) -> Summary:
-    """Train, and export to the stage's `model/`."""
+    """Train, and export to the stage's `model/`. Without `held`, some problems are held out."""
     chat = load_chat(spec)
-    problems, held = hold_out(problems, settings.eval_size, context.job.seed, question_of)
+    if not held:
+        problems, held = hold_out(problems, settings.eval_size, context.job.seed, prompt_of)
     trainer, roller = build_trainer(context, spec, chat, problems, reward, settings)
     # Fails now, and not hours in, if a prompt leaves no room for an answer.
     room(trainer.model, max(len(chat.encode(chat.render(p.prompt))) for p in [*problems, *held]))

@@ -7,13 +7,14 @@ from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 from refine_core.data.records import Conversation
-from refine_core.data.sources import hold_out, question_of
+from refine_core.data.sources import hold_out, prompt_of
 from refine_core.inference.chat import IGNORED, Chat
 from refine_core.inference.generator import Sampling
 from refine_core.inference.local import LocalGenerator
 from refine_core.inference.models import ModelSpec, device, load_chat
 from refine_core.inference.scoring import label_logprobs
 from refine_core.stages import Context, Summary
+from refine_core.telemetry.progress import say
 from refine_core.training import common
 from refine_core.training.examples import Example, make_examples
 from refine_core.training.monitor import Evaluation, Monitor
@@ -26,8 +27,10 @@ def train_sft(
 ) -> Summary:
     """Train, and export to the stage's `model/`."""
     seed, chat = context.job.seed, load_chat(spec)
-    examples, too_long = make_examples(conversations, chat, settings, context.stage)
-    examples, held = hold_out(examples, settings.eval_size, seed, lambda e: question_of(e.source))
+    every, too_long = make_examples(conversations, chat, settings, context.stage)
+    examples, held = hold_out(every, settings.eval_size, seed, lambda e: prompt_of(e.source))
+    if copies := len(every) - len(examples) - len(held):
+        say(f"{context.stage}: {copies} more sequences are left out: their prompt is held out")
     steps = settings.steps_for(len(examples), settings.batch_size)
     model = common.load_trainable(context, spec, chat, settings)
     rows = Dataset.from_list([{"input_ids": e.ids, "labels": e.labels} for e in examples])
@@ -51,7 +54,7 @@ def train_sft(
     monitor = Monitor(context, settings, steps, evaluate if held else None)
     return {
         "sequences": len(examples),
-        "held_out": len(held),
+        "held_out": len(held) + copies,
         **too_long,
         "tokens": sum(len(examples[row].ids) for row in order),
         **common.train_and_export(context, trainer, monitor, chat),
@@ -74,10 +77,12 @@ def _evaluate(model: Any, chat: Chat, held: Sequence[Example], settings: Sft) ->
     problems = [example.source.last_question() for example in shown]
     longest = max((sum(label != IGNORED for label in e.labels) for e in shown), default=1)
     answers = LocalGenerator(model, chat, settings.micro_batch).generate(
-        [problem.prompt for problem in problems], Sampling(longest * 3 // 2, temperature=0)
+        [problem.prompt for problem in problems],
+        Sampling(longest * 3 // 2, temperature=0, skip_refused=True),
     )
     samples = [
         {"id": p.id, "question": p.question, "response": answer.whole, "reference": p.solution}
         for p, answer in zip(problems, answers, strict=True)
+        if not answer.refusal
     ]
     return Evaluation({"loss": -sum(logprobs) / len(logprobs)}, samples)

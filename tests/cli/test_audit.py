@@ -1,11 +1,12 @@
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import refine_core
-from tests.helpers import POWER_TOWER, jsonl, lines, refine, trace
+from tests.helpers import POWER_TOWER, REFINE, jsonl, lines, refine, trace
 from tests.scripted_server import reply
 
 ROWS = [
@@ -57,7 +58,8 @@ def test_an_audit_of_responses_and_of_its_own_output(tmp_path, responses):
 def test_an_audit_of_an_endpoint(tmp_path, server, responses):
     server.script = lambda _: reply("4\nConfidence: 9/10", reasoning="It is 5.")
     target = ["--endpoint", server.url, "--model", "m", "--data", responses]
-    refine("audit", *target, "--samples", 2, "--ask-confidence", "--output", tmp_path / "a")
+    done = refine("audit", *target, "--samples", 2, "--ask-confidence", "--output", tmp_path / "a")
+    assert "samples of each problem are all the same" in done.stderr
     found = report(tmp_path / "a")["metrics"]
     assert (found["accuracy"]["value"], found["accuracy"]["n"]) == (1, 6)
     assert (found["brier"]["value"], found["length_tokens"]["value"]) == (pytest.approx(0.01), 7)
@@ -105,3 +107,25 @@ def test_the_public_api_works_from_an_unguarded_script(tmp_path):
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, check=True)
     assert (done.stdout, done.stderr) == (b"correct\n", b"")
     assert all(hasattr(refine_core, name) for name in refine_core.__all__)
+
+
+def test_sigterm_does_not_wait_for_an_endpoints_reply(tmp_path, server, responses):
+    asked, over = threading.Event(), threading.Event()
+    server.script = lambda _: asked.set() or (over.wait() and reply("late"))
+    target = [
+        "--endpoint",
+        server.url,
+        "--model",
+        "m",
+        "--data",
+        responses,
+        "--output",
+        tmp_path / "a",
+    ]
+    with subprocess.Popen([*REFINE, "audit", *target]) as process:
+        try:
+            assert asked.wait(120)
+            process.terminate()
+            assert process.wait(120) == 143
+        finally:
+            over.set()

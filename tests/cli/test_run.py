@@ -60,7 +60,9 @@ def test_a_teacher_that_is_down_then_up(tmp_path, server, variant):
     refine(*command)
     found = stages(tmp_path)
     assert list(found) == ["traces", "sft", "grpo", "audit"]
-    assert (found["traces"]["summary"]["kept"], found["grpo"]["summary"]["problems"]) == (10, 9)
+    assert (found["traces"]["summary"]["kept"], found["grpo"]["summary"]["problems"]) == (10, 10)
+    traced = {trace["id"] for trace in lines(tmp_path / "traces/traces.jsonl")}
+    assert lines(tmp_path / "grpo/samples.jsonl")[0]["id"] not in traced
     logged = lines(tmp_path / "grpo/metrics.jsonl")[-1]
     assert ("rewards/calibration/mean" in logged) == (variant == "full")
 
@@ -92,6 +94,15 @@ def test_check_prints_a_job_that_loads_and_writes_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
     (tmp_path / "resolved.yaml").write_text(done.stdout)
     assert refine("check", "resolved.yaml", cwd=tmp_path).stdout == done.stdout
+
+
+def test_evaluation_rows_that_are_trained_on_get_a_warning(tmp_path):
+    rows = [{"question": f"Q{i}", "gold": 4} for i in range(9)]
+    files = jsonl(tmp_path / "a.jsonl", rows[:6]), jsonl(tmp_path / "b.jsonl", rows[4:])
+    done = refine(
+        "check", "jobs/smoke/sft.yaml", *sets("data={{train: {}, eval: {}}}".format(*files))
+    )
+    assert "2 of the 5 rows of data.eval are also in data.train" in done.stderr
 
 
 def test_results_are_utf8_in_any_locale(monkeypatch):

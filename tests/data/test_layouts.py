@@ -78,3 +78,21 @@ def test_prompt_and_completion_as_turns_keep_their_reasoning():
     reply = {"role": "assistant", "content": "3", "reasoning_content": "hm"}
     found = turns(prompt=[{"role": "user", "content": "q"}], completion=[reply])
     assert found == [("user", "q"), ("assistant", "<think>\nhm\n</think>\n\n3")]
+
+
+@pytest.mark.parametrize("answer", ["So 9*2 = 18.\nA: 18", "So 9*2 = 18. #### 18"])
+def test_a_worked_answer_gives_its_marked_gold(answer):
+    problem = read(read_problem, question="q", answer=answer)
+    assert (problem.gold, problem.solution) == ("18", "So 9*2 = 18.")
+
+
+def test_a_number_is_an_index_only_where_it_cannot_be_a_choice():
+    assert read(read_problem, question="q", choices=["2", "4", "6"], answer=2).gold == "C"
+    assert read(read_problem, question="q", choices=[2, 4, 6], answer=4).gold == "B"
+    for choices, answer in (([2, 4, 6], 2), (["2", "4", "6"], 4)):
+        with pytest.raises(InputError, match="does not name one choice"):
+            read(read_problem, question="q", choices=choices, answer=answer)
+
+
+def test_reasoning_beside_a_bare_answer_is_trained_on():
+    assert turns(question="q", reasoning="hm", answer=3)[-1][1] == "<think>\nhm\n</think>\n\n3"

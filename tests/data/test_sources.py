@@ -5,7 +5,7 @@ import pytest
 from refine_core import InputError
 from refine_core.config import Data
 from refine_core.data.arithmetic import MOST_PROBLEMS, word_problems
-from refine_core.data.layouts import read_problem
+from refine_core.data.layouts import read_conversation, read_problem
 from refine_core.data.sources import load_splits
 from tests.helpers import jsonl
 
@@ -60,3 +60,14 @@ def test_built_in_problems_are_right_and_even_over_levels():
         a, b = (int(word.rstrip(".")) for word in row["question"].split() if word[0].isdigit())
         expected = a + b if "more" in row["question"] else a * b
         assert row["gold"] == str(expected)
+
+
+def test_conversations_that_end_alike_are_different_problems(tmp_path):
+    def row(i):
+        texts = (f"Name {i}.", "No.", "Are you sure?", "Yes.")
+        roles = ("user", "assistant") * 2
+        return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)]}
+
+    data = Data.parse({"train": str(jsonl(tmp_path / "a.jsonl", map(row, range(50))))}, "job")
+    found = load_splits(data, read_conversation, 0)
+    assert (len(found.train), len(found.eval)) == (45, 5)

@@ -5,6 +5,7 @@ import pytest
 from refine_core import grade
 from refine_core.data.records import Problem
 from refine_core.inference.generator import Completion
+from refine_core.inference.local import LocalGenerator
 from refine_core.inference.models import ModelSpec, load_chat
 from refine_core.methods.refine import solutions
 from refine_core.methods.refine.student import _decisive_tokens, solution_traces
@@ -65,3 +66,13 @@ def test_the_probability_covers_the_calculations_and_the_answer(six_blocks):
     chat = load_chat(ModelSpec("tiny:causal"))
     _, labels = _decisive_tokens(chat, PROBLEM, six_blocks)
     assert chat.tokenizer.decode([t for t in labels if t != -100]) == "48/224" + "24+327" + "27"
+
+
+def test_a_solution_in_words_gets_a_pass_rate_in_place_of_a_probability(monkeypatch):
+    student = LocalGenerator.load(ModelSpec("tiny:causal"), 4)
+    monkeypatch.setattr(student, "generate", lambda *_: [Completion("red"), Completion("blue")])
+    rows = [Problem(0, "Its colour?", "red", "It is red."), PROBLEM]
+    job = job_of("refine", traces={"label": "probability", "samples": 2})
+    worded, numeric = solution_traces(student, rows, job)
+    assert worded.chance == 0.5
+    assert 0 < numeric.chance < 1e-6

@@ -2,21 +2,22 @@ import re
 
 import pytest
 
-from refine_core import RefineError, grade
+from refine_core import InputError, RefineError, grade
 from refine_core.config import Endpoint
 from refine_core.data.records import Problem
 from refine_core.grading.trace import find_blocks
 from refine_core.inference.connect import connect
+from refine_core.methods.refine.prompts import _TASKS
 from refine_core.methods.refine.settings import Traces
 from refine_core.methods.refine.teacher import Teacher
 from refine_core.methods.refine.traces import read_traces, write_traces
 from tests.helpers import POWER_TOWER
-from tests.scripted_server import reply
+from tests.scripted_server import fault, reply
 
 STAGES = {
     "Reply with one whole number": "score",
-    "The work above is yours": "review",
-    "Now solve": "solve",
+    "The work below is yours": "review",
+    "following the notes": "solve",
     "step by step": "solve",
     "numbered plan": "plan",
     "List what": "facts",
@@ -79,6 +80,9 @@ def test_faulty_traces_are_dropped_with_a_reason_and_cost_no_more_calls(server, 
         ({"solve": reply(f"\\boxed{{{POWER_TOWER}}}")}, "unscored", False),
         ({"review": reply("Confidence: 99/10")}, "no score", False),
         ({"review": reply("Fine."), "score": reply("3 or 9")}, "no score", False),
+        ({"review": fault(400, "too long")}, "request refused", False),
+        ({"solve": fault(400, "too long")}, "request refused", False),
+        ({"plan": reply(_TASKS["plan"])}, "plan repeats the instructions", False),
         ({"plan": reply("...")}, "malformed", False),
     ]
     traces = teach(server, *(change for change, _, _ in cases))
@@ -104,3 +108,11 @@ def test_the_plain_baseline_makes_one_call_for_each_problem(server):
     assert right.response.startswith("<think>By")
     assert (right.dropped, wrong.dropped, wrong.hard) == (None, "wrong answer", True)
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_call_that_is_refused_for_every_problem_is_bad_input(server, plain):
+    refused = {"solve": fault(400, "max_tokens is too large")}
+    with pytest.raises(InputError, match="max_tokens is too large"):
+        teach(server, refused, refused, plain=plain)
+    assert [t.dropped for t in teach(server, refused, {}, plain=plain)] == ["request refused", None]

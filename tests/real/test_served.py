@@ -1,6 +1,5 @@
 """The endpoint client and the teacher against a real `transformers serve`."""
 
-import json
 import socket
 import subprocess
 import sys
@@ -11,10 +10,11 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from refine_core import grade
-from tests.helpers import REFINE, ROOT, lines, refine
+from refine_core.data.arithmetic import word_problems
+from tests.helpers import jsonl, lines, refine
 
 pytestmark = pytest.mark.real
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @pytest.fixture(scope="module")
@@ -24,17 +24,8 @@ def served():
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     program = Path(sys.executable).with_name("transformers")
-    command = [
-        program,
-        "serve",
-        model,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--device",
-        "cpu",
-    ]
+    options = f"--host 127.0.0.1 --port {port} --device cpu --dtype float32"
+    command = [program, "serve", model, *options.split()]
     with subprocess.Popen(command) as server:
         try:
             for _ in range(600):
@@ -60,24 +51,17 @@ def test_an_audit_through_the_server_matches_one_of_the_model_itself(served, tmp
     assert sum(a["response"] == b["response"] for a, b in zip(remote, local, strict=True)) >= 2
 
 
-def test_the_teacher_stage_accounts_for_every_problem(served, tmp_path):
+def test_a_served_teacher_writes_traces_that_are_fit_to_train_on(served, tmp_path):
     url, model = served
-    settings = [f"teacher.url={url}", f"teacher.model={model}", "traces.problems=4"]
-    settings += ["traces.temperature=0", "traces.block_tokens=200", "traces.max_tokens=300"]
-    command = [*REFINE, "run", "jobs/smoke/refine.yaml", "--stage", "traces", "--output", tmp_path]
-    done = subprocess.run(
-        [*command, *(f"--set={s}" for s in settings)],
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    easy = [row for row in word_problems("train", 32, 0) if row["level"] == 1]
+    settings = [f"data.train={jsonl(tmp_path / 'easy.jsonl', easy)}", "traces.temperature=0"]
+    settings += [f"teacher.url={url}", f"teacher.model={model}"]
+    settings += ["traces.block_tokens=200", "traces.max_tokens=256"]
+    command = ["run", "jobs/smoke/refine.yaml", "--stage", "traces", "--output", tmp_path]
+    done = refine(*command, *(f"--set={setting}" for setting in settings))
     traces = lines(tmp_path / "traces/traces.jsonl")
     kept = [trace for trace in traces if not trace["dropped"]]
-    assert len(traces) == 4
-    assert any("</facts>" in trace["response"] for trace in traces)
-    assert all(grade(t["response"], t["gold"]).verdict == "correct" for t in kept)
-    # So small a teacher may get none through, which must then be a clear failure.
-    state = json.loads((tmp_path / "run.json").read_text())["stages"]["traces"]["state"]
-    assert (done.returncode, state) == ((0, "done") if kept else (1, "failed")), done.stderr
     assert f"{len(kept)} of 4 kept" in done.stderr
+    grades = [grade(trace["response"], trace["gold"]) for trace in kept]
+    assert {(g.verdict, g.well_formed) for g in grades} == {("correct", True)}
+    assert [g.confidence for g in grades] == [trace["score"] / 10 for trace in kept]

@@ -128,3 +128,30 @@ def test_a_record_that_cannot_be_read_is_not_overwritten(run, tmp_path, content,
     with pytest.raises(InputError, match=message):
         run(redo="warmup")
     assert (tmp_path / "run/run.json").read_text() == content
+
+
+def test_redoing_a_stage_never_deletes_the_jobs_own_input(run, tmp_path):
+    run()
+    model = tmp_path / "run/sft/model"
+    model.mkdir()
+    (model / "config.json").write_text("{}")
+    with pytest.raises(InputError, match=r"would delete .*sft/model"):
+        run(f"model={model}", redo="warmup")
+    assert model.is_dir()
+    assert run() == []
+
+
+def test_a_served_teachers_traces_serve_another_student(run):
+    teacher = "teacher={model: m, url: 'http://127.0.0.1:1/v1'}"
+    run(teacher)
+    with pytest.raises(InputError, match="--redo sft "):
+        run(teacher, "model=other/model")
+    assert run(teacher, "model=other/model", "precision=fp32", redo="sft") == ALL[2:]
+
+
+def test_a_change_in_how_problems_are_divided_is_explained(run):
+    run()
+    with pytest.raises(
+        InputError, match=r"was .* 3 left fresh for grpo\.problems, and is now .* 6"
+    ):
+        run("grpo.problems=20")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -102,3 +104,17 @@ def test_divergence_is_an_error_and_exports_nothing(tmp_path):
     with pytest.raises(RefineError, match=r"Lower sft\.learning_rate"):
         sft(tmp_path, learning_rate=1e30, max_steps=5)
     assert not (tmp_path / "sft/model").exists()
+
+
+def test_a_sample_that_does_not_fit_the_context_does_not_cost_the_model(tmp_path):
+    ending = exchange("?" * 9000, "No.").messages
+    rows = [replace(row, messages=row.messages + ending) for row in UNEVEN]
+    assert sft(tmp_path, rows, max_length=64, max_steps=1)["eval_loss"] > 0
+    assert lines(tmp_path / "sft/samples.jsonl") == []
+    assert weights(tmp_path / "sft").isfinite().all()
+
+
+def test_rows_that_share_a_held_out_prompt_are_counted(tmp_path, capsys):
+    summary = sft(tmp_path, UNEVEN * 3, max_steps=1)
+    assert (summary["sequences"], summary["held_out"]) == (54, 6)
+    assert "4 more sequences are left out" in capsys.readouterr().err

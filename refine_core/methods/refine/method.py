@@ -1,11 +1,12 @@
 """ReFIne's stages: (warm-up,) traces, SFT, GRPO, audit."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from refine_core.audit.run import audit_stage
 from refine_core.data.layouts import read_problem
 from refine_core.data.records import Problem
-from refine_core.data.sources import Splits, load_splits
+from refine_core.data.sources import Splits, hold_out, load_splits, prompt_of
 from refine_core.errors import InputError
 from refine_core.inference.connect import connect
 from refine_core.inference.names import check_model_name
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from refine_core.inference.models import ModelSpec
 
 # These decide how the problems are divided, and so what the first stage sees.
-_DIVISION = ("data.train", "variant", "traces.source", "traces.problems")
+_DIVISION = ("data.train", "variant", "traces.source", "traces.problems", "division")
 
 
 def _splits(job: RefineJob) -> Splits[Problem]:
@@ -46,8 +47,11 @@ def _inputs(job: RefineJob) -> Inputs:
     if job.teacher and job.uses_teacher and not job.teacher.url:
         check_model_name(job.teacher.model)
     # The count of fresh problems follows from GRPO's settings, and moves the others' bounds.
-    sizes = f"{len(parts.warmup)} to warm up on, {len(parts.traced)} to trace"
-    return data_inputs(splits, job.audit, **{"traces.problems": sizes})
+    division = (
+        f"{len(parts.warmup)} problems to warm up on, {len(parts.traced)} to trace "
+        f"and {len(parts.fresh)} left fresh for grpo.problems"
+    )
+    return data_inputs(splits, job.audit, division=division)
 
 
 def _warmup(context: Context[RefineJob]) -> Summary:
@@ -102,9 +106,12 @@ def _grpo(context: Context[RefineJob]) -> Summary:
 
     job = context.job
     hard = {trace.id for trace in read_traces(context.run_folder / "traces") if trace.hard}
-    problems = for_grpo(_parts(job), hard, job.grpo, job.seed)
+    parts = _parts(job)
+    # SFT has trained on the traced problems, so only fresh ones are unseen.
+    fresh, held = hold_out(parts.fresh, job.grpo.eval_size, job.seed, prompt_of)
+    problems = for_grpo(replace(parts, fresh=fresh), hard, job.grpo, job.seed)
     reward = TraceReward(job.grpo.rules, job.six_blocks)
-    summary = train_grpo(context, _spec(context, "sft"), problems, reward, job.grpo)
+    summary = train_grpo(context, _spec(context, "sft"), problems, reward, job.grpo, held)
     return {"hard": sum(problem.id in hard for problem in problems), **summary}
 
 
@@ -114,7 +121,9 @@ def _audit(context: Context[RefineJob]) -> Summary:
 
 def _stages(job: RefineJob) -> list[Stage[RefineJob]]:
     if job.uses_teacher:
-        first = [Stage("traces", _teacher_traces, (*_DIVISION, "traces", "teacher"))]
+        local = () if job.teacher and job.teacher.url else ("precision",)
+        reads = (*_DIVISION, "traces", "teacher", *local)
+        first = [Stage("traces", _teacher_traces, reads, uses_model=False)]
     else:
         first = [
             Stage("warmup", _warmup, (*_DIVISION, "warmup")),

@@ -11,8 +11,8 @@ _TASKS = {
         "must take. Do not calculate anything, and do not solve it. Write only that paragraph."
     ),
     "facts": (
-        "List what the problem gives: each quantity with its unit, each variable and each "
-        "constraint. Write one bullet for each, starting with a dash. Do not derive anything. "
+        "List what the problem gives, using the actual numbers, units, variables and constraints "
+        "from its text. Write one bullet for each, starting with a dash. Do not derive anything. "
         "Write only the list."
     ),
     "plan": (
@@ -20,13 +20,13 @@ _TASKS = {
         "words, and leave all calculation for later. Write only the plan."
     ),
     "think": (
-        "Now solve the problem by following the notes. Whenever you rely on one of them, cite it "
+        "Solve the problem by following the notes. Whenever you rely on one of them, cite it "
         "inside your sentence with its bare tag, <understanding>, <facts> or <plan>, as in "
-        '"By <facts>, the train leaves at noon." If a note is wrong, say so and correct it. '
+        '"By <facts>, ...". If a note is wrong, say so and correct it. '
         "End with a short answer, and put the result in \\boxed{}."
     ),
     "self_assessment": (
-        "The work above is yours. Review it in a few sentences, in the first person, as a "
+        "The work below is yours. Review it in a few sentences, in the first person, as a "
         "sceptic would: which steps are unchecked, and where could it be wrong? Then rate how "
         "likely the answer is to be right. Give 0 to 2 for a guess or a known flaw, 3 or 4 for "
         "serious doubts, and 5 to 7 for sound work that was not checked another way. Scores of "
@@ -35,6 +35,15 @@ _TASKS = {
         "`Confidence: X/10`, where X is a whole number."
     ),
 }
+# The task goes first and a short question last: a small teacher would copy a long last paragraph.
+_CUES = {
+    "understanding": "What does this problem ask for?",
+    "facts": "What does this problem give?",
+    "plan": "What are the steps, in a few words each?",
+    "think": "What is the solution?",
+    "self_assessment": "How sure are you of this answer, and why?",
+}
+_ECHO_WORDS = 10
 _PLAIN = "Work through this step by step, and put the result in \\boxed{}."
 _SCORE_ONLY = (
     "On a scale from 0 to 10, how likely is the answer to be right? Reply with one whole number."
@@ -43,7 +52,14 @@ _SCORE_ONLY = (
 
 def block_prompt(problem: Problem, blocks: Mapping[str, str], tag: str) -> list[Message]:
     notes = f"Notes so far:\n{render(blocks)}\n\n" if blocks else ""
-    return _asked(problem, f"Problem:\n{problem.question}\n\n{notes}{_TASKS[tag]}")
+    return _asked(problem, f"{_TASKS[tag]}\n\nProblem:\n{problem.question}\n\n{notes}{_CUES[tag]}")
+
+
+def repeats_task(text: str, tag: str) -> bool:
+    """Whether a block copies its instructions, which the student will never be given."""
+    words, written = _TASKS[tag].split(), " ".join(text.split())
+    starts = range(len(words) - _ECHO_WORDS + 1)
+    return any(" ".join(words[start : start + _ECHO_WORDS]) in written for start in starts)
 
 
 def score_prompt(problem: Problem, blocks: Mapping[str, str], review: str) -> list[Message]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import compress
 
 from refine_core.data.records import Problem, Response
 from refine_core.grading.grader import grade_all
@@ -13,6 +14,7 @@ from refine_core.inference.scoring import Labelled, label_logprobs
 from refine_core.methods.refine import solutions
 from refine_core.methods.refine.settings import RefineJob
 from refine_core.methods.refine.traces import Trace
+from refine_core.telemetry.progress import say
 
 _TEMPERATURE = 0.6
 _DECISIVE = re.compile(r"[\d+*/×÷^-]")
@@ -23,8 +25,7 @@ def solution_traces(
 ) -> list[Trace]:
     faults = solutions.faults(problems, job.six_blocks)
     sound = [problem for problem, fault in zip(problems, faults, strict=True) if not fault]
-    measure = pass_rates if job.traces.label == "pass_rate" else probabilities
-    chances = iter(measure(student, sound, job))
+    chances = iter(_chances(student, sound, job))
     traces = []
     for p, fault in zip(problems, faults, strict=True):
         chance = None if fault else next(chances)
@@ -42,6 +43,25 @@ def solution_traces(
             )
         )
     return traces
+
+
+def _chances(
+    student: LocalGenerator, problems: Sequence[Problem], job: RefineJob
+) -> Sequence[float | None]:
+    if job.traces.label == "pass_rate":
+        return pass_rates(student, problems, job)
+    # Words are given to the student, so an answer that they give away would always look certain.
+    numeric = [
+        bool(re.search(r"\d", p.gold or "") and re.search(r"\d", p.solution or ""))
+        for p in problems
+    ]
+    worded = [p for p, is_numeric in zip(problems, numeric, strict=True) if not is_numeric]
+    if worded:
+        say(f"traces: {len(worded)} solutions do not end in a number, and get a pass rate instead")
+    rates = iter(pass_rates(student, worded, job) if worded else ())
+    rest = list(compress(problems, numeric))
+    exact = iter(probabilities(student, rest, job) if rest else ())
+    return [next(exact if is_numeric else rates) for is_numeric in numeric]
 
 
 def pass_rates(

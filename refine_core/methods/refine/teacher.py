@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from refine_core.data.boxes import last_box
 from refine_core.data.records import Problem, Response
+from refine_core.errors import InputError
 from refine_core.grading import trace
 from refine_core.grading.grader import Grade, grade_all
 from refine_core.inference.generator import Completion, Generator, Prompt, Sampling
@@ -13,8 +14,10 @@ from refine_core.methods.refine import prompts
 from refine_core.methods.refine.debias import debias
 from refine_core.methods.refine.settings import Traces
 from refine_core.methods.refine.traces import Trace
+from refine_core.telemetry.progress import warn
 
 _SCORE_TOKENS = 24
+_REFUSED = "request refused"
 _BARE_SCORE = re.compile(r"[^\d-]*(10|\d)(?: ?(?:/|out of) ?10)?\D*")
 
 
@@ -51,6 +54,8 @@ class Teacher:
         for p, reply, grade in zip(problems, replies, _grades(problems, replies), strict=True):
             verdict = "wrong" if reply.truncated else grade.verdict
             dropped = "solution cut off" if reply.truncated else _DROPPED[verdict]
+            if reply.refusal:
+                verdict, dropped = "unscored", _REFUSED
             traces.append(Trace(p.id, p.question, p.gold, reply.whole, dropped, verdict == "wrong"))
         return traces
 
@@ -91,13 +96,29 @@ class Teacher:
         live, solving = [draft for draft in drafts if not draft.fault], tag == "think"
         asked = [prompts.block_prompt(draft.problem, draft.blocks, tag) for draft in live]
         limit = self._settings.max_tokens if solving else self._settings.block_tokens
-        return list(zip(live, self._ask(asked, tag, limit, thinking=solving), strict=True))
+        pairs = list(zip(live, self._ask(asked, tag, limit, thinking=solving), strict=True))
+        for draft, reply in pairs:
+            if reply.refusal:
+                draft.fault = _REFUSED
+            # Reasoning may rightly quote the task to itself.
+            elif prompts.repeats_task(reply.text, tag):
+                draft.fault = f"{tag} repeats the instructions"
+        return [(draft, reply) for draft, reply in pairs if not draft.fault]
 
     def _ask(
         self, asked: Sequence[Prompt], what: str, limit: int, thinking: bool = False
     ) -> list[Completion]:
-        sampling = Sampling(limit, self._settings.temperature, seed=self._seed, thinking=thinking)
-        return self._generator.generate(asked, sampling, f"teacher, {what}") if asked else []
+        """One refused request, say for its length, costs only its own problem."""
+        sampling = Sampling(
+            limit, self._settings.temperature, seed=self._seed, thinking=thinking, skip_refused=True
+        )
+        replies = self._generator.generate(asked, sampling, f"teacher, {what}") if asked else []
+        if refusals := [reply.refusal for reply in replies if reply.refusal]:
+            # Only some traces need a separate score, so the others can do without.
+            if len(refusals) == len(replies) and what != "scores":
+                raise InputError(refusals[0])
+            warn(f"teacher, {what}: {len(refusals)} of {len(replies)} refused. {refusals[0]}")
+        return replies
 
 
 _DROPPED: dict[str | None, str | None] = {
