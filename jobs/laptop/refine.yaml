@@ -26,10 +26,14 @@ sft: *sft
 grpo:
   problems: 20
   max_steps: 2
+  learning_rate: 5e-5
+  lora: {r: 16}
   batch_size: 8
+  per_device_train_batch_size: 2
   max_completion_length: 448
   eval_size: 2
 audit:
   max_tokens: 448
-  temperature: 0
-  batch_size: 64
+  # As in GRPO. With greedy decoding, so small a model repeats a line until it is cut off.
+  temperature: 0.6
+  batch_size: 32

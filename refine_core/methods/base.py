@@ -9,7 +9,9 @@ from refine_core.audit.settings import Audit
 from refine_core.data.records import Problem
 from refine_core.data.sources import R, Splits, digest, prompt_of
 from refine_core.stages import Context, J, Stage
-from refine_core.telemetry.progress import warn
+from refine_core.telemetry.progress import say, warn
+
+_ASK_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,21 @@ class Method(Generic[J]):
 
 
 def ask_model(context: Context[Any], question: str) -> str:
-    """Put the bare question to the stage's model, sampled as in its audit."""
+    """Put the bare question to the stage's model, sampled as in its audit until one ends."""
     from refine_core.inference.local import LocalGenerator
     from refine_core.inference.models import ModelSpec
 
     job = context.job
     generator = LocalGenerator.load(ModelSpec.of(job, context.model_of(context.stage)), 1)
     prompt = [{"role": "user", "content": question}]
-    [answer] = generator.generate([prompt], job.audit.sampling(job.seed))
+    seen = set()
+    for attempt in range(_ASK_TRIES):
+        if attempt:
+            say("That answer was cut off. Sampling another.")
+        [answer] = generator.generate([prompt], job.audit.sampling((job.seed + attempt) % 2**32))
+        if not answer.truncated or job.audit.temperature == 0 or answer.whole in seen:
+            break
+        seen.add(answer.whole)
     if answer.truncated:
         warn(f"The answer was cut off at audit.max_tokens={job.audit.max_tokens}.")
     return answer.whole

@@ -34,6 +34,11 @@ def test_the_blocks_come_from_the_problem_and_its_solution():
     assert grade(solutions.write_trace(PROBLEM, True), "27").confidence is None
 
 
+def test_like_calculations_in_a_row_are_one_step_of_the_plan():
+    problem = replace(PROBLEM, solution="1 + 2 = 3, 3 + 6 = 9 and 9 * 3 = 27.")
+    assert solutions.blocks_of(problem)["plan"] == "1. Add.\n2. Multiply."
+
+
 def test_a_solution_that_boxes_another_answer_is_dropped():
     rows = [
         PROBLEM,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import groupby
 
 from refine_core.data.layouts import worked_answer
 from refine_core.data.records import Problem, Response
@@ -29,7 +30,8 @@ def blocks_of(problem: Problem, score: int | None = None) -> dict[str, str]:
     asked = next((s for s in reversed(sentences) if "?" in s), sentences[-1])
     given = [s for s in sentences if s != asked or re.search(r"\d", s)] or [asked]
     calculations = _CALCULATION.findall(solution)
-    steps = [_describe(calculation) for calculation in calculations]
+    # A list that repeats its last line would teach a small model to loop.
+    steps = [step for step, _ in groupby(map(_describe, calculations))]
     return {
         "understanding": asked,
         "facts": "\n".join(f"- {sentence}" for sentence in given),

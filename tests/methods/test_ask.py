@@ -1,0 +1,22 @@
+import pytest
+
+from refine_core.inference.generator import Completion
+from refine_core.inference.local import LocalGenerator
+from refine_core.methods.base import ask_model
+from refine_core.stages import Context
+from tests.helpers import job_of
+
+
+@pytest.mark.parametrize(
+    ("temperature", "ends_at", "answer"), [(0.6, 0, "0"), (0.6, 1, "1"), (0.6, 9, "2"), (0, 1, "0")]
+)
+def test_a_sampled_answer_that_is_cut_off_is_tried_again(
+    tmp_path, monkeypatch, capsys, temperature, ends_at, answer
+):
+    def generate(self, prompts, sampling):
+        return [Completion(str(sampling.seed), truncated=sampling.seed < ends_at)]
+
+    monkeypatch.setattr(LocalGenerator, "generate", generate)
+    job = job_of("sft", audit={"temperature": temperature})
+    assert ask_model(Context(job, tmp_path, "base"), "Sum?") == answer
+    assert ("audit.max_tokens" in capsys.readouterr().err) == (int(answer) < ends_at)
