@@ -8,10 +8,11 @@ from refine_core.audit.report import group_column
 from refine_core.audit.settings import Audit
 from refine_core.data.records import Problem
 from refine_core.data.sources import R, Splits, digest, prompt_of
+from refine_core.grading.trace import read_structure
 from refine_core.stages import Context, J, Stage
 from refine_core.telemetry.progress import say, warn
 
-_ASK_TRIES = 3
+_ASK_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -33,25 +34,30 @@ class Method(Generic[J]):
     """Answers a question, given the context of the last stage that trained."""
 
 
-def ask_model(context: Context[Any], question: str) -> str:
-    """Put the bare question to the stage's model, sampled as in its audit until one ends."""
+def ask_model(context: Context[Any], question: str, six_blocks: bool = False) -> str:
+    """Put the bare question to the stage's model, sampled as in its audit until one is whole."""
     from refine_core.inference.local import LocalGenerator
     from refine_core.inference.models import ModelSpec
 
     job = context.job
     generator = LocalGenerator.load(ModelSpec.of(job, context.model_of(context.stage)), 1)
     prompt = [{"role": "user", "content": question}]
-    seen = set()
-    for attempt in range(_ASK_TRIES):
-        if attempt:
-            say("That answer was cut off. Sampling another.")
-        [answer] = generator.generate([prompt], job.audit.sampling((job.seed + attempt) % 2**32))
-        if not answer.truncated or job.audit.temperature == 0 or answer.whole in seen:
-            break
-        seen.add(answer.whole)
-    if answer.truncated:
-        warn(f"The answer was cut off at audit.max_tokens={job.audit.max_tokens}.")
-    return answer.whole
+    tried: list[str] = []
+    while True:
+        seed = (job.seed + len(tried)) % 2**32
+        [answer] = generator.generate([prompt], job.audit.sampling(seed))
+        if answer.truncated:
+            fault = f"was cut off at audit.max_tokens={job.audit.max_tokens}"
+        elif six_blocks and not read_structure(answer.whole).well_formed:
+            fault = "is not in six blocks"
+        else:
+            return answer.whole
+        is_greedy = job.audit.temperature == 0 or answer.whole in tried
+        tried.append(answer.whole)
+        if is_greedy or len(tried) == _ASK_TRIES:
+            warn(f"The answer {fault}.")
+            return answer.whole
+        say(f"That answer {fault}. Sampling another.")
 
 
 def data_inputs(splits: Splits[R], audit: Audit, **more_hashes: str) -> Inputs:

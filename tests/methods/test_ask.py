@@ -3,12 +3,13 @@ import pytest
 from refine_core.inference.generator import Completion
 from refine_core.inference.local import LocalGenerator
 from refine_core.methods.base import ask_model
+from refine_core.methods.registry import METHODS
 from refine_core.stages import Context
-from tests.helpers import job_of
+from tests.helpers import job_of, trace
 
 
 @pytest.mark.parametrize(
-    ("temperature", "ends_at", "answer"), [(0.6, 0, "0"), (0.6, 1, "1"), (0.6, 9, "2"), (0, 1, "0")]
+    ("temperature", "ends_at", "answer"), [(0.6, 0, "0"), (0.6, 1, "1"), (0.6, 9, "3"), (0, 1, "0")]
 )
 def test_a_sampled_answer_that_is_cut_off_is_tried_again(
     tmp_path, monkeypatch, capsys, temperature, ends_at, answer
@@ -19,4 +20,12 @@ def test_a_sampled_answer_that_is_cut_off_is_tried_again(
     monkeypatch.setattr(LocalGenerator, "generate", generate)
     job = job_of("sft", audit={"temperature": temperature})
     assert ask_model(Context(job, tmp_path, "base"), "Sum?") == answer
-    assert ("audit.max_tokens" in capsys.readouterr().err) == (int(answer) < ends_at)
+    assert ("Warning: The answer was cut off" in capsys.readouterr().err) == (int(answer) < ends_at)
+
+
+@pytest.mark.parametrize(("variant", "answer"), [("full", trace()), ("plain", "4")])
+def test_only_a_six_block_run_insists_on_six_blocks(tmp_path, monkeypatch, variant, answer):
+    replies = iter(["4", trace()])
+    monkeypatch.setattr(LocalGenerator, "generate", lambda *_: [Completion(next(replies))])
+    context = Context(job_of("refine", variant=variant), tmp_path, "base")
+    assert METHODS["refine"].ask(context, "Sum?") == answer

@@ -137,4 +137,8 @@ def _stages(job: RefineJob) -> list[Stage[RefineJob]]:
     ]
 
 
-REFINE = Method(RefineJob, _stages, _inputs, ask_model)
+def _ask(context: Context[RefineJob], question: str) -> str:
+    return ask_model(context, question, context.job.six_blocks)
+
+
+REFINE = Method(RefineJob, _stages, _inputs, _ask)
