@@ -1,4 +1,5 @@
 # GRPO with LoRA on a CPU, with a built-in reward and one of our own. Run it from the repository.
+# Twelve steps show the stage at work, and are too few to raise the accuracy.
 name: laptop-grpo
 method: grpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -10,7 +11,10 @@ data:
 grpo:
   rewards:
     - accuracy
-    - {function: "jobs/laptop/rewards.py:brevity", weight: 0.5}
+    - {function: "jobs/laptop/rewards.py:brevity", weight: 0.1}
+  # Scaled by its own spread, a group of wrong answers would push as hard for brevity as another
+  # does for accuracy, and the model would stop working problems out.
+  scale_rewards: none
   learning_rate: 2e-4
   lora: {r: 16}
   batch_size: 16
