@@ -145,7 +145,8 @@ def _last_value(text: str) -> str | None:
     if len(line) <= _LONGEST:
         if is_alone and re.search(r"[\\^(\[a-z]", line):
             return line
-        for formula in list(_MATH.finditer(line))[-1:]:
+        if formulas := list(_MATH.finditer(line)):
+            formula = formulas[-1]
             result = next(filter(None, formula.groups())).rpartition("=")[2].strip()
             is_last = not re.search(r"\d", line[formula.end() :])
             if is_last and re.search(r"\\(?:sqrt|pi|[dt]?frac)|[\d)]\^", result):

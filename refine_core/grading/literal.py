@@ -16,16 +16,8 @@ _SPACING = re.compile(r"(?<!\\)\\[,;:! ]|\\q?quad|\\displaystyle|\\(?:left|right
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d*)?(?:[eE][-+]?\d{1,3})?|\.\d+"
 _QUANTITY = re.compile(
     rf"(?P<sign>[-+]?) ?(?P<top>{_DECIMAL})(?: ?/ ?(?P<bottom>\d+))?"
-    r"(?P<percent> ?%| percent)?(?: (?P<scale>hundred|dozen|thousand|[mb]illion|trillion)s?)?"
+    rf"(?P<percent> ?%| percent)?(?: (?P<scale>{units.SCALE_WORDS})s?)?"
 )
-_SCALES = {
-    "dozen": 12,
-    "hundred": 100,
-    "thousand": 10**3,
-    "million": 10**6,
-    "billion": 10**9,
-    "trillion": 10**12,
-}
 _CLOCK = re.compile(r"(\d{1,2})(?::([0-5]\d)|(?= ?[ap]))(?: ?([ap])\.?m\.?)?", re.IGNORECASE)
 _BASE = re.compile(r"([0-9A-Fa-f]+)_\{?\(?(\d+)\)?\}?")
 _WORDS = re.compile(r"[^\W\d_]{3,}(?:[ ',-]+[^\W_]+)*|no", re.IGNORECASE)
@@ -101,7 +93,7 @@ def _quantity(text: str) -> re.Match[str] | None:
 
 def _value(quantity: re.Match[str]) -> Fraction:
     value = Fraction(quantity["sign"] + re.sub("[, ]", "", quantity["top"]))
-    return value * _SCALES.get(quantity["scale"], 1) / int(quantity["bottom"] or 1)
+    return value * units.SCALES.get(quantity["scale"], 1) / int(quantity["bottom"] or 1)
 
 
 def _same_quantity(a: re.Match[str], b: re.Match[str]) -> bool:

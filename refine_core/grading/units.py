@@ -2,6 +2,15 @@
 
 import re
 
+SCALES = {
+    "dozen": 12,
+    "hundred": 100,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+}
+SCALE_WORDS = "|".join(SCALES)
 _NAMES = (
     "millimeter mm;centimeter cm;meter m;kilometer km;inch in inche;foot ft feet;yard yd;mile mi;"
     "milligram mg;gram g;kilogram kg;pound lb;ounce oz;milliliter ml;liter l;gallon gal;"
@@ -11,13 +20,13 @@ _NAMES = (
 _UNITS = {name: names.split()[0] for names in _NAMES.split(";") for name in names.split()}
 _WORD = r"[A-Za-z][A-Za-z./'-]*(?:\^\{?[23]\}?)?"
 _SPLIT = re.compile(
-    r"(?P<value>.*?(?:[\d})%]|\\pi)(?: (?:hundred|dozen|thousand|[mb]illion|trillion|percent)s?)?)"
+    rf"(?P<value>.*?(?:[\d}})%]|\\pi)(?: (?:{SCALE_WORDS}|percent)s?)?)"
     rf"(?P<unit> ?° ?[CF]?|(?: {_WORD}){{1,4}}|[cmk]m(?:\^\{{?[23]\}}?)?|[mk]g|ml|ft|lbs?|oz|min)"
 )
 # Words that change the value, and products of the usual variables.
 _NOT_A_UNIT = re.compile(
     r"\b(?:or|and|not|pi|squared|cubed|factorial|halves|thirds?|[a-z]{3,}ths|percent"
-    r"|(?:hundred|dozen|thousand|[mb]illion|trillion)s?|sin|cos|tan|log|ln|sqrt"
+    rf"|(?:{SCALE_WORDS})s?|sin|cos|tan|log|ln|sqrt"
     r"|[a-dxyz]{2}|abc|xyz)\b"
 )
 _LONGEST = 300
@@ -26,8 +35,8 @@ _LONGEST = 300
 def split(text: str, ends_in_text: bool) -> tuple[str, str]:
     r"""Return the value and its unit, which may be empty, of an answer with no text commands.
 
-    A single letter is a variable, unless it is a known unit that was set in `\text` or that
-    follows a bare number and a space.
+    A single letter is a variable, unless it was set in `\text` (other than e and i), or is a known
+    unit after a bare number and a space.
     """
     match = _SPLIT.fullmatch(text) if len(text) <= _LONGEST else None
     if not match or _NOT_A_UNIT.search(match["unit"].lower()):

@@ -27,12 +27,10 @@ class LocalGenerator:
         texts = [self.chat.render(prompt, sampling.thinking) for prompt in prompts]
         ids, limit = [self.chat.encode(text) for text in texts], context_length(self.model)
         asked = [i for i, row in enumerate(ids) if len(row) < limit or not sampling.skip_refused]
-        completions = [Completion("", refusal=f"The model reads at most {limit} tokens.")] * len(
-            ids
-        )
-        for i, sample in zip(
-            asked, self.sample([ids[i] for i in asked], sampling, title), strict=True
-        ):
+        samples = self.sample([ids[i] for i in asked], sampling, title)
+        too_long = Completion("", refusal=f"The model reads at most {limit} tokens.")
+        completions = [too_long] * len(prompts)
+        for i, sample in zip(asked, samples, strict=True):
             completions[i] = Completion(
                 *split_reasoning(self.chat.reply(texts[i], sample.content)),
                 tokens=len(sample.ids),
