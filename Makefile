@@ -5,7 +5,7 @@ TORCH_ARGS ?=
 PYTEST_ARGS ?=
 BIN := .venv/bin
 
-.PHONY: setup demo test test-real lint
+.PHONY: setup demo test test-real test-exhaustive lint
 
 setup: .venv/.installed
 
@@ -24,7 +24,10 @@ test: setup
 	$(BIN)/pytest -n 2 -m 'not real and not gpu' $(PYTEST_ARGS)
 
 test-real: setup
-	$(BIN)/pytest -m real $(PYTEST_ARGS)
+	$(BIN)/pytest -m 'real and not exhaustive' $(PYTEST_ARGS)
+
+test-exhaustive: setup
+	$(BIN)/pytest -m exhaustive $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ from refine_core.data.layouts import check_samples
 from refine_core.data.records import Response
 from refine_core.errors import InputError
 from refine_core.grading.grader import Grade, grade_all
-from refine_core.storage.files import output_folder
+from refine_core.storage.workspace import Workspace
 
 
 def grade(response: str, gold: str | int | float, *, question: str = "") -> Grade:
@@ -21,10 +21,11 @@ def grade(response: str, gold: str | int | float, *, question: str = "") -> Grad
 def audit_responses(
     responses: Iterable[Response], *, output: str | Path | None = None
 ) -> dict[str, Metric]:
-    """Return each metric by name. With `output`, also write the report to that folder."""
+    """Return each metric by name. With `output`, also write the report there."""
     rows = list(responses)
     if not rows:
         raise InputError("There are no responses to audit.")
     check_samples(rows, [f"response {number}" for number in range(1, len(rows) + 1)])
-    folder = None if output is None else output_folder(output)
-    return run.audit_responses(rows, "responses", Audit(), folder).metrics
+    if output is None:
+        return run.audit_responses(rows, "responses", Audit(), None).metrics
+    return run.audit_into(Workspace.for_output(output), rows, "responses", Audit()).metrics

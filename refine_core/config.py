@@ -74,7 +74,9 @@ def listed(key: str) -> BeforeValidator:
 
 
 class Source(Settings):
-    path: Text = Field(description="A file, hf://NAME[:CONFIG[:SPLIT]], or builtin:NAME.")
+    path: Text = Field(
+        description="A file, s3://BUCKET/KEY, hf://NAME[:CONFIG[:SPLIT]], or builtin:NAME."
+    )
     name: Text | None = Field(default=None, description="What the audit calls this source.")
     weight: float = Field(
         default=1.0, gt=0, le=1000, description="Times that each training row is used."
@@ -137,6 +139,9 @@ class Endpoint(Settings):
 class Checkpoint(Settings):
     every_steps: Count = Field(default=50, description="Steps between checkpoints.")
     keep: Count = Field(default=2, description="Checkpoints to keep in each stage.")
+    grace_seconds: float = Field(
+        default=100, gt=0, le=86_400, description="Time to save after SIGTERM."
+    )
 
 
 class Resources(Settings):
@@ -149,8 +154,10 @@ class Job(Settings):
 
     name: Text = Field(description="The run's name.")
     method: Text = Field(description="The training method.")
-    model: Text = Field(description="A hub name, a folder, or tiny:causal.")
-    output: Text | None = Field(default=None, description="The run's folder; runs/NAME by default.")
+    model: Text = Field(description="A hub name, a folder, s3://BUCKET/PATH, or tiny:causal.")
+    output: Text | None = Field(
+        default=None, description="A folder or s3://BUCKET/PATH; runs/NAME by default."
+    )
     seed: int = Field(
         default=0, ge=0, lt=2**32, description="Seeds every sample, shuffle and split."
     )
@@ -162,5 +169,9 @@ class Job(Settings):
         default="auto", description="`auto` is bf16 where the hardware has it."
     )
     trust_remote_code: bool = Field(default=False, description="Run code that ships with a model.")
+    deepspeed: Text | None = Field(
+        default=None,
+        description="`zero1`, `zero2` or `zero3`, each also with `_offload`, or a JSON file.",
+    )
     checkpoint: Checkpoint = Checkpoint()
     resources: Resources = Resources()

@@ -21,6 +21,11 @@ class StoppedError(RefineError):
 
     exit_code = 143
 
+    def __init__(
+        self, message: str = "Stopped by SIGTERM. Run the same command again to resume."
+    ) -> None:
+        super().__init__(message)
+
 
 class TransientError(RefineError):
     """A passing fault, such as an unreachable server. Running again resumes."""

@@ -13,11 +13,22 @@ from tests.scripted_server import ScriptedServer
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
+# No test may reach the store or the cluster of whoever runs it.
+for name in [name for name in os.environ if name.startswith(("AWS_", "PET_"))]:
+    del os.environ[name]
+os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
+
 
 @pytest.fixture
 def server():
     with ScriptedServer() as running:
         yield running
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("REFINE_SCRATCH", str(folder := tmp_path_factory.mktemp("scratch")))
+    return folder
 
 
 @pytest.hookimpl(wrapper=True)

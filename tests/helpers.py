@@ -7,6 +7,7 @@ from refine_core.data.records import Conversation, Problem
 from refine_core.grading.trace import render
 from refine_core.runs.jobs import parse_job
 from refine_core.stages import Context
+from refine_core.storage.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
 REFINE = [sys.executable, "-m", "refine_core"]
@@ -35,6 +36,10 @@ def refine(*arguments, code=0, cwd=ROOT):
     return done
 
 
+def sets(*overrides):
+    return [part for override in overrides for part in ("--set", override)]
+
+
 def jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
@@ -52,7 +57,7 @@ def job_of(method, **keys):
 
 def context_of(folder, method, **keys):
     (folder / method).mkdir(parents=True, exist_ok=True)
-    return Context(job_of(method, **{"precision": "fp32"} | keys), folder, method)
+    return Context(job_of(method, **{"precision": "fp32"} | keys), Workspace.at(folder), method)
 
 
 def problems(count):

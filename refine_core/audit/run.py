@@ -12,6 +12,7 @@ from refine_core.data.records import Problem, Response
 from refine_core.inference.generator import Generator
 from refine_core.stages import Context, Summary
 from refine_core.storage.files import write_jsonl
+from refine_core.storage.workspace import Workspace
 from refine_core.telemetry.progress import warn
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ CONFIDENCE_REQUEST = (
     "`Confidence: X/10`, where X is a whole number from 0 to 10."
 )
 _TRUNCATED_WARNING_SHARE = 0.1
+_FILES = ("responses.jsonl", "report.html", "report.json")
 
 
 def respond(
@@ -69,6 +71,15 @@ def audit_responses(
     return report
 
 
+def audit_into(
+    workspace: Workspace, responses: Sequence[Response], subject: str, settings: Audit
+) -> Report:
+    """Audit responses outside a run."""
+    report = audit_responses(responses, subject, settings, workspace.folder)
+    workspace.push(workspace.folder / name for name in _FILES)
+    return report
+
+
 def audit_stage(
     context: Context[Any],
     final_stage: str,
@@ -76,18 +87,23 @@ def audit_stage(
     settings: Audit,
     extra: ExtraMetrics | None = None,
 ) -> Summary:
-    """Audit each baseline into a folder of its name, and then the final model."""
+    """Audit each baseline into a folder of its name, and then the final model.
+
+    All ranks sample and call `extra`; the first one grades.
+    """
     from refine_core.inference.local import LocalGenerator
     from refine_core.inference.models import ModelSpec
 
-    def audit(stage: str, folder: Path, baselines: dict[str, Metrics]) -> Report:
+    def audit(stage: str, folder: Path, baselines: dict[str, Metrics]) -> Metrics:
         spec = ModelSpec.of(context.job, context.model_of(stage))
-        generator = LocalGenerator.load(spec, settings.batch_size)
+        generator = LocalGenerator.load(spec, settings.batch_size, context.journal(stage))
         responses = respond(generator, problems, settings, context.job.seed, f"audit of {stage}")
         more = extra(generator, responses) if extra else None
+        if not context.ranks.leads:
+            return {}
         subject = f"{context.job.name} ({stage} model)"
-        return audit_responses(responses, subject, settings, folder, more, baselines)
+        return audit_responses(responses, subject, settings, folder, more, baselines).metrics
 
-    before = {name: audit(name, context.folder / name, {}).metrics for name in settings.baselines}
+    before = {name: audit(name, context.folder / name, {}) for name in settings.baselines}
     audit(final_stage, context.folder, before)
     return {"problems": len(problems), "responses": len(problems) * settings.samples}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from refine_core.audit.run import audit_responses, respond
+from refine_core.audit.run import audit_into, respond
 from refine_core.audit.settings import Audit
 from refine_core.cli.options import Columns, source_from
 from refine_core.cli.show import show_report
@@ -14,7 +14,7 @@ from refine_core.data.layouts import read_problem
 from refine_core.data.sources import load_eval, load_responses
 from refine_core.errors import InputError
 from refine_core.inference.connect import connect
-from refine_core.storage.files import output_folder
+from refine_core.storage.workspace import Workspace
 
 
 def _option(help: str, **bounds: Any) -> Any:
@@ -28,7 +28,7 @@ def _setting(name: str) -> Any:
 
 
 def audit(
-    output: Annotated[str, _option("The folder for the report.")],
+    output: Annotated[str, _option("A folder or s3://BUCKET/PATH for the report.")],
     responses: Annotated[str | None, _option("A file of responses to audit.")] = None,
     model: Annotated[str | None, _option("A model to audit, local or served.")] = None,
     data: Annotated[str | None, _option("The problems to ask it.")] = None,
@@ -56,8 +56,8 @@ def audit(
         ask_confidence=ask_confidence,
     )
     settings = Audit.parse(sampling | _given(group_by=group_by, rules=rules), "refine audit")
-    folder = output_folder(output)
-    _protect(responses or data, folder)
+    workspace = Workspace.for_output(output)
+    _protect(responses or data, workspace)
     if responses:
         if unused := sampling | _given(
             model=model, data=data, endpoint=endpoint, max_eval=max_eval
@@ -72,13 +72,14 @@ def audit(
         rows, subject = respond(generator, problems, settings, seed, "responses"), model
     else:
         raise InputError("Give --responses FILE, or else both --model and --data.")
-    show_report(audit_responses(rows, subject, settings, folder), folder)
+    show_report(audit_into(workspace, rows, subject, settings), workspace.store.uri("report.html"))
 
 
 def _given(**options: object) -> dict[str, object]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _protect(source: str | None, folder: Path) -> None:
-    if source and Path(source).expanduser().resolve() == (folder / "responses.jsonl").resolve():
+def _protect(source: str | None, workspace: Workspace) -> None:
+    written = Path(workspace.store.uri("responses.jsonl"))
+    if source and Path(source).expanduser().resolve() == written.resolve():
         raise InputError(f"The audit would overwrite its input, {source}. Pick another --output.")

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from refine_core.cli import ask, audit, check, demo, grade, run
+from refine_core.cli import ask, audit, check, data, demo, grade, run
 from refine_core.errors import RefineError
-from refine_core.runs.launcher import stop_on_sigterm
+from refine_core.signals import stop_on_sigterm
 from refine_core.telemetry.progress import say
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for command in (demo.demo, run.run, check.check, audit.audit, grade.grade, ask.ask):
     app.command()(command)
+app.add_typer(data.app, name="data")
 
 
 def _print_version(wanted: bool) -> None:

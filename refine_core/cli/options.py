@@ -11,13 +11,18 @@ from refine_core.errors import InputError
 from refine_core.runs.jobs import load_job
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file.")]
-Output = Annotated[str | None, typer.Option(help="The run's folder, in place of the job's.")]
+Output = Annotated[
+    str | None, typer.Option(help="A folder or s3://BUCKET/PATH, in place of the job's.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as sft.batch_size=8."),
 ]
 Redo = Annotated[
     str | None, typer.Option(metavar="STAGE", help="Replace this stage and those after it.")
+]
+Nproc = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Ranks on this machine, one for each GPU.")
 ]
 Columns = Annotated[
     list[str] | None,

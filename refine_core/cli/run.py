@@ -5,9 +5,12 @@ from typing import Annotated
 import typer
 
 from refine_core.audit.report import Report
-from refine_core.cli.options import JobFile, Output, Overrides, Redo, job_from
+from refine_core.cli.options import JobFile, Nproc, Output, Overrides, Redo, job_from
 from refine_core.cli.show import show_report
+from refine_core.runs.placement import Placement
+from refine_core.runs.preflight import location_of
 from refine_core.runs.runner import run_job
+from refine_core.storage.workspace import Workspace
 
 
 def run(
@@ -16,8 +19,11 @@ def run(
     overrides: Overrides = None,
     stage: Annotated[str | None, typer.Option(metavar="NAME", help="Run only this stage.")] = None,
     redo: Redo = None,
+    nproc: Nproc = None,
 ) -> None:
     """Run a job's stages, or resume them."""
-    folder = run_job(job_from(job, overrides, output), stage=stage, redo=redo)
-    if stage in (None, "audit"):
-        show_report(Report.read(folder / "audit"), folder / "audit")
+    loaded = job_from(job, overrides, output)
+    folder = run_job(loaded, stage=stage, redo=redo, nproc=nproc)
+    if stage in (None, "audit") and Placement.find(1).node == 0:
+        stored = Workspace.at(location_of(loaded)).store.uri("audit/report.html")
+        show_report(Report.read(folder / "audit"), stored)

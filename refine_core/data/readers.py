@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from refine_core.errors import InputError, excerpt
+from refine_core.storage.mirror import is_s3, local_path
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -53,10 +54,11 @@ class _Number(float):
 
 def read_rows(location: str) -> list[Row]:
     """Read JSON lines, a JSON array, CSV, TSV or Parquet. Any text file may be gzipped."""
-    if "://" in location:
-        raise InputError(f"Cannot read {location}. Give a local file, hf://NAME or builtin:NAME.")
-    path = Path(location).expanduser()
-    content = _read_bytes(path)
+    if "://" in location and not is_s3(location):
+        raise InputError(
+            f"Cannot read {location}. Give a file, s3://BUCKET/KEY, hf://NAME or builtin:NAME."
+        )
+    path, content = Path(location), _read_bytes(location)
     if content.startswith(b"PAR1"):
         rows = list(_parquet(content, location))
     elif content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -70,9 +72,9 @@ def read_rows(location: str) -> list[Row]:
     return rows
 
 
-def read_text(path: Path) -> str:
+def read_text(location: str | Path) -> str:
     """Read a text file in UTF-8, or in any Unicode encoding that starts with its mark."""
-    return _decode(_read_bytes(path), str(path))
+    return _decode(_read_bytes(location), str(location))
 
 
 def numbered(values: Iterable[Any], location: str) -> Iterator[Row]:
@@ -80,14 +82,15 @@ def numbered(values: Iterable[Any], location: str) -> Iterator[Row]:
         yield _row(value, f"{location}, row {number}")
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_bytes(location: str | Path) -> bytes:
+    path = local_path(location)
     try:
         content = path.read_bytes()
         return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
     except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise InputError(f"{path} is a damaged gzip file. Copy or pack it again.") from None
+        raise InputError(f"{location} is a damaged gzip file. Copy or pack it again.") from None
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        raise InputError(f"Cannot read {location}: {error.strerror}. Check the path.") from None
 
 
 def _decode(content: bytes, location: str) -> str:

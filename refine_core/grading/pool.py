@@ -37,6 +37,8 @@ class _Worker:
                 outcome: Outcome = json.loads(line)
                 return outcome
         code = process.wait()
+        if code == -signal.SIGTERM:  # Sent to all of a run's processes; its last step still counts.
+            return self.ask(task, arguments, seconds)
         if code == -signal.SIGPROF:
             return f"grader time-out after {seconds:g} s"
         return f"grader error: its process ended with status {code}"
@@ -57,7 +59,10 @@ class _Worker:
             env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
         )
         assert self._process.stdout
-        if self._process.stdout.readline().strip() != "ready":
+        greeting = self._process.stdout.readline()
+        if not greeting and self._process.wait() == -signal.SIGTERM:
+            self._start()
+        elif greeting.strip() != "ready":
             raise RefineError("The grader's process did not start. Its own error is above.")
 
 

@@ -3,6 +3,7 @@
 Shapes: B = rows still running, T = positions, V = vocabulary.
 """
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,10 +40,10 @@ def decode(
     model: Any,
     prompts: Sequence[Sequence[int]],
     how: Decoding,
-    rng: torch.Generator,
+    rngs: Sequence[random.Random],
     on_progress: Callable[[float], None] = lambda _: None,
 ) -> list[Sampled]:
-    """Sample one completion for each prompt.
+    """Sample one completion for each prompt, with that prompt's own random numbers.
 
     Equal prompts are read once, and a row leaves the batch as soon as it ends. `on_progress`
     gets amounts that add up to one for each row.
@@ -70,7 +71,8 @@ def decode(
         cache, logits_BV = output.cache, output.logits[:, -1]
         if keep is not None:  # After the prompts: one row for each completion.
             logits_BV, mask_BT = logits_BV[keep], _select(cache, mask_BT, keep)
-        tokens_B, logprobs_B = _draw(logits_BV.float(), how, rng)
+        points = [rngs[row].random() for row in running]
+        tokens_B, logprobs_B = _draw(logits_BV.float(), how, points)
         going = []
         for place, (token, logprob) in enumerate(
             zip(tokens_B.tolist(), logprobs_B.tolist(), strict=True)
@@ -112,7 +114,7 @@ def _select(cache: Any, mask_BT: Tensor, rows: list[int]) -> Tensor:
     return mask_BT[index]
 
 
-def _draw(logits_BV: Tensor, how: Decoding, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+def _draw(logits_BV: Tensor, how: Decoding, points: list[float]) -> tuple[Tensor, Tensor]:
     best_B, best_token_B = logits_BV.max(dim=1)
     if not best_B.isfinite().all():
         raise RefineError(
@@ -131,7 +133,7 @@ def _draw(logits_BV: Tensor, how: Decoding, rng: torch.Generator) -> tuple[Tenso
     # The inverse of the distribution function needs one random number for each row, where
     # `multinomial` draws one for each token of the vocabulary.
     total_BV = probs_BV.cumsum(dim=1, dtype=torch.float64)
-    point_B1 = torch.rand(len(total_BV), 1, generator=rng, dtype=torch.float64).to(total_BV.device)
+    point_B1 = torch.tensor(points, dtype=torch.float64, device=total_BV.device)[:, None]
     pick_B1 = torch.searchsorted(total_BV, point_B1 * total_BV[:, -1:], right=True)
     logprobs_B = (probs_BV.gather(1, pick_B1) / total_BV[:, -1:]).log()[:, 0]
     return (pick_B1 if tokens_BV is None else tokens_BV.gather(1, pick_B1))[:, 0], logprobs_B

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import asdict
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -10,6 +11,7 @@ import openai
 from refine_core.config import Endpoint
 from refine_core.errors import InputError, RefineError, TransientError, excerpt
 from refine_core.inference.generator import Completion, Prompt, Sampling, split_reasoning
+from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry.progress import Progress
 
 _PASSING_STATUS = (408, 409, 429)
@@ -17,14 +19,14 @@ _REFUSED_PROMPT_STATUS = (400, 413, 422)
 
 
 class EndpointGenerator:
-    """Keeps at most `concurrency` requests in flight.
+    """Keeps at most `concurrency` requests in flight, which are all that a stop can lose.
 
     The client library retries connection errors, time-outs, 408, 409, 429 and 5xx with backoff,
     and waits as long as Retry-After asks, up to two minutes.
     """
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+    def __init__(self, endpoint: Endpoint, journal: Journal = UNKEPT) -> None:
+        self._endpoint, self._journal = endpoint, journal
         self._key = os.environ.get(endpoint.api_key_env, "").strip()
 
     def generate(
@@ -37,17 +39,26 @@ class EndpointGenerator:
             timeout=openai.Timeout(self._endpoint.timeout, connect=10),
             max_retries=self._endpoint.retries,
         )
+        results = self._journal.open([prompts, asdict(sampling)], title)
+        done = {index: Completion(**values) for index, values in results.rows.items()}
+        waiting = [index for index in range(len(prompts)) if index not in done]
 
         def complete(index: int) -> tuple[int, Completion]:
-            return index, self._complete(client, prompts[index], sampling, index)
+            completion = self._complete(client, prompts[index], sampling, index)
+            if not completion.refusal:
+                results.add({index: asdict(completion)})
+            return index, completion
 
-        done = {}
         # Unlike an executor's, these threads do not keep a stopped process waiting for replies.
         threads = ThreadPool(self._endpoint.concurrency)
-        with client, threads, Progress(title, len(prompts)) as progress:
-            for index, completion in threads.imap_unordered(complete, range(len(prompts))):
+        with client, threads, Progress(title, len(prompts), len(done)) as progress:
+            for index, completion in threads.imap_unordered(complete, waiting):
                 done[index] = completion
                 progress.advance()
+        # Refusals are kept too, since later requests are built on who is left. If all were
+        # refused, the server is at fault, and may be mended before the next run.
+        if results.rows and (refused := [i for i in waiting if done[i].refusal]):
+            results.add({index: asdict(done[index]) for index in refused})
         return [done[index] for index in range(len(prompts))]
 
     def _complete(

@@ -1,25 +1,35 @@
 """A Generator for a transformers model in this process."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any, Self
-
-import torch
 
 from refine_core.inference.chat import Chat
 from refine_core.inference.decoding import Decoding, Sampled, context_length, decode
 from refine_core.inference.generator import Completion, Prompt, Sampling, split_reasoning
 from refine_core.inference.models import ModelSpec, load_chat, load_model
-from refine_core.telemetry.progress import Progress
+from refine_core.storage.journal import UNKEPT, Journal
 
 
 class LocalGenerator:
-    def __init__(self, model: Any, chat: Chat, batch_size: int) -> None:
+    """`heed` is called after every token, and may raise to end the sampling."""
+
+    def __init__(
+        self,
+        model: Any,
+        chat: Chat,
+        batch_size: int,
+        journal: Journal = UNKEPT,
+        heed: Callable[[], None] = lambda: None,
+    ) -> None:
         self.model, self.chat, self._batch_size = model, chat, batch_size
+        self.journal, self._heed = journal, heed
 
     @classmethod
-    def load(cls, spec: ModelSpec, batch_size: int) -> Self:
+    def load(cls, spec: ModelSpec, batch_size: int, journal: Journal = UNKEPT) -> Self:
         chat = load_chat(spec)
-        return cls(load_model(spec, chat), chat, batch_size)
+        return cls(load_model(spec, chat), chat, batch_size, journal)
 
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
@@ -39,18 +49,33 @@ class LocalGenerator:
         return completions
 
     def sample(
-        self, prompts: Sequence[list[int]], sampling: Sampling, title: str | None = None
+        self,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        title: str | None = None,
+        numbers: Sequence[int] = (),
     ) -> list[Sampled]:
-        """Sample in batches of like length, so that little is padding."""
+        """Sample in batches of like length, so that little is padding.
+
+        A row's random numbers follow from the seed and its number, by default its place. So a
+        sample does not depend on the batch or the rank that it falls to, but for rounding.
+        """
         order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
-        how, rng = self._decoding(sampling), torch.Generator().manual_seed(sampling.seed)
-        results: dict[int, Sampled] = {}
-        with Progress(title, len(prompts)) as progress:
-            for start in range(0, len(order), self._batch_size):
-                batch = order[start : start + self._batch_size]
-                done = decode(self.model, [prompts[i] for i in batch], how, rng, progress.advance)
-                results.update(zip(batch, done, strict=True))
-        return [results[index] for index in range(len(prompts))]
+        how, size = self._decoding(sampling), self._batch_size
+        numbers = numbers or range(len(prompts))
+
+        def compute(batch: list[int], advance: Callable[[float], None]) -> list[dict[str, Any]]:
+            def on_token(amount: float) -> None:
+                self._heed()
+                advance(amount)
+
+            rngs = [random.Random(f"{sampling.seed}/{numbers[i]}") for i in batch]
+            done = decode(self.model, [prompts[i] for i in batch], how, rngs, on_token)
+            return [vars(sample) for sample in done]
+
+        results = self.journal.open([prompts, list(numbers), asdict(sampling)], title)
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        return [Sampled(**values) for values in results.work(batches, compute, title)]
 
     def _decoding(self, sampling: Sampling) -> Decoding:
         """A given temperature replaces all of the model's own sampling settings."""

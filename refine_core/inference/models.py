@@ -1,9 +1,9 @@
 """Loading models and tokenizers, and choosing how to compute with them."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -41,7 +41,7 @@ class ModelSpec:
         """On a CPU without bf16 instructions, bf16 is several times slower than fp32."""
         if self.precision != "auto":
             return self.precision == "bf16"
-        if torch.cuda.is_available():
+        if device().type == "cuda":
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
         return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
@@ -50,7 +50,14 @@ class ModelSpec:
 
 
 def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """This rank's device, which also becomes torch's current one."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= (count := torch.cuda.device_count()):
+        raise InputError(f"This machine has {count} GPUs, too few for its ranks. Lower --nproc.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 def load_chat(spec: ModelSpec) -> Chat:
@@ -65,7 +72,7 @@ def load_chat(spec: ModelSpec) -> Chat:
     if spec.chat_template == "chatml":
         tokenizer.chat_template = CHATML
     elif spec.chat_template:
-        tokenizer.chat_template = read_text(Path(spec.chat_template).expanduser())
+        tokenizer.chat_template = read_text(spec.chat_template)
     if not tokenizer.chat_template:
         raise InputError(
             f"{spec.name} has no chat template. Use its instruction-tuned version, "
@@ -79,7 +86,9 @@ def load_chat(spec: ModelSpec) -> Chat:
     return chat
 
 
-def load_model(spec: ModelSpec, chat: Chat, dtype: torch.dtype | str | None = None) -> Any:
+def load_model(
+    spec: ModelSpec, chat: Chat, dtype: torch.dtype | str | None = None, to_device: bool = True
+) -> Any:
     """Load weights in `dtype`; by default in the precision to compute in."""
     dtype = dtype or (torch.bfloat16 if spec.bf16 else torch.float32)
     model: Any
@@ -101,7 +110,7 @@ def load_model(spec: ModelSpec, chat: Chat, dtype: torch.dtype | str | None = No
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     ends = [*ends, chat.tokenizer.eos_token_id, chat.end_of_turn]
     config.eos_token_id = [token for token in dict.fromkeys(ends) if token is not None]
-    return model.to(device()).eval()
+    return (model.to(device()) if to_device else model).eval()
 
 
 @contextmanager

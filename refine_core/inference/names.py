@@ -1,16 +1,16 @@
 """What can be told about a model's name without loading anything."""
 
 import re
-from pathlib import Path
 
 from refine_core.errors import InputError
+from refine_core.storage.mirror import local_path
 
 TINY_CAUSAL = "tiny:causal"
 
 
 def check_model_name(name: str) -> str:
-    """Return the folder or the hub name to load."""
-    folder = Path(name).expanduser()
+    """Return the folder or the hub name to load. A model on S3 is downloaded."""
+    folder = local_path(name)
     if (folder / "config.json").is_file():
         return str(folder)
     if folder.is_dir():
@@ -19,6 +19,7 @@ def check_model_name(name: str) -> str:
         )
     if name != TINY_CAUSAL and not re.fullmatch(r"\w[\w.-]*(?:/\w[\w.-]*)?", name):
         raise InputError(
-            f"There is no model {name!r}. Give a local folder, a hub name, or {TINY_CAUSAL}."
+            f"There is no model {name!r}. Give a folder, s3://BUCKET/PATH, a hub name, "
+            f"or {TINY_CAUSAL}."
         )
     return name

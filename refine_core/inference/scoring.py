@@ -3,14 +3,14 @@
 Shapes: B = rows, T = positions, N = labelled tokens, V = vocabulary.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from refine_core.inference.chat import IGNORED
-from refine_core.telemetry.progress import Progress
+from refine_core.storage.journal import UNKEPT, Journal
 
 Labelled = tuple[list[int], list[int]]
 """Token ids, and beside each the same id or `IGNORED`."""
@@ -24,7 +24,8 @@ def labelled_logits(model: Any, ids_BT: Tensor, labels_BT: Tensor) -> Tensor:
     Only those positions reach the output layer. Padding needs no mask, since no label follows it.
     """
     wanted_BT = torch.nn.functional.pad(labels_BT[:, 1:] != IGNORED, (0, 1))
-    hook = model.get_output_embeddings().register_forward_pre_hook(
+    inner = getattr(model, "module", model)  # DDP and DeepSpeed wrap the model.
+    hook = inner.get_output_embeddings().register_forward_pre_hook(
         lambda _, inputs: (inputs[0][wanted_BT][None],)
     )
     try:
@@ -41,23 +42,32 @@ def padded(rows: Sequence[list[int]], value: int) -> Tensor:
 
 @torch.no_grad()
 def label_logprobs(
-    model: Any, rows: Sequence[Labelled], temperature: float = 1.0, title: str | None = None
+    model: Any,
+    rows: Sequence[Labelled],
+    temperature: float = 1.0,
+    title: str | None = None,
+    journal: Journal = UNKEPT,
 ) -> list[list[float]]:
     """Return, for each row, the log-probability of each of its labels."""
-    waiting = sorted(range(len(rows)), key=lambda i: -len(rows[i][0]))
-    results: dict[int, list[float]] = {}
-    with Progress(title, len(rows)) as progress:
-        while waiting:
-            size = max(1, _BATCH_TOKENS // len(rows[waiting[0]][0]))
-            batch, waiting = waiting[:size], waiting[size:]
-            ids_BT = padded([rows[i][0] for i in batch], 0).to(model.device)
-            labels_BT = padded([rows[i][1] for i in batch], IGNORED).to(model.device)
-            wanted_BT = labels_BT[:, 1:] != IGNORED
-            logits_NV = labelled_logits(model, ids_BT, labels_BT).float() / temperature
-            logprobs_N = -torch.nn.functional.cross_entropy(
-                logits_NV, labels_BT[:, 1:][wanted_BT], reduction="none"
-            )
-            parts = logprobs_N.split(wanted_BT.sum(dim=1).tolist())
-            results.update(zip(batch, (part.tolist() for part in parts), strict=True))
-            progress.advance(len(batch))
-    return [results[index] for index in range(len(rows))]
+
+    def compute(batch: list[int], advance: Callable[[float], None]) -> list[list[float]]:
+        ids_BT = padded([rows[i][0] for i in batch], 0).to(model.device)
+        labels_BT = padded([rows[i][1] for i in batch], IGNORED).to(model.device)
+        wanted_BT = labels_BT[:, 1:] != IGNORED
+        logits_NV = labelled_logits(model, ids_BT, labels_BT).float() / temperature
+        logprobs_N = -torch.nn.functional.cross_entropy(
+            logits_NV, labels_BT[:, 1:][wanted_BT], reduction="none"
+        )
+        advance(len(batch))
+        return [part.tolist() for part in logprobs_N.split(wanted_BT.sum(dim=1).tolist())]
+
+    return journal.open([rows, temperature], title).work(_batches(rows), compute, title)
+
+
+def _batches(rows: Sequence[Labelled]) -> list[list[int]]:
+    waiting, batches = sorted(range(len(rows)), key=lambda i: -len(rows[i][0])), []
+    while waiting:
+        size = max(1, _BATCH_TOKENS // len(rows[waiting[0]][0]))
+        batches.append(waiting[:size])
+        waiting = waiting[size:]
+    return batches

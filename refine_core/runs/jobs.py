@@ -34,7 +34,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     """Read and validate a job file. Each override is `key=value`, as for `--set`."""
-    values = _parse_yaml(read_text(Path(path).expanduser()), str(path))
+    values = _parse_yaml(read_text(path), str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} is not a job: it needs the keys name, method, model and data.")
     for override in overrides:

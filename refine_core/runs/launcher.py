@@ -1,78 +1,70 @@
-"""Starting a stage's process, and learning how it ended."""
+"""Running one stage on every node, so that all end it in the same way."""
 
-import json
-import os
-import signal
-import subprocess
-import sys
-import tempfile
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import socket
+from typing import NamedTuple
 
-from refine_core.errors import InputError, RefineError, StoppedError, TransientError
+from refine_core.errors import StoppedError
+from refine_core.runs.failures import Failure, Weight
+from refine_core.runs.nodes import Nodes
+from refine_core.runs.workers import Order, started
+from refine_core.signals import Grace
 from refine_core.stages import Summary
 
-_ERRORS = {kind.exit_code: kind for kind in (RefineError, InputError, TransientError)}
-_STOPPED = "Stopped by SIGTERM. Run the same command again to resume."
-_ENVIRONMENT = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    # glibc would hand each large tensor back to the kernel, and fault it in again on every step.
-    "MALLOC_MMAP_THRESHOLD_": str(2**28),
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
-}
+_TICK_SECONDS = 0.02
 
 
-def run_worker(folder: Path, stage: str, lock: int) -> Summary:
-    """Return the stage's summary, or raise its error. The worker shares the run's lock."""
-    with tempfile.TemporaryDirectory() as scratch, stop_on_sigterm():
-        outcome_file = Path(scratch) / "outcome.json"
-        command = [sys.executable, "-P", "-m", "refine_core.runs.worker"]
-        with subprocess.Popen(
-            [*command, str(folder), stage, str(outcome_file), str(os.getpid())],
-            env=_ENVIRONMENT | os.environ,
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # Standard output is for results.
-            pass_fds=[lock],
-        ) as worker:
-            try:
-                status = worker.wait()
-            finally:
-                worker.kill()
-        if not outcome_file.exists():
-            raise _unexplained(stage, status)
-        outcome = json.loads(outcome_file.read_bytes())
-    if "error" in outcome:
-        raise _ERRORS[outcome["exit_code"]](outcome["error"])
-    summary: Summary = outcome["summary"]
-    return summary
+class Outcome(NamedTuple):
+    summary: Summary | None
+    """The first rank's. With it the stage is done, whatever befell the others afterwards."""
+    failure: Failure | None
 
 
-@contextmanager
-def stop_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into `StoppedError`. Only the main thread can."""
-
-    def stop(*_: object) -> None:
-        raise StoppedError(_STOPPED)
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
 
 
-def _unexplained(stage: str, status: int) -> RefineError:
-    if status == -signal.SIGTERM:
-        return StoppedError(_STOPPED)
-    if status == -signal.SIGKILL:
-        return RefineError(
-            f"The stage {stage} was killed, most likely for lack of memory. Lower its "
-            "per_device_train_batch_size or its batch_size, then run again."
-        )
-    return RefineError(f"The stage {stage} crashed with status {status}. Its output is above.")
+def launch(order: Order, nodes: Nodes, lock: int | None, grace: Grace) -> Outcome:
+    """Run this node's workers; on node 0, also hear from the other nodes.
+
+    A stop is passed on, and all get time to save. After any other failure the rest are killed,
+    since they would wait for ever. Node 0's `end` is raised as it comes.
+    """
+    unheard, reported = nodes.followers, list[Failure]()
+    stopping = aborting = told_to_abort = False
+    with started(order, nodes.place, lock) as workers:
+        while True:
+            workers.poll()
+            failures = workers.failures + reported
+            if not stopping and (grace.requested or any(f.weight == Weight.STOP for f in failures)):
+                stopping = True
+                grace.request()
+                workers.terminate()
+                nodes.send("stop")
+            if not aborting and (told_to_abort or any(f.weight != Weight.STOP for f in failures)):
+                aborting = True
+                workers.kill()
+                nodes.send("abort")
+            if not workers.running and not unheard:
+                break
+            if not (message := nodes.receive(_TICK_SECONDS)):
+                continue
+            told_to_abort |= message["kind"] == "abort"
+            if message["kind"] == "stop":
+                grace.request()
+            elif message["kind"] in ("outcome", "end"):
+                if message["node"] == 0:
+                    raise Failure(**message["failure"]).error()
+                # A node that ends without an outcome has taken its ranks with it.
+                told_to_abort |= message["kind"] == "end" and message["node"] in unheard
+                unheard.discard(message["node"])
+                reported += [Failure(**message["failure"])] if message["failure"] else []
+    failures = workers.failures + reported
+    if aborting:
+        failures.append(Failure("Another node has failed. See its log.", 175, Weight.ECHO))
+    if not failures:
+        return Outcome(workers.summary, None)
+    # Whatever broke while the run was being stopped is no reason to give it up.
+    failures += [Failure.of(StoppedError())] if stopping else []
+    return Outcome(workers.summary, max(failures, key=lambda failure: failure.weight))

@@ -9,23 +9,33 @@ from refine_core.data.readers import read_text
 from refine_core.inference.names import check_model_name
 from refine_core.methods.base import Inputs
 from refine_core.methods.registry import METHODS
-from refine_core.storage.files import output_folder, sha256
+from refine_core.runs.record import OWN_TRAINING
+from refine_core.storage.files import sha256
+from refine_core.training.settings import Training
+from refine_core.training.zero_config import Zero
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 
 
-def run_folder(job: Job) -> Path:
-    return output_folder(job.output or Path("runs") / job.name)
+def location_of(job: Job) -> str | Path:
+    return job.output or Path("runs") / job.name
+
+
+def check_ranks(job: Job, ranks: int, only: str | None = None) -> None:
+    for stage in METHODS[job.method].stages(job):
+        if only in (None, stage.name) and isinstance(own := getattr(job, stage.name), Training):
+            own.micro_batch(ranks, stage.name)
 
 
 def check_inputs(job: Job) -> Inputs:
     """Load the job's data, and hash every file that its result depends on."""
-    hashes = {}
+    own_training = Zero.load(job.deepspeed).own_training if job.deepspeed else ""
+    hashes = {OWN_TRAINING: own_training and _digest(own_training)}
     if (folder := Path(check_model_name(job.model))).is_dir():
         files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
         hashes["model"] = _digest("".join(map(sha256, files)))
     if job.chat_template not in (None, "chatml"):
-        hashes["chat_template"] = _digest(read_text(Path(job.chat_template).expanduser()))
+        hashes["chat_template"] = _digest(read_text(job.chat_template))
     inputs = METHODS[job.method].inputs(job)
     return replace(inputs, hashes=inputs.hashes | hashes)
 

@@ -2,24 +2,26 @@
 
 import json
 import re
+import secrets
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from refine_core.config import Job
 from refine_core.errors import InputError, excerpt
 from refine_core.runs.jobs import parse_job
 from refine_core.stages import Stage
-from refine_core.storage.files import write_json
+from refine_core.storage.files import encode, json_text
+from refine_core.storage.workspace import Workspace
 
 FORMAT_VERSION = 1
 FILE = "run.json"
+OWN_TRAINING = "deepspeed's optimizer and scheduler"
 _PACKAGES = ("refine-core", "torch", "transformers", "trl", "peft", "math-verify")
 _SHARED_KEYS = ("method", "seed")
-_MODEL_KEYS = ("model", "chat_template", "precision")
+_MODEL_KEYS = ("model", "chat_template", "precision", OWN_TRAINING)
 # These say how to reach a result or how to watch it, not what it is.
 _FREE_KEYS = {
     "url",
@@ -32,6 +34,8 @@ _FREE_KEYS = {
     "logging_steps",
     "eval_steps",
     "eval_samples",
+    "audit.batch_size",
+    "traces.batch_size",
 }
 
 _BY_CONTENT = ("model", "chat_template", "data.train", "data.eval")
@@ -44,6 +48,8 @@ class StageRecord(BaseModel):
     seconds: float = 0
     summary: dict[str, Any] = {}
     error: str | None = None
+    token: str = Field(default_factory=lambda: secrets.token_hex(8))
+    """New whenever the stage starts over, so that a machine knows its old files for stale."""
 
 
 class RunRecord(BaseModel):
@@ -59,20 +65,23 @@ class RunRecord(BaseModel):
         return cls(job=job.model_dump(mode="json"), inputs=inputs, packages=packages, stages=stages)
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        path = folder / FILE
-        if not path.is_file():
-            raise InputError(f"{folder} is not a run: it has no {FILE}. Give a run's folder.")
+    def read(cls, workspace: Workspace) -> Self:
+        path = workspace.store.uri(FILE)
+        if (content := workspace.store.read(FILE)) is None:
+            raise InputError(
+                f"{workspace.store.uri()} is not a run: it has no {FILE}. Give a run's output."
+            )
         try:
-            stored = json.loads(path.read_bytes())
+            stored = json.loads(content)
             if stored["format_version"] <= FORMAT_VERSION:
                 return cls.model_validate(stored)
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged. Restore it, or pick another output.") from None
         raise InputError(f"{path} was written by a newer Refine. Upgrade to open it.")
 
-    def write(self, folder: Path) -> None:
-        write_json(folder / FILE, self.model_dump(mode="json"))
+    def write(self, workspace: Workspace) -> None:
+        workspace.check_owner()
+        workspace.store.write(FILE, encode(json_text(self.model_dump(mode="json"))))
 
     def stored_job(self) -> Job:
         """Keys that were added since the run was stored take their defaults."""
@@ -84,7 +93,7 @@ class RunRecord(BaseModel):
 
         def matters(key: str) -> bool:
             is_read = any(f"{key}.".startswith(f"{read}.") for read in reads)
-            return is_read and key.rpartition(".")[2] not in _FREE_KEYS
+            return is_read and _FREE_KEYS.isdisjoint((key, key.rpartition(".")[2]))
 
         old, new = (dict(_flat(j.model_dump(mode="json"))) for j in (self.stored_job(), job))
         # A file counts by its content, so it may move.

@@ -1,139 +1,183 @@
-"""The stage runner: a parent without torch, which owns signals and run.json."""
+"""The stage runner: a parent without torch, which owns signals and, on node 0, run.json."""
 
-import os
 import time
-from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from refine_core.config import Job
 from refine_core.errors import InputError, RefineError, StoppedError, suggest
 from refine_core.methods.registry import METHODS
-from refine_core.runs import record
-from refine_core.runs.launcher import run_worker
-from refine_core.runs.preflight import check_inputs, run_folder
-from refine_core.runs.record import RunRecord, StageRecord
-from refine_core.stages import Stage
-from refine_core.storage.files import locked, remove
+from refine_core.runs import record, results
+from refine_core.runs.failures import Failure
+from refine_core.runs.launcher import free_port, launch
+from refine_core.runs.nodes import Nodes
+from refine_core.runs.placement import Placement
+from refine_core.runs.preflight import check_inputs, check_ranks, location_of
+from refine_core.runs.record import RunRecord
+from refine_core.runs.stored import open_run
+from refine_core.runs.workers import Order
+from refine_core.signals import Grace, stop_on_sigterm
+from refine_core.stages import Stage, Summary
+from refine_core.storage.files import locked
+from refine_core.storage.journal import JOURNALS
+from refine_core.storage.workspace import Workspace
 from refine_core.telemetry.progress import duration, say
+from refine_core.training.zero_config import Zero
+
+_SHARED_FOLDER_SECONDS = 5
 
 
-def run_job(job: Job, *, stage: str | None = None, redo: str | None = None) -> Path:
+def run_job(
+    job: Job, *, stage: str | None = None, redo: str | None = None, nproc: int | None = None
+) -> Path:
     """Run the job's stages or resume them, and return the run's folder.
 
-    `stage` runs only that one. `redo` first deletes that stage and those after it.
+    `stage` runs only that one. `redo` first deletes that stage and those after it. `nproc` is the
+    number of ranks on this machine. For an output on S3, the folder is a local copy with run.json
+    and, once it is done, the audit.
     """
     stages = METHODS[job.method].stages(job)
     names = [each.name for each in stages]
     for name in (stage, redo):
         if name is not None and name not in names:
             raise InputError(f"This job has no stage {name!r}. {suggest(name, names)}")
-    folder, inputs = run_folder(job), check_inputs(job).hashes
-    with locked(folder) as lock:
-        run = _open_run(job, inputs, stages, folder, redo, stage)
-        for number, name in enumerate(names, start=1):
-            if stage in (None, name):
-                done = run.stages[name].state == "done"
-                say(f"[{number}/{len(names)}] {name}{': already done' if done else ''}")
+    nodes = Nodes(place := Placement.find(nproc))
+    # The inner one lets the other nodes be told that it was a stop.
+    with stop_on_sigterm(), nodes.joined(), stop_on_sigterm():
+        check_ranks(job, place.ranks, stage)
+        workspace = Workspace.for_output(location_of(job), place.node)
+        inputs = check_inputs(job).hashes
+        plan = job.model_dump(mode="json") | {f"the content of {k}": v for k, v in inputs.items()}
+        plan |= {"PET_NNODES": place.nodes, "--nproc": place.per_node}
+        plan |= {"Refine's version": version("refine-core")}
+        plan |= {"deepspeed": job.deepspeed and Zero.load(job.deepspeed).config}
+        runner = _Runner(job, workspace, nodes)
+        if place.node:
+            runner.follow(plan)
+        else:
+            _compare_plans(nodes, plan)
+            with workspace.owned():
+                runner.lead(open_run(job, inputs, workspace, redo, stage), stages, stage)
+    return workspace.folder
+
+
+def _compare_plans(nodes: Nodes, plan: dict[str, Any]) -> None:
+    unheard = nodes.followers
+    while unheard and (message := nodes.receive()):
+        if message["kind"] == "end":
+            raise Failure(**message["failure"]).error()
+        unheard.discard(message["node"])
+        if differing := [key for key in plan if message["plan"].get(key) != plan[key]]:
+            raise InputError(
+                f"Node {message['node']} differs from node 0 in {', '.join(differing)}. "
+                "Run the same command on the same files on every node."
+            )
+
+
+class _Runner:
+    def __init__(self, job: Job, workspace: Workspace, nodes: Nodes) -> None:
+        self._workspace, self._nodes = workspace, nodes
+        self._grace = Grace(job.checkpoint.grace_seconds, workspace.announce_stop)
+        self._failure: Failure | None = None
+
+    def lead(self, run: RunRecord, stages: list[Stage[Any]], only: str | None) -> None:
+        for number, stage in enumerate(stages, start=1):
+            if only in (None, stage.name):
+                if self._failure or self._grace.requested:
+                    raise self._failure.error() if self._failure else StoppedError()
+                done = run.stages[stage.name].state == "done"
+                say(f"[{number}/{len(stages)}] {stage.name}{': already done' if done else ''}")
                 if not done:
-                    _run_stage(run, name, folder, lock)
-    return folder
+                    self._record_stage(run, stage)
+                self._workspace.store.delete(f"{stage.name}/{JOURNALS}")
+                results.tidy(self._workspace, stage.name)
+        self._workspace.pull(record.FILE)
+        if run.stages[stages[-1].name].state == "done":
+            self._workspace.pull(stages[-1].name)
 
+    def _record_stage(self, run: RunRecord, stage: Stage[Any]) -> None:
+        workspace, name = self._workspace, stage.name
+        state, started = run.stages[name], time.monotonic()
+        earlier = state.seconds
 
-def kept_stages(
-    job: Job, inputs: Mapping[str, str], folder: Path, redo: str | None = None
-) -> dict[str, StageRecord]:
-    """Return the stored stages that the job can build on, or raise if it would spoil one."""
-    stages = METHODS[job.method].stages(job)
-    if not (folder / record.FILE).exists():
-        if taken := [stage.name for stage in stages if (folder / stage.name).exists()]:
-            raise InputError(
-                f"{folder} is not a run, but already holds {taken[0]!r}. Pick another output."
-            )
-        return {}
-    stored = RunRecord.read(folder)
-    stored_names, kept = list(stored.stages), {}
-    for position, stage in enumerate(stages):
-        if stage.name == redo:
-            break
-        name = stored_names[position] if position < len(stored_names) else None
-        if name is None or not _holds_work(stored.stages[name], folder / name):
-            break
-        changes = stored.changes(job, inputs, stage)
-        if name != stage.name:
-            changes.append(f"the job now has the stage {stage.name} in its place")
-        if changes:
-            raise InputError(
-                f"The stage {name} in {folder} was run with other settings or inputs:\n"
-                + "".join(f"  {change}\n" for change in changes)
-                + f"Pick another output, or give --redo {stage.name} to replace that stage "
-                "and those after it."
-            )
-        kept[name] = stored.stages[name]
-    return kept
+        def write(now: record.State, error: str | None = None) -> None:
+            state.state, state.error = now, error
+            state.seconds = round(earlier + time.monotonic() - started, 1)
+            run.write(workspace)
 
+        write("running")
+        try:
+            with self._grace.running():
+                state.summary = self._run_stage(run, stage)
+                results.publish(workspace, name, state.summary)
+                write("done")
+        except (RefineError, OSError, KeyboardInterrupt) as error:
+            is_stop = isinstance(error, StoppedError | KeyboardInterrupt)
+            ending = ("stopped",) if is_stop else ("failed", str(error))
+            workspace.try_briefly(partial(write, *ending))
+            self._name_local_work(error, name, state.token)
+            raise
+        say(f"{name}: done in {duration(state.seconds)}")
 
-def _holds_work(stage: StageRecord, folder: Path) -> bool:
-    """A stage that ended before its first checkpoint has nothing that a change could spoil."""
-    return stage.state == "done" or any(folder.glob("checkpoints/step-*"))
+    def _run_stage(self, run: RunRecord, stage: Stage[Any]) -> Summary:
+        workspace, token = self._workspace, run.stages[stage.name].token
+        workspace.prepare(stage.name, token)
+        if (summary := results.unpublished(workspace, stage.name)) is not None:
+            say(f"{stage.name}: finished on this machine before, and only to be uploaded")
+            return summary
+        port = free_port() if stage.distributed and self._nodes.place.ranks > 1 else 0
+        order = Order(stage.name, run.job, workspace.store.uri(), token, workspace.claim, port)
+        self._nodes.send("stage", order=asdict(order))
+        summary, self._failure = launch(order, self._nodes, workspace.lock, self._grace)
+        if summary is None:
+            assert self._failure
+            raise self._failure.error()
+        return summary
 
+    def _name_local_work(self, error: BaseException, stage: str, token: str) -> None:
+        held = results.local_work(self._workspace, stage, token)
+        if held and isinstance(error, RefineError) and error.exit_code > 127:
+            say(f"This machine holds {' and '.join(held)}. A run here resumes from it.")
 
-def _open_run(
-    job: Job,
-    inputs: dict[str, str],
-    stages: Sequence[Stage[Any]],
-    folder: Path,
-    redo: str | None,
-    only: str | None,
-) -> RunRecord:
-    kept = kept_stages(job, inputs, folder, redo)
-    states = {stage.name: kept.get(stage.name, StageRecord()) for stage in stages}
-    names = list(states)
-    for name in names[: names.index(only)] if only else []:
-        if states[name].state != "done":
-            raise InputError(f"The stage {only} needs {name} first. Run that, or omit --stage.")
-    for name, state in kept.items():
-        if state.state == "done" and not (folder / name).is_dir():
-            raise InputError(f"{folder / name} is gone. Restore it, or give --redo {name}.")
-    exists = (folder / record.FILE).exists()
-    stale = [name for name in RunRecord.read(folder).stages if name not in kept] if exists else []
-    run = RunRecord.new(job, inputs, states)
-    for path in filter(os.path.exists, _texts(run.job)):
-        for name in stale:
-            if (folder / name).resolve() in Path(path).resolve().parents:
+    def follow(self, plan: dict[str, Any]) -> None:
+        """Run the stages that node 0 orders, until it says how the run has ended."""
+        workspace, nodes, last = self._workspace, self._nodes, None
+        with locked(workspace.folder) if workspace.is_remote else nullcontext() as lock:
+            nodes.send("ready", plan=plan)
+            try:
+                while message := nodes.receive():
+                    if message["kind"] == "end" and message["failure"]:
+                        raise Failure(**message["failure"]).error()
+                    if message["kind"] in ("stage", "end") and last and workspace.is_remote:
+                        results.tidy(workspace, last.stage)
+                    if message["kind"] == "end":
+                        return
+                    if message["kind"] == "stage":
+                        self._obey(last := Order(**message["order"]), lock)
+            except RefineError as error:
+                if last:
+                    self._name_local_work(error, last.stage, last.token)
+                raise
+
+    def _obey(self, order: Order, lock: int | None) -> None:
+        self._check_shared(order)
+        say(f"{order.stage}: {'running' if order.port else 'waiting for node 0'}")
+        self._workspace.prepare(order.stage, order.token)
+        with self._grace.running():
+            _, failure = launch(order, self._nodes, lock, self._grace)
+        self._nodes.send("outcome", failure=failure and vars(failure))
+
+    def _check_shared(self, order: Order) -> None:
+        """A network file system may show node 0's write a little late."""
+        store, deadline = self._workspace.store, time.monotonic() + _SHARED_FOLDER_SECONDS
+        while order.token.encode() not in (store.read(record.FILE) or b""):
+            if time.monotonic() > deadline:
                 raise InputError(
-                    f"Redoing the stage {name} would delete {path}, which this job reads. "
-                    "Pick another output, or copy it out of the run."
+                    f"Node {self._nodes.place.node} does not see node 0's files in {store.uri()}. "
+                    "Give an s3:// output on one server, or a folder that all nodes share."
                 )
-    # In this order, a crash leaves files that no finished stage owns, and the next run clears them.
-    run.write(folder)
-    for name in filter(str.isidentifier, stale):
-        remove(folder / name)
-    return run
-
-
-def _texts(value: Any) -> list[str]:
-    """Every text in a job, each of which may be a path."""
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return [text for item in items for text in _texts(item)]
-    return [os.path.expanduser(value)] if isinstance(value, str) else []  # noqa: PTH111
-
-
-def _run_stage(run: RunRecord, name: str, folder: Path, lock: int) -> None:
-    state, started = run.stages[name], time.monotonic()
-    state.state, state.error = "running", None
-    run.write(folder)
-    try:
-        state.summary = run_worker(folder, name, lock)
-        state.state = "done"
-    except (StoppedError, KeyboardInterrupt):
-        state.state = "stopped"
-        raise
-    except RefineError as error:
-        state.state, state.error = "failed", str(error)
-        raise
-    finally:
-        state.seconds = round(state.seconds + time.monotonic() - started, 1)
-        run.write(folder)
-    say(f"{name}: done in {duration(state.seconds)}")
+            time.sleep(0.2)

@@ -1,1 +1,1 @@
-"""Durable files."""
+"""Durable files, in a folder or in an S3 bucket."""

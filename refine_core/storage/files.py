@@ -8,24 +8,54 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from refine_core.errors import InputError
 
 
-def write_text(path: Path, text: str) -> None:
+def is_draft(name: str) -> bool:
+    return name.startswith(".") and name.endswith(".partial")
+
+
+def _draft(path: Path) -> Path:
+    # A digest, since a name of the greatest length could not be made any longer.
+    return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.partial")
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a draft file that takes the place of `path` once the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.partial")
-    # A lone surrogate, which JSON input can carry, goes back out as its JSON escape.
-    with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    draft = _draft(path)
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException as error:
+        draft.unlink(missing_ok=True)
+        if isinstance(error, OSError) and error.errno and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
+def write_text(path: Path, text: str) -> None:
+    with new_file(path) as file:
+        file.write(encode(text))
+
+
+def encode(text: str) -> bytes:
+    """A lone surrogate, which JSON input can carry, goes back out as its JSON escape."""
+    return text.encode(errors="backslashreplace")
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    write_text(path, json_text(value))
 
 
 def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -47,26 +77,40 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def remove(folder: Path) -> None:
-    if folder.exists():
-        shutil.rmtree(folder)
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a draft folder that takes the place of `path` once the block ends well."""
-    draft = path.with_name(f".{path.name}.partial")
+    draft = _draft(path)
     remove(draft)
     draft.mkdir(parents=True)
-    yield draft
-    remove(path)
-    draft.rename(path)
+    try:
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            flush(file)
+        remove(path)
+        draft.rename(path)
+    finally:
+        remove(draft)
+
+
+def flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def output_folder(location: str | Path) -> Path:
     """Return the local folder that `location` names, if it is one or could be made."""
     if "://" in str(location):
-        raise InputError(f"Output {location} is not a local folder. Give a path on this machine.")
+        raise InputError(
+            f"Output {location} is of an unknown kind. Give a folder or s3://BUCKET/PATH."
+        )
     path = Path(location).expanduser().absolute()
     existing = next(part for part in (path, *path.parents) if part.exists())
     if not existing.is_dir():
@@ -77,7 +121,7 @@ def output_folder(location: str | Path) -> Path:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[int]:
+def locked(folder: Path, name: str | None = None) -> Iterator[int]:
     """Hold the folder's lock, and yield its descriptor. It ends with the last holder's life."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("w") as file:
@@ -85,6 +129,15 @@ def locked(folder: Path) -> Iterator[int]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(
-                f"Another run is writing to {folder}. Wait for it, or pick another output."
+                f"Another run is writing to {name or folder}. Wait for it, or pick another output."
             ) from None
         yield file.fileno()
+
+
+@contextmanager
+def in_turn(lock: Path) -> Iterator[None]:
+    """Wait until no other process or thread is in a block with this lock."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

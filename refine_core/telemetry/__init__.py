@@ -1,1 +1,1 @@
-"""Progress, messages and metrics.jsonl."""
+"""Progress and messages."""

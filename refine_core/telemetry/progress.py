@@ -7,9 +7,18 @@ from typing import Self
 
 _LOG_EVERY_SECONDS = 15
 _REDRAW_EVERY_SECONDS = 0.2
+_muted = False
+
+
+def mute() -> None:
+    """For every rank but the first, which would only repeat it."""
+    global _muted
+    _muted = True
 
 
 def say(message: str) -> None:
+    if _muted:
+        return
     erase = "\r\x1b[K" if sys.stderr.isatty() else ""
     print(erase + message, file=sys.stderr, flush=True)
 
@@ -30,7 +39,7 @@ class Progress:
     """Shows work done and time left: one live line on a terminal, a line now and then in a log."""
 
     def __init__(self, title: str | None, total: int, done: int = 0) -> None:
-        self._title, self._total = title, total
+        self._title, self._total = None if _muted else title, total
         self._done = self._done_at_start = float(done)
         self._note = ""
         self._started = self._shown = time.monotonic()

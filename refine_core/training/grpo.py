@@ -4,7 +4,6 @@ import logging
 import math
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
@@ -12,16 +11,16 @@ from trl import GRPOConfig, GRPOTrainer
 
 from refine_core.data.records import Problem
 from refine_core.data.sources import hold_out, prompt_of
-from refine_core.inference.chat import Chat
+from refine_core.inference import tiny
 from refine_core.inference.decoding import room
-from refine_core.inference.local import LocalGenerator
-from refine_core.inference.models import ModelSpec, load_chat
+from refine_core.inference.models import ModelSpec
 from refine_core.stages import Context, Summary
-from refine_core.training import common
-from refine_core.training.monitor import Evaluation, Monitor
+from refine_core.training.history import Evaluation
+from refine_core.training.loop import train_and_export
 from refine_core.training.rewards import Reward
 from refine_core.training.rollouts import Roller
 from refine_core.training.settings import Grpo, Training
+from refine_core.training.setup import Setup, data_order
 
 # TRL would print a whole row for each unscored completion; `Roller` counts them instead.
 logging.getLogger("trl.trainer.grpo_trainer").setLevel(logging.ERROR)
@@ -37,53 +36,50 @@ def train_grpo(
     held: Sequence[Problem] = (),
 ) -> Summary:
     """Train, and export to the stage's `model/`. Without `held`, some problems are held out."""
-    chat = load_chat(spec)
+    setup = Setup(context, spec, settings)
+    chat = setup.chat
     if not held:
         problems, held = hold_out(problems, settings.eval_size, context.job.seed, prompt_of)
-    trainer, roller = build_trainer(context, spec, chat, problems, reward, settings)
+    setup.require_same(len(problems))
+    trainer, roller = build_trainer(setup, problems, reward, settings)
     # Fails now, and not hours in, if a prompt leaves no room for an answer.
     room(trainer.model, max(len(chat.encode(chat.render(p.prompt))) for p in [*problems, *held]))
 
     def evaluate() -> Evaluation:
         return roller.evaluate(held, trainer.state)
 
-    steps, stride = trainer.args.max_steps, settings.num_iterations
-    monitor = Monitor(context, settings, steps, evaluate if held else None, stride)
-    result = common.train_and_export(context, trainer, monitor, chat)
+    result = train_and_export(setup, trainer, evaluate if held else None, settings.num_iterations)
     return {"problems": len(problems), "held_out": len(held), **result}
 
 
 def build_trainer(
-    context: Context[Any],
-    spec: ModelSpec,
-    chat: Chat,
-    problems: Sequence[Problem],
-    reward: Reward,
-    settings: Grpo,
+    setup: Setup, problems: Sequence[Problem], reward: Reward, settings: Grpo
 ) -> tuple[Any, Roller]:
     """TRL sees only the problems' numbers as its prompts; `Roller` does the rest."""
-    seed, prompts_per_batch = context.job.seed, settings.batch_size // settings.num_generations
+    seed, chat = setup.context.job.seed, setup.chat
+    prompts_per_batch = settings.batch_size // settings.num_generations
     steps = settings.steps_for(len(problems), prompts_per_batch / settings.num_iterations)
     batches = math.ceil(steps / settings.num_iterations)
-    order = common.data_order(len(problems), batches * prompts_per_batch, seed)
-    model = common.load_trainable(context, spec, chat, settings)
-    arguments = common.trainer_arguments(context, spec, settings, steps)
+    order = data_order(len(problems), batches * prompts_per_batch, seed)
+    arguments = setup.arguments(
+        GRPOConfig,
+        steps,
+        **settings.model_dump(include=Grpo.model_fields.keys() - Training.model_fields.keys()),
+        reward_weights=list(reward.weights.values()),
+        shuffle_dataset=False,
+        disable_dropout=True,
+        # TRL would spread a reference model over all GPUs that it sees.
+        model_init_kwargs={"device_map": None},
+    )
+    model = setup.load_trainable()
     if settings.beta and not settings.lora and not model.config.name_or_path:
         # TRL loads its reference from where the model came from, and a `tiny:` one has no files.
-        model.config.name_or_path = Path(arguments["output_dir"]) / "reference"
-        model.save_pretrained(model.config.name_or_path)
-    generator = LocalGenerator(model, chat, settings.batch_size)
-    roller = Roller(generator, spec, reward, settings, seed)
-    own_keys = Grpo.model_fields.keys() - Training.model_fields.keys()
+        model.config.name_or_path = setup.drafts / f"reference-{setup.context.ranks.rank}"
+        tiny.save_causal(model.config.name_or_path)
+    roller = Roller(setup, model, reward, settings)
     trainer = GRPOTrainer(
         model=model,
-        args=GRPOConfig(
-            **arguments,
-            **settings.model_dump(include=own_keys),
-            reward_weights=list(reward.weights.values()),
-            shuffle_dataset=False,
-            disable_dropout=True,
-        ),
+        args=arguments,
         reward_funcs=[_part(name, logs=i == 0) for i, name in enumerate(reward.weights)],
         train_dataset=Dataset.from_dict({"prompt": [str(row) for row in order]}),
         processing_class=chat.tokenizer,

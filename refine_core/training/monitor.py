@@ -1,87 +1,110 @@
-"""The callback that every trainer shares: logging, evaluation, progress and checkpoints."""
+"""The callback that every trainer shares: logging, evaluation, checkpoints and stopping."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from transformers import TrainerCallback
 
-from refine_core.errors import RefineError
-from refine_core.stages import Context
+from refine_core.errors import RefineError, StoppedError
 from refine_core.telemetry.progress import Progress, say
-from refine_core.telemetry.steplog import StepLog
-from refine_core.training.checkpoints import Checkpoints
-from refine_core.training.settings import Training
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: Mapping[str, float | None]
-    samples: list[dict[str, Any]]
+from refine_core.training import zero
+from refine_core.training.checkpoints.restoring import restore
+from refine_core.training.checkpoints.saving import Saver
+from refine_core.training.checkpoints.shelf import Shelf
+from refine_core.training.history import Evaluation, History
+from refine_core.training.overrides import save_trainer
+from refine_core.training.setup import Setup
 
 
 class Monitor(TrainerCallback):
-    """`evaluate` must not use torch's global random state, so that it leaves training as it is.
+    """`evaluate` runs on all ranks, and must not use torch's global random state.
 
     Checkpoints fall only on multiples of `stride` steps.
     """
 
     def __init__(
         self,
-        context: Context[Any],
-        settings: Training,
-        steps: int,
+        setup: Setup,
+        trainer: Any,
         evaluate: Callable[[], Evaluation] | None,
         stride: int = 1,
     ) -> None:
-        self._stage, self._settings, self._evaluate = context.stage, settings, evaluate
-        self._steps = steps
-        self._save_every = math.ceil(context.job.checkpoint.every_steps / stride) * stride
-        self.checkpoints = Checkpoints(context.folder / "checkpoints", context.job.checkpoint.keep)
-        self.resume_step = self.checkpoints.resume_step()
-        if self.resume_step:
-            say(f"{self._stage}: resuming after step {self.resume_step}")
-        self._metrics = StepLog(context.folder / "metrics.jsonl", self.resume_step)
-        self._samples = StepLog(context.folder / "samples.jsonl", self.resume_step)
-        self.progress = Progress(f"{self._stage} steps", steps, self.resume_step)
-        self.last: dict[str, Any] = {}
+        context, self._team, self._settings = setup.context, setup.team, setup.settings
+        self._stage, self._trainer, self._evaluate = context.stage, trainer, evaluate
+        self._steps, self._stride = trainer.args.max_steps, stride
+        saving, layout = context.job.checkpoint, setup.zero.layout if setup.zero else None
+        self._save_every = math.ceil(saving.every_steps / stride) * stride
+        self._shelf = Shelf(context.workspace, self._stage)
+        self._saved = restore(self._shelf, self._team, saving.keep, layout)
+        self.resume_from = self._shelf.path(self._saved) if self._saved else None
+        if self._saved:
+            say(f"{self._stage}: resuming after step {self._saved}")
+        self.saver = Saver(self._shelf, self._team, saving, setup.drafts, layout)
+        self.history = History(context.folder, self.resume_from, context.ranks.leads)
+        self.progress = Progress(f"{self._stage} steps", self._steps, self._saved)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Between two steps. The export follows the last one, so that needs no checkpoint."""
         step = state.global_step
-        # The export follows the last step at once, so a checkpoint there would be waste.
-        control.should_save = step % self._save_every == 0 and step < self._steps
-        # A checkpoint does not hold the running averages, so they are logged before it.
-        control.should_log |= control.should_save or self._is_evaluated(step)
-        self.progress.advance()
+        self._log_if_due(step)  # A stop may have cut this step's evaluation short.
+        if step % self._stride == 0:
+            self._team.together(self._team.heed_stop)
+        if step % self._save_every == 0 and step > self._saved:
+            self._saved = step if self.saver.save(step, self._write) else self._saved
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         values, step = dict(kwargs["logs"]), state.global_step
+        state.log_history.clear()
         if "loss" not in values:
             return
-        if not math.isfinite(values["loss"] + values.get("grad_norm", 0)):
+        # DeepSpeed gives -1 for a norm that is not finite.
+        norm = values.get("grad_norm", 0)
+        if not math.isfinite(values["loss"] + norm) or norm < 0 or zero.skipped_step(self._trainer):
+            self.saver.settle()
             raise RefineError(
                 f"{self._stage}: the loss or its gradient at step {step} is not a number. "
-                f"Lower {self._stage}.learning_rate, or set precision to fp32."
+                f"Lower {self._stage}.learning_rate, or set precision to fp32"
+                + (f", and give --redo {self._stage}. " if self._saved else ".")
+                + (f"The checkpoint of step {self._saved} is intact." if self._saved else "")
             )
         # TRL's counts restart on a resume, and its epochs are those of our unrolled order.
         values = {k: v for k, v in values.items() if k not in ("epoch", "num_tokens")}
-        if self._evaluate and self._is_evaluated(step):
-            model = kwargs["model"].eval()
-            evaluation = self._evaluate()
-            model.train()
-            values |= {f"eval_{name}": value for name, value in evaluation.metrics.items()}
-            for sample in evaluation.samples:
-                self._samples.write(step, sample)
-        self._metrics.write(step, values)
-        self.last = values
+        self.history.unlogged.append(values)
         shown = "reward" if values.get("reward") is not None else "loss"
-        self.progress.advance(0, f"{shown} {values[shown]:.3f}")
+        self.progress.advance(1, f"{shown} {values[shown]:.3f}")
+        self._log_if_due(step)
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        written = Path(args.output_dir) / f"checkpoint-{state.global_step}"
-        self.checkpoints.commit(written, state.global_step)
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._log_if_due(state.global_step)
 
-    def _is_evaluated(self, step: int) -> bool:
-        return step % self._settings.eval_steps == 0 or step == self._steps
+    def stop(self) -> NoReturn:
+        """Save a run whose ranks were all interrupted, none of them within a step's gradient."""
+        step = self._trainer.state.global_step
+        if step % self._stride == 0 and step > self._saved:
+            self.saver.save_last(step, self._write)
+            self._saved = step
+        failure = self.saver.settle()
+        self._team.disband()
+        if failure:
+            raise failure
+        if self._saved:
+            say(f"{self._stage}: stopped with step {self._saved} saved")
+        raise StoppedError
+
+    def _log_if_due(self, step: int) -> None:
+        evaluates = step % self._settings.eval_steps == 0 or step == self._steps
+        if not self.history.unlogged or not (evaluates or step % self._settings.logging_steps == 0):
+            return
+        evaluation = None
+        if self._evaluate and evaluates:
+            self._trainer.model.eval()
+            with zero.whole_weights(self._trainer):
+                evaluation = self._evaluate()
+            self._trainer.model.train()
+        self.history.log(step, evaluation)
+
+    def _write(self, folder: Path) -> None:
+        save_trainer(self._trainer, folder)
+        self.history.save(folder)

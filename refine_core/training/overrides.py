@@ -1,12 +1,36 @@
-"""Every part of TRL that we replace. Each has a parity test, and TRL's version is pinned."""
+"""Every use of the trainers' private parts. Each has a test, and TRL's version is pinned."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
+from transformers import TrainingArguments
 from trl import SFTTrainer
 
 from refine_core.inference.chat import IGNORED
 from refine_core.inference.scoring import labelled_logits
+
+A = TypeVar("A", bound=TrainingArguments)
+
+
+def use_one_gpu(arguments: A) -> A:
+    """A lone process would spread over all GPUs that it sees, and multiply the batch by them."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    return arguments
+
+
+def save_trainer(trainer: Any, folder: Path) -> None:
+    """Write this rank's part of what `train` resumes from.
+
+    These are the steps of the trainer's own checkpoint, less its model card, and less the second
+    copy of the weights that it makes under DeepSpeed.
+    """
+    if not trainer.is_deepspeed_enabled:
+        trainer.save_model(str(folder))
+    trainer._save_optimizer_and_scheduler(str(folder))
+    trainer._save_rng_state(str(folder))
+    if trainer.args.should_save:
+        trainer.state.save_to_json(str(folder / "trainer_state.json"))
 
 
 class CpuSftTrainer(SFTTrainer):

@@ -44,8 +44,12 @@ class Rollouts:
 class Scores:
     parts: list[dict[str, float | None]]
     """For each completion, each part's value. All are None if it is unscored."""
-    metrics: dict[str, float] = field(default_factory=dict)
-    """Further figures on the batch, for the log."""
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    """Further values for the log. They are kept apart, so that the ranks' can be pooled."""
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: fmean(values) for name, values in self.metrics.items() if values}
 
 
 class Reward(Protocol):
@@ -99,7 +103,7 @@ class WeightedRewards:
             {name: None if i in unscored else values[i] for name, values in columns.items()}
             for i in range(len(rollouts.texts))
         ]
-        return Scores(parts, {name: fmean(values) for name, values in logged.items()})
+        return Scores(parts, logged)
 
     def _call(
         self, name: str, rollouts: Rollouts, logged: dict[str, list[float]]

@@ -1,7 +1,8 @@
 """Sampling and scoring for GRPO, on training prompts and on held-out ones."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -9,44 +10,62 @@ from refine_core.data.records import Problem
 from refine_core.inference.decoding import Sampled
 from refine_core.inference.generator import Sampling
 from refine_core.inference.local import LocalGenerator
-from refine_core.inference.models import ModelSpec
 from refine_core.telemetry.progress import warn
-from refine_core.training.monitor import Evaluation
+from refine_core.training.history import Evaluation
 from refine_core.training.rewards import Reward, Rollouts, Scores, total
 from refine_core.training.settings import Grpo
+from refine_core.training.setup import Setup
+from refine_core.training.zero import whole_weights
 
 _TIED_STREAK = 5
 _CLIPPED_SHARE = 0.5
 
 
+@dataclass(frozen=True)
+class _Rolled:
+    """One rank's completions."""
+
+    prompts: list[list[int]]
+    samples: list[Sampled]
+    texts: list[str]
+    scores: Scores
+
+
 class Roller:
-    def __init__(
-        self, generator: LocalGenerator, spec: ModelSpec, reward: Reward, settings: Grpo, seed: int
-    ) -> None:
-        self._generator, self._spec, self._reward = generator, spec, reward
-        self._settings, self._seed = settings, seed
+    """Each rank samples and scores a run of consecutive rows, and then learns of the others'."""
+
+    def __init__(self, setup: Setup, model: Any, reward: Reward, settings: Grpo) -> None:
+        self._team, self._spec, self._seed = setup.team, setup.spec, setup.context.job.seed
+        self._reward, self._settings = reward, settings
+        size = settings.batch_size // self._team.ranks.count
+        self._generator = LocalGenerator(model, setup.chat, size, heed=self._team.heed_stop)
         self._tied_streak = 0
         self._warnings = Counter[str]()
 
     def for_training(self, problems: Sequence[Problem], trainer: Any) -> dict[str, Any]:
         """Return what TRL's `rollout_func` must, and each completion's reward `parts`."""
-        step = trainer.state.global_step
+        state, rank = trainer.state, self._team.ranks.rank
         trainer.model.eval()
-        prompts, samples, _, scores = self._roll(problems, step + 1, trainer.state)
+        with whole_weights(trainer):
+            everyones = self._roll(problems, rank * len(problems), state.global_step + 1, state)
         trainer.model.train()
-        totals = [total(parts, self._reward.weights) for parts in scores.parts]
-        self._watch(totals, samples)
+        own, whole = everyones[rank], _joined(everyones)
+        totals = [total(parts, self._reward.weights) for parts in whole.scores.parts]
+        self._watch(totals, whole.samples)
         return {
-            "prompt_ids": prompts,
-            "completion_ids": [sample.ids for sample in samples],
-            "logprobs": [sample.logprobs for sample in samples],
-            "parts": scores.parts,
-            "metrics": {"unscored": totals.count(None) / len(totals), **scores.metrics},
+            "prompt_ids": own.prompts,
+            "completion_ids": [sample.ids for sample in own.samples],
+            "logprobs": [sample.logprobs for sample in own.samples],
+            "parts": own.scores.parts,
+            "metrics": {"unscored": totals.count(None) / len(totals), **whole.scores.means},
         }
 
     def evaluate(self, problems: Sequence[Problem], trainer_state: Any) -> Evaluation:
         """Every evaluation uses one seed, so that two differ by the weights alone."""
-        _, samples, texts, scores = self._roll(problems, 0, trainer_state)
+        ranks = self._team.ranks
+        start, end = (len(problems) * r // ranks.count for r in (ranks.rank, ranks.rank + 1))
+        whole = _joined(self._roll(problems[start:end], start, 0, trainer_state))
+        samples, texts, scores = whole.samples, whole.texts, whole.scores
         totals = [total(parts, self._reward.weights) for parts in scores.parts]
         metrics = {
             "reward": _mean(totals),
@@ -56,7 +75,7 @@ class Roller:
             },
             "completions/clipped_ratio": _mean(not sample.ended for sample in samples),
             "unscored": _mean(value is None for value in totals),
-            **scores.metrics,
+            **scores.means,
         }
         shown = [
             {"id": p.id, "question": p.question, "gold": p.gold, "response": text, "reward": value}
@@ -65,19 +84,25 @@ class Roller:
         return Evaluation(metrics, shown[: self._settings.eval_samples])
 
     def _roll(
-        self, problems: Sequence[Problem], draw: int, trainer_state: Any
-    ) -> tuple[list[list[int]], list[Sampled], list[str], Scores]:
+        self, problems: Sequence[Problem], first_row: int, draw: int, trainer_state: Any
+    ) -> list[_Rolled]:
         chat, settings = self._generator.chat, self._settings
-        rendered = [chat.render(problem.prompt) for problem in problems]
-        prompts = [chat.encode(text) for text in rendered]
-        # torch's CPU generator reads 32 bits of a seed.
-        seed = (self._seed * 1_000_003 + draw) % 2**32
+        seed = self._seed * 1_000_003 + draw
         sampling = Sampling(settings.max_completion_length, settings.temperature, seed=seed)
-        with self._spec.autocast():
-            samples = self._generator.sample(prompts, sampling)
-        texts = [chat.reply(text, s.content) for text, s in zip(rendered, samples, strict=True)]
-        rollouts = Rollouts(problems, texts, [sample.ids for sample in samples], trainer_state)
-        return prompts, samples, texts, self._reward.score(rollouts)
+
+        def roll() -> _Rolled:
+            if not problems:
+                return _Rolled([], [], [], Scores([]))
+            rendered = [chat.render(problem.prompt) for problem in problems]
+            prompts = [chat.encode(text) for text in rendered]
+            numbers = range(first_row, first_row + len(prompts))
+            with self._spec.autocast():
+                samples = self._generator.sample(prompts, sampling, numbers=numbers)
+            texts = [chat.reply(text, s.content) for text, s in zip(rendered, samples, strict=True)]
+            rollouts = Rollouts(problems, texts, [sample.ids for sample in samples], trainer_state)
+            return _Rolled(prompts, samples, texts, self._reward.score(rollouts))
+
+        return self._team.together(roll)
 
     def _watch(self, totals: Sequence[float | None], samples: Sequence[Sampled]) -> None:
         size, limit = self._settings.num_generations, self._settings.max_completion_length
@@ -105,6 +130,19 @@ class Roller:
         self._warnings[kind] += 1
         if self._warnings[kind] in (1, 10, 100, 1000):
             warn(f"grpo: {message}")
+
+
+def _joined(everyones: Sequence[_Rolled]) -> _Rolled:
+    logged: dict[str, list[float]] = defaultdict(list)
+    for rolled in everyones:
+        for name, values in rolled.scores.metrics.items():
+            logged[name] += values
+    return _Rolled(
+        [prompt for rolled in everyones for prompt in rolled.prompts],
+        [sample for rolled in everyones for sample in rolled.samples],
+        [text for rolled in everyones for text in rolled.texts],
+        Scores([parts for rolled in everyones for parts in rolled.scores.parts], logged),
+    )
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

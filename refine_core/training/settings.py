@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from refine_core.config import Count, Settings, Text, listed
+from refine_core.errors import InputError
 
 
 class Lora(Settings):
@@ -55,17 +56,24 @@ class Training(Settings):
 
     @model_validator(mode="after")
     def _require_whole_passes(self) -> Self:
-        if self.batch_size % self.micro_batch:
+        if self.batch_size % (size := self.per_device_train_batch_size or 1):
             raise ValueError(
-                f"per_device_train_batch_size={self.micro_batch} does not divide batch_size="
+                f"per_device_train_batch_size={size} does not divide batch_size="
                 f"{self.batch_size}. Use a divisor, or leave it out."
             )
         return self
 
-    @property
-    def micro_batch(self) -> int:
-        fitting = max(size for size in range(1, 5) if self.batch_size % size == 0)
-        return self.per_device_train_batch_size or fitting
+    def micro_batch(self, ranks: int, section: str) -> int:
+        """Return the sequences in one forward pass, or raise if the ranks cannot share a step."""
+        given = self.per_device_train_batch_size
+        if extra := self.batch_size % (at_once := ranks * (given or 1)):
+            passes = f" in passes of per_device_train_batch_size={given}" if given else ""
+            raise InputError(
+                f"{section}.batch_size={self.batch_size} cannot be shared by {ranks} ranks"
+                f"{passes}. Use a multiple of {at_once}, such as "
+                f"{self.batch_size - extra + at_once}, or fewer ranks."
+            )
+        return given or max(size for size in range(1, 5) if self.batch_size % (ranks * size) == 0)
 
     def steps_for(self, rows: int, rows_per_step: float) -> int:
         return self.max_steps or math.ceil(rows * self.num_train_epochs / rows_per_step)

@@ -8,62 +8,66 @@ from trl import SFTConfig, SFTTrainer
 
 from refine_core.data.records import Conversation
 from refine_core.data.sources import hold_out, prompt_of
-from refine_core.inference.chat import IGNORED, Chat
+from refine_core.inference.chat import IGNORED
 from refine_core.inference.generator import Sampling
 from refine_core.inference.local import LocalGenerator
-from refine_core.inference.models import ModelSpec, device, load_chat
+from refine_core.inference.models import ModelSpec, device
 from refine_core.inference.scoring import label_logprobs
 from refine_core.stages import Context, Summary
 from refine_core.telemetry.progress import say
-from refine_core.training import common
 from refine_core.training.examples import Example, make_examples
-from refine_core.training.monitor import Evaluation, Monitor
+from refine_core.training.history import Evaluation
+from refine_core.training.loop import train_and_export
 from refine_core.training.overrides import CpuSftTrainer
 from refine_core.training.settings import Sft
+from refine_core.training.setup import Setup, data_order
 
 
 def train_sft(
     context: Context[Any], spec: ModelSpec, conversations: Sequence[Conversation], settings: Sft
 ) -> Summary:
     """Train, and export to the stage's `model/`."""
-    seed, chat = context.job.seed, load_chat(spec)
+    setup = Setup(context, spec, settings)
+    seed, chat = context.job.seed, setup.chat
     every, too_long = make_examples(conversations, chat, settings, context.stage)
     examples, held = hold_out(every, settings.eval_size, seed, lambda e: prompt_of(e.source))
     if copies := len(every) - len(examples) - len(held):
         say(f"{context.stage}: {copies} more sequences are left out: their prompt is held out")
+    setup.require_same(len(examples))
     steps = settings.steps_for(len(examples), settings.batch_size)
-    model = common.load_trainable(context, spec, chat, settings)
+    arguments = setup.arguments(
+        SFTConfig,
+        steps,
+        train_sampling_strategy="sequential",
+        dataset_kwargs={"skip_prepare_dataset": True},
+        max_length=None,
+    )
+    model = setup.load_trainable()
     rows = Dataset.from_list([{"input_ids": e.ids, "labels": e.labels} for e in examples])
     order = _batches(examples, steps, settings.batch_size, seed)
     trainer = (CpuSftTrainer if device().type == "cpu" else SFTTrainer)(
         model=model,
-        args=SFTConfig(
-            **common.trainer_arguments(context, spec, settings, steps),
-            train_sampling_strategy="sequential",
-            dataset_kwargs={"skip_prepare_dataset": True},
-            max_length=None,
-        ),
+        args=arguments,
         train_dataset=rows.select(order),
         processing_class=chat.tokenizer,
     )
 
     def evaluate() -> Evaluation:
         with spec.autocast():
-            return _evaluate(model, chat, held, settings)
+            return _evaluate(setup, model, held)
 
-    monitor = Monitor(context, settings, steps, evaluate if held else None)
     return {
         "sequences": len(examples),
         "held_out": len(held) + copies,
         **too_long,
         "tokens": sum(len(examples[row].ids) for row in order),
-        **common.train_and_export(context, trainer, monitor, chat),
+        **train_and_export(setup, trainer, evaluate if held else None),
     }
 
 
 def _batches(examples: Sequence[Example], steps: int, size: int, seed: int) -> list[int]:
     """Sort each step's rows by length, which leaves its gradient as it is and saves padding."""
-    order = common.data_order(len(examples), steps * size, seed)
+    order = data_order(len(examples), steps * size, seed)
     return [
         row
         for start in range(0, len(order), size)
@@ -71,15 +75,16 @@ def _batches(examples: Sequence[Example], steps: int, size: int, seed: int) -> l
     ]
 
 
-def _evaluate(model: Any, chat: Chat, held: Sequence[Example], settings: Sft) -> Evaluation:
-    logprobs = [p for row in label_logprobs(model, [(e.ids, e.labels) for e in held]) for p in row]
-    shown = held[: settings.eval_samples]
+def _evaluate(setup: Setup, model: Any, held: Sequence[Example]) -> Evaluation:
+    team, shown = setup.team, held[: setup.settings.eval_samples]
+    rows = team.split(lambda part: label_logprobs(model, part), [(e.ids, e.labels) for e in held])
+    logprobs = [logprob for row in rows for logprob in row]
     problems = [example.source.last_question() for example in shown]
     longest = max((sum(label != IGNORED for label in e.labels) for e in shown), default=1)
-    answers = LocalGenerator(model, chat, settings.micro_batch).generate(
-        [problem.prompt for problem in problems],
-        Sampling(longest * 3 // 2, temperature=0, skip_refused=True),
-    )
+    generator = LocalGenerator(model, setup.chat, setup.micro_batch, heed=team.heed_stop)
+    sampling = Sampling(longest * 3 // 2, temperature=0, skip_refused=True)
+    prompts = [problem.prompt for problem in problems]
+    answers = team.split(lambda part: generator.generate(part, sampling), prompts)
     samples = [
         {"id": p.id, "question": p.question, "response": answer.whole, "reference": p.solution}
         for p, answer in zip(problems, answers, strict=True)

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from tests.helpers import REFINE, ROOT, jsonl, lines, refine
+from tests.helpers import REFINE, ROOT, jsonl, lines, refine, sets
 from tests.methods.test_refine_teacher import USUAL, stage_of
 from tests.scripted_server import fault
 from tests.training.tools import REWARDS
@@ -19,10 +19,6 @@ def stages(folder):
 
 def metrics(folder):
     return json.loads((folder / "audit/report.json").read_text())["metrics"]
-
-
-def sets(*overrides):
-    return [part for override in overrides for part in ("--set", override)]
 
 
 def test_the_refine_smoke_job_then_again_then_ask(tmp_path):
@@ -118,7 +114,10 @@ def test_results_are_utf8_in_any_locale(monkeypatch):
         ("model=./nowhere", "There is no model"),
         ("audit.group_by=levl", "Did you mean 'level'"),
         ("output=README.md/run", "is a file"),
-        ("output=s3://runs/a", "not a local folder"),
+        ("output=gs://runs/a", "Give a folder or s3://"),
+        ("output=s3://runs/a", "There are no S3 credentials"),
+        ("data.train=s3://My_Data/a", "is not an S3 address"),
+        ("deepspeed=zero_2", "Did you mean 'zero2'"),
     ],
 )
 def test_bad_input_is_found_before_any_stage(tmp_path, override, message):

@@ -1,4 +1,5 @@
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -313,3 +314,21 @@ def test_upstream_rules_round_and_count_a_time_out_as_wrong():
         "correct",
         "wrong",
     ]
+
+
+def test_sigterm_to_the_graders_process_changes_no_verdict(monkeypatch):
+    pool, start = Pool(1), subprocess.Popen
+    moments = ["once it is ready", "while it starts"]
+
+    def doomed(*arguments, **options):
+        process = start(*arguments, **options)
+        if (moment := moments and moments.pop()) == "while it starts":
+            process.terminate()
+        elif moment:
+            process.stdout.buffer.peek(1)
+            process.terminate()
+        return process
+
+    monkeypatch.setattr(subprocess, "Popen", doomed)
+    assert (pool.map("equal", [["x+x", "2x"]], 5), moments) == ([True], [])
+    pool.close()

@@ -6,6 +6,8 @@ from refine_core import InputError, TransientError
 from refine_core.config import Endpoint
 from refine_core.inference.connect import connect
 from refine_core.inference.generator import Completion, Sampling
+from refine_core.storage.journal import Journal
+from refine_core.storage.store import FolderStore
 from tests.scripted_server import fault, reply
 
 
@@ -82,3 +84,19 @@ def test_only_what_was_asked_for_is_sent(server, monkeypatch):
     assert first["chat_template_kwargs"] == {"enable_thinking": False}
     assert not {"chat_template_kwargs", "temperature", "top_p"} & second.keys()
     assert "another" not in first["key"]
+
+
+def test_a_resume_keeps_some_refusals_but_not_a_server_that_refused_all(server, tmp_path):
+    journal = Journal(FolderStore(tmp_path), "j")
+    generator = connect(Endpoint(model="m", url=server.url), journal=journal)
+    prompts = [[{"role": "user", "content": text}] for text in "ab"]
+
+    def refusals(refused):
+        server.script = lambda r: (
+            fault(400) if r["messages"][0]["content"] in refused else reply("x")
+        )
+        found = generator.generate(prompts, Sampling(5, skip_refused=True))
+        return [bool(completion.refusal) for completion in found]
+
+    assert [refusals("ab"), refusals("a"), refusals("")] == [[1, 1], [1, 0], [1, 0]]
+    assert len(server.requests) == 4

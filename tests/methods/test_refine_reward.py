@@ -35,8 +35,8 @@ def test_the_methods_values(text, gold, expected, rules):
 def test_giving_up_pays_only_upstream_and_is_counted_under_both_rules():
     results = {rules: scored(GIVING_UP, "4", rules) for rules in ("upstream", "strict")}
     assert (results["upstream"][0], results["strict"][0]) == (0.75, 0)
-    assert [scores.metrics["give_up_rate"] for _, scores in results.values()] == [1, 1]
-    assert scored(trace(), "5", "strict")[1].metrics["give_up_rate"] == 0
+    assert [scores.means["give_up_rate"] for _, scores in results.values()] == [1, 1]
+    assert scored(trace(), "5", "strict")[1].means["give_up_rate"] == 0
 
 
 @pytest.mark.parametrize("answer", ["I do not know.", "No idea", "unknown", r"\boxed{}"])

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -11,7 +12,7 @@ from refine_core.methods.refine.prompts import _TASKS
 from refine_core.methods.refine.settings import Traces
 from refine_core.methods.refine.teacher import Teacher
 from refine_core.methods.refine.traces import read_traces, write_traces
-from tests.helpers import POWER_TOWER
+from tests.helpers import POWER_TOWER, context_of
 from tests.scripted_server import fault, reply
 
 STAGES = {
@@ -89,11 +90,12 @@ def test_faulty_traces_are_dropped_with_a_reason_and_cost_no_more_calls(server, 
     assert [(t.dropped, t.hard) for t in traces] == [(reason, hard) for _, reason, hard in cases]
     assert all(grade(t.response, "4").verdict == "correct" for t in traces[:3])
     assert sum("Q4" in request["messages"][0]["content"] for request in server.requests) == 1
-    summary = write_traces(traces, tmp_path)
+    context = replace(context_of(tmp_path, "refine"), stage="traces")
+    summary = write_traces(traces, context)
     assert (summary["kept"], summary["hard"], summary["dropped"]["no score"]) == (3, 3, 2)
-    assert read_traces(tmp_path) == traces
+    assert read_traces(context) == traces
     with pytest.raises(RefineError, match="No trace is fit"):
-        write_traces(traces[3:], tmp_path)
+        write_traces(traces[3:], context)
 
 
 def test_scores_are_debiased_by_those_of_wrong_traces_too(server):

@@ -2,11 +2,12 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
 from refine_core import InputError, RefineError, load_job, run_job
-from refine_core.storage.files import locked
+from refine_core.storage.files import locked, write_text
 from tests.helpers import ROOT, jsonl
 
 ALL = ["warmup", "traces", "sft", "grpo", "audit"]
@@ -20,14 +21,14 @@ def run(tmp_path, monkeypatch):
     def run(*overrides, fail=None, **options):
         ran = []
 
-        def worker(folder, stage, lock):
-            (folder / stage).mkdir(exist_ok=True)
-            if stage == fail:
+        def worker(order, *_):
+            (tmp_path / "run" / order.stage / "result").touch()
+            if order.stage == fail:
                 raise RefineError("scripted")
-            ran.append(stage)
-            return {}
+            ran.append(order.stage)
+            return {}, None
 
-        monkeypatch.setattr("refine_core.runs.runner.run_worker", worker)
+        monkeypatch.setattr("refine_core.runs.runner.launch", worker)
         paths = [f"output={tmp_path / 'run'}", f"data.train={tmp_path / 'train.jsonl'}"]
         run_job(load_job(ROOT / "jobs/smoke/refine.yaml", [*paths, *overrides]), **options)
         return ran
@@ -70,10 +71,11 @@ def test_a_change_stops_the_run_until_its_stage_is_redone(run, tmp_path, change,
     assert not (tmp_path / "run/audit/old").exists()
 
 
-def test_a_stage_with_a_checkpoint_is_protected_too(run, tmp_path):
+@pytest.mark.parametrize("work", ["checkpoints/step-2/manifest.json", "partial/a/b/0.json"])
+def test_an_open_stage_that_has_saved_work_is_protected_too(run, tmp_path, work):
     with pytest.raises(RefineError):
         run(fail="sft")
-    (tmp_path / "run/sft/checkpoints/step-2").mkdir(parents=True)
+    write_text(tmp_path / "run/sft" / work, "{}")
     with pytest.raises(InputError, match=r"sft\.learning_rate was 0\.003, and is now 0\.5"):
         run("sft.learning_rate=0.5")
 
@@ -94,6 +96,7 @@ def test_resources_checkpoints_and_addresses_may_change(run):
     run("teacher={model: m, url: 'http://127.0.0.1:1/v1'}")
     moved = "teacher={model: m, url: 'http://127.0.0.1:2/v1', concurrency: 2}"
     assert run(moved, "resources.nodes=2", "checkpoint.keep=5", "sft.eval_steps=7") == []
+    assert run(moved, "deepspeed=zero2", "audit.batch_size=3") == []
 
 
 def test_a_job_with_fewer_stages_does_not_wipe_another_run(run, tmp_path):
@@ -114,7 +117,7 @@ def test_one_stage_at_a_time(run):
 def test_a_folder_that_is_in_use_or_is_not_ours_is_left_alone(run, tmp_path):
     with locked(tmp_path / "run"), pytest.raises(InputError, match="Another run"):
         run()
-    (tmp_path / "run/sft").mkdir()
+    write_text(tmp_path / "run/sft/notes.txt", "mine")
     with pytest.raises(InputError, match="is not a run, but already holds 'sft'"):
         run()
 
@@ -155,3 +158,32 @@ def test_a_change_in_how_problems_are_divided_is_explained(run):
         InputError, match=r"was .* 3 left fresh for grpo\.problems, and is now .* 6"
     ):
         run("grpo.problems=20")
+
+
+def test_a_redo_that_is_killed_while_it_deletes_leaves_nothing_to_resume_from(
+    run, tmp_path, monkeypatch
+):
+    run()
+    write_text(old := tmp_path / "run/sft/checkpoints/step-2/manifest.json", "{}")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("refine_core.storage.store.FolderStore.delete", lambda *_: sys.exit())
+        run("sft.learning_rate=0.5", redo="sft")
+    assert old.exists()
+    assert run("sft.learning_rate=0.5") == ALL[2:]
+    assert not old.exists()
+
+
+def test_a_batch_that_the_ranks_cannot_share_is_refused_before_any_stage(run, tmp_path):
+    with pytest.raises(InputError, match=r"warmup\.batch_size=4 .* 3 ranks.* such as 6"):
+        run(nproc=3)
+    with pytest.raises(InputError, match=r"sft\.batch_size=4 .* per_device_train_batch_size=4"):
+        run("sft.per_device_train_batch_size=4", nproc=2)
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_optimizer_in_a_deepspeed_file_is_a_setting(run, tmp_path):
+    run()
+    own = {"zero_optimization": {"stage": 2}, "optimizer": {"type": "Lion"}}
+    (tmp_path / "ds.json").write_text(json.dumps(own))
+    with pytest.raises(InputError, match="deepspeed's optimizer and scheduler has changed"):
+        run(f"deepspeed={tmp_path / 'ds.json'}")

@@ -1,5 +1,9 @@
 """Reward functions, as a user would write them."""
 
+import os
+import time
+from pathlib import Path
+
 
 def digits(completions, **kwargs):
     texts = [completion[0]["content"] for completion in completions]
@@ -25,3 +29,16 @@ def failing(completions, **kwargs):
 
 def no_kwargs(completions):
     return []
+
+
+def gated(completions, trainer_state, **kwargs):
+    """`digits`, but a step waits for as long as the folder $GATES has a file of its number."""
+    gate = Path(os.environ["GATES"]) / str(trainer_state.global_step)
+    while gate.exists():
+        gate.with_suffix(f".rank-{os.environ.get('RANK', 0)}").touch()
+        time.sleep(0.02)
+    return digits(completions)
+
+
+def failing_on_rank_1(completions, trainer_state, **kwargs):
+    return [1 / (os.environ["RANK"] != "1" or trainer_state.global_step < 3)] * len(completions)

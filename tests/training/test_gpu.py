@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from tests.helpers import lines
-from tests.training.tools import grpo, sft
+from eval.machines import Machines
+from refine_core.inference import tiny
+from tests.helpers import lines, sets
+from tests.training.tools import grpo, sft, weights
 
 pytestmark = [
     pytest.mark.gpu,
@@ -20,3 +22,20 @@ def test_both_trainers_learn_on_cuda_in_its_own_precision(tmp_path, lora):
     assert losses[-1] < 0.8 * losses[0]
     assert sum(rewards[-10:]) > sum(rewards[:10])
     assert torch.cuda.max_memory_allocated() > 0
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA devices")
+@pytest.mark.parametrize("deepspeed", ["null", "zero2", "zero3", "zero3_offload"])
+def test_two_gpus_stop_resume_and_export(tmp_path, deepspeed):
+    job = ["jobs/smoke/refine.yaml", "--output", tmp_path / "run", "--nproc", 2]
+    job += sets(f"deepspeed={deepspeed}", "sft.max_steps=200", "checkpoint.every_steps=10")
+    with Machines(tmp_path) as machines:
+        machines.start(*job)
+        assert machines.until((tmp_path / "run/sft/checkpoints/step-10").exists), machines.log()
+        machines.runners[0].terminate()
+        assert machines.wait() == [143]
+        assert machines.run(*job) == [0], machines.log()
+        assert "sft: resuming after step" in machines.log()
+    losses = [line["loss"] for line in lines(tmp_path / "run/sft/metrics.jsonl")]
+    assert (len(losses), losses[-1] < 0.8 * losses[0]) == (200, True)
+    assert weights(tmp_path / "run/grpo").numel() == tiny.causal().num_parameters()

@@ -7,10 +7,11 @@ from refine_core.data.records import Problem
 from refine_core.inference import tiny
 from refine_core.inference.decoding import Sampled
 from refine_core.inference.local import LocalGenerator
-from refine_core.inference.models import ModelSpec, load_chat
+from refine_core.inference.models import ModelSpec
 from refine_core.methods.refine.reward import TraceReward
 from refine_core.training.grpo import build_trainer
 from refine_core.training.rewards import WeightedRewards
+from refine_core.training.setup import Setup
 from tests.helpers import POWER_TOWER, lines, problems, trace
 from tests.training.tools import grpo, grpo_context, weights
 
@@ -23,7 +24,7 @@ def trainer_for(folder, rows, reward=None, **settings):
     context = grpo_context(folder, **settings)
     job, spec = context.job, ModelSpec.of(context.job, context.job.model)
     reward = reward or WeightedRewards(job.grpo.rewards)
-    return build_trainer(context, spec, load_chat(spec), rows, reward, job.grpo)[0]
+    return build_trainer(Setup(context, spec, job.grpo), rows, reward, job.grpo)[0]
 
 
 def one_batch(trainer, size):
@@ -32,7 +33,7 @@ def one_batch(trainer, size):
 
 
 def script_replies(monkeypatch, texts):
-    def sample(self, prompts, sampling):
+    def sample(self, prompts, sampling, numbers):
         ids = [[*self.chat.encode(text), self.chat.end_of_turn] for text in texts]
         return [Sampled(row, [0.0] * len(row), ended=True) for row in ids]
 

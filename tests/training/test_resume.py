@@ -1,6 +1,16 @@
+import json
+import re
+import resource
+import signal
+import threading
+
 import pytest
 import torch
 
+from refine_core import InputError, RefineError, StoppedError
+from refine_core.inference import decoding
+from refine_core.training.checkpoints import saving
+from refine_core.training.checkpoints.shelf import Shelf
 from refine_core.training.monitor import Monitor
 from tests.helpers import lines
 from tests.training.tools import grpo, sft, weights
@@ -63,6 +73,122 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path, monkeypatch, capsys, dama
         log.write('{"step": 6, "lo')
     sft(tmp_path, **settings)
     messages = capsys.readouterr().err
-    assert "Passing over the checkpoint" in messages
+    assert re.search(rf"Passing over the checkpoint \S+step-4: {damage} is .*damaged", messages)
     assert "resuming after step 2" in messages
     assert [m["step"] for m in history(tmp_path / "sft")] == [1, 2, 3, 4, 5, 6]
+
+
+def steps_in(folder):
+    return sorted(int(path.parent.name[5:]) for path in folder.glob("checkpoints/*/manifest.json"))
+
+
+@pytest.mark.parametrize(
+    ("batch", "saved"), [(4, 3), (5, 4), (9, 7)], ids=["rollout", "evaluation", "last-evaluation"]
+)
+def test_sigterm_within_sampling_saves_the_steps_before_it(tmp_path, monkeypatch, batch, saved):
+    """Batches 5 and 9 are evaluations. Each stop leaves averages that are not logged yet."""
+    settings = {"max_steps": 7, "eval_steps": 4, "logging_steps": 2, "learning_rate": 3e-3}
+    settings["max_completion_length"] = 12
+    grpo(tmp_path / "whole", **settings)
+    batches, tokens = [], []
+
+    def decode(*arguments):
+        batches.append(arguments)
+        if len(batches) == batch:
+            signal.raise_signal(signal.SIGTERM)
+            arguments[0].register_forward_hook(lambda *_: tokens.append(1))
+        return decoding.decode(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(StoppedError):
+        patch.setattr("refine_core.inference.local.decode", decode)
+        grpo(tmp_path / "broken", **settings)
+    whole, broken = tmp_path / "whole/grpo", tmp_path / "broken/grpo"
+    assert (steps_in(broken), tokens) == ([saved], [1])
+    grpo(tmp_path / "broken", **settings)
+    assert [line["step"] for line in history(broken)] == [2, 4, 6, 7]
+    assert history(broken) == history(whole)
+    assert lines(broken / "samples.jsonl") == lines(whole / "samples.jsonl")
+    assert torch.equal(weights(broken), weights(whole))
+
+
+def test_old_checkpoints_stay_until_a_newer_one_is_whole(tmp_path, monkeypatch, capsys):
+    settings = {"job": {"checkpoint": {"every_steps": 2, "keep": 1}}, "batch_size": 4}
+    commit = Shelf.commit
+
+    def failing(self, receipts, keep):
+        if receipts[0].step == 4:
+            raise OSError("scripted")
+        commit(self, receipts, keep)
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(RefineError, match="Earlier ones are intact"),
+    ):
+        patch.setattr(Shelf, "commit", failing)
+        sft(tmp_path, max_steps=30, **settings)
+    assert steps_in(tmp_path / "sft") == [2]
+    sft(tmp_path, max_steps=30, **settings)
+    assert int(re.search(r"resuming after step (\d+)", capsys.readouterr().err)[1]) >= 4
+    assert steps_in(tmp_path / "sft") == [28]
+
+
+@pytest.mark.parametrize("room", [2**19, 2**20 + 2**18], ids=["weights", "optimiser"])
+def test_a_write_that_fails_is_explained_and_spoils_no_checkpoint(tmp_path, monkeypatch, room):
+    settings = {"job": JOB, "batch_size": 4, "max_steps": 6}
+    stop_after(monkeypatch, 3, sft, tmp_path, **settings)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        with pytest.raises(RefineError, match=r"Cannot write .*step-4.*Free some disk space"):
+            sft(tmp_path, **settings)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert steps_in(tmp_path / "sft") == [2]
+    assert not list(tmp_path.glob("sft/.trainer/*/*"))
+    assert sft(tmp_path, **settings)["steps"] == 6
+
+
+def test_a_loss_that_is_not_a_number_is_never_saved(tmp_path):
+    job = {"checkpoint": {"every_steps": 1}}
+    with pytest.raises(RefineError, match=r"at step (\d).*--redo sft.*is intact") as raised:
+        sft(tmp_path, job=job, learning_rate=1e30, max_steps=9, logging_steps=50)
+    failed = int(re.search(r"at step (\d)", str(raised.value))[1])
+    assert steps_in(tmp_path / "sft")[-1] == failed - 1
+
+
+def test_a_checkpoint_of_a_newer_format_is_not_deleted(tmp_path, monkeypatch):
+    settings = {"job": JOB, "batch_size": 4, "max_steps": 6}
+    stop_after(monkeypatch, 3, sft, tmp_path, **settings)
+    (tmp_path / "sft/checkpoints/step-2/manifest.json").write_text('{"format_version": 2}')
+    with pytest.raises(InputError, match="newer Refine"):
+        sft(tmp_path, **settings)
+    assert steps_in(tmp_path / "sft") == [2]
+
+
+def test_sigterm_while_the_last_checkpoint_is_still_being_hashed(tmp_path, monkeypatch):
+    flush, real_seal, last_is_written = saving.flush, saving.Saver._seal, threading.Event()
+
+    def slow_flush(path):
+        if threading.current_thread() is not threading.main_thread():
+            last_is_written.wait()
+        flush(path)
+
+    def seal(self, step):
+        if step == 3:
+            last_is_written.set()
+        return real_seal(self, step)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(saving, "flush", slow_flush)
+    monkeypatch.setattr(saving.Saver, "_seal", seal)
+    monkeypatch.setattr(Monitor, "on_step_end", on_step_end)
+    with pytest.raises(StoppedError):
+        sft(tmp_path, job=JOB, batch_size=4, max_steps=6)
+    for step in (2, 3):
+        folder = tmp_path / f"sft/checkpoints/step-{step}"
+        files = json.loads((folder / "manifest.json").read_text())["files"]
+        assert {"model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth"} <= set(files)
+        assert torch.load(folder / "optimizer.pt")["state"][0]["step"] == step

@@ -19,7 +19,7 @@ def test_built_in_file_and_module_rewards_add_up_in_order():
     scores = reward.score(ROLLOUTS)
     assert [list(parts.values()) for parts in scores.parts] == [[1, None, 1], [0, 1, 0], [0, 2, 0]]
     assert [total(parts, reward.weights) for parts in scores.parts] == [4, 2, 4]
-    assert scores.metrics == {"custom/seen": 3}
+    assert scores.means == {"custom/seen": 3}
 
 
 @pytest.mark.parametrize(

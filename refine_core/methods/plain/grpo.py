@@ -70,6 +70,8 @@ def _audit(context: Context[GrpoJob]) -> Summary:
     finished = TrainerState(global_step=1, max_steps=1)
 
     def mean_reward(generator: "LocalGenerator", responses: Sequence[Response]) -> Metrics:
+        if not context.ranks.leads:
+            return {}
         texts = [whole_text(r.response, r.reasoning) for r in responses]
         ids = [generator.chat.encode(text) for text in texts]
         scores = reward.score(Rollouts([by_id[r.id] for r in responses], texts, ids, finished))

@@ -59,7 +59,9 @@ def _audit(context: Context[SftJob]) -> Summary:
                     rows.append((ids[:limit], labels[:limit]))
         if not rows:
             return {"loss": intervals.undefined("no reference reply starts within sft.max_length")}
-        logprobs = label_logprobs(generator.model, rows, title="reference replies scored")
+        logprobs = label_logprobs(
+            generator.model, rows, title="reference replies scored", journal=generator.journal
+        )
         return {"loss": intervals.mean([-sum(p) / len(p) for p in logprobs], owners, floor=0.0)}
 
     problems = [conversation.last_question() for conversation in conversations]

@@ -74,8 +74,10 @@ def _solution_traces(context: Context[RefineJob]) -> Summary:
     from refine_core.methods.refine.student import solution_traces
 
     job = context.job
-    student = LocalGenerator.load(_spec(context, "warmup"), job.traces.batch_size)
-    return write_traces(solution_traces(student, _parts(job).traced, job), context.folder)
+    student = LocalGenerator.load(
+        _spec(context, "warmup"), job.traces.batch_size, context.journal("student")
+    )
+    return write_traces(solution_traces(student, _parts(job).traced, job), context)
 
 
 def _teacher_traces(context: Context[RefineJob]) -> Summary:
@@ -83,10 +85,12 @@ def _teacher_traces(context: Context[RefineJob]) -> Summary:
     assert job.teacher
     if parts.filtered_out:
         say(f"traces: {parts.filtered_out} problems are left out by traces.numeric_only")
-    generator = connect(job.teacher, job.precision, job.trust_remote_code)
+    generator = connect(
+        job.teacher, job.precision, job.trust_remote_code, context.journal("teacher")
+    )
     teacher = Teacher(generator, job.traces, job.seed)
     write = teacher.six_block_traces if job.six_blocks else teacher.plain_traces
-    return {"filtered_out": parts.filtered_out, **write_traces(write(parts.traced), context.folder)}
+    return {"filtered_out": parts.filtered_out, **write_traces(write(parts.traced), context)}
 
 
 def _sft(context: Context[RefineJob]) -> Summary:
@@ -94,7 +98,7 @@ def _sft(context: Context[RefineJob]) -> Summary:
 
     job = context.job
     problems = {problem.id: problem for problem in _parts(job).traced}
-    traces = read_traces(context.run_folder / "traces")
+    traces = read_traces(context)
     kept = [conversation(problems[t.id], t.response) for t in traces if not t.dropped]
     return train_sft(
         context, _spec(context, "base" if job.uses_teacher else "warmup"), kept, job.sft
@@ -105,7 +109,7 @@ def _grpo(context: Context[RefineJob]) -> Summary:
     from refine_core.training.grpo import train_grpo
 
     job = context.job
-    hard = {trace.id for trace in read_traces(context.run_folder / "traces") if trace.hard}
+    hard = {trace.id for trace in read_traces(context) if trace.hard}
     parts = _parts(job)
     # SFT has trained on the traced problems, so only fresh ones are unseen.
     fresh, held = hold_out(parts.fresh, job.grpo.eval_size, job.seed, prompt_of)
@@ -121,9 +125,9 @@ def _audit(context: Context[RefineJob]) -> Summary:
 
 def _stages(job: RefineJob) -> list[Stage[RefineJob]]:
     if job.uses_teacher:
-        local = () if job.teacher and job.teacher.url else ("precision",)
-        reads = (*_DIVISION, "traces", "teacher", *local)
-        first = [Stage("traces", _teacher_traces, reads, uses_model=False)]
+        served = bool(job.teacher and job.teacher.url)
+        reads = (*_DIVISION, "traces", "teacher", *(() if served else ("precision",)))
+        first = [Stage("traces", _teacher_traces, reads, uses_model=False, distributed=not served)]
     else:
         first = [
             Stage("warmup", _warmup, (*_DIVISION, "warmup")),

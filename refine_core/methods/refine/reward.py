@@ -1,7 +1,5 @@
 """ReFIne's reward: the mean of correctness, structure, references and calibration."""
 
-from statistics import fmean
-
 from refine_core.grading.grader import Grade, Rules
 from refine_core.grading.trace import CITABLE
 from refine_core.training.rewards import Rollouts, Scores
@@ -39,7 +37,6 @@ class TraceReward:
         if self._six_blocks:
             # Giving up is judged strictly under either rules, since upstream's reward invites it.
             strict = grades if self._rules == "strict" else rollouts.grades()
-            metrics["give_up_rate"] = fmean(not grade.attempted for grade in strict)
-        if stated := [grade.confidence for grade in grades if grade.confidence is not None]:
-            metrics["mean_confidence"] = fmean(stated)
+            metrics["give_up_rate"] = [float(not grade.attempted) for grade in strict]
+        metrics["mean_confidence"] = [g.confidence for g in grades if g.confidence is not None]
         return Scores([{name: part[name] for name in self.weights} for part in parts], metrics)

@@ -92,7 +92,9 @@ def probabilities(
     """
     rows = [_decisive_tokens(student.chat, problem, job.six_blocks) for problem in problems]
     temperature = max(_temperature(job), 1e-3)
-    logprobs = label_logprobs(student.model, rows, temperature, "student's chances")
+    logprobs = label_logprobs(
+        student.model, rows, temperature, "student's chances", student.journal
+    )
     return [math.exp(sum(row)) for row in logprobs]
 
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from typing import Any
 
 from refine_core.data.records import Conversation, Id, Problem
 from refine_core.errors import InputError, RefineError
-from refine_core.stages import Summary
+from refine_core.stages import Context, Summary
 from refine_core.storage.files import read_jsonl, write_jsonl
 from refine_core.telemetry.progress import say
 
@@ -38,16 +38,21 @@ def conversation(problem: Problem, reply: str) -> Conversation:
     return Conversation(problem.id, turns, problem.gold)
 
 
-def write_traces(traces: Sequence[Trace], folder: Path) -> Summary:
-    write_jsonl(folder / _FILE, map(asdict, traces))
+def write_traces(traces: Sequence[Trace], context: Context[Any]) -> Summary:
+    if not context.ranks.leads:
+        return {}
+    path = context.folder / _FILE
+    write_jsonl(path, map(asdict, traces))
     dropped = Counter(trace.dropped for trace in traces if trace.dropped)
     kept = len(traces) - dropped.total()
     reasons = "".join(f", {count} dropped ({reason})" for reason, count in dropped.most_common())
     say(f"traces: {kept} of {len(traces)} kept{reasons}")
     if not kept:
+        context.workspace.push([path])
+        stored = context.workspace.store.uri(f"{context.stage}/{_FILE}")
         raise RefineError(
-            f"No trace is fit to train on; {folder / _FILE} shows each with its reason. "
-            "Use a stronger teacher, raise its token limits, or check the gold answers."
+            f"No trace is fit to train on; {stored} shows each with its reason. Use a stronger "
+            "teacher, raise its token limits, or check the gold answers, and give --redo traces."
         )
     scores = Counter(trace.score for trace in traces if not trace.dropped)
     return {
@@ -58,8 +63,10 @@ def write_traces(traces: Sequence[Trace], folder: Path) -> Summary:
     }
 
 
-def read_traces(folder: Path) -> list[Trace]:
+def read_traces(context: Context[Any]) -> list[Trace]:
+    path = context.result_of("traces", _FILE)
     try:
-        return [Trace(**row) for row in read_jsonl(folder / _FILE)]
+        return [Trace(**row) for row in read_jsonl(path)]
     except (OSError, ValueError, TypeError):
-        raise InputError(f"{folder / _FILE} is missing or damaged. Use --redo traces.") from None
+        stored = context.workspace.store.uri(f"traces/{_FILE}")
+        raise InputError(f"{stored} is missing or damaged. Use --redo traces.") from None

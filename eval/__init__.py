@@ -1,0 +1,1 @@
+"""Commands that measure Refine. They are not part of the installed package."""

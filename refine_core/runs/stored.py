@@ -1,0 +1,106 @@
+"""What a job may build on of the run that is already at its output."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from refine_core.config import Job
+from refine_core.errors import InputError
+from refine_core.methods.registry import METHODS
+from refine_core.runs import record
+from refine_core.runs.record import RunRecord, StageRecord
+from refine_core.runs.results import local_work
+from refine_core.storage.journal import JOURNALS
+from refine_core.storage.workspace import Workspace
+from refine_core.training.checkpoints import shelf
+
+
+def kept_stages(
+    job: Job, inputs: Mapping[str, str], workspace: Workspace, redo: str | None = None
+) -> dict[str, StageRecord]:
+    """Return the stored stages that the job can build on, or raise if it would spoil one."""
+    stages, store = METHODS[job.method].stages(job), workspace.store
+    if store.read(record.FILE) is None:
+        for stage in stages:
+            if store.list(stage.name):
+                raise InputError(
+                    f"{store.uri()} is not a run, but already holds {stage.name!r}. "
+                    "Pick another output."
+                )
+        return {}
+    stored = RunRecord.read(workspace)
+    stored_names, kept = list(stored.stages), {}
+    for position, stage in enumerate(stages):
+        if stage.name == redo:
+            break
+        name = stored_names[position] if position < len(stored_names) else None
+        if name is None or not _holds_work(workspace, name, stored.stages[name]):
+            break
+        changes = stored.changes(job, inputs, stage)
+        if name != stage.name:
+            changes.append(f"the job now has the stage {stage.name} in its place")
+        if changes:
+            raise InputError(
+                f"The stage {name} in {store.uri()} was run with other settings or inputs:\n"
+                + "".join(f"  {change}\n" for change in changes)
+                + f"Pick another output, or give --redo {stage.name} to replace that stage "
+                "and those after it."
+            )
+        kept[name] = stored.stages[name]
+    return kept
+
+
+def _holds_work(workspace: Workspace, name: str, stage: StageRecord) -> bool:
+    """A stage that ended before it saved anything has nothing that a change could spoil.
+
+    Files under a pending stage are what a killed `--redo` had yet to delete.
+    """
+    if stage.state in ("done", "pending"):
+        return stage.state == "done"
+    is_stored = any(workspace.store.list(f"{name}/{part}") for part in (shelf.FOLDER, JOURNALS))
+    return is_stored or bool(local_work(workspace, name, stage.token))
+
+
+def open_run(
+    job: Job, inputs: dict[str, str], workspace: Workspace, redo: str | None, only: str | None
+) -> RunRecord:
+    """Write run.json for the job, and delete the stages that it cannot build on."""
+    kept, store = kept_stages(job, inputs, workspace, redo), workspace.store
+    names = [stage.name for stage in METHODS[job.method].stages(job)]
+    states = {name: kept.get(name, StageRecord()) for name in names}
+    for name in names[: names.index(only)] if only else []:
+        if states[name].state != "done":
+            raise InputError(f"The stage {only} needs {name} first. Run that, or omit --stage.")
+    for name, state in kept.items():
+        if state.state == "done" and not store.list(name):
+            raise InputError(f"{store.uri(name)} is gone. Restore it, or give --redo {name}.")
+    before = RunRecord.read(workspace).stages if store.read(record.FILE) is not None else {}
+    stale = [name for name in before | states if name not in kept and name.isidentifier()]
+    run = RunRecord.new(job, inputs, states)
+    for text in _texts(run.job):
+        for name in stale:
+            if _is_within(text, store.uri(name)):
+                raise InputError(
+                    f"Redoing the stage {name} would delete {text}, which this job reads. "
+                    "Pick another output, or copy it out of the run."
+                )
+    # In this order, a crash leaves files that no started stage owns, and the next run clears them.
+    run.write(workspace)
+    for name in stale:
+        store.delete(name)
+    return run
+
+
+def _is_within(text: str, place: str) -> bool:
+    if os.path.exists(path := os.path.expanduser(text)):  # noqa: PTH110, PTH111
+        return Path(place).resolve() in Path(path).resolve().parents
+    return "://" in place and text.startswith(f"{place}/")
+
+
+def _texts(value: Any) -> list[str]:
+    """Every text in a job, each of which may be a path."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _texts(item)]
+    return [value] if isinstance(value, str) else []

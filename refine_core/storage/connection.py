@@ -1,0 +1,188 @@
+"""Reaching an S3 server: its settings, bounded retries, and what its errors mean."""
+
+import configparser
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import certifi
+import urllib3
+from minio import Minio
+from minio.credentials import AWSConfigProvider, Credentials, Provider, StaticProvider
+from minio.error import InvalidResponseError, S3Error, ServerError
+
+from refine_core.environment import STORE_PATIENCE, seconds
+from refine_core.errors import InputError, RefineError, TransientError
+from refine_core.telemetry.progress import duration, say, warn
+
+T = TypeVar("T")
+
+_AWS = "https://s3.amazonaws.com"
+# A store that has never answered is more likely mistyped than restarting.
+_FIRST_PATIENCE = 10.0
+_PASSING_STATUS = (408, 429, 500, 502, 503, 504)
+_PASSING_CODES = ("RequestTimeout", "NoSuchUpload", "IncompleteBody", "InternalError", "SlowDown")
+_KEY_CODES = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId")
+_REGION_CODES = ("AuthorizationHeaderMalformed", "PermanentRedirect", "InvalidRegion")
+_FULL_CODES = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
+_FAULTS = (S3Error, ServerError, InvalidResponseError, urllib3.exceptions.HTTPError)
+
+
+def endpoint() -> str:
+    url = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or _AWS
+    return url.strip().rstrip("/")
+
+
+class Connection:
+    def __init__(self) -> None:
+        self.url = endpoint()
+        self._answered = self._down = False
+        self._impatient = False
+        try:
+            parts = urlsplit(self.url)
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                raise ValueError
+            self.client = Minio(
+                self.url.partition("://")[2],
+                secure=parts.scheme == "https",
+                region=os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"),
+                credentials=_credentials(),
+                http_client=_pool(),
+            )
+        except InputError:
+            raise
+        except ValueError:  # Not quoted, since it may hold a password.
+            raise InputError(
+                "AWS_ENDPOINT_URL or AWS_REGION is not valid. Write the address as "
+                "http://HOST:PORT or https://HOST, with no path and no password."
+            ) from None
+
+    def stop_retrying(self) -> None:
+        """For the last writes of a run that is ending anyway."""
+        self._impatient = True
+
+    def call(self, uri: str, request: Callable[[], T]) -> T:
+        """Repeat a request on `uri` after passing faults, until the patience runs out."""
+        patience = seconds(STORE_PATIENCE, None if self._answered else _FIRST_PATIENCE)
+        first_fault, pause = None, 0.25
+        while True:
+            try:
+                result = request()
+            except _FAULTS as error:
+                if lasting := self._lasting(error, uri):
+                    raise lasting from None
+                first_fault = first_fault or time.monotonic()
+                waited = time.monotonic() - first_fault
+                if waited >= patience or self._impatient:
+                    raise TransientError(
+                        f"The store at {self.url} gave no answer for {duration(waited)} on {uri} "
+                        f"({_cause(error)}). Check AWS_ENDPOINT_URL and that it is up, "
+                        "then run again."
+                    ) from None
+                if not self._down:
+                    warn(f"{self.url} does not answer. Trying for {duration(patience)}.")
+                self._down = True
+                time.sleep(pause := min(2 * pause, 5.0, patience - waited))
+            else:
+                if self._down:
+                    say(f"{self.url} answers again.")
+                self._answered, self._down = True, False
+                return result
+
+    def _lasting(self, error: Exception, uri: str) -> RefineError | None:
+        """Explain a fault that waiting will not mend."""
+        if isinstance(error, S3Error):
+            return self._refusal(error, uri)
+        if isinstance(error, ServerError | InvalidResponseError):
+            status = error.status_code if isinstance(error, ServerError) else error._code
+            if status in _PASSING_STATUS:
+                return None
+            return InputError(
+                f"{self.url} did not answer as an S3 server (HTTP {status}). Check the scheme and "
+                "port in AWS_ENDPOINT_URL: MinIO's console has another port than its API."
+            )
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return InputError(
+                f"The certificate of {self.url} is not trusted ({_cause(error)}). "
+                "Set AWS_CA_BUNDLE to the file of the authority that signed it."
+            )
+        if "WRONG_VERSION_NUMBER" in str(error):
+            return InputError(f"{self.url} does not speak TLS. Use http:// in AWS_ENDPOINT_URL.")
+        return None
+
+    def _refusal(self, error: S3Error, uri: str) -> RefineError | None:
+        if error.code in _FULL_CODES:
+            return RefineError(f"The store has no room for {uri}. Free some, then run again.")
+        if error.code in _PASSING_CODES or error.response.status in _PASSING_STATUS:
+            return None
+        if error.code == "ExpiredToken":
+            return TransientError("AWS_SESSION_TOKEN has expired. Renew it, then run again.")
+        if error.code == "NoSuchBucket":
+            return InputError(
+                f"{self.url} has no bucket {uri.split('/')[2]!r}. Create it, or correct {uri}."
+            )
+        if error.code in _KEY_CODES:
+            fix = "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN."
+        elif error.code in _REGION_CODES:
+            fix = "Set AWS_REGION to the bucket's region."
+        else:
+            fix = "Check the address, and that the key may list, read, write and delete there."
+        said = (error.message or "").rstrip(".")
+        return InputError(f"{self.url} refused {uri} ({error.code}: {said}). {fix}")
+
+
+class _CredentialsFile(AWSConfigProvider):
+    """Read for each request, so that a key which is rotated during a run takes effect."""
+
+    _last: Credentials | None = None
+
+    def retrieve(self) -> Credentials:
+        with suppress(ValueError, configparser.Error):  # It may be in the middle of a rewrite.
+            self._last = super().retrieve()
+        if self._last is None:
+            raise InputError(
+                "There are no S3 credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+                f"put them under [{self._profile}] in {self._filename}."
+            )
+        return self._last
+
+
+def _credentials() -> Provider:
+    """The environment or a file, and never a cloud's metadata address."""
+    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+    key, secret, token = (os.environ.get(name, "").strip() for name in names)
+    if bool(key) != bool(secret):
+        raise InputError(f"{names[not key]} is set, but {names[bool(key)]} is not. Set both.")
+    provider = StaticProvider(key, secret, token or None) if key else _CredentialsFile()
+    provider.retrieve()
+    return provider
+
+
+def _pool() -> urllib3.PoolManager:
+    name = "AWS_CA_BUNDLE" if os.environ.get("AWS_CA_BUNDLE") else "SSL_CERT_FILE"
+    authorities = os.environ.get(name) or certifi.where()
+    if not os.path.isfile(authorities):  # noqa: PTH113
+        raise InputError(f"{name} names {authorities}, which is not a file. Correct or unset it.")
+    # These retries save a large upload from starting over for one lost part.
+    retries = urllib3.Retry(
+        total=2,
+        redirect=False,
+        backoff_factor=0.1,
+        allowed_methods=None,
+        status_forcelist=_PASSING_STATUS,
+        raise_on_status=False,
+        respect_retry_after_header=False,
+    )
+    timeout = urllib3.Timeout(connect=10, read=60)
+    return urllib3.PoolManager(maxsize=32, ca_certs=authorities, retries=retries, timeout=timeout)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, S3Error):
+        return str(error.code)
+    while deeper := getattr(error, "__cause__", None):
+        error = deeper
+    return str(error)[:200]

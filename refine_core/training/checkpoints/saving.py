@@ -1,0 +1,149 @@
+"""Saving: training waits for the local files only. Hashes and uploads follow in the background."""
+
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from refine_core.config import Checkpoint
+from refine_core.errors import RefineError
+from refine_core.storage.files import flush, remove, write_json
+from refine_core.storage.store import files_in
+from refine_core.telemetry.progress import say
+from refine_core.training.checkpoints.shelf import File, Receipt, Shelf
+from refine_core.training.team import Team
+
+Writer = Callable[[Path], None]
+"""Puts this rank's files into an empty folder. No two ranks may use one name."""
+
+_LONGEST_PAUSE = 1.0
+
+
+class Saver:
+    """Every method but `abandon` must be called by all ranks together."""
+
+    def __init__(
+        self, shelf: Shelf, team: Team, settings: Checkpoint, drafts: Path, deepspeed: str | None
+    ) -> None:
+        self._shelf, self._team, self._settings = shelf, team, settings
+        self._drafts, self._deepspeed = drafts / f"rank-{team.ranks.rank}", deepspeed
+        remove(self._drafts)
+        self._attempt = team.from_lead(lambda: secrets.token_hex(8))
+        self._thread: threading.Thread | None = None
+        self._failure: RefineError | None = None
+
+    def save(self, step: int, write: Writer) -> bool:
+        """Return False if the step is left out: training never waits for the network."""
+        if not self._shelf.workspace.is_remote:
+            self.settle()
+        busy, failure = self._state()
+        if busy or failure:
+            say(f"No checkpoint at step {step}: the one before it is not in the store yet.")
+            return False
+        self._write(step, write)
+
+        def finish() -> None:
+            receipt = self._seal(step)
+            if self._team.ranks.local == 0:
+                self._shelf.drop_copies(lambda other: other < step)
+            self._store(receipt)
+
+        self._start(finish)
+        return True
+
+    def save_last(self, step: int, write: Writer) -> None:
+        """Save a run that is ending. The local copy is whole even if the store never answers."""
+        self._write(step, write)
+        receipt = self._seal(step)
+        if self.settle() is None:
+            self._start(lambda: self._store(receipt))
+
+    def settle(self) -> RefineError | None:
+        """Wait until all that was saved is in the store, or return why it will not be."""
+        while True:
+            busy, failure = self._state()
+            if failure or not busy:
+                return failure
+            time.sleep(0.02)
+
+    def abandon(self) -> None:
+        """This rank has failed. An upload that is under way may still become a checkpoint."""
+        if self._thread:
+            self._thread.join(self._settings.grace_seconds)
+
+    def _state(self) -> tuple[bool, RefineError | None]:
+        states = self._team.gather((bool(self._thread and self._thread.is_alive()), self._failure))
+        return any(busy for busy, _ in states), next((f for _, f in states if f), None)
+
+    def _write(self, step: int, write: Writer) -> None:
+        # One for each step: a last save may begin while the one before it is still being hashed.
+        (draft := self._drafts / str(step)).mkdir(parents=True)
+        try:
+            write(draft)
+        except Exception as error:
+            is_full = shutil.disk_usage(draft).free < 2**24
+            remove(draft)
+            # torch reports a failed write as a wrong position in its archive.
+            signs = ("inline_container", "os error", "Errno")
+            if is_full or any(sign in str(error) for sign in signs):
+                cause = "the disk is full" if is_full else str(error).partition("\n")[0]
+                raise RefineError(
+                    f"Cannot write the checkpoint {self._shelf.path(step)}: {cause}. Earlier "
+                    "checkpoints are intact. Free some disk space, then run again."
+                ) from None
+            raise
+        self._team.gather(None)
+
+    def _seal(self, step: int) -> Receipt:
+        files, ranks, draft = {}, self._team.ranks, self._drafts / str(step)
+        for path in files_in(draft):
+            name = path.relative_to(draft).as_posix()
+            flush(path)
+            files[name] = File.of(path)
+            self._shelf.path(step, name).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(self._shelf.path(step, name))
+        remove(draft)
+        receipt = Receipt(
+            step=step,
+            ranks=ranks.count,
+            deepspeed=self._deepspeed,
+            files=files,
+            rank=ranks.rank,
+            attempt=self._attempt,
+        )
+        path = self._shelf.path(step, self._shelf.receipt_name(ranks.rank))
+        write_json(path, receipt.model_dump())
+        return receipt
+
+    def _store(self, receipt: Receipt) -> None:
+        self._shelf.upload(receipt)
+        if self._team.ranks.leads:
+            others = (self._wait_for(receipt.step, rank) for rank in range(1, receipt.ranks))
+            self._shelf.commit([receipt, *others], self._settings.keep)
+
+    def _wait_for(self, step: int, rank: int) -> Receipt:
+        pause = 0.02
+        while not (found := self._shelf.stored_receipt(step, rank)) or (
+            found.attempt != self._attempt
+        ):
+            time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
+        return found
+
+    def _start(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except RefineError as error:
+                self._failure = error
+            except Exception as error:
+                self._failure = RefineError(
+                    f"A checkpoint could not be stored: {error}. Earlier ones are intact. "
+                    "Check the disk's space and permissions, then run again."
+                )
+            if self._failure:
+                self._team.ask_to_stop()
+
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()

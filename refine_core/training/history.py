@@ -1,0 +1,55 @@
+"""What a training stage has logged, and what it has measured but not logged yet."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from refine_core.training.checkpoints.shelf import LOGS
+from refine_core.training.steplog import StepLog
+
+_STATE = "history.json"
+_NOT_AVERAGED = ("learning_rate", "grad_norm")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Mapping[str, float | None]
+    samples: list[dict[str, Any]]
+
+
+class History:
+    """All of it goes into each checkpoint, so the logs do not depend on where a run stopped."""
+
+    def __init__(self, folder: Path, checkpoint: Path | None, writes: bool) -> None:
+        state = json.loads((checkpoint / _STATE).read_bytes()) if checkpoint else {}
+        self.unlogged: list[dict[str, Any]] = state.get("unlogged", [])
+        self.last: dict[str, Any] = state.get("last", {})
+        names = LOGS if writes else ()
+        self._logs = [StepLog(folder / n, checkpoint / n if checkpoint else None) for n in names]
+
+    def log(self, step: int, evaluation: Evaluation | None) -> None:
+        """Write one line for the steps since the last one."""
+        self.last = {}
+        for name in dict.fromkeys(name for values in self.unlogged for name in values):
+            known = [values[name] for values in self.unlogged if values.get(name) is not None]
+            self.last[name] = (
+                fmean(known[-1:] if name in _NOT_AVERAGED else known) if known else None
+            )
+        self.unlogged = []
+        if evaluation:
+            self.last |= {f"eval_{name}": value for name, value in evaluation.metrics.items()}
+        if self._logs:
+            metrics, samples = self._logs
+            for sample in evaluation.samples if evaluation else ():
+                samples.write(step, sample)
+            metrics.write(step, self.last)
+
+    def save(self, folder: Path) -> None:
+        if self._logs:
+            (folder / _STATE).write_text(json.dumps({"unlogged": self.unlogged, "last": self.last}))
+        for log in self._logs:
+            shutil.copyfile(log.path, folder / log.path.name)

@@ -1,0 +1,62 @@
+"""Running a trainer to its end or to a stop, and exporting its model."""
+
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from peft import PeftModel
+from transformers import PrinterCallback
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from refine_core.signals import handling
+from refine_core.stages import Summary
+from refine_core.storage.files import new_folder
+from refine_core.telemetry.progress import warn
+from refine_core.training import zero
+from refine_core.training.history import Evaluation
+from refine_core.training.monitor import Monitor
+from refine_core.training.setup import Setup
+from refine_core.training.team import Interrupted
+
+
+def train_and_export(
+    setup: Setup, trainer: Any, evaluate: Callable[[], Evaluation] | None, stride: int = 1
+) -> Summary:
+    monitor = Monitor(setup, trainer, evaluate, stride)
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(monitor)
+    with handling(signal.SIGTERM, setup.team.ask_to_stop):
+        try:
+            with monitor.progress, zero.settings_of(setup.context.job.deepspeed):
+                trainer.train(monitor.resume_from and str(monitor.resume_from))
+            _export(setup, trainer.model)
+        except Interrupted:
+            monitor.stop()
+        except BaseException:
+            monitor.saver.abandon()
+            raise
+        # The export makes up for a checkpoint that did not reach the store.
+        if failure := monitor.saver.settle():
+            warn(str(failure))
+        setup.team.disband()
+    final = {k: v for k, v in monitor.history.last.items() if k.startswith("eval_")}
+    return {"steps": trainer.state.global_step, **final}
+
+
+def _export(setup: Setup, trained: Any) -> None:
+    leads, model = setup.context.ranks.leads, trained
+    if setup.zero:
+        unset_hf_deepspeed_config()
+        model = setup.load_trainable().float() if leads else None
+        setup.team.gather(None)
+        zero.copy_trained(trained, model)
+    if not leads:
+        return
+    if isinstance(model, PeftModel):
+        model = model.float().merge_and_unload()
+    # The trainer has brought their special tokens into line with the tokenizer's.
+    model.config, model.generation_config = trained.config, trained.generation_config
+    model.config.use_cache = True
+    with new_folder(setup.context.folder / "model") as draft:
+        model.save_pretrained(draft)
+        setup.chat.tokenizer.save_pretrained(draft)

@@ -1,0 +1,98 @@
+"""What SFT and GRPO do alike before TRL's loop."""
+
+import math
+import random
+from copy import deepcopy
+from typing import Any, TypeVar
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import TrainingArguments, set_seed
+
+from refine_core.errors import InputError, TransientError
+from refine_core.inference.models import ModelSpec, device, load_chat, load_model
+from refine_core.stages import Context
+from refine_core.training import zero
+from refine_core.training.checkpoints.shelf import DRAFTS
+from refine_core.training.overrides import use_one_gpu
+from refine_core.training.settings import Training
+from refine_core.training.team import Team
+from refine_core.training.zero_config import Zero
+
+A = TypeVar("A", bound=TrainingArguments)
+
+_PASSED_ON = {"learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm"}
+
+
+class Setup:
+    """Joins the other ranks. Make `arguments` before `load_trainable`: ZeRO-3 then shards the
+    weights as it loads them."""
+
+    def __init__(self, context: Context[Any], spec: ModelSpec, settings: Training) -> None:
+        self.context, self.spec, self.settings = context, spec, settings
+        self.chat, self.team = load_chat(spec), Team(context.ranks)
+        self.drafts = context.folder / DRAFTS
+        self.micro_batch = settings.micro_batch(context.ranks.count, context.stage)
+        self.zero = Zero.load(context.job.deepspeed) if context.job.deepspeed else None
+        zero.prepare(context.ranks, is_used=self.zero is not None)
+
+    def require_same(self, rows: int) -> None:
+        """Each rank selects the rows itself, and a grader's time-out on one could drop a row."""
+        if len(set(counts := self.team.gather(rows))) > 1:
+            raise TransientError(f"The ranks found different numbers of rows: {counts}. Run again.")
+
+    def arguments(self, kind: type[A], steps: int, **more: Any) -> A:
+        settings, on_cpu = self.settings, device().type == "cpu"
+        at_once = self.micro_batch * self.context.ranks.count
+        values: dict[str, Any] = settings.model_dump(include=_PASSED_ON) | {
+            "output_dir": str(self.drafts),
+            "max_steps": steps,
+            "per_device_train_batch_size": self.micro_batch,
+            "gradient_accumulation_steps": settings.batch_size // at_once,
+            "activation_checkpointing": settings.gradient_checkpointing,
+            "seed": self.context.job.seed,
+            "bf16": self.spec.bf16,
+            "use_cpu": on_cpu,
+            "deepspeed": deepcopy(self.zero.config) if self.zero else None,
+            # Else DDP regroups the gradients after its first step, and a resumed run rounds them
+            # differently.
+            "ddp_find_unused_parameters": True,
+            "ddp_broadcast_buffers": False,
+            "dataloader_pin_memory": not on_cpu,
+            "pad_to_multiple_of": None if on_cpu else "auto",
+            "trust_remote_code": self.spec.trust_remote_code,
+            # `Monitor` sees every step, and does the logging and saving.
+            "logging_steps": 1,
+            "logging_nan_inf_filter": False,
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+        arguments = use_one_gpu(kind(**values, **more))
+        assert arguments.world_size == self.context.ranks.count
+        return arguments
+
+    def load_trainable(self) -> Any:
+        """Trained weights are fp32, since bf16 would round a small update to nothing."""
+        lora = self.settings.lora
+        dtype = "auto" if lora and self.spec.bf16 else torch.float32
+        # DeepSpeed moves the weights itself, once it has made them smaller.
+        model = load_model(self.spec, self.chat, dtype, to_device=not self.zero)
+        set_seed(self.context.job.seed)
+        if lora is None:
+            return model
+        try:
+            return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora.model_dump()))
+        except ValueError as error:
+            raise InputError(f"{self.context.stage}.lora.target_modules: {error}") from None
+
+
+def data_order(rows: int, count: int, seed: int) -> list[int]:
+    """Return `count` row numbers: one fresh shuffle after another.
+
+    The trainer reads them in sequence, so a resume finds its place from the step alone, on any
+    number of ranks, and every batch is full.
+    """
+    rng = random.Random(seed)
+    epochs = (rng.sample(range(rows), rows) for _ in range(math.ceil(count / rows)))
+    return [row for epoch in epochs for row in epoch][:count]

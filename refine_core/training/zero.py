@@ -1,0 +1,77 @@
+"""What differs when DeepSpeed holds the weights and the optimiser."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from trl.models import unwrap_model_for_generation
+
+from refine_core.errors import InputError
+from refine_core.inference.models import device
+from refine_core.ranks import Ranks
+from refine_core.training.team import start_process_group
+
+
+def prepare(ranks: Ranks, is_used: bool) -> None:
+    """Call this before the trainer's arguments are made. Even one rank needs a process group."""
+    # accelerate imports DeepSpeed wherever it is installed, which warns unless it is told this.
+    if device().type == "cpu":
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    if not is_used:
+        return
+    import deepspeed
+
+    for name in ("DeepSpeed", "accelerate.accelerator"):  # Their notes are on settings we derive.
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    # This CPU extension is compiled at first use, under a lock that a killed run leaves behind.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if ranks.count == 1 and not dist.is_initialized():
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        start_process_group(dist.HashStore(), ranks)
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+
+
+@contextmanager
+def settings_of(choice: str | None) -> Iterator[None]:
+    """Blame the user's file for what transformers or DeepSpeed refuse in it."""
+    try:
+        yield
+    except ValueError as error:
+        about = f"{getattr(error, 'title', '')} {error}"
+        if choice is None or isinstance(error, InputError) or "deepspeed" not in about.lower():
+            raise
+        raise InputError(f"deepspeed: {choice}: {error}") from None
+
+
+def whole_weights(trainer: Any) -> AbstractContextManager[Any]:
+    """Under ZeRO-3 each forward pass is a collective, but ranks sample for different lengths."""
+    if is_deepspeed_zero3_enabled():
+        gathered: AbstractContextManager[Any] = unwrap_model_for_generation(
+            trainer.model_wrapped, trainer.accelerator
+        )
+        return gathered
+    return nullcontext()
+
+
+def skipped_step(trainer: Any) -> bool:
+    """DeepSpeed passes over a step whose gradient is not finite, and says nothing."""
+    return bool(trainer.is_deepspeed_enabled and trainer.deepspeed.optimizer.overflow)
+
+
+@torch.no_grad()
+def copy_trained(model: Any, target: Any | None) -> None:
+    """Collect the fp32 masters of the trained weights, one at a time. All ranks take part."""
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            whole = safe_get_full_fp32_param(weight)
+            if target is not None:
+                target.get_parameter(name).copy_(whole)

@@ -1,0 +1,123 @@
+"""A job trains alike however it is spread."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from eval.machines import Machines
+from refine_core.inference import tiny
+from tests.helpers import lines, sets
+from tests.training.tools import REWARDS, weights
+
+pytestmark = pytest.mark.real
+exhaustive = pytest.mark.exhaustive
+
+SETTINGS = {
+    "sft": "sft={batch_size: 8, max_steps: 3, learning_rate: 1e-3, max_grad_norm: 0, eval_size: 3}",
+    "grpo": "grpo={batch_size: 8, num_generations: 8, max_steps: 3, learning_rate: 1e-3,"
+    f" max_grad_norm: 0, max_completion_length: 24, rewards: '{REWARDS}:digits', eval_size: 3}}",
+}
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    model, base = tiny.causal(), tmp_path_factory.mktemp("base")
+    model.generation_config.eos_token_id = list(range(240, 258))  # For uneven lengths.
+    model.save_pretrained(base)
+    tiny.tokenizer().save_pretrained(base)
+    folders = {}
+
+    def train(method, ranks, *more, code=0):
+        if (method, ranks, more) not in folders:
+            folder = folders[method, ranks, more] = tmp_path_factory.mktemp(method)
+            job = [f"jobs/smoke/{method}.yaml", "--stage", method, "--nproc", ranks]
+            job += sets(f"model={base}", "precision=fp32", SETTINGS[method])
+            with Machines(folder) as machines:
+                more_keys = sets("checkpoint.every_steps=1", *more)
+                assert machines.run(*job, *more_keys, "--output", folder) == [code], machines.log()
+                assert "Traceback" not in machines.log()
+        return folders[method, ranks, more] / method
+
+    return train
+
+
+def first_gradient(folder):
+    """After one step, Adam's first moment is a tenth of the gradient."""
+    state = torch.load(folder / "checkpoints/step-1/optimizer.pt")["state"]
+    return 10 * torch.cat([state[index]["exp_avg"].flatten() for index in sorted(state)])
+
+
+def figures(folder):
+    names = ("loss", "grad_norm", "reward", "eval_loss", "eval_reward")
+    return [
+        line[name] for line in lines(folder / "metrics.jsonl") for name in names if name in line
+    ]
+
+
+@pytest.mark.parametrize("method", SETTINGS)
+def test_one_batch_gives_one_gradient_as_1x8_as_4x2_and_on_two_ranks(train, method):
+    size = f"{method}.per_device_train_batch_size"
+    whole = train(method, 1, f"{size}=8")
+    for other in (train(method, 1, f"{size}=2"), train(method, 2, f"{size}=2")):
+        gap = (first_gradient(other) - first_gradient(whole)).norm() / first_gradient(whole).norm()
+        print(f"{method}: the gradients differ by {gap:.1e} of their length")
+        assert gap < 1e-5
+        assert figures(other) == pytest.approx(figures(whole), rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("method", "ranks", "deepspeed"),
+    [
+        ("sft", 2, "zero2"),
+        ("grpo", 2, "zero3_offload"),
+        pytest.param("sft", 1, "zero2", marks=exhaustive),
+        pytest.param("sft", 2, "zero1", marks=exhaustive),
+        pytest.param("sft", 2, "zero1_offload", marks=exhaustive),
+        pytest.param("sft", 2, "zero3", marks=exhaustive),
+        pytest.param("grpo", 2, "zero2", marks=exhaustive),
+        pytest.param("grpo", 2, "zero2_offload", marks=exhaustive),
+    ],
+)
+def test_deepspeed_trains_the_same_model_and_exports_it_whole(train, method, ranks, deepspeed):
+    size = f"{method}.per_device_train_batch_size"
+    whole = train(method, 1, f"{size}=8")
+    sharded = train(method, ranks, f"{size}=2", f"deepspeed={deepspeed}")
+    assert figures(sharded) == pytest.approx(figures(whole), rel=1e-3, abs=1e-6)
+    assert_same_model(sharded, whole)
+
+
+def assert_same_model(folder, expected):
+    models = [AutoModelForCausalLM.from_pretrained(each / "model") for each in (folder, expected)]
+    assert all(
+        weight.numel() and weight.dtype == torch.float32 for weight in models[0].parameters()
+    )
+    ours, theirs, untrained = (m(torch.arange(40)[None]).logits for m in [*models, tiny.causal()])
+    assert (ours - theirs).norm() < 0.01 * (untrained - theirs).norm()
+    assert models[0].generation_config == models[1].generation_config
+
+
+def test_lora_under_the_users_own_deepspeed_file(train, tmp_path):
+    own = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+    (tmp_path / "ds.json").write_text(json.dumps(own | {"train_batch_size": "auto"}))
+    lora = ("sft.lora={}", "sft.gradient_checkpointing=true")
+    assert_same_model(
+        train("sft", 2, *lora, f"deepspeed={tmp_path / 'ds.json'}"), train("sft", 1, *lora)
+    )
+
+
+@exhaustive
+@pytest.mark.parametrize("deepspeed", ["zero2", "zero3"])
+def test_a_bf16_run_exports_its_fp32_masters(train, deepspeed):
+    exported = weights(train("sft", 2, "precision=bf16", f"deepspeed={deepspeed}"))
+    assert (exported != exported.bfloat16().float()).float().mean() > 0.5
+
+
+@exhaustive
+@pytest.mark.parametrize("deepspeed", ["null", "zero2", "zero3"])
+def test_divergence_is_an_error_on_two_ranks(train, deepspeed):
+    folder = train("sft", 2, "sft.learning_rate=1e30", f"deepspeed={deepspeed}", code=1)
+    assert "is not a number" in (folder.parent / "node-0.log").read_text()
+    assert not (folder / "model").exists()
+    assert (folder / "checkpoints/step-1/manifest.json").exists()

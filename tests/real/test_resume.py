@@ -1,0 +1,58 @@
+"""A run that is killed, and loses every local file, ends as if nothing had happened."""
+
+import re
+from functools import partial
+
+import pytest
+
+from eval.machines import Machines, results
+from refine_core.storage.s3 import S3Store
+from tests.helpers import sets
+from tests.training.tools import REWARDS
+
+pytestmark = pytest.mark.real
+
+STEPS = 30
+JOBS = {
+    "sft": ["--stage", "sft", *sets(f"sft.max_steps={STEPS}")],
+    "grpo": [
+        *("--stage", "grpo"),
+        *sets(f"grpo.max_steps={STEPS}", f"grpo.rewards={REWARDS}:digits", "grpo.eval_steps=10"),
+        *sets("grpo.learning_rate=3e-3", "grpo.beta=0.05", "grpo.max_completion_length=8"),
+    ],
+    "refine": sets(f"sft.max_steps={STEPS}", "audit.batch_size=2"),
+}
+IN_CI = {"sft-1-null", "refine-2-null", "grpo-2-zero2", "grpo-2-zero3"}
+CASES = [
+    pytest.param(*case, marks=() if "-".join(map(str, case)) in IN_CI else pytest.mark.exhaustive)
+    for method in JOBS
+    for case in [(method, 1, "null"), *((method, 2, z) for z in ("null", "zero2", "zero3"))]
+]
+
+
+@pytest.mark.parametrize(("method", "nodes", "deepspeed"), CASES)
+def test_sigkill_and_a_wipe_change_no_result(bucket, tmp_path, method, nodes, deepspeed):
+    whole, broken = S3Store(bucket.uri("whole")), S3Store(bucket.uri("broken"))
+    stage = "grpo" if method == "grpo" else "sft"
+    job = [f"jobs/smoke/{method}.yaml", *JOBS[method]]
+    job += sets("checkpoint.every_steps=4", f"deepspeed={deepspeed}")
+    with Machines(tmp_path, nodes) as machines:
+        assert machines.run(*job, "--output", whole.uri()) == [0] * nodes, machines.log()
+        machines.start(*job, "--output", broken.uri())
+        assert machines.until(partial(has_checkpoint, broken, stage, 8)), machines.log()
+        machines.kill()
+        assert machines.wait() == [-9] * nodes
+        machines.wipe()
+        assert machines.run(*job, "--output", broken.uri()) == [0] * nodes, machines.log()
+        assert int(re.search(rf"{stage}: resuming after step (\d+)", machines.log())[1]) >= 8
+        assert not [path for s in machines.scratches for path in s.rglob("step-*")]
+    found = results(broken)
+    assert f"{stage}/model/model.safetensors" in found
+    assert [line["step"] for line in found[f"{stage}/metrics.jsonl"]] == list(range(1, STEPS + 1))
+    assert max(line["grad_norm"] for line in found[f"{stage}/metrics.jsonl"][8:]) > 0
+    assert found == results(whole)
+
+
+def has_checkpoint(store, stage, step):
+    names = " ".join(store.list(f"{stage}/checkpoints"))
+    return any(int(found) >= step for found in re.findall(r"step-(\d+)/manifest", names))
