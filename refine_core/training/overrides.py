@@ -50,7 +50,9 @@ class CpuSftTrainer(SFTTrainer):
         targets_N = labels_BT[:, 1:][labels_BT[:, 1:] != IGNORED]
         logits_NV = labelled_logits(model, inputs["input_ids"], labels_BT).float()
         loss = torch.nn.functional.cross_entropy(logits_NV, targets_N, reduction="sum")
-        accuracy = (logits_NV.argmax(dim=1) == targets_N).float().mean().item()
-        self._metrics["train"]["mean_token_accuracy"].append(accuracy)
+        right = self.accelerator.gather((logits_NV.argmax(dim=1) == targets_N).sum()).sum()
+        # TRL logs the mean over the step's passes, which this makes the share of all its tokens.
+        share = right * self.current_gradient_accumulation_steps / num_items_in_batch
+        self._metrics["train"]["mean_token_accuracy"].append(share.item())
         # The count covers all ranks, whose gradients are then averaged.
         return loss * self.accelerator.num_processes / num_items_in_batch

@@ -57,7 +57,6 @@ class Setup:
             # Else DDP regroups the gradients after its first step, and a resumed run rounds them
             # differently.
             "ddp_find_unused_parameters": True,
-            "ddp_broadcast_buffers": False,
             "dataloader_pin_memory": not on_cpu,
             "pad_to_multiple_of": None if on_cpu else "auto",
             "trust_remote_code": self.spec.trust_remote_code,

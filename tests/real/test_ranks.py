@@ -1,6 +1,7 @@
 """A job trains alike however it is spread."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -37,7 +38,7 @@ def train(tmp_path_factory):
             with Machines(folder) as machines:
                 more_keys = sets("checkpoint.every_steps=1", *more)
                 assert machines.run(*job, *more_keys, "--output", folder) == [code], machines.log()
-                assert "Traceback" not in machines.log()
+                assert not re.search(r"Traceback|\wWarning", machines.log())
         return folders[method, ranks, more] / method
 
     return train
@@ -50,7 +51,7 @@ def first_gradient(folder):
 
 
 def figures(folder):
-    names = ("loss", "grad_norm", "reward", "eval_loss", "eval_reward")
+    names = ("loss", "grad_norm", "mean_token_accuracy", "reward", "eval_loss", "eval_reward")
     return [
         line[name] for line in lines(folder / "metrics.jsonl") for name in names if name in line
     ]

@@ -83,9 +83,10 @@ class Shelf:
         def send(name: str) -> None:
             self.store.upload(self.path(receipt.step, name), self.key(receipt.step, name))
 
-        self.workspace.check_owner()
-        in_threads(send, receipt.files, 2)
-        send(self.receipt_name(receipt.rank))
+        if self.workspace.is_remote:
+            self.workspace.check_owner()
+            in_threads(send, receipt.files, 2)
+            send(self.receipt_name(receipt.rank))
 
     def commit(self, receipts: Sequence[Receipt], keep: int) -> None:
         """Make the ranks' uploads a checkpoint. Older ones go only after that."""
