@@ -37,7 +37,7 @@ class LocalGenerator:
         texts = [self.chat.render(prompt, sampling.thinking) for prompt in prompts]
         ids, limit = [self.chat.encode(text) for text in texts], context_length(self.model)
         asked = [i for i, row in enumerate(ids) if len(row) < limit or not sampling.skip_refused]
-        samples = self.sample([ids[i] for i in asked], sampling, title)
+        samples = self.sample([ids[i] for i in asked], sampling, title, logprobs=False)
         too_long = Completion("", refusal=f"The model reads at most {limit} tokens.")
         completions = [too_long] * len(prompts)
         for i, sample in zip(asked, samples, strict=True):
@@ -54,6 +54,7 @@ class LocalGenerator:
         sampling: Sampling,
         title: str | None = None,
         numbers: Sequence[int] = (),
+        logprobs: bool = True,
     ) -> list[Sampled]:
         """Sample in batches of like length, so that little is padding.
 
@@ -71,9 +72,9 @@ class LocalGenerator:
 
             rngs = [random.Random(f"{sampling.seed}/{numbers[i]}") for i in batch]
             done = decode(self.model, [prompts[i] for i in batch], how, rngs, on_token)
-            return [vars(sample) for sample in done]
+            return [vars(sample) | ({} if logprobs else {"logprobs": []}) for sample in done]
 
-        results = self.journal.open([prompts, list(numbers), asdict(sampling)], title)
+        results = self.journal.open([prompts, list(numbers), asdict(sampling), logprobs], title)
         batches = [order[start : start + size] for start in range(0, len(order), size)]
         return [Sampled(**values) for values in results.work(batches, compute, title)]
 

@@ -35,7 +35,7 @@ class Journal:
         digest = hashlib.sha256(json.dumps(request).encode()).hexdigest()
         results = Results(self.store, f"{self.key}/{digest[:24]}", self.ranks)
         if title and results.rows:
-            say(f"{title}: resuming with {len(results.rows)} results in hand")
+            say(f"{title}: {len(results.rows)} results are stored already")
         return results
 
 

@@ -1,5 +1,7 @@
 """Every use of the trainers' private parts. Each has a test, and TRL's version is pinned."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,6 +33,20 @@ def save_trainer(trainer: Any, folder: Path) -> None:
     trainer._save_rng_state(str(folder))
     if trainer.args.should_save:
         trainer.state.save_to_json(str(folder / "trainer_state.json"))
+
+
+@contextmanager
+def without_step_hook(engine: Any) -> Iterator[None]:
+    """TRL takes off all of ZeRO-3's hooks but this one, in which the ranks compare their passes.
+
+    A rank with nothing to sample would leave the others waiting there.
+    """
+    offload = engine.optimizer.parameter_offload
+    hook = offload.module._forward_pre_hooks.pop(offload.fwd_pre_hook.id)
+    try:
+        yield
+    finally:
+        offload.fwd_pre_hook = offload.module.register_forward_pre_hook(hook)
 
 
 class CpuSftTrainer(SFTTrainer):

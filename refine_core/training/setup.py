@@ -34,7 +34,8 @@ class Setup:
         self.drafts = context.folder / DRAFTS
         self.micro_batch = settings.micro_batch(context.ranks.count, context.stage)
         self.zero = Zero.load(context.job.deepspeed) if context.job.deepspeed else None
-        zero.prepare(context.ranks, is_used=self.zero is not None)
+        with zero.settings_of(context.job.deepspeed):
+            zero.prepare(context.ranks, self.zero)
 
     def require_same(self, rows: int) -> None:
         """Each rank selects the rows itself, and a grader's time-out on one could drop a row."""

@@ -2,36 +2,47 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from pydantic import ValidationError
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from trl.models import unwrap_model_for_generation
 
 from refine_core.errors import InputError
 from refine_core.inference.models import device
 from refine_core.ranks import Ranks
+from refine_core.training.overrides import without_step_hook
 from refine_core.training.team import start_process_group
+from refine_core.training.zero_config import Zero
 
 
-def prepare(ranks: Ranks, is_used: bool) -> None:
+def prepare(ranks: Ranks, zero: Zero | None) -> None:
     """Call this before the trainer's arguments are made. Even one rank needs a process group."""
     # accelerate imports DeepSpeed wherever it is installed, which warns unless it is told this.
     if device().type == "cpu":
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    if not is_used:
+    if zero is None:
         return
     import deepspeed
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
     for name in ("DeepSpeed", "accelerate.accelerator"):  # Their notes are on settings we derive.
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # This CPU extension is compiled at first use, under a lock that a killed run leaves behind.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # An optimizer that the user's file names is compiled with the ninja beside this Python.
+    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{Path(sys.executable).parent}"
+    DeepSpeedZeroConfig(
+        **{k: v for k, v in zero.config["zero_optimization"].items() if v != "auto"}
+    )
     if ranks.count == 1 and not dist.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         start_process_group(dist.HashStore(), ranks)
@@ -47,17 +58,21 @@ def settings_of(choice: str | None) -> Iterator[None]:
         about = f"{getattr(error, 'title', '')} {error}"
         if choice is None or isinstance(error, InputError) or "deepspeed" not in about.lower():
             raise
-        raise InputError(f"deepspeed: {choice}: {error}") from None
+        if isinstance(error, ValidationError):
+            faults = (f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in error.errors())
+            raise InputError(f"{choice}: {'; '.join(faults)}. Correct or remove it.") from None
+        raise InputError(f"{choice}: {error}") from None
 
 
-def whole_weights(trainer: Any) -> AbstractContextManager[Any]:
+@contextmanager
+def whole_weights(trainer: Any) -> Iterator[None]:
     """Under ZeRO-3 each forward pass is a collective, but ranks sample for different lengths."""
-    if is_deepspeed_zero3_enabled():
-        gathered: AbstractContextManager[Any] = unwrap_model_for_generation(
-            trainer.model_wrapped, trainer.accelerator
-        )
-        return gathered
-    return nullcontext()
+    if not is_deepspeed_zero3_enabled():
+        yield
+        return
+    engine = trainer.model_wrapped
+    with unwrap_model_for_generation(engine, trainer.accelerator), without_step_hook(engine):
+        yield
 
 
 def skipped_step(trainer: Any) -> bool:

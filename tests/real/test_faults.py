@@ -160,6 +160,7 @@ def test_a_save_that_takes_too_long_falls_back_and_one_rank_resumes_for_two(
     found, expected = (r["grpo/metrics.jsonl"] for r in (results(store), unbroken))
     for name in ("step", "reward", "grad_norm"):
         assert [m[name] for m in found] == pytest.approx([m[name] for m in expected], rel=1e-3)
+    assert found[-1]["eval_reward"] == pytest.approx(expected[-1]["eval_reward"])
 
 
 def test_a_run_that_slept_through_a_takeover_writes_no_manifest(bucket, tmp_path, gates):
@@ -225,7 +226,7 @@ def test_an_audit_resumes_and_a_stored_run_serves_as_model(bucket, tmp_path):
         assert machines.wait() == [143]
         machines.wipe()
         assert machines.run(*job, "--nproc", 2) == [0], machines.log()
-        assert re.search(r"resuming with \d+ results", machines.log())
+        assert re.search(r"\d+ results are stored already", machines.log())
         assert f"Report: {store.uri('audit/report.html')}" in machines.log()
     assert not store.list("audit/partial")
     alone = ["--model", store.uri("sft/model"), "--data", "builtin:arithmetic", "--max-eval", 8]

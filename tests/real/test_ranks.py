@@ -15,10 +15,11 @@ from tests.training.tools import REWARDS, weights
 pytestmark = pytest.mark.real
 exhaustive = pytest.mark.exhaustive
 
+# With one row held out, one of two ranks has nothing to evaluate.
 SETTINGS = {
     "sft": "sft={batch_size: 8, max_steps: 3, learning_rate: 1e-3, max_grad_norm: 0, eval_size: 3}",
     "grpo": "grpo={batch_size: 8, num_generations: 8, max_steps: 3, learning_rate: 1e-3,"
-    f" max_grad_norm: 0, max_completion_length: 24, rewards: '{REWARDS}:digits', eval_size: 3}}",
+    f" max_grad_norm: 0, max_completion_length: 24, rewards: '{REWARDS}:digits', eval_size: 1}}",
 }
 
 
@@ -122,3 +123,17 @@ def test_divergence_is_an_error_on_two_ranks(train, deepspeed):
     assert "is not a number" in (folder.parent / "node-0.log").read_text()
     assert not (folder / "model").exists()
     assert (folder / "checkpoints/step-1/manifest.json").exists()
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ({"zero_optimization": {"stage": 3, "overlap_com": True}}, "ds.json: overlap_com: Extra"),
+        ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, "optimizer.params.lr=0.5 vs"),
+    ],
+)
+def test_what_deepspeed_refuses_in_the_users_file_is_bad_input(train, tmp_path, own, message):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | own))
+    folder = train("sft", 1, f"deepspeed={tmp_path / 'ds.json'}", code=2)
+    assert message in (folder.parent / "node-0.log").read_text()

@@ -53,6 +53,29 @@ def test_sigkill_and_a_wipe_change_no_result(bucket, tmp_path, method, nodes, de
     assert found == results(whole)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("deepspeed", ["null", "zero2"])
+def test_two_nodes_of_two_ranks(bucket, tmp_path, deepspeed):
+    """With more than two ranks, the order of a sum shows in its bits."""
+    whole, broken = S3Store(bucket.uri("whole")), S3Store(bucket.uri("broken"))
+    job = ["jobs/smoke/sft.yaml", *JOBS["sft"], "--output", broken.uri()]
+    job += sets("checkpoint.every_steps=4", f"deepspeed={deepspeed}", "precision=bf16")
+    job += sets("sft.gradient_checkpointing=true")
+    with Machines(tmp_path, 2, {"PET_NPROC_PER_NODE": "2"}) as machines:
+        assert machines.run(*job, "--output", whole.uri()) == [0, 0], machines.log()
+        machines.start(*job)
+        assert machines.until(partial(has_checkpoint, broken, "sft", 8)), machines.log()
+        machines.kill()
+        machines.wait()
+        machines.wipe()
+        if deepspeed != "null":
+            assert machines.run(*job, "--nproc", 1) == [2, 2]
+            assert "by 4 ranks with deepspeed: zero2, and cannot be" in machines.log(1)
+        assert machines.run(*job) == [0, 0], machines.log()
+        assert "resuming after step" in machines.log()
+    assert results(broken) == results(whole)
+
+
 def has_checkpoint(store, stage, step):
     names = " ".join(store.list(f"{stage}/checkpoints"))
     return any(int(found) >= step for found in re.findall(r"step-(\d+)/manifest", names))
