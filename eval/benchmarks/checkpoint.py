@@ -1,0 +1,108 @@
+"""How long training waits for a checkpoint that goes to S3, against the trainer's own local save.
+
+    python -m eval.benchmarks.checkpoint s3://BUCKET/PATH [--model M] [--rounds 5]
+
+One full fine-tuning run takes both kinds in turns, on one disk, each with no upload under way.
+"""
+
+import json
+import os
+import secrets
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Any
+from unittest.mock import patch
+
+import typer
+
+from refine_core.data.layouts import read_conversation
+from refine_core.data.sources import load_splits
+from refine_core.errors import RefineError
+from refine_core.inference.models import ModelSpec
+from refine_core.runs.jobs import parse_job
+from refine_core.stages import Context
+from refine_core.storage.files import remove
+from refine_core.storage.workspace import Workspace
+from refine_core.training.monitor import Monitor
+from refine_core.training.sft import train_sft
+
+_STEPS_IN_A_ROUND = 3
+
+
+class TimedMonitor(Monitor):
+    """A round is a plain save and a step, then our checkpoint and two steps beside its upload."""
+
+    seconds: dict[str, list[float]] = defaultdict(list)  # noqa: RUF012
+    _began = 0.0
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        ours = partial(super().on_step_begin, args, state, control, **kwargs)
+        step, phase = state.global_step, state.global_step % _STEPS_IN_A_ROUND
+        if step > 2 and phase != 2:
+            name = "step_alone" if phase == 0 else "step_beside_upload"
+            self.seconds[name].append(time.perf_counter() - self._began)
+        if phase == 2:
+            self._time("plain_save", self._save_plainly)
+            self._delete_plain_save()
+        self._time("checkpoint", ours) if phase == 0 and step else ours()
+        self._began = time.perf_counter()
+
+    def _save_plainly(self) -> None:
+        self._trainer._save_checkpoint(self._trainer.model, None)
+
+    def _delete_plain_save(self) -> None:
+        step = self._trainer.state.global_step
+        remove(Path(self._trainer.args.output_dir) / f"checkpoint-{step}")
+
+    def _time(self, name: str, save: Callable[[], None]) -> None:
+        if failure := self.saver.settle():
+            raise failure
+        # A save that follows a deletion is much faster, so both kinds get one.
+        self._save_plainly()
+        self._delete_plain_save()
+        os.sync()
+        started = time.perf_counter()
+        save()
+        self.seconds[name].append(time.perf_counter() - started)
+        print(f"{name}: {self.seconds[name][-1]:.2f} s", file=sys.stderr)
+
+
+def benchmark(
+    output: Annotated[str, typer.Argument(metavar="URI", help="Used, and left as it was.")],
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    rounds: Annotated[int, typer.Option(min=1)] = 5,
+) -> None:
+    """Print the median seconds of each kind, and their `ratio`, as one line of JSON."""
+    values = {
+        "name": "benchmark",
+        "method": "sft",
+        "model": model,
+        "data": {"train": "builtin:arithmetic", "max_train": 200},
+        "sft": {"batch_size": 4, "max_steps": rounds * _STEPS_IN_A_ROUND + 2, "eval_size": 0},
+        "checkpoint": {"every_steps": _STEPS_IN_A_ROUND, "keep": 1},
+    }
+    job: Any = parse_job(values, "the benchmark")
+    workspace = Workspace.for_output(f"{output.rstrip('/')}/benchmark-{secrets.token_hex(4)}")
+    rows = load_splits(job.data, read_conversation, job.seed).train
+    try:
+        with workspace.owned(), patch("refine_core.training.loop.Monitor", TimedMonitor):
+            train_sft(Context(job, workspace, "sft"), ModelSpec.of(job, model), rows, job.sft)
+        size = sum(entry.size for entry in workspace.store.list("sft/checkpoints").values())
+    finally:
+        workspace.store.delete("")
+        remove(workspace.folder)
+    found = {name: median(values) for name, values in TimedMonitor.seconds.items()}
+    found |= {"gigabytes": size / 1e9, "ratio": found["checkpoint"] / found["plain_save"]}
+    print(json.dumps({name: round(value, 2) for name, value in found.items()}))
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(benchmark)
+    except RefineError as error:
+        sys.exit(f"Error: {error}")
