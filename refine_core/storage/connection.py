@@ -156,6 +156,9 @@ def _credentials() -> Provider:
     key, secret, token = (os.environ.get(name, "").strip() for name in names)
     if bool(key) != bool(secret):
         raise InputError(f"{names[not key]} is set, but {names[bool(key)]} is not. Set both.")
+    for name, value in zip(names, (key, secret, token), strict=True):
+        if not (value.isascii() and value.isprintable()):
+            raise InputError(f"{name} holds a line break or a letter beyond ASCII. Copy it again.")
     provider = StaticProvider(key, secret, token or None) if key else _CredentialsFile()
     provider.retrieve()
     return provider

@@ -36,6 +36,8 @@ class S3Store:
                 f"{location} is not an S3 address. Write s3://BUCKET/PATH, with a bucket of 3 to "
                 "63 small letters, digits or hyphens, and no `//`, `.` or `..` in the path."
             )
+        if location.encode(errors="replace").decode() != location:
+            raise InputError(f"{location!r} is not an S3 address: it must be UTF-8 text.")
         self.connection = Connection()
         self._client = self.connection.client
 

@@ -22,7 +22,7 @@ JOBS = {
     ],
     "refine": sets(f"sft.max_steps={STEPS}", "audit.batch_size=2"),
 }
-IN_CI = {"sft-1-null", "refine-2-null", "grpo-2-zero2", "grpo-2-zero3"}
+IN_CI = {"sft-1-null", "refine-2-null", "grpo-2-zero2"}
 CASES = [
     pytest.param(*case, marks=() if "-".join(map(str, case)) in IN_CI else pytest.mark.exhaustive)
     for method in JOBS

@@ -99,6 +99,7 @@ def test_tls_with_a_private_authority_in_another_region(tmp_path, monkeypatch):
     [
         ("AWS_SECRET_ACCESS_KEY", f"{SECRET}!", "SignatureDoesNotMatch.*AWS_SECRET_ACCESS_KEY"),
         ("AWS_ACCESS_KEY_ID", "stranger", "InvalidAccessKeyId.*AWS_ACCESS_KEY_ID"),
+        ("AWS_SESSION_TOKEN", "one\ntwo", "holds a line break"),
         ("AWS_SESSION_TOKEN", "stale", "AWS_SESSION_TOKEN"),
         ("AWS_SECRET_ACCESS_KEY", "", "AWS_ACCESS_KEY_ID is set, but AWS_SECRET_ACCESS_KEY is not"),
         ("AWS_ENDPOINT_URL", "127.0.0.1:{port}", "Write the address as"),

@@ -13,7 +13,16 @@ def test_a_stored_name_cannot_lead_out_of_its_folder(tmp_path, key):
 
 
 @pytest.mark.parametrize(
-    "location", ["s3://", "s3://ab", "s3://Upper/a", "s3://a..b/c", "s3://abc//a", "s3://abc/../a"]
+    "location",
+    [
+        "s3://",
+        "s3://ab",
+        "s3://Upper/a",
+        "s3://a..b/c",
+        "s3://abc//a",
+        "s3://abc/../a",
+        "s3://abc/\udcff",
+    ],
 )
 def test_a_malformed_address_is_refused_before_any_connection(location):
     with pytest.raises(InputError, match="is not an S3 address"):
