@@ -31,7 +31,7 @@ EXPECTED = [(i, row["question"], row["answer"]) for i, row in enumerate(ROWS, st
         ("a.jsonl", LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
         ("a.jsonl", json.dumps(ROWS, indent=2).encode()),
         ("a.json", LINES.encode("utf-16")),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.csv", CSV.encode()),
         ("a.csv", CSV.replace("\n", "\r").encode()),
         ("a.csv", CSV.replace("question,answer", "\n Problem , GOLD\n,").encode()),
