@@ -254,9 +254,10 @@ def test_of_many_that_start_at_once_one_owns_the_run(bucket, tmp_path):
         except InputError:
             return None
 
-    [winner] = filter(None, in_threads(claim, range(6), 6))
-    check_owner(bucket, winner.claim)
-    winner.release()
+    winners = [*filter(None, in_threads(claim, range(6), 6))]
+    assert len(winners) == 1
+    check_owner(bucket, winners[0].claim)
+    winners[0].release()
 
 
 def test_an_upload_that_the_server_did_not_complete_is_made_again(bucket, tmp_path, monkeypatch):
