@@ -16,7 +16,7 @@ from urllib3 import BaseHTTPResponse
 from refine_core.errors import InputError
 from refine_core.storage.connection import Connection
 from refine_core.storage.files import new_file, sha256
-from refine_core.storage.store import Entry, join
+from refine_core.storage.store import Entry, is_plain_path, is_utf8, join
 
 T = TypeVar("T")
 
@@ -30,13 +30,12 @@ class S3Store:
     def __init__(self, location: str) -> None:
         match = _LOCATION.fullmatch(location)
         self.bucket, self.root = (match[1], match[2] or "") if match else ("", "")
-        parts = self.root.split("/") if self.root else []
-        if not match or re.search(r"\.\.|\.-|-\.", self.bucket) or {"", ".", ".."} & set(parts):
+        if not match or re.search(r"\.\.|\.-|-\.", self.bucket) or not is_plain_path(self.root):
             raise InputError(
                 f"{location} is not an S3 address. Write s3://BUCKET/PATH, with a bucket of 3 to "
                 "63 small letters, digits or hyphens, and no `//`, `.` or `..` in the path."
             )
-        if location.encode(errors="replace").decode() != location:
+        if not is_utf8(location):
             raise InputError(f"{location!r} is not an S3 address: it must be UTF-8 text.")
         self.connection = Connection()
         self._client = self.connection.client

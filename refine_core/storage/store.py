@@ -45,9 +45,18 @@ def join(*parts: str) -> str:
     return "/".join(filter(None, parts))
 
 
+def is_plain_path(key: str) -> bool:
+    return not key or {"", ".", ".."}.isdisjoint(key.split("/"))
+
+
+def is_utf8(name: str) -> bool:
+    """Python keeps other bytes of a name as lone surrogates, which S3 cannot take."""
+    return name.encode(errors="replace").decode() == name
+
+
 def inside(folder: Path, key: str) -> Path:
     """Return a key's place in a folder. A bucket may hold keys that would lead out of it."""
-    if key and not {"", ".", ".."}.isdisjoint(key.split("/")):
+    if not is_plain_path(key):
         raise InputError(f"The stored name {key!r} cannot be a file's name. Rename or delete it.")
     return folder / key
 
@@ -94,9 +103,8 @@ class FolderStore:
 
 
 def _copy(source: Path, target: Path) -> Entry:
-    if source != target:
-        with source.open("rb") as content, new_file(target) as file:
-            shutil.copyfileobj(content, file)
+    with source.open("rb") as content, new_file(target) as file:
+        shutil.copyfileobj(content, file)
     return _entry(target)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from refine_core.errors import InputError
 from refine_core.storage.files import output_folder
 from refine_core.storage.mirror import in_threads
-from refine_core.storage.store import Entry, inside, join
+from refine_core.storage.store import Entry, inside, is_utf8, join
 from refine_core.telemetry.progress import Progress
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def push(source: str, target: str, overwrite: bool) -> Transfer:
             "another address; to put a file into a folder, end the address with a slash."
         )
     for name in paths:
-        if name.encode(errors="replace").decode() != name:
+        if not is_utf8(name):
             raise InputError(f"The name of {paths[name]!r} is not UTF-8, as S3 asks. Rename it.")
     taken = {name: store.uri(name) for name in paths if name in stored}
     todo = _todo(store, paths, stored, taken, overwrite)
