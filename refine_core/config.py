@@ -13,11 +13,13 @@ from pydantic import (
     model_validator,
 )
 
+from refine_core.environment import API_KEY
 from refine_core.errors import InputError, excerpt, suggest
 
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Precision = Literal["auto", "bf16", "fp32"]
+Engine = Literal["auto", "vllm", "transformers"]
 
 
 class Settings(BaseModel):
@@ -114,16 +116,17 @@ def _check_url(url: str) -> str:
     return url
 
 
+Url = Annotated[str, AfterValidator(_check_url)]
+
+
 class Endpoint(Settings):
     """A model that answers: served at `url`, or else loaded in this process."""
 
     model: Text = Field(description="The served model's name; without `url`, any local model.")
-    url: Annotated[str, AfterValidator(_check_url)] | None = Field(
+    url: Url | None = Field(
         default=None, description="An OpenAI-compatible server, as http://HOST:PORT/v1."
     )
-    api_key_env: Text = Field(
-        default="REFINE_API_KEY", description="The variable that holds the key."
-    )
+    api_key_env: Text = Field(default=API_KEY, description="The variable that holds the key.")
     concurrency: Count = Field(
         default=16, description="Requests in flight, or a local model's batch."
     )
@@ -167,6 +170,9 @@ class Job(Settings):
     )
     precision: Precision = Field(
         default="auto", description="`auto` is bf16 where the hardware has it."
+    )
+    engine: Engine = Field(
+        default="auto", description="What samples. `auto` is vLLM on a GPU, if it is installed."
     )
     trust_remote_code: bool = Field(default=False, description="Run code that ships with a model.")
     deepspeed: Text | None = Field(

@@ -10,7 +10,12 @@ STORE_PATIENCE = "REFINE_STORE_RETRY_SECONDS"
 LEASE = "REFINE_LEASE_SECONDS"
 JOIN = "REFINE_JOIN_SECONDS"
 SILENCE = "REFINE_SILENCE_SECONDS"
-_DEFAULTS = {STORE_PATIENCE: 300.0, LEASE: 30.0, JOIN: 900.0, SILENCE: 60.0}
+SERVER_PATIENCE = "REFINE_SERVER_WAIT_SECONDS"
+LAST_SCRAPE = "REFINE_LAST_SCRAPE_SECONDS"
+METRICS_PORT = "REFINE_METRICS_PORT"
+RESTARTS = "REFINE_MAX_RESTARTS"
+API_KEY = "REFINE_API_KEY"
+_DEFAULTS = {STORE_PATIENCE: 300.0, LEASE: 30.0, JOIN: 900.0, SILENCE: 60.0, LAST_SCRAPE: 45.0}
 
 
 def seconds(name: str, default: float | None = None) -> float:
@@ -22,6 +27,22 @@ def seconds(name: str, default: float | None = None) -> float:
     if not 0 < value < 1e9:
         raise InputError(f"{name} is {text!r}. Set it to a number of seconds above 0.")
     return value
+
+
+def whole_number(name: str, least: int, most: int, default: int | None = None) -> int:
+    text = os.environ.get(name, "").strip()
+    if not text and default is not None:
+        return default
+    # torchrun's range, as in 2:2. One whose ends differ would let the ranks change within a run.
+    ends = set(text.split(":"))
+    if len(ends) == 1 and (value := ends.pop()).isdecimal() and least <= int(value) <= most:
+        return int(value)
+    raise InputError(f"{name} is {text!r}. Set it to one number from {least} to {most}.")
+
+
+def run_label(default: str) -> str:
+    """What the metrics call this run."""
+    return os.environ.get("REFINE_RUN_LABEL") or default
 
 
 def scratch() -> Path:

@@ -45,3 +45,9 @@ def excerpt(value: object, limit: int = 80) -> str:
     """Quote a user's value on one short line."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def missing_extra(extra: str, needer: str) -> InputError:
+    return InputError(
+        f"{needer} needs packages that are not installed. Run: pip install 'refine-core[{extra}]'"
+    )

@@ -14,9 +14,13 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 # No test may reach the store or the cluster of whoever runs it.
-for name in [name for name in os.environ if name.startswith(("AWS_", "PET_"))]:
+for name in [
+    name
+    for name in os.environ
+    if name.startswith(("AWS_", "PET_", "KUBERNETES_", "HELM_NAMESPACE", "HELM_KUBE"))
+]:
     del os.environ[name]
-os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
+os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.environ["KUBECONFIG"] = os.devnull
 
 
 @pytest.fixture

@@ -9,16 +9,18 @@ from refine_core.audit.page import write_page
 from refine_core.audit.report import Metrics, Report, group_column, response_row, score, summarise
 from refine_core.audit.settings import Audit
 from refine_core.data.records import Problem, Response
+from refine_core.inference.connect import open_model
 from refine_core.inference.generator import Generator
 from refine_core.stages import Context, Summary
 from refine_core.storage.files import write_jsonl
 from refine_core.storage.workspace import Workspace
+from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
 
 if TYPE_CHECKING:
-    from refine_core.inference.local import LocalGenerator
+    from refine_core.inference.local import OwnGenerator
 
-ExtraMetrics = Callable[["LocalGenerator", Sequence[Response]], Metrics]
+ExtraMetrics = Callable[["OwnGenerator", Sequence[Response]], Metrics]
 
 CONFIDENCE_REQUEST = (
     "After your answer, say how likely it is to be right on a last line of the form "
@@ -35,7 +37,8 @@ def respond(
     repeated = [problem for problem in problems for _ in range(settings.samples)]
     request = f"\n\n{CONFIDENCE_REQUEST}" if settings.ask_confidence else ""
     prompts = [replace(p, question=p.question + request).prompt for p in repeated]
-    completions = generator.generate(prompts, settings.sampling(seed), title)
+    with meter.phase("sample"):
+        completions = generator.generate(prompts, settings.sampling(seed), title)
     if (cut := sum(c.truncated for c in completions)) >= _TRUNCATED_WARNING_SHARE * len(prompts):
         warn(f"{cut} of {len(prompts)} responses were cut off at max_tokens={settings.max_tokens}.")
     distinct = {(p.id, c.whole) for p, c in zip(repeated, completions, strict=True)}
@@ -56,7 +59,8 @@ def audit_responses(
     baselines: dict[str, Metrics] | None = None,
 ) -> Report:
     """Grade and measure the responses, and write the audit's files if there is a folder."""
-    rows = score(responses, settings.rules)
+    with meter.phase("grade"):
+        rows = score(responses, settings.rules)
     report = summarise(rows, subject, settings.rules, settings.group_by)
     report = replace(report, metrics=(extra or {}) | report.metrics, baselines=baselines or {})
     if folder:
@@ -91,14 +95,15 @@ def audit_stage(
 
     All ranks sample and call `extra`; the first one grades.
     """
-    from refine_core.inference.local import LocalGenerator
     from refine_core.inference.models import ModelSpec
 
     def audit(stage: str, folder: Path, baselines: dict[str, Metrics]) -> Metrics:
         spec = ModelSpec.of(context.job, context.model_of(stage))
-        generator = LocalGenerator.load(spec, settings.batch_size, context.journal(stage))
-        responses = respond(generator, problems, settings, context.job.seed, f"audit of {stage}")
-        more = extra(generator, responses) if extra else None
+        with open_model(spec, settings.batch_size, context.journal(stage)) as generator:
+            responses = respond(
+                generator, problems, settings, context.job.seed, f"audit of {stage}"
+            )
+            more = extra(generator, responses) if extra else None
         if not context.ranks.leads:
             return {}
         subject = f"{context.job.name} ({stage} model)"

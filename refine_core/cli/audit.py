@@ -9,11 +9,12 @@ from refine_core.audit.run import audit_into, respond
 from refine_core.audit.settings import Audit
 from refine_core.cli.options import Columns, source_from
 from refine_core.cli.show import show_report
-from refine_core.config import Endpoint
+from refine_core.config import Endpoint, Engine
 from refine_core.data.layouts import read_problem
 from refine_core.data.sources import load_eval, load_responses
 from refine_core.errors import InputError
 from refine_core.inference.connect import connect
+from refine_core.storage.journal import UNKEPT
 from refine_core.storage.workspace import Workspace
 
 
@@ -44,6 +45,9 @@ def audit(
     ask_confidence: Annotated[bool | None, _setting("ask_confidence")] = None,
     max_eval: Annotated[int | None, _option("Row limit, by a seeded sample.", min=1)] = None,
     seed: Annotated[int, _option("Of that sample and the responses.", min=0, max=2**32 - 1)] = 0,
+    engine: Annotated[
+        Engine, _option("What runs a local model; vLLM on a GPU by default.")
+    ] = "auto",
     trust_remote_code: Annotated[bool, _option("Run code that ships with the model.")] = False,
 ) -> None:
     """Measure a file of responses, a local model, or a model behind an endpoint."""
@@ -68,8 +72,9 @@ def audit(
     elif model and data:
         target = {"model": model, "url": endpoint, "concurrency": settings.batch_size}
         problems = load_eval([source_from(data, columns)], read_problem, seed, max_eval)
-        generator = connect(Endpoint.parse(target, "refine audit"), "auto", trust_remote_code)
-        rows, subject = respond(generator, problems, settings, seed, "responses"), model
+        how = {"trust_remote_code": trust_remote_code, "engine": engine}
+        with connect(Endpoint.parse(target, "refine audit"), UNKEPT, **how) as generator:
+            rows, subject = respond(generator, problems, settings, seed, "responses"), model
     else:
         raise InputError("Give --responses FILE, or else both --model and --data.")
     show_report(audit_into(workspace, rows, subject, settings), workspace.store.uri("report.html"))

@@ -1,9 +1,13 @@
 """`refine data`."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Annotated
 
 import typer
 
+from refine_core.cli.options import Namespace, PlatformName
+from refine_core.errors import InputError, RefineError
 from refine_core.storage import transfer
 from refine_core.telemetry.progress import say
 
@@ -19,9 +23,12 @@ def push(
     source: Annotated[str, typer.Argument(metavar="PATH", help="A file or a folder.")],
     target: Annotated[str, typer.Argument(metavar="URI", help="s3://BUCKET/PATH")],
     overwrite: Overwrite = False,
+    namespace: Namespace = None,
+    platform: PlatformName = None,
 ) -> None:
     """Upload a file, or a folder's contents. A file keeps its name if URI ends in a slash."""
-    _report(transfer.push(source, target, overwrite))
+    with _store(namespace, platform):
+        _report(transfer.push(source, target, overwrite))
 
 
 @app.command()
@@ -29,9 +36,35 @@ def pull(
     source: Annotated[str, typer.Argument(metavar="URI", help="s3://BUCKET/PATH")],
     target: Annotated[str, typer.Argument(metavar="PATH", help="Where it goes.")],
     overwrite: Overwrite = False,
+    namespace: Namespace = None,
+    platform: PlatformName = None,
 ) -> None:
     """Download a file, or a folder's contents. A file keeps its name if PATH is a folder."""
-    _report(transfer.pull(source, target, overwrite))
+    with _store(namespace, platform):
+        _report(transfer.pull(source, target, overwrite))
+
+
+@contextmanager
+def _store(namespace: str | None, name: str | None) -> Iterator[None]:
+    """The platform's store is meant if one is named, or if this machine knows of no other."""
+    from refine_core.cluster.connection import Cluster
+    from refine_core.cluster.platform import DEFAULT, Platform
+    from refine_core.storage.connection import is_configured
+
+    with ExitStack() as stack:
+        if namespace or name or not is_configured():
+            try:
+                platform = Platform(cluster := Cluster(namespace), name or DEFAULT)
+            except RefineError as error:
+                if namespace or name:
+                    raise
+                raise InputError(
+                    "There are no S3 credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+                    f"\nNor is there a cluster's store to use: {error}"
+                ) from None
+            say(f"Using the store of the platform {platform.name} in {cluster.namespace}.")
+            stack.enter_context(platform.store())
+        yield
 
 
 def _report(done: transfer.Transfer) -> None:

@@ -24,6 +24,13 @@ Redo = Annotated[
 Nproc = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Ranks on this machine, one for each GPU.")
 ]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="By default, kubectl's current one.")
+]
+PlatformName = Annotated[
+    str | None,
+    typer.Option("--platform", help="The release of refine-platform; `refine` by default."),
+]
 Columns = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="FIELD=NAME", help="The column that holds a field."),

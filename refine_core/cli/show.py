@@ -1,4 +1,6 @@
-"""Printing a report."""
+"""Printing reports and tables."""
+
+from collections.abc import Sequence
 
 from refine_core.audit import tables
 from refine_core.audit.report import Report
@@ -7,10 +9,13 @@ from refine_core.telemetry.progress import say
 
 def show_report(report: Report, page: str) -> None:
     for table in filter(None, (tables.overview(report), tables.by_group(report))):
-        rows = [table.header, *table.rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print_rows([table.header, *table.rows])
         print()
     print(*tables.notes(report), sep="\n", flush=True)
     say(f"Report: {page}")
+
+
+def print_rows(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

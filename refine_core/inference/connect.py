@@ -1,23 +1,36 @@
 """Opening the Generator that settings describe."""
 
-from refine_core.config import Endpoint, Precision
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from refine_core.config import Endpoint
 from refine_core.inference.generator import Generator
 from refine_core.storage.journal import UNKEPT, Journal
 
+if TYPE_CHECKING:
+    from refine_core.inference.local import OwnGenerator
+    from refine_core.inference.models import ModelSpec
 
-def connect(
-    endpoint: Endpoint,
-    precision: Precision = "auto",
-    trust_remote_code: bool = False,
-    journal: Journal = UNKEPT,
-) -> Generator:
-    """Only a local model imports torch."""
+
+@contextmanager
+def connect(endpoint: Endpoint, journal: Journal = UNKEPT, **how: Any) -> Iterator[Generator]:
+    """`how` are fields of a local model's `ModelSpec`. Only such a model imports torch."""
     if endpoint.url:
         from refine_core.inference.endpoint import EndpointGenerator
 
-        return EndpointGenerator(endpoint, journal)
-    from refine_core.inference.local import LocalGenerator
+        yield EndpointGenerator(endpoint, journal)
+        return
     from refine_core.inference.models import ModelSpec
 
-    spec = ModelSpec(endpoint.model, precision=precision, trust_remote_code=trust_remote_code)
-    return LocalGenerator.load(spec, endpoint.concurrency, journal)
+    with open_model(ModelSpec(endpoint.model, **how), endpoint.concurrency, journal) as generator:
+        yield generator
+
+
+def open_model(spec: "ModelSpec", batch_size: int, journal: Journal) -> "closing[OwnGenerator]":
+    from refine_core.inference.local import LocalGenerator
+    from refine_core.inference.vllm import VllmGenerator
+
+    if spec.on_vllm:
+        return closing(VllmGenerator(spec, journal))
+    return closing(LocalGenerator.load(spec, batch_size, journal))

@@ -48,7 +48,7 @@ def decode(
     Equal prompts are read once, and a row leaves the batch as soon as it ends. `on_progress`
     gets amounts that add up to one for each row.
     """
-    limits = [min(how.max_tokens, room(model, len(prompt))) for prompt in prompts]
+    limits = [min(how.max_tokens, room(model.config, len(prompt))) for prompt in prompts]
     distinct = {p: i for i, p in enumerate(dict.fromkeys(map(tuple, prompts)))}
     width = max(map(len, distinct))
     ids_BT = torch.tensor([[0] * (width - len(p)) + list(p) for p in distinct], device=model.device)
@@ -94,18 +94,18 @@ def decode(
     return results
 
 
-def context_length(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+def context_length(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
 
 
-def room(model: Any, prompt_length: int) -> int:
+def room(config: Any, prompt_length: int) -> int:
     """How many tokens fit after a prompt."""
-    if prompt_length >= context_length(model):
+    if prompt_length >= context_length(config):
         raise InputError(
             f"A prompt has {prompt_length} tokens, but the model reads at most "
-            f"{context_length(model)}. Shorten or remove the longest questions."
+            f"{context_length(config)}. Shorten or remove the longest questions."
         )
-    return context_length(model) - prompt_length
+    return context_length(config) - prompt_length
 
 
 def _select(cache: Any, mask_BT: Tensor, rows: list[int]) -> Tensor:

@@ -1,6 +1,7 @@
 """A Generator for OpenAI-compatible servers."""
 
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from multiprocessing.pool import ThreadPool
@@ -9,12 +10,15 @@ from typing import Any
 import openai
 
 from refine_core.config import Endpoint
+from refine_core.environment import SERVER_PATIENCE, seconds
 from refine_core.errors import InputError, RefineError, TransientError, excerpt
 from refine_core.inference.generator import Completion, Prompt, Sampling, split_reasoning
 from refine_core.storage.journal import UNKEPT, Journal
-from refine_core.telemetry.progress import Progress
+from refine_core.telemetry import meter
+from refine_core.telemetry.progress import Progress, duration, say
 
 _PASSING_STATUS = (408, 409, 429)
+_LOADING_STATUS = (502, 503, 504)
 _REFUSED_PROMPT_STATUS = (400, 413, 422)
 
 
@@ -42,6 +46,8 @@ class EndpointGenerator:
         results = self._journal.open([prompts, asdict(sampling)], title)
         done = {index: Completion(**values) for index, values in results.rows.items()}
         waiting = [index for index in range(len(prompts)) if index not in done]
+        if waiting and os.environ.get(SERVER_PATIENCE):
+            self._await_server(client.with_options(max_retries=0, timeout=10))
 
         def complete(index: int) -> tuple[int, Completion]:
             completion = self._complete(client, prompts[index], sampling, index)
@@ -54,12 +60,29 @@ class EndpointGenerator:
         with client, threads, Progress(title, len(prompts), len(done)) as progress:
             for index, completion in threads.imap_unordered(complete, waiting):
                 done[index] = completion
+                meter.add("tokens_total", completion.tokens or 0, "sampled")
                 progress.advance()
         # Refusals are kept too, since later requests are built on who is left. If all were
         # refused, the server is at fault, and may be mended before the next run.
         if results.rows and (refused := [i for i in waiting if done[i].refusal]):
             results.add({index: asdict(done[index]) for index in refused})
         return [done[index] for index in range(len(prompts))]
+
+    def _await_server(self, client: openai.OpenAI) -> None:
+        """Any answer of its own will do: the first real request explains a wrong key or name."""
+        patience, started, pause = seconds(SERVER_PATIENCE), time.monotonic(), 0.0
+        while True:
+            try:
+                client.get("/models", cast_to=str)
+                return
+            except openai.APIError as error:
+                if getattr(error, "status_code", 503) not in _LOADING_STATUS:
+                    return
+                if time.monotonic() - started > patience:
+                    raise self._explain(error) from None
+            if not pause:
+                say(f"Waiting up to {duration(patience)} for {self._endpoint.url} to answer.")
+            time.sleep(pause := min(2 * pause + 0.1, 5.0))
 
     def _complete(
         self, client: openai.OpenAI, prompt: Prompt, sampling: Sampling, index: int

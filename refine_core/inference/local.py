@@ -1,6 +1,7 @@
-"""A Generator for a transformers model in this process."""
+"""Generators for a model on this machine: what they share, and the one on transformers."""
 
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, Self
@@ -10,32 +11,39 @@ from refine_core.inference.decoding import Decoding, Sampled, context_length, de
 from refine_core.inference.generator import Completion, Prompt, Sampling, split_reasoning
 from refine_core.inference.models import ModelSpec, load_chat, load_model
 from refine_core.storage.journal import UNKEPT, Journal
+from refine_core.telemetry import meter
+
+Advance = Callable[[float], None]
 
 
-class LocalGenerator:
-    """`heed` is called after every token, and may raise to end the sampling."""
+class OwnGenerator(ABC):
+    """Renders the prompts, and keeps the results. A subclass turns tokens into more tokens."""
 
-    def __init__(
-        self,
-        model: Any,
-        chat: Chat,
-        batch_size: int,
-        journal: Journal = UNKEPT,
-        heed: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.model, self.chat, self._batch_size = model, chat, batch_size
-        self.journal, self._heed = journal, heed
+    def __init__(self, chat: Chat, config: Any, generation_config: Any, journal: Journal) -> None:
+        self.chat, self.journal = chat, journal
+        self._config, self._generation_config = config, generation_config
 
-    @classmethod
-    def load(cls, spec: ModelSpec, batch_size: int, journal: Journal = UNKEPT) -> Self:
-        chat = load_chat(spec)
-        return cls(load_model(spec, chat), chat, batch_size, journal)
+    @property
+    @abstractmethod
+    def model(self) -> Any:
+        """The transformers model, to score text with."""
+
+    @abstractmethod
+    def _batch_size(self, rows: int) -> int: ...
+
+    @abstractmethod
+    def _decode(
+        self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
+    ) -> list[Sampled]: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Free what garbage collection would not."""
 
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
     ) -> list[Completion]:
         texts = [self.chat.render(prompt, sampling.thinking) for prompt in prompts]
-        ids, limit = [self.chat.encode(text) for text in texts], context_length(self.model)
+        ids, limit = [self.chat.encode(text) for text in texts], context_length(self._config)
         asked = [i for i, row in enumerate(ids) if len(row) < limit or not sampling.skip_refused]
         samples = self.sample([ids[i] for i in asked], sampling, title, logprobs=False)
         too_long = Completion("", refusal=f"The model reads at most {limit} tokens.")
@@ -62,16 +70,13 @@ class LocalGenerator:
         sample does not depend on the batch or the rank that it falls to, but for rounding.
         """
         order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
-        how, size = self._decoding(sampling), self._batch_size
+        how, size = self._decoding(sampling), self._batch_size(len(prompts))
         numbers = numbers or range(len(prompts))
+        meter.add("tokens_total", 0, "sampled")  # A rate misses the value that a series starts at.
 
-        def compute(batch: list[int], advance: Callable[[float], None]) -> list[dict[str, Any]]:
-            def on_token(amount: float) -> None:
-                self._heed()
-                advance(amount)
-
+        def compute(batch: list[int], advance: Advance) -> list[dict[str, Any]]:
             rngs = [random.Random(f"{sampling.seed}/{numbers[i]}") for i in batch]
-            done = decode(self.model, [prompts[i] for i in batch], how, rngs, on_token)
+            done = self._decode([prompts[i] for i in batch], how, rngs, advance)
             return [vars(sample) | ({} if logprobs else {"logprobs": []}) for sample in done]
 
         results = self.journal.open([prompts, list(numbers), asdict(sampling), logprobs], title)
@@ -82,7 +87,45 @@ class LocalGenerator:
         """A given temperature replaces all of the model's own sampling settings."""
         if sampling.temperature is not None:
             return Decoding(sampling.max_tokens, sampling.temperature, sampling.top_p or 1.0)
-        own = self.model.generation_config
+        own = self._generation_config
         temperature = (own.temperature or 1.0) if own.do_sample else 0.0
         top_p = sampling.top_p or own.top_p or 1.0
         return Decoding(sampling.max_tokens, temperature, top_p, own.top_k or 0)
+
+
+class LocalGenerator(OwnGenerator):
+    """`heed` is called after every token, and may raise to end the sampling."""
+
+    def __init__(
+        self,
+        model: Any,
+        chat: Chat,
+        batch_size: int,
+        journal: Journal = UNKEPT,
+        heed: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(chat, model.config, model.generation_config, journal)
+        self._model, self._size, self._heed = model, batch_size, heed
+
+    @classmethod
+    def load(cls, spec: ModelSpec, batch_size: int, journal: Journal = UNKEPT) -> Self:
+        chat = load_chat(spec)
+        return cls(load_model(spec, chat), chat, batch_size, journal)
+
+    @property
+    def model(self) -> Any:
+        return self._model
+
+    def _batch_size(self, rows: int) -> int:
+        return self._size
+
+    def _decode(
+        self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
+    ) -> list[Sampled]:
+        def on_token(amount: float) -> None:
+            self._heed()
+            advance(amount)
+
+        done = decode(self._model, prompts, how, rngs, on_token)
+        meter.add("tokens_total", sum(len(sample.ids) for sample in done), "sampled")
+        return done

@@ -8,14 +8,14 @@ from typing import Any, Self
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from refine_core.config import Job, Precision
+from refine_core.config import Engine, Job, Precision
 from refine_core.data.readers import read_text
 from refine_core.errors import InputError
 from refine_core.inference import tiny
 from refine_core.inference.chat import CHATML, Chat
-from refine_core.inference.names import TINY_CAUSAL, check_model_name
+from refine_core.inference.names import TINY_CAUSAL, check_engine, check_model_name, has_vllm
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -29,12 +29,13 @@ class ModelSpec:
     trust_remote_code: bool = False
     six_blocks: bool = False
     """Whether replies are six-block traces, which a prefilled `<think>` would break."""
+    engine: Engine = "auto"
 
     @classmethod
     def of(cls, job: Job, name: str, six_blocks: bool = False) -> Self:
         """A stage's export carries the job's template, so only the base model needs it."""
         template = job.chat_template if name == job.model else None
-        return cls(name, template, job.precision, job.trust_remote_code, six_blocks)
+        return cls(name, template, job.precision, job.trust_remote_code, six_blocks, job.engine)
 
     @property
     def bf16(self) -> bool:
@@ -44,6 +45,13 @@ class ModelSpec:
         if device().type == "cuda":
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
         return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+    @property
+    def on_vllm(self) -> bool:
+        if self.engine == "auto":
+            return device().type == "cuda" and has_vllm() and self.name != TINY_CAUSAL
+        check_engine(self.engine, self.name)
+        return self.engine == "vllm"
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(device().type, torch.bfloat16, enabled=self.bf16)
@@ -106,11 +114,26 @@ def load_model(
             model, found = loaded
             if missing := sorted(found["missing_keys"]):
                 raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}.")
-    config = model.generation_config
+    _add_end_tokens(model.generation_config, chat)
+    return (model.to(device()) if to_device else model).eval()
+
+
+def load_configs(spec: ModelSpec, chat: Chat) -> tuple[Any, Any]:
+    """Return the config and the generation config that `load_model` would give the model."""
+    with _loading(spec) as location:
+        config = AutoConfig.from_pretrained(location, trust_remote_code=spec.trust_remote_code)
+        try:
+            generation = GenerationConfig.from_pretrained(location)
+        except OSError:
+            generation = GenerationConfig.from_model_config(config)
+    _add_end_tokens(generation, chat)
+    return config, generation
+
+
+def _add_end_tokens(config: Any, chat: Chat) -> None:
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     ends = [*ends, chat.tokenizer.eos_token_id, chat.end_of_turn]
     config.eos_token_id = [token for token in dict.fromkeys(ends) if token is not None]
-    return (model.to(device()) if to_device else model).eval()
 
 
 @contextmanager

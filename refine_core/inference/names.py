@@ -1,8 +1,10 @@
 """What can be told about a model's name without loading anything."""
 
 import re
+from importlib.util import find_spec
 
-from refine_core.errors import InputError
+from refine_core.config import Engine
+from refine_core.errors import InputError, missing_extra
 from refine_core.storage.mirror import local_path
 
 TINY_CAUSAL = "tiny:causal"
@@ -23,3 +25,14 @@ def check_model_name(name: str) -> str:
             f"or {TINY_CAUSAL}."
         )
     return name
+
+
+def has_vllm() -> bool:
+    return find_spec("vllm") is not None
+
+
+def check_engine(engine: Engine, model: str) -> None:
+    if engine == "vllm" and model == TINY_CAUSAL:
+        raise InputError(f"vLLM cannot load {model}. Set engine to transformers.")
+    if engine == "vllm" and not has_vllm():
+        raise missing_extra("vllm", "The engine vllm")

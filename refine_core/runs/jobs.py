@@ -34,7 +34,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     """Read and validate a job file. Each override is `key=value`, as for `--set`."""
-    values = _parse_yaml(read_text(path), str(path))
+    values = read_yaml(path)
     if not isinstance(values, dict):
         raise InputError(f"{path} is not a job: it needs the keys name, method, model and data.")
     for override in overrides:
@@ -43,6 +43,10 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
             raise InputError(f"--set {override}: write it as key=value, such as sft.batch_size=8.")
         values = _with(values, key.split("."), _override_value(key, text), key)
     return parse_job(values, str(path))
+
+
+def read_yaml(path: str | Path) -> Any:
+    return _parse_yaml(read_text(path), str(path))
 
 
 def parse_job(values: dict[str, Any], origin: str) -> Job:

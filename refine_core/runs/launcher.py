@@ -9,6 +9,7 @@ from refine_core.runs.nodes import Nodes
 from refine_core.runs.workers import Order, started
 from refine_core.signals import Grace
 from refine_core.stages import Summary
+from refine_core.telemetry.exporter import Exporter
 
 _TICK_SECONDS = 0.02
 
@@ -25,7 +26,9 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def launch(order: Order, nodes: Nodes, lock: int | None, grace: Grace) -> Outcome:
+def launch(
+    order: Order, nodes: Nodes, lock: int | None, grace: Grace, exporter: Exporter
+) -> Outcome:
     """Run this node's workers; on node 0, also hear from the other nodes.
 
     A stop is passed on, and all get time to save. After any other failure the rest are killed,
@@ -33,7 +36,7 @@ def launch(order: Order, nodes: Nodes, lock: int | None, grace: Grace) -> Outcom
     """
     unheard, reported = nodes.followers, list[Failure]()
     stopping = aborting = told_to_abort = False
-    with started(order, nodes.place, lock) as workers:
+    with started(order, nodes.place, lock, exporter) as workers:
         while True:
             workers.poll()
             failures = workers.failures + reported

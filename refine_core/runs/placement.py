@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from typing import Self
 
+from refine_core.environment import whole_number
 from refine_core.errors import InputError
 
 _PER_NODE = "PET_NPROC_PER_NODE"
@@ -29,12 +30,14 @@ class Placement:
         if nproc is not None and nproc < 1:
             raise InputError(f"nproc is {nproc}. Give 1 or more.")
         per_node = nproc or _per_node()
-        if (nodes := _number("PET_NNODES", 1, 2**16, default=1)) == 1:
+        if (nodes := whole_number("PET_NNODES", 1, 2**16, default=1)) == 1:
             return cls(per_node)
         if not (address := os.environ.get("PET_MASTER_ADDR")):
             raise InputError(f"PET_NNODES is {nodes}. Set PET_MASTER_ADDR to node 0's address.")
-        node = _number("PET_NODE_RANK", 0, nodes - 1)
-        return cls(per_node, node, nodes, address, _number("PET_MASTER_PORT", 1, 65_535, 29_500))
+        node = whole_number("PET_NODE_RANK", 0, nodes - 1)
+        return cls(
+            per_node, node, nodes, address, whole_number("PET_MASTER_PORT", 1, 65_535, 29_500)
+        )
 
 
 def _per_node() -> int:
@@ -45,15 +48,4 @@ def _per_node() -> int:
             command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
             gpus = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split()[-1]
             return max(1, int(gpus))
-    return _number(_PER_NODE, 1, 2**10, default=1)
-
-
-def _number(name: str, least: int, most: int, default: int | None = None) -> int:
-    text = os.environ.get(name, "").strip()
-    if not text and default is not None:
-        return default
-    # torchrun's range, as in 2:2. One whose ends differ would let the ranks change within a run.
-    ends = set(text.split(":"))
-    if len(ends) == 1 and (value := ends.pop()).isdecimal() and least <= int(value) <= most:
-        return int(value)
-    raise InputError(f"{name} is {text!r}. Set it to one number from {least} to {most}.")
+    return whole_number(_PER_NODE, 1, 2**10, default=1)

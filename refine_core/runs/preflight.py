@@ -2,15 +2,19 @@
 
 import hashlib
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from refine_core.config import Job
 from refine_core.data.readers import read_text
-from refine_core.inference.names import check_model_name
+from refine_core.errors import InputError, missing_extra, suggest
+from refine_core.inference.names import check_engine, check_model_name
 from refine_core.methods.base import Inputs
 from refine_core.methods.registry import METHODS
 from refine_core.runs.record import OWN_TRAINING
 from refine_core.storage.files import sha256
+from refine_core.storage.mirror import is_s3
+from refine_core.storage.workspace import Workspace
 from refine_core.training.settings import Training
 from refine_core.training.zero_config import Zero
 
@@ -21,17 +25,34 @@ def location_of(job: Job) -> str | Path:
     return job.output or Path("runs") / job.name
 
 
+def check_stage_names(job: Job, *asked: str | None) -> None:
+    names = [stage.name for stage in METHODS[job.method].stages(job)]
+    for name in asked:
+        if name is not None and name not in names:
+            raise InputError(f"This job has no stage {name!r}. {suggest(name, names)}")
+
+
 def check_ranks(job: Job, ranks: int, only: str | None = None) -> None:
     for stage in METHODS[job.method].stages(job):
         if only in (None, stage.name) and isinstance(own := getattr(job, stage.name), Training):
             own.micro_batch(ranks, stage.name)
 
 
-def check_inputs(job: Job) -> Inputs:
-    """Load the job's data, and hash every file that its result depends on."""
+def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
+    """Load the job's data, and hash every file that its result depends on.
+
+    If it runs elsewhere, this machine needs neither its packages nor a model that is on S3.
+    """
+    if runs_here:
+        check_engine(job.engine, job.model)
+        if job.deepspeed and find_spec("deepspeed") is None:
+            raise missing_extra("deepspeed", "The job's `deepspeed`")
     own_training = Zero.load(job.deepspeed).own_training if job.deepspeed else ""
     hashes = {OWN_TRAINING: own_training and _digest(own_training)}
-    if (folder := Path(check_model_name(job.model))).is_dir():
+    if is_s3(job.model) and not runs_here:
+        if Workspace.at(job.model).store.read("config.json") is None:
+            raise InputError(f"There is no model at {job.model}. In a run, use <stage>/model.")
+    elif (folder := Path(check_model_name(job.model))).is_dir():
         files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
         hashes["model"] = _digest("".join(map(sha256, files)))
     if job.chat_template not in (None, "chatml"):

@@ -36,6 +36,10 @@ _FREE_KEYS = {
     "eval_samples",
     "audit.batch_size",
     "traces.batch_size",
+    "vllm_mode",
+    "vllm_server_base_url",
+    "vllm_gpu_memory_utilization",
+    "vllm_enable_sleep_mode",
 }
 
 _BY_CONTENT = ("model", "chat_template", "data.train", "data.eval")
@@ -48,6 +52,11 @@ class StageRecord(BaseModel):
     seconds: float = 0
     summary: dict[str, Any] = {}
     error: str | None = None
+    starts: int = 0
+    starts_in_vain: int = 0
+    """The last starts in a row that stored nothing new, less those that SIGTERM ended."""
+    stored: str | None = None
+    """Stands for the names of the stage's stored files at its last start."""
     token: str = Field(default_factory=lambda: secrets.token_hex(8))
     """New whenever the stage starts over, so that a machine knows its old files for stale."""
 

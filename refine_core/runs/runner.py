@@ -1,7 +1,8 @@
 """The stage runner: a parent without torch, which owns signals and, on node 0, run.json."""
 
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
@@ -9,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from refine_core.config import Job
-from refine_core.errors import InputError, RefineError, StoppedError, suggest
+from refine_core.errors import InputError, RefineError, StoppedError
 from refine_core.methods.registry import METHODS
-from refine_core.runs import record, results
+from refine_core.runs import record, restarts, results
+from refine_core.runs.exported import export_audit, export_stage
 from refine_core.runs.failures import Failure
 from refine_core.runs.launcher import free_port, launch
 from refine_core.runs.nodes import Nodes
 from refine_core.runs.placement import Placement
-from refine_core.runs.preflight import check_inputs, check_ranks, location_of
+from refine_core.runs.preflight import check_inputs, check_ranks, check_stage_names, location_of
 from refine_core.runs.record import RunRecord
 from refine_core.runs.stored import open_run
 from refine_core.runs.workers import Order
@@ -25,6 +27,7 @@ from refine_core.stages import Stage, Summary
 from refine_core.storage.files import locked
 from refine_core.storage.journal import JOURNALS
 from refine_core.storage.workspace import Workspace
+from refine_core.telemetry.exporter import Exporter, exporting
 from refine_core.telemetry.progress import duration, say
 from refine_core.training.zero_config import Zero
 
@@ -41,13 +44,10 @@ def run_job(
     and, once it is done, the audit.
     """
     stages = METHODS[job.method].stages(job)
-    names = [each.name for each in stages]
-    for name in (stage, redo):
-        if name is not None and name not in names:
-            raise InputError(f"This job has no stage {name!r}. {suggest(name, names)}")
+    check_stage_names(job, stage, redo)
     nodes = Nodes(place := Placement.find(nproc))
     # The inner one lets the other nodes be told that it was a stop.
-    with stop_on_sigterm(), nodes.joined(), stop_on_sigterm():
+    with stop_on_sigterm(), exporting(job.name) as exporter, nodes.joined(), stop_on_sigterm():
         check_ranks(job, place.ranks, stage)
         workspace = Workspace.for_output(location_of(job), place.node)
         inputs = check_inputs(job).hashes
@@ -55,14 +55,31 @@ def run_job(
         plan |= {"PET_NNODES": place.nodes, "--nproc": place.per_node}
         plan |= {"Refine's version": version("refine-core")}
         plan |= {"deepspeed": job.deepspeed and Zero.load(job.deepspeed).config}
-        runner = _Runner(job, workspace, nodes)
+        runner = _Runner(job, workspace, nodes, exporter)
         if place.node:
             runner.follow(plan)
         else:
             _compare_plans(nodes, plan)
-            with workspace.owned():
+            with _last_scrape(exporter), workspace.owned():
                 runner.lead(open_run(job, inputs, workspace, redo, stage), stages, stage)
     return workspace.folder
+
+
+def _is_final(error: BaseException) -> bool:
+    """Whether a cluster ends the job on this error, and does not restart it."""
+    return isinstance(error, Exception) and getattr(error, "exit_code", 1) < 128
+
+
+@contextmanager
+def _last_scrape(exporter: Exporter) -> Iterator[None]:
+    """This comes before the other nodes end, since a cluster may then delete this one."""
+    try:
+        yield
+    except (RefineError, OSError) as error:
+        if _is_final(error):
+            exporter.await_scrape()
+        raise
+    exporter.await_scrape()
 
 
 def _compare_plans(nodes: Nodes, plan: dict[str, Any]) -> None:
@@ -79,12 +96,14 @@ def _compare_plans(nodes: Nodes, plan: dict[str, Any]) -> None:
 
 
 class _Runner:
-    def __init__(self, job: Job, workspace: Workspace, nodes: Nodes) -> None:
-        self._workspace, self._nodes = workspace, nodes
+    def __init__(self, job: Job, workspace: Workspace, nodes: Nodes, exporter: Exporter) -> None:
+        self._workspace, self._nodes, self._exporter = workspace, nodes, exporter
         self._grace = Grace(job.checkpoint.grace_seconds, workspace.announce_stop)
         self._failure: Failure | None = None
 
     def lead(self, run: RunRecord, stages: list[Stage[Any]], only: str | None) -> None:
+        for name, state in run.stages.items():
+            export_stage(self._exporter, name, state)
         for number, stage in enumerate(stages, start=1):
             if only in (None, stage.name):
                 if self._failure or self._grace.requested:
@@ -97,27 +116,31 @@ class _Runner:
                 results.tidy(self._workspace, stage.name)
         self._workspace.pull(record.FILE)
         if run.stages[stages[-1].name].state == "done":
-            self._workspace.pull(stages[-1].name)
+            export_audit(self._exporter, self._workspace.pull(stages[-1].name))
 
     def _record_stage(self, run: RunRecord, stage: Stage[Any]) -> None:
         workspace, name = self._workspace, stage.name
         state, started = run.stages[name], time.monotonic()
         earlier = state.seconds
 
-        def write(now: record.State, error: str | None = None) -> None:
+        def write(now: record.State, error: str | None = None, for_good: bool = False) -> None:
             state.state, state.error = now, error
+            if for_good:
+                restarts.forget_starts(state)
+            export_stage(self._exporter, name, state, for_good)
             state.seconds = round(earlier + time.monotonic() - started, 1)
             run.write(workspace)
 
-        write("running")
         try:
+            restarts.count_start(state, name, workspace.store)
+            write("running")
             with self._grace.running():
                 state.summary = self._run_stage(run, stage)
                 results.publish(workspace, name, state.summary)
                 write("done")
         except (RefineError, OSError, KeyboardInterrupt) as error:
             is_stop = isinstance(error, StoppedError | KeyboardInterrupt)
-            ending = ("stopped",) if is_stop else ("failed", str(error))
+            ending = ("stopped",) if is_stop else ("failed", str(error), _is_final(error))
             workspace.try_briefly(partial(write, *ending))
             self._name_local_work(error, name, state.token)
             raise
@@ -132,7 +155,9 @@ class _Runner:
         port = free_port() if stage.distributed and self._nodes.place.ranks > 1 else 0
         order = Order(stage.name, run.job, workspace.store.uri(), token, workspace.claim, port)
         self._nodes.send("stage", order=asdict(order))
-        summary, self._failure = launch(order, self._nodes, workspace.lock, self._grace)
+        summary, self._failure = launch(
+            order, self._nodes, workspace.lock, self._grace, self._exporter
+        )
         if summary is None:
             assert self._failure
             raise self._failure.error()
@@ -140,7 +165,7 @@ class _Runner:
 
     def _name_local_work(self, error: BaseException, stage: str, token: str) -> None:
         held = results.local_work(self._workspace, stage, token)
-        if held and isinstance(error, RefineError) and error.exit_code > 127:
+        if held and isinstance(error, RefineError) and not _is_final(error):
             say(f"This machine holds {' and '.join(held)}. A run here resumes from it.")
 
     def follow(self, plan: dict[str, Any]) -> None:
@@ -168,7 +193,7 @@ class _Runner:
         say(f"{order.stage}: {'running' if order.port else 'waiting for node 0'}")
         self._workspace.prepare(order.stage, order.token)
         with self._grace.running():
-            _, failure = launch(order, self._nodes, lock, self._grace)
+            _, failure = launch(order, self._nodes, lock, self._grace, self._exporter)
         self._nodes.send("outcome", failure=failure and vars(failure))
 
     def _check_shared(self, order: Order) -> None:

@@ -77,6 +77,11 @@ def open_run(
             raise InputError(f"{store.uri(name)} is gone. Restore it, or give --redo {name}.")
     before = RunRecord.read(workspace).stages if store.read(record.FILE) is not None else {}
     stale = [name for name in before | states if name not in kept and name.isidentifier()]
+    opened = next((name for name in names if name not in kept), "")
+    if not redo and opened in before and before[opened].state not in ("pending", "done"):
+        # It starts over, as it holds no work, but its failed starts still count.
+        history = before[opened].model_dump(exclude={"token", "seconds", "summary"})
+        states[opened] = StageRecord(**history)
     run = RunRecord.new(job, inputs, states)
     for text in _texts(run.job):
         for name in stale:

@@ -20,6 +20,7 @@ from refine_core.runs.jobs import parse_job
 from refine_core.runs.workers import Order
 from refine_core.stages import Context, Summary
 from refine_core.storage.workspace import Workspace
+from refine_core.telemetry import meter
 from refine_core.telemetry.progress import mute
 from refine_core.training.settings import Training
 
@@ -83,7 +84,8 @@ def main() -> None:
             mute()
         outcome: dict[str, Any]
         try:
-            outcome = {"summary": run_stage(order, ranks)}
+            with meter.sending(contents["metrics"], ranks):
+                outcome = {"summary": run_stage(order, ranks)}
         except Exception as error:
             outcome = {"failure": vars(explain(error, order.stage))}
         letter.seek(0)

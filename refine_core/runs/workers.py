@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -18,6 +19,7 @@ from refine_core.ranks import Ranks
 from refine_core.runs.failures import Failure, Weight
 from refine_core.runs.placement import Placement
 from refine_core.stages import Summary
+from refine_core.telemetry.exporter import Exporter
 
 _DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -102,7 +104,9 @@ class Workers:
 
 
 @contextmanager
-def started(order: Order, place: Placement, lock: int | None) -> Iterator[Workers]:
+def started(
+    order: Order, place: Placement, lock: int | None, exporter: Exporter
+) -> Iterator[Workers]:
     """None outlives the block. They share the run's lock, which so lasts as long as they do."""
     workers = Workers(order.stage, several=bool(order.port))
     with ExitStack() as letters:
@@ -110,18 +114,36 @@ def started(order: Order, place: Placement, lock: int | None) -> Iterator[Worker
             for ranks in _ranks_here(order, place):
                 letter = letters.enter_context(os.fdopen(os.memfd_create("order"), "r+b", 0))
                 contents = {"order": asdict(order), "ranks": asdict(ranks), "runner": os.getpid()}
-                letter.write(json.dumps(contents).encode())
+                pipe = letters.enter_context(_metrics_pipe(exporter, order.stage))
+                letter.write(json.dumps(contents | {"metrics": pipe}).encode())
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "refine_core.runs.worker", str(letter.fileno())],
                     env=_environment(ranks, place, order.port),
                     stdin=subprocess.DEVNULL,
                     stdout=2,  # Standard output is for results.
-                    pass_fds=[letter.fileno(), *([] if lock is None else [lock])],
+                    pass_fds=[fd for fd in (letter.fileno(), lock, pipe) if fd is not None],
                 )
                 workers.running.append(_Worker(ranks.rank, process, letter))
             yield workers
         finally:
             workers.kill()
+            exporter.end(order.stage)
+
+
+@contextmanager
+def _metrics_pipe(exporter: Exporter, stage: str) -> Iterator[int | None]:
+    if not exporter.is_on:
+        yield None
+        return
+    ours, theirs = os.pipe()
+    lines = os.fdopen(ours, "rb")
+    reader = threading.Thread(target=exporter.read_from, args=(stage, lines), daemon=True)
+    reader.start()
+    try:
+        yield theirs
+    finally:
+        os.close(theirs)
+        reader.join(1)  # A process that the worker forked may hold the pipe open.
 
 
 def _ranks_here(order: Order, place: Placement) -> list[Ranks]:

@@ -150,6 +150,15 @@ class _CredentialsFile(AWSConfigProvider):
         return self._last
 
 
+def is_configured() -> bool:
+    """Whether this machine says anything of where `s3://` leads."""
+    if any(os.environ.get(name) for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")):
+        return True
+    with suppress(InputError):
+        return endpoint() != _AWS or bool(_CredentialsFile().retrieve())
+    return False
+
+
 def _credentials() -> Provider:
     """The environment or a file, and never a cloud's metadata address."""
     names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")

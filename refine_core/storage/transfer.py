@@ -28,7 +28,7 @@ def push(source: str, target: str, overwrite: bool) -> Transfer:
     store, key = _open(target)
     path = Path(source).expanduser()
     if path.is_dir():
-        paths = {join(key, file.relative_to(path).as_posix()): file for file in _walk(path)}
+        paths = {join(key, file.relative_to(path).as_posix()): file for file in walk(path)}
     elif path.is_file():
         key = join(key, path.name) if target.endswith("/") or not key else key
         paths = {key: path}
@@ -75,13 +75,13 @@ def _open(location: str) -> tuple["S3Store", str]:
     return S3Store(f"s3://{asked.bucket}"), asked.root
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Links are followed, as those of a hub model's folder must be."""
     if folder.resolve() in above:
         raise InputError(f"The link {folder} leads back to a folder above it. Remove it.")
     for path in sorted(folder.iterdir()):
         if path.is_dir():
-            yield from _walk(path, (*above, folder.resolve()))
+            yield from walk(path, (*above, folder.resolve()))
         elif path.is_file() and os.access(path, os.R_OK):
             yield path
         else:

@@ -1,1 +1,1 @@
-"""Progress and messages."""
+"""Progress, messages, and metrics for Prometheus."""

@@ -5,6 +5,8 @@ import time
 from types import TracebackType
 from typing import Self
 
+from refine_core.telemetry import meter
+
 _LOG_EVERY_SECONDS = 15
 _REDRAW_EVERY_SECONDS = 0.2
 _muted = False
@@ -56,6 +58,9 @@ class Progress:
 
     def advance(self, amount: float = 1, note: str = "") -> None:
         self._done += amount
+        meter.made_progress()
+        if self._title:
+            meter.record("progress_ratio", min(1.0, self._done / max(1, self._total)))
         self._note = f", {note}" if note else self._note
         now, live = time.monotonic(), sys.stderr.isatty()
         pause = _REDRAW_EVERY_SECONDS if live else _LOG_EVERY_SECONDS

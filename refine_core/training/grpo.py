@@ -11,6 +11,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from refine_core.data.records import Problem
 from refine_core.data.sources import hold_out, prompt_of
+from refine_core.environment import SERVER_PATIENCE, seconds
 from refine_core.inference import tiny
 from refine_core.inference.decoding import room
 from refine_core.inference.models import ModelSpec
@@ -19,12 +20,15 @@ from refine_core.training.history import Evaluation
 from refine_core.training.loop import train_and_export
 from refine_core.training.rewards import Reward
 from refine_core.training.rollouts import Roller
+from refine_core.training.samplers import OwnSampler, VllmSampler, server_faults, uses_vllm
 from refine_core.training.settings import Grpo, Training
 from refine_core.training.setup import Setup, data_order
 
 # TRL would print a whole row for each unscored completion; `Roller` counts them instead.
 logging.getLogger("trl.trainer.grpo_trainer").setLevel(logging.ERROR)
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+
+_SERVER_SECONDS = 240.0
 
 
 def train_grpo(
@@ -37,23 +41,27 @@ def train_grpo(
 ) -> Summary:
     """Train, and export to the stage's `model/`. Without `held`, some problems are held out."""
     setup = Setup(context, spec, settings)
-    chat = setup.chat
     if not held:
         problems, held = hold_out(problems, settings.eval_size, context.job.seed, prompt_of)
     setup.require_same(len(problems))
-    trainer, roller = build_trainer(setup, problems, reward, settings)
-    # Fails now, and not hours in, if a prompt leaves no room for an answer.
-    room(trainer.model, max(len(chat.encode(chat.render(p.prompt))) for p in [*problems, *held]))
+    trainer, roller = build_trainer(setup, problems, reward, settings, held)
 
     def evaluate() -> Evaluation:
-        return roller.evaluate(held, trainer.state)
+        return roller.evaluate(held, trainer)
 
-    result = train_and_export(setup, trainer, evaluate if held else None, settings.num_iterations)
+    with server_faults(trainer.args):
+        result = train_and_export(
+            setup, trainer, evaluate if held else None, settings.num_iterations
+        )
     return {"problems": len(problems), "held_out": len(held), **result}
 
 
 def build_trainer(
-    setup: Setup, problems: Sequence[Problem], reward: Reward, settings: Grpo
+    setup: Setup,
+    problems: Sequence[Problem],
+    reward: Reward,
+    settings: Grpo,
+    held: Sequence[Problem] = (),
 ) -> tuple[Any, Roller]:
     """TRL sees only the problems' numbers as its prompts; `Roller` does the rest."""
     seed, chat = setup.context.job.seed, setup.chat
@@ -66,27 +74,37 @@ def build_trainer(
         steps,
         **settings.model_dump(include=Grpo.model_fields.keys() - Training.model_fields.keys()),
         reward_weights=list(reward.weights.values()),
+        use_vllm=uses_vllm(setup, settings),
+        vllm_server_timeout=seconds(SERVER_PATIENCE, _SERVER_SECONDS),
+        # TRL's default multiplies the gaps of all tokens, which leaves a long answer no weight.
+        vllm_importance_sampling_mode="token_truncate",
         shuffle_dataset=False,
         disable_dropout=True,
         # TRL would spread a reference model over all GPUs that it sees.
         model_init_kwargs={"device_map": None},
     )
     model = setup.load_trainable()
+    longest = max(len(chat.encode(chat.render(p.prompt))) for p in [*problems, *held])
+    # Fails now, and not hours in, if a prompt leaves no room for an answer.
+    answer = min(settings.max_completion_length, room(model.config, longest))
+    arguments.vllm_max_model_length = longest + answer
     if settings.beta and not settings.lora and not model.config.name_or_path:
         # TRL loads its reference from where the model came from, and a `tiny:` one has no files.
         model.config.name_or_path = setup.drafts / f"reference-{setup.context.ranks.rank}"
         tiny.save_causal(model.config.name_or_path)
-    roller = Roller(setup, model, reward, settings)
-    trainer = GRPOTrainer(
-        model=model,
-        args=arguments,
-        reward_funcs=[_part(name, logs=i == 0) for i, name in enumerate(reward.weights)],
-        train_dataset=Dataset.from_dict({"prompt": [str(row) for row in order]}),
-        processing_class=chat.tokenizer,
-        rollout_func=lambda rows, trainer: roller.for_training(
-            [problems[int(row)] for row in rows], trainer
-        ),
-    )
+    sampler = VllmSampler() if arguments.use_vllm else OwnSampler(setup, model, settings)
+    roller = Roller(setup, sampler, reward, settings)
+    with server_faults(arguments):
+        trainer = GRPOTrainer(
+            model=model,
+            args=arguments,
+            reward_funcs=[_part(name, logs=i == 0) for i, name in enumerate(reward.weights)],
+            train_dataset=Dataset.from_dict({"prompt": [str(row) for row in order]}),
+            processing_class=chat.tokenizer,
+            rollout_func=lambda rows, trainer: roller.for_training(
+                [problems[int(row)] for row in rows], trainer
+            ),
+        )
     return trainer, roller
 
 

@@ -11,6 +11,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from refine_core.signals import handling
 from refine_core.stages import Summary
 from refine_core.storage.files import new_folder
+from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
 from refine_core.training import zero
 from refine_core.training.history import Evaluation
@@ -27,9 +28,11 @@ def train_and_export(
     trainer.add_callback(monitor)
     with handling(signal.SIGTERM, setup.team.ask_to_stop):
         try:
-            with monitor.progress, zero.settings_of(setup.context.job.deepspeed):
+            deepspeed = zero.settings_of(setup.context.job.deepspeed)
+            with monitor.progress, deepspeed, meter.phase("update"):
                 trainer.train(monitor.resume_from and str(monitor.resume_from))
-            _export(setup, trainer.model)
+            with meter.phase("export"):
+                _export(setup, trainer.model)
         except Interrupted:
             monitor.stop()
         except BaseException:

@@ -1,6 +1,7 @@
 """The callback that every trainer shares: logging, evaluation, checkpoints and stopping."""
 
 import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -8,8 +9,9 @@ from typing import Any, NoReturn
 from transformers import TrainerCallback
 
 from refine_core.errors import RefineError, StoppedError
+from refine_core.telemetry import meter
 from refine_core.telemetry.progress import Progress, say
-from refine_core.training import zero
+from refine_core.training import gauges, zero
 from refine_core.training.checkpoints.restoring import restore
 from refine_core.training.checkpoints.saving import Saver
 from refine_core.training.checkpoints.shelf import Shelf
@@ -44,6 +46,10 @@ class Monitor(TrainerCallback):
         self.saver = Saver(self._shelf, self._team, saving, setup.drafts, layout)
         self.history = History(context.folder, self.resume_from, context.ranks.leads)
         self.progress = Progress(f"{self._stage} steps", self._steps, self._saved)
+        meter.record("step", self._saved)
+        meter.record("nonfinite_loss", 0)
+        meter.record("checkpoint_step", self._saved)
+        meter.record("checkpoint_timestamp_seconds", time.time())
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Between two steps. The export follows the last one, so that needs no checkpoint."""
@@ -52,7 +58,8 @@ class Monitor(TrainerCallback):
         if step % self._stride == 0:
             self._team.together(self._team.heed_stop)
         if step % self._save_every == 0 and step > self._saved:
-            self._saved = step if self.saver.save(step, self._write) else self._saved
+            with meter.phase("checkpoint"):
+                self._saved = step if self.saver.save(step, self._write) else self._saved
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         values, step = dict(kwargs["logs"]), state.global_step
@@ -62,6 +69,7 @@ class Monitor(TrainerCallback):
         # DeepSpeed gives -1 for a norm that is not finite.
         norm = values.get("grad_norm", 0)
         if not math.isfinite(values["loss"] + norm) or norm < 0 or zero.skipped_step(self._trainer):
+            meter.record("nonfinite_loss", 1)
             self.saver.settle()
             raise RefineError(
                 f"{self._stage}: the loss or its gradient at step {step} is not a number. "
@@ -72,6 +80,8 @@ class Monitor(TrainerCallback):
         # TRL's counts restart on a resume, and its epochs are those of our unrolled order.
         values = {k: v for k, v in values.items() if k not in ("epoch", "num_tokens")}
         self.history.unlogged.append(values)
+        meter.record("step", step)
+        gauges.export(values, "train")
         shown = "reward" if values.get("reward") is not None else "loss"
         self.progress.advance(1, f"{shown} {values[shown]:.3f}")
         self._log_if_due(step)
@@ -100,8 +110,9 @@ class Monitor(TrainerCallback):
         evaluation = None
         if self._evaluate and evaluates:
             self._trainer.model.eval()
-            with zero.whole_weights(self._trainer):
+            with meter.phase("evaluate"):
                 evaluation = self._evaluate()
+            gauges.export(evaluation.metrics, "eval")
             self._trainer.model.train()
         self.history.log(step, evaluation)
 

@@ -35,6 +35,13 @@ def save_trainer(trainer: Any, folder: Path) -> None:
         trainer.state.save_to_json(str(folder / "trainer_state.json"))
 
 
+def send_weights(trainer: Any) -> None:
+    """Give vLLM this step's weights. TRL does so before a rollout, but not for our evaluation."""
+    if trainer._last_loaded_step != trainer.state.global_step:
+        trainer.vllm_generation.sync_weights()
+        trainer._last_loaded_step = trainer.state.global_step
+
+
 @contextmanager
 def without_step_hook(engine: Any) -> Iterator[None]:
     """TRL takes off all of ZeRO-3's hooks but this one, in which the ranks compare their passes.

@@ -8,14 +8,13 @@ from typing import Any
 
 from refine_core.data.records import Problem
 from refine_core.inference.decoding import Sampled
-from refine_core.inference.generator import Sampling
-from refine_core.inference.local import LocalGenerator
+from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
 from refine_core.training.history import Evaluation
 from refine_core.training.rewards import Reward, Rollouts, Scores, total
+from refine_core.training.samplers import Sampler
 from refine_core.training.settings import Grpo
 from refine_core.training.setup import Setup
-from refine_core.training.zero import whole_weights
 
 _TIED_STREAK = 5
 _CLIPPED_SHARE = 0.5
@@ -34,11 +33,9 @@ class _Rolled:
 class Roller:
     """Each rank samples and scores a run of consecutive rows, and then learns of the others'."""
 
-    def __init__(self, setup: Setup, model: Any, reward: Reward, settings: Grpo) -> None:
-        self._team, self._spec, self._seed = setup.team, setup.spec, setup.context.job.seed
-        self._reward, self._settings = reward, settings
-        size = settings.batch_size // self._team.ranks.count
-        self._generator = LocalGenerator(model, setup.chat, size, heed=self._team.heed_stop)
+    def __init__(self, setup: Setup, sampler: Sampler, reward: Reward, settings: Grpo) -> None:
+        self._team, self._chat, self._seed = setup.team, setup.chat, setup.context.job.seed
+        self._sampler, self._reward, self._settings = sampler, reward, settings
         self._tied_streak = 0
         self._warnings = Counter[str]()
 
@@ -46,12 +43,13 @@ class Roller:
         """Return what TRL's `rollout_func` must, and each completion's reward `parts`."""
         state, rank = trainer.state, self._team.ranks.rank
         trainer.model.eval()
-        with whole_weights(trainer):
-            everyones = self._roll(problems, rank * len(problems), state.global_step + 1, state)
+        everyones = self._roll(problems, rank * len(problems), state.global_step + 1, trainer)
         trainer.model.train()
         own, whole = everyones[rank], _joined(everyones)
         totals = [total(parts, self._reward.weights) for parts in whole.scores.parts]
         self._watch(totals, whole.samples)
+        tokens = sum(map(len, own.prompts)) + sum(len(sample.ids) for sample in own.samples)
+        meter.add("tokens_total", tokens * self._settings.num_iterations, "trained")
         return {
             "prompt_ids": own.prompts,
             "completion_ids": [sample.ids for sample in own.samples],
@@ -60,11 +58,11 @@ class Roller:
             "metrics": {"unscored": totals.count(None) / len(totals), **whole.scores.means},
         }
 
-    def evaluate(self, problems: Sequence[Problem], trainer_state: Any) -> Evaluation:
-        """Every evaluation uses one seed, so that two differ by the weights alone."""
+    def evaluate(self, problems: Sequence[Problem], trainer: Any) -> Evaluation:
+        """Without vLLM, all evaluations use one seed, and so differ by the weights alone."""
         ranks = self._team.ranks
         start, end = (len(problems) * r // ranks.count for r in (ranks.rank, ranks.rank + 1))
-        whole = _joined(self._roll(problems[start:end], start, 0, trainer_state))
+        whole = _joined(self._roll(problems[start:end], start, 0, trainer))
         samples, texts, scores = whole.samples, whole.texts, whole.scores
         totals = [total(parts, self._reward.weights) for parts in scores.parts]
         metrics = {
@@ -84,25 +82,25 @@ class Roller:
         return Evaluation(metrics, shown[: self._settings.eval_samples])
 
     def _roll(
-        self, problems: Sequence[Problem], first_row: int, draw: int, trainer_state: Any
+        self, problems: Sequence[Problem], first_row: int, draw: int, trainer: Any
     ) -> list[_Rolled]:
-        chat, settings = self._generator.chat, self._settings
-        seed = self._seed * 1_000_003 + draw
-        sampling = Sampling(settings.max_completion_length, settings.temperature, seed=seed)
+        """Draw 0 is an evaluation's."""
+        chat, seed = self._chat, self._seed * 1_000_003 + draw
+        phases = ("sample", "reward") if draw else ("evaluate", "evaluate")
 
         def roll() -> _Rolled:
-            if not problems:
-                return _Rolled([], [], [], Scores([]))
             rendered = [chat.render(problem.prompt) for problem in problems]
             prompts = [chat.encode(text) for text in rendered]
             numbers = range(first_row, first_row + len(prompts))
-            with self._spec.autocast():
-                samples = self._generator.sample(prompts, sampling, numbers=numbers)
+            samples = self._sampler.sample(trainer, prompts, seed, numbers)
             texts = [chat.reply(text, s.content) for text, s in zip(rendered, samples, strict=True)]
-            rollouts = Rollouts(problems, texts, [sample.ids for sample in samples], trainer_state)
-            return _Rolled(prompts, samples, texts, self._reward.score(rollouts))
+            rollouts = Rollouts(problems, texts, [sample.ids for sample in samples], trainer.state)
+            with meter.phase(phases[1]):
+                scores = self._reward.score(rollouts) if problems else Scores([])
+            return _Rolled(prompts, samples, texts, scores)
 
-        return self._team.together(roll)
+        with meter.phase(phases[0]), self._sampler.ready(trainer):
+            return self._team.together(roll)
 
     def _watch(self, totals: Sequence[float | None], samples: Sequence[Sampled]) -> None:
         size, limit = self._settings.num_generations, self._settings.max_completion_length

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from refine_core.config import Count, Settings, Text, listed
+from refine_core.config import Count, Settings, Text, Url, listed
 from refine_core.errors import InputError
 
 
@@ -115,6 +115,18 @@ class Grpo(Training):
     )
     mask_truncated_completions: bool = Field(
         default=False, description="No loss on cut-off completions."
+    )
+    vllm_mode: Literal["colocate", "server"] = Field(
+        default="colocate", description="vLLM samples on the ranks' own GPUs, or on a server's."
+    )
+    vllm_gpu_memory_utilization: float = Field(
+        default=0.3, gt=0, lt=1, description="colocate: vLLM's share of each GPU's memory."
+    )
+    vllm_enable_sleep_mode: bool = Field(
+        default=False, description="colocate: free that memory during each update."
+    )
+    vllm_server_base_url: Url = Field(
+        default="http://127.0.0.1:8000", description="server: its address, without /v1."
     )
 
     @model_validator(mode="after")

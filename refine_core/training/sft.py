@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from datasets import Dataset
+from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from refine_core.data.records import Conversation
@@ -14,6 +15,7 @@ from refine_core.inference.local import LocalGenerator
 from refine_core.inference.models import ModelSpec, device
 from refine_core.inference.scoring import label_logprobs
 from refine_core.stages import Context, Summary
+from refine_core.telemetry import meter
 from refine_core.telemetry.progress import say
 from refine_core.training.examples import Example, make_examples
 from refine_core.training.history import Evaluation
@@ -21,6 +23,7 @@ from refine_core.training.loop import train_and_export
 from refine_core.training.overrides import CpuSftTrainer
 from refine_core.training.settings import Sft
 from refine_core.training.setup import Setup, data_order
+from refine_core.training.zero import whole_weights
 
 
 def train_sft(
@@ -52,17 +55,30 @@ def train_sft(
         processing_class=chat.tokenizer,
     )
 
+    lengths = [len(examples[row].ids) for row in order]
+    if context.ranks.leads:
+        trainer.add_callback(_TokenCounter(lengths, settings.batch_size))
+
     def evaluate() -> Evaluation:
-        with spec.autocast():
+        with whole_weights(trainer), spec.autocast():
             return _evaluate(setup, model, held)
 
     return {
         "sequences": len(examples),
         "held_out": len(held) + copies,
         **too_long,
-        "tokens": sum(len(examples[row].ids) for row in order),
+        "tokens": sum(lengths),
         **train_and_export(setup, trainer, evaluate if held else None),
     }
+
+
+class _TokenCounter(TrainerCallback):
+    def __init__(self, lengths: Sequence[int], batch_size: int) -> None:
+        self._lengths, self._size = lengths, batch_size
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        end = state.global_step * self._size
+        meter.add("tokens_total", sum(self._lengths[end - self._size : end]), "trained")
 
 
 def _batches(examples: Sequence[Example], steps: int, size: int, seed: int) -> list[int]:

@@ -1,6 +1,5 @@
 """The job's `deepspeed` key as a DeepSpeed configuration. Nothing here imports torch."""
 
-import importlib.util
 import json
 import re
 from dataclasses import dataclass
@@ -26,11 +25,6 @@ class Zero:
 
     @classmethod
     def load(cls, choice: str) -> Self:
-        if importlib.util.find_spec("deepspeed") is None:
-            raise InputError(
-                "The job sets `deepspeed`, which is not installed. "
-                "Run: pip install 'refine-core[deepspeed]'"
-            )
         own = _preset(choice) if choice in PRESETS else _from_file(choice)
         # torch's own AdamW needs no compiler, and gives the results of a run without DeepSpeed.
         defaults = {"bf16": {"enabled": "auto"}, "zero_force_ds_cpu_optimizer": False}

@@ -4,7 +4,7 @@ import pytest
 
 from refine_core import InputError, TransientError
 from refine_core.config import Endpoint
-from refine_core.inference.connect import connect
+from refine_core.inference.endpoint import EndpointGenerator
 from refine_core.inference.generator import Completion, Sampling
 from refine_core.storage.journal import Journal
 from refine_core.storage.store import FolderStore
@@ -13,7 +13,7 @@ from tests.scripted_server import fault, reply
 
 def ask(server, count=1, thinking=None, **settings):
     prompts = [[{"role": "user", "content": str(i)}] for i in range(count)]
-    generator = connect(Endpoint(model="m", url=server.url, **settings))
+    generator = EndpointGenerator(Endpoint(model="m", url=server.url, **settings))
     return generator.generate(prompts, Sampling(9, thinking=thinking))
 
 
@@ -88,7 +88,7 @@ def test_only_what_was_asked_for_is_sent(server, monkeypatch):
 
 def test_a_resume_keeps_some_refusals_but_not_a_server_that_refused_all(server, tmp_path):
     journal = Journal(FolderStore(tmp_path), "j")
-    generator = connect(Endpoint(model="m", url=server.url), journal=journal)
+    generator = EndpointGenerator(Endpoint(model="m", url=server.url), journal=journal)
     prompts = [[{"role": "user", "content": text}] for text in "ab"]
 
     def refusals(refused):

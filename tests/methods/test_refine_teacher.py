@@ -7,7 +7,7 @@ from refine_core import InputError, RefineError, grade
 from refine_core.config import Endpoint
 from refine_core.data.records import Problem
 from refine_core.grading.trace import find_blocks
-from refine_core.inference.connect import connect
+from refine_core.inference.endpoint import EndpointGenerator
 from refine_core.methods.refine.prompts import _TASKS
 from refine_core.methods.refine.settings import Traces
 from refine_core.methods.refine.teacher import Teacher
@@ -45,7 +45,7 @@ def teach(server, *changes, plain=False):
         return (USUAL | changes[number])[stage_of(request)]
 
     server.script = script
-    teacher = Teacher(connect(Endpoint(model="m", url=server.url)), Traces(), 0)
+    teacher = Teacher(EndpointGenerator(Endpoint(model="m", url=server.url)), Traces(), 0)
     rows = [Problem(i, f"Q{i}", "4") for i in range(len(changes))]
     return (teacher.plain_traces if plain else teacher.six_block_traces)(rows)
 

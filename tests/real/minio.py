@@ -42,6 +42,9 @@ class MinioServer:
     def freeze(self):
         self._process.send_signal(signal.SIGSTOP)
 
+    def thaw(self):
+        self._process.send_signal(signal.SIGCONT)
+
     def stop(self, *_):
         self._process.kill()
         self._process.wait()

@@ -95,6 +95,27 @@ def test_sigterm_then_a_lost_node_then_a_lost_rank(bucket, tmp_path, gates, unbr
     assert not any(SECRET.encode() in store.read(key) for key in store.list(""))
 
 
+def test_a_save_after_sigterm_may_take_longer_than_torchrun_would_allow(
+    minio, bucket, tmp_path, gates
+):
+    gates.close(2)
+    with Machines(tmp_path) as machines:
+        machines.start(*JOB, "--output", bucket.uri("run"))
+        assert machines.until(gates.holds(2))
+        minio.freeze()
+        try:
+            machines.runners[0].terminate()
+            time.sleep(1)
+            gates.open(2)
+            time.sleep(45)
+            assert machines.running
+        finally:
+            minio.thaw()
+        assert machines.wait() == [143]
+    step = re.search(r"stopped with step (\d+) saved", machines.log())[1]
+    assert has_checkpoint(S3Store(bucket.uri("run")), "grpo", int(step))
+
+
 def test_the_store_goes_for_a_minute_and_then_for_good(tmp_path, monkeypatch, gates, unbroken):
     gates.close(2, 9)
     with MinioServer(tmp_path) as server, Machines(tmp_path, 2) as machines:

@@ -6,7 +6,7 @@ from refine_core.methods.registry import METHODS
 from refine_core.runs.preflight import check_inputs
 from tests.helpers import ROOT
 
-SHIPPED = [DEMO, *sorted((ROOT / "jobs").rglob("*.yaml"))]
+SHIPPED = [DEMO, *sorted(p for p in ROOT.glob("jobs/*/*.yaml") if p.parent.name != "manifests")]
 SMOKE = ROOT / "jobs/smoke/refine.yaml"
 
 

@@ -3,7 +3,8 @@ import torch
 
 from eval.machines import Machines
 from refine_core.inference import tiny
-from tests.helpers import lines, sets
+from refine_core.inference.names import has_vllm
+from tests.helpers import lines, refine, sets
 from tests.training.tools import grpo, sft, weights
 
 pytestmark = [
@@ -39,3 +40,15 @@ def test_two_gpus_stop_resume_and_export(tmp_path, deepspeed):
     losses = [line["loss"] for line in lines(tmp_path / "run/sft/metrics.jsonl")]
     assert (len(losses), losses[-1] < 0.8 * losses[0]) == (200, True)
     assert weights(tmp_path / "run/grpo").numel() == tiny.causal().num_parameters()
+
+
+@pytest.mark.skipif(not has_vllm(), reason="vLLM is not installed")
+@pytest.mark.parametrize("sleeps", ["false", "true"])
+def test_vllm_samples_for_training_and_for_the_audit(tmp_path, sleeps):
+    settings = ["engine=vllm", "grpo.max_steps=3", f"grpo.vllm_enable_sleep_mode={sleeps}"]
+    refine("run", "jobs/laptop/grpo.yaml", "--output", tmp_path, *sets(*settings))
+    logged = lines(tmp_path / "grpo/metrics.jsonl")
+    assert max(row["sampling/sampling_logp_difference/mean"] for row in logged) < 0.1
+    for folder in ("audit", "audit/base"):
+        verdicts = [row["verdict"] for row in lines(tmp_path / folder / "responses.jsonl")]
+        assert verdicts.count("correct") > 5

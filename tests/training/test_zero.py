@@ -5,7 +5,9 @@ import json
 import pytest
 
 from refine_core import InputError
+from refine_core.runs.preflight import check_inputs
 from refine_core.training.zero_config import PRESETS, Zero
+from tests.helpers import job_of
 from tests.training.test_resume import JOB, steps_in, stop_after
 from tests.training.tools import sft
 
@@ -39,9 +41,9 @@ def test_a_file_that_would_change_or_lose_the_run_is_refused(tmp_path, content, 
 
 
 def test_without_the_extra_the_error_gives_the_command(monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    monkeypatch.setattr("refine_core.runs.preflight.find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"pip install 'refine-core\[deepspeed\]'"):
-        Zero.load("zero2")
+        check_inputs(job_of("sft", deepspeed="zero2"))
 
 
 def test_a_checkpoint_of_another_layout_is_refused_with_the_way_out(tmp_path, monkeypatch):

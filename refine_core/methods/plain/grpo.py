@@ -21,7 +21,7 @@ from refine_core.training.rewards import Rollouts, WeightedRewards, reward_file,
 from refine_core.training.settings import Grpo, RewardSpec, RewardSpecs
 
 if TYPE_CHECKING:
-    from refine_core.inference.local import LocalGenerator
+    from refine_core.inference.local import OwnGenerator
 
 
 class RewardedGrpo(Grpo):
@@ -69,7 +69,7 @@ def _audit(context: Context[GrpoJob]) -> Summary:
     # A reward that follows a schedule is measured as it stands at the end of training.
     finished = TrainerState(global_step=1, max_steps=1)
 
-    def mean_reward(generator: "LocalGenerator", responses: Sequence[Response]) -> Metrics:
+    def mean_reward(generator: "OwnGenerator", responses: Sequence[Response]) -> Metrics:
         if not context.ranks.leads:
             return {}
         texts = [whole_text(r.response, r.reasoning) for r in responses]

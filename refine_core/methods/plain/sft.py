@@ -18,7 +18,7 @@ from refine_core.stages import Context, Stage, Summary
 from refine_core.training.settings import Sft
 
 if TYPE_CHECKING:
-    from refine_core.inference.local import LocalGenerator
+    from refine_core.inference.local import OwnGenerator
 
 
 class SftJob(Job):
@@ -50,7 +50,7 @@ def _audit(context: Context[SftJob]) -> Summary:
     job = context.job
     conversations, limit = _splits(job).eval, job.sft.max_length
 
-    def reference_loss(generator: "LocalGenerator", _: Sequence[Response]) -> Metrics:
+    def reference_loss(generator: "OwnGenerator", _: Sequence[Response]) -> Metrics:
         owners, rows = [], []
         for conversation in conversations:
             for ids, labels in generator.chat.labelled(conversation.messages):

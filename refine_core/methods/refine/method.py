@@ -8,7 +8,7 @@ from refine_core.data.layouts import read_problem
 from refine_core.data.records import Problem
 from refine_core.data.sources import Splits, hold_out, load_splits, prompt_of
 from refine_core.errors import InputError
-from refine_core.inference.connect import connect
+from refine_core.inference.connect import connect, open_model
 from refine_core.inference.names import check_model_name
 from refine_core.methods.base import Inputs, Method, ask_model, data_inputs
 from refine_core.methods.refine import solutions
@@ -18,6 +18,7 @@ from refine_core.methods.refine.settings import RefineJob
 from refine_core.methods.refine.teacher import Teacher
 from refine_core.methods.refine.traces import conversation, read_traces, write_traces
 from refine_core.stages import Context, Stage, Summary
+from refine_core.telemetry import meter
 from refine_core.telemetry.progress import say, warn
 
 if TYPE_CHECKING:
@@ -70,14 +71,13 @@ def _warmup(context: Context[RefineJob]) -> Summary:
 
 
 def _solution_traces(context: Context[RefineJob]) -> Summary:
-    from refine_core.inference.local import LocalGenerator
     from refine_core.methods.refine.student import solution_traces
 
     job = context.job
-    student = LocalGenerator.load(
-        _spec(context, "warmup"), job.traces.batch_size, context.journal("student")
-    )
-    return write_traces(solution_traces(student, _parts(job).traced, job), context)
+    opened = open_model(_spec(context, "warmup"), job.traces.batch_size, context.journal("student"))
+    with opened as student, meter.phase("sample"):
+        traces = solution_traces(student, _parts(job).traced, job)
+    return write_traces(traces, context)
 
 
 def _teacher_traces(context: Context[RefineJob]) -> Summary:
@@ -85,12 +85,13 @@ def _teacher_traces(context: Context[RefineJob]) -> Summary:
     assert job.teacher
     if parts.filtered_out:
         say(f"traces: {parts.filtered_out} problems are left out by traces.numeric_only")
-    generator = connect(
-        job.teacher, job.precision, job.trust_remote_code, context.journal("teacher")
-    )
-    teacher = Teacher(generator, job.traces, job.seed)
-    write = teacher.six_block_traces if job.six_blocks else teacher.plain_traces
-    return {"filtered_out": parts.filtered_out, **write_traces(write(parts.traced), context)}
+    how = job.model_dump(include={"precision", "trust_remote_code", "engine"})
+    opened = connect(job.teacher, context.journal("teacher"), **how)
+    with opened as generator, meter.phase("sample"):
+        teacher = Teacher(generator, job.traces, job.seed)
+        write = teacher.six_block_traces if job.six_blocks else teacher.plain_traces
+        traces = write(parts.traced)
+    return {"filtered_out": parts.filtered_out, **write_traces(traces, context)}
 
 
 def _sft(context: Context[RefineJob]) -> Summary:

@@ -9,7 +9,7 @@ from refine_core.data.records import Problem, Response
 from refine_core.grading.grader import grade_all
 from refine_core.inference.chat import IGNORED, Chat
 from refine_core.inference.generator import Sampling
-from refine_core.inference.local import LocalGenerator
+from refine_core.inference.local import OwnGenerator
 from refine_core.inference.scoring import Labelled, label_logprobs
 from refine_core.methods.refine import solutions
 from refine_core.methods.refine.settings import RefineJob
@@ -21,7 +21,7 @@ _DECISIVE = re.compile(r"[\d+*/×÷^-]")
 
 
 def solution_traces(
-    student: LocalGenerator, problems: Sequence[Problem], job: RefineJob
+    student: OwnGenerator, problems: Sequence[Problem], job: RefineJob
 ) -> list[Trace]:
     faults = solutions.faults(problems, job.six_blocks)
     sound = [problem for problem, fault in zip(problems, faults, strict=True) if not fault]
@@ -46,7 +46,7 @@ def solution_traces(
 
 
 def _chances(
-    student: LocalGenerator, problems: Sequence[Problem], job: RefineJob
+    student: OwnGenerator, problems: Sequence[Problem], job: RefineJob
 ) -> Sequence[float | None]:
     if job.traces.label == "pass_rate":
         return pass_rates(student, problems, job)
@@ -65,7 +65,7 @@ def _chances(
 
 
 def pass_rates(
-    student: LocalGenerator, problems: Sequence[Problem], job: RefineJob
+    student: OwnGenerator, problems: Sequence[Problem], job: RefineJob
 ) -> Sequence[float | None]:
     """The share of right answers among the scored tries, or None if none is scored."""
     count = job.traces.samples
@@ -83,7 +83,7 @@ def pass_rates(
 
 
 def probabilities(
-    student: LocalGenerator, problems: Sequence[Problem], job: RefineJob
+    student: OwnGenerator, problems: Sequence[Problem], job: RefineJob
 ) -> Sequence[float | None]:
     """The probability of the solution's numbers and operators and of its answer, given its words.
 

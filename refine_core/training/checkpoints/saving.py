@@ -11,6 +11,7 @@ from refine_core.config import Checkpoint
 from refine_core.errors import RefineError
 from refine_core.storage.files import flush, remove, write_json
 from refine_core.storage.store import files_in
+from refine_core.telemetry import meter
 from refine_core.telemetry.progress import say
 from refine_core.training.checkpoints.shelf import File, Receipt, Shelf
 from refine_core.training.team import Team
@@ -122,6 +123,8 @@ class Saver:
         if self._team.ranks.leads:
             others = (self._wait_for(receipt.step, rank) for rank in range(1, receipt.ranks))
             self._shelf.commit([receipt, *others], self._settings.keep)
+            meter.record("checkpoint_step", receipt.step)
+            meter.record("checkpoint_timestamp_seconds", time.time())
 
     def _wait_for(self, step: int, rank: int) -> Receipt:
         pause = 0.02

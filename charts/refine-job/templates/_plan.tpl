@@ -1,0 +1,99 @@
+{{/* What follows from the values, the job file and the platform, as JSON. */}}
+{{- define "job.plan" -}}
+{{- $v := .Values -}}
+{{- $name := .Release.Name -}}
+{{- if not (regexMatch "^[a-z]([-a-z0-9]{0,34}[a-z0-9])?$" $name) -}}
+  {{- fail (printf "The name %q cannot be part of its pods' host names. Use at most 36 small letters, digits and hyphens, with a letter first." $name) -}}
+{{- end -}}
+{{- $job := required "There is no job. Give --set-file job=FILE." $v.job | fromYaml -}}
+{{- if or (hasKey $job "Error") (not $job.method) -}}
+  {{- fail "The value `job` is not the text of a job file. Give --set-file job=FILE, and try the file with `refine check`." -}}
+{{- end -}}
+{{- range $v.overrides -}}
+  {{- if regexMatch "^(output|resources(\\.[a-z_]+)?|checkpoint(\\.grace_seconds)?|grpo(\\.vllm_(mode|server_base_url))?)=" . -}}
+    {{- fail (printf "overrides: the chart reads the key of %q itself. Change it in the job file, or use the values output, nodes and gpusPerNode." .) -}}
+  {{- end -}}
+{{- end -}}
+{{- $platform := (lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-platform" $v.platform)).data | default dict -}}
+
+{{- $asked := $job.resources | default dict -}}
+{{- $nodes := $v.nodes | default $asked.nodes | default 1 | int -}}
+{{- $gpus := ternary ($asked.gpus_per_node | default 0) $v.gpusPerNode (kindIs "invalid" $v.gpusPerNode) | int -}}
+{{- if or (lt $nodes 1) (gt $nodes 9999) (lt $gpus 0) -}}
+  {{- fail "The job's resources.nodes must be from 1 to 9999, and its gpus_per_node 0 or more." -}}
+{{- end -}}
+
+{{- $saving := ($job.checkpoint | default dict).grace_seconds | default 100 | float64 | ceil | int -}}
+{{- $grace := ternary (add $saving 20) $v.gracePeriodSeconds (kindIs "invalid" $v.gracePeriodSeconds) | int -}}
+{{- if lt $grace (add $saving 10 | int) -}}
+  {{- fail (printf "gracePeriodSeconds=%d would kill a pod while it saves. Use %d or more, or lower the job's checkpoint.grace_seconds." $grace (add $saving 10)) -}}
+{{- end -}}
+
+{{- $output := $job.output | default "" | toString -}}
+{{- if not (hasPrefix "s3://" $output) -}}
+  {{- $output = printf "%s/%s" ($platform.runs | default "s3://runs") $name -}}
+{{- end -}}
+
+{{- $grpo := $job.grpo | default dict -}}
+{{- $server := $grpo.vllm_server_base_url | default "http://127.0.0.1:8000" | toString -}}
+{{- $model := "" -}}
+{{- if and (eq (toString $grpo.vllm_mode) "server") (regexMatch "^https?://(localhost|127\\.[0-9.]+|\\[::1\\])([:/]|$)" $server) -}}
+  {{- if not (regexMatch "^http://(localhost|127\\.0\\.0\\.1):8000$" $server) -}}
+    {{- fail (printf "No server is at %s in a pod. Remove grpo.vllm_server_base_url, and the chart starts one." $server) -}}
+  {{- end -}}
+  {{- if and (gt $nodes 1) (ne $v.launcher "pytorchjob") -}}
+    {{- fail (printf "Under the launcher %s all pods are alike, so each would get a rollout server. Use pytorchjob, or set grpo.vllm_server_base_url to a server of your own." $v.launcher) -}}
+  {{- end -}}
+  {{- if not $gpus -}}
+    {{- fail "The weights go to a rollout server from GPU to GPU. Set resources.gpus_per_node, or remove grpo.vllm_mode." -}}
+  {{- end -}}
+  {{- $model = $job.model -}}
+  {{- range $v.overrides -}}
+    {{- if hasPrefix "model=" . }}{{ $model = trimPrefix "model=" . }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $image := printf "%s:%s" ($v.image.name | default (ternary "refine-trainer" "refine" (gt $gpus 0))) ($v.image.tag | default $platform.tag | default .Chart.AppVersion) -}}
+{{- with $v.image.registry | default $platform.registry }}{{ $image = printf "%s/%s" . $image }}{{ end -}}
+
+{{- $plan := dict "nodes" $nodes "gpus" $gpus "ranks" (max 1 $gpus) "grace" $grace "image" $image
+  "output" ($v.output | default $output)
+  "rolloutModel" $model
+  "trustsCode" (eq (toString $job.trust_remote_code) "true")
+  "pullSecrets" ($v.imagePullSecrets | default (splitList "," ($platform.imagePullSecrets | default "") | compact))
+  "storeSecret" ($v.storeSecret | default $platform.storeSecret | default (printf "%s-store" $v.platform))
+  "apiKeySecret" ($v.apiKeySecret | default $platform.apiKeySecret | default (printf "%s-api-key" $v.platform))
+  "hubTokenSecret" ($v.hubTokenSecret | default $platform.hubTokenSecret | default "") -}}
+{{/* A job's pods cannot be changed, so any change makes a new job, which resumes the run. */}}
+{{- $digest := list $v $plan .Chart.Version | toJson | sha256sum | trunc 6 -}}
+{{- set $plan "name" (printf "%s-%s" $name $digest) | toJson -}}
+{{- end -}}
+
+{{/* The templates below take the root context, with the plan added as .plan. */}}
+{{- define "job.labels" -}}
+app.kubernetes.io/name: refine-job
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+refine/workload: {{ .plan.name | quote }}
+{{- end -}}
+
+{{- define "job.metadata" -}}
+name: {{ .plan.name | quote }}
+labels:
+  {{- include "job.labels" . | nindent 2 }}
+{{- end -}}
+
+{{- define "job.workloadMetadata" -}}
+{{ include "job.metadata" . }}
+  {{- with .Values.queue }}
+  kueue.x-k8s.io/queue-name: {{ quote . }}
+  {{- end }}
+annotations:
+  refine/output: {{ toJson .plan.output }}
+  refine/nodes: "{{ int .plan.nodes }}"
+  refine/ranks-per-node: "{{ int .plan.ranks }}"
+{{- end -}}
+
+{{/* Text as it is: Kubernetes would put variables in the place of $(NAME). */}}
+{{- define "job.text" -}}
+{{- toString . | replace "$" "$$" | toJson -}}
+{{- end -}}

@@ -1,0 +1,227 @@
+{{/* A pod template. Beside .plan it takes .container, a name, and .first, if it is node 0's. */}}
+{{- define "job.pod" -}}
+{{- $v := .Values -}}
+{{- $labels := include "job.labels" . | fromYaml -}}
+{{- $_ := set $labels "refine/platform" $v.platform -}}
+{{- $annotations := dict "kubectl.kubernetes.io/default-container" .container -}}
+{{- if not $v.istioInjection -}}
+  {{- $_ := set $labels "sidecar.istio.io/inject" "false" -}}
+  {{- $_ := set $annotations "sidecar.istio.io/inject" "false" -}}
+{{- end -}}
+{{- with $v.rdma.networks }}{{ $_ := set $annotations "k8s.v1.cni.cncf.io/networks" (join "," .) }}{{ end -}}
+metadata:
+  labels: {{- merge $labels $v.podLabels | toYaml | nindent 4 }}
+  annotations: {{- merge $annotations $v.podAnnotations | toYaml | nindent 4 }}
+spec:
+  {{- if ne $v.launcher "pytorchjob" }}
+  restartPolicy: Never
+  {{- end }}
+  {{- if eq $v.launcher "job" }}
+  subdomain: {{ .plan.name | quote }}
+  {{- end }}
+  terminationGracePeriodSeconds: {{ int .plan.grace }}
+  enableServiceLinks: false
+  # As process 1, the runner would miss an early SIGTERM, and have to collect orphans.
+  shareProcessNamespace: true
+  automountServiceAccountToken: {{ not (empty $v.serviceAccountName) }}
+  {{- range $key := list "serviceAccountName" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+  {{- with get $v $key }}
+  {{ $key }}: {{ toJson . }}
+  {{- end }}
+  {{- end }}
+  {{- with .plan.pullSecrets }}
+  imagePullSecrets:
+    {{- range . }}
+    - name: {{ quote . }}
+    {{- end }}
+  {{- end }}
+  securityContext: {{- toYaml $v.podSecurityContext | nindent 4 }}
+  {{- if and .first .plan.rolloutModel }}
+  initContainers:
+    - {{- include "job.rolloutServer" . | nindent 6 }}
+  {{- end }}
+  containers:
+    - name: {{ .container }}
+      args:
+        - run
+        - /etc/refine/job.yaml
+        - {{ include "job.text" (printf "--output=%s" .plan.output) }}
+        {{- range $v.overrides }}
+        - {{ include "job.text" (printf "--set=%s" .) }}
+        {{- end }}
+      ports:
+        - {name: metrics, containerPort: 9400}
+        {{- if eq $v.launcher "pytorchjob" }}
+        - {name: pytorchjob-port, containerPort: 23456}
+        {{- end }}
+      resources: {{- include "job.resources" (list . $v.resources .plan.gpus $v.rdma.resource) | nindent 8 }}
+      {{- include "job.container" . | nindent 6 }}
+        - {name: REFINE_METRICS_PORT, value: "9400"}
+        - {name: REFINE_RUN_LABEL, value: {{ quote .Release.Name }}}
+        - {name: REFINE_MAX_RESTARTS, value: "{{ int $v.maxRestarts }}"}
+        - {name: REFINE_SERVER_WAIT_SECONDS, value: "{{ int $v.serverWaitSeconds }}"}
+        - name: REFINE_API_KEY
+          valueFrom: {secretKeyRef: {name: {{ quote .plan.apiKeySecret }}, key: REFINE_API_KEY}}
+        {{- if eq $v.launcher "job" }}
+        - {name: PET_NNODES, value: "{{ int .plan.nodes }}"}
+        - {name: PET_NPROC_PER_NODE, value: "{{ int .plan.ranks }}"}
+        - {name: PET_MASTER_ADDR, value: "{{ .plan.name }}-0.{{ .plan.name }}"}
+        - {name: PET_MASTER_PORT, value: "29500"}
+        - name: PET_NODE_RANK
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+        {{- end }}
+  volumes: {{- include "job.volumes" . | nindent 4 }}
+{{- end -}}
+
+{{/* A sidecar starts and ends with the job. It has no key, so it listens within the pod only. */}}
+{{- define "job.rolloutServer" -}}
+{{- $server := .Values.rolloutServer -}}
+name: rollouts
+restartPolicy: Always
+args:
+  - serve
+  - --engine=vllm
+  - --
+  - {{ include "job.text" .plan.rolloutModel }}
+  - --tensor-parallel-size={{ int $server.gpus }}
+  - --logprobs-mode=processed_logprobs
+  - '--weight-transfer-config={"backend": "nccl"}'
+  {{- if .plan.trustsCode }}
+  - --trust-remote-code
+  {{- end }}
+  {{- range $server.args }}
+  - {{ include "job.text" . }}
+  {{- end }}
+resources: {{- include "job.resources" (list . $server.resources $server.gpus .Values.rdma.resource) | nindent 2 }}
+{{ include "job.container" . }}
+  - {name: VLLM_SERVER_DEV_MODE, value: "1"}
+  # TRL sends all prompts of a step in one request.
+  - {name: VLLM_MAX_COMPLETION_PROMPTS, value: "1000000"}
+  # The two containers cannot see each other's GPUs, so NCCL must take them for two machines.
+  - {name: NCCL_HOSTID, value: {{ printf "%s-rollouts" .plan.name | quote }}}
+{{- end -}}
+
+{{/* What both containers have. It ends within the list of variables. */}}
+{{- define "job.container" -}}
+{{- $v := .Values -}}
+image: {{ quote .plan.image }}
+imagePullPolicy: {{ $v.image.pullPolicy }}
+command: [refine]
+workingDir: /job
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext: {{- toYaml $v.securityContext | nindent 2 }}
+volumeMounts:
+  - {name: job, mountPath: /etc/refine}
+  - {name: files, mountPath: /job}
+  - {name: shm, mountPath: /dev/shm}
+  - {name: scratch, mountPath: /scratch}
+  - {name: tmp, mountPath: /tmp}
+  {{- if $v.modelCacheClaim }}
+  - {name: model-cache, mountPath: /cache}
+  {{- end }}
+  {{- range $v.volumeMounts }}
+  - {{ toJson . }}
+  {{- end }}
+envFrom:
+  - configMapRef: {name: {{ printf "%s-store" $v.platform | quote }}}
+  - secretRef: {name: {{ quote .plan.storeSecret }}}
+  {{- range $v.envSecrets }}
+  - secretRef: {name: {{ quote . }}}
+  {{- end }}
+env:
+  {{- $env := dict "HOME" "/scratch" -}}
+  {{- if $v.modelCacheClaim }}{{ $_ := set $env "HF_HOME" "/cache" }}{{ end -}}
+  {{- range $name, $value := merge dict $v.env $v.nccl $env }}
+  - {name: {{ quote $name }}, value: {{ include "job.text" (kindIs "string" $value | ternary $value (toJson $value)) }}}
+  {{- end }}
+  {{- with .plan.hubTokenSecret }}
+  - name: HF_TOKEN
+    valueFrom: {secretKeyRef: {name: {{ quote . }}, key: HF_TOKEN}}
+  {{- end }}
+{{- end -}}
+
+{{/* Takes the context, a container's resources, its GPUs, and the name of its network cards. */}}
+{{- define "job.resources" -}}
+{{- $v := (index . 0).Values -}}
+{{- $resources := index . 1 | deepCopy -}}
+{{- $limits := $resources.limits | default dict -}}
+{{- $requests := $resources.requests | default dict -}}
+{{- $gpus := index . 2 | int -}}
+{{- range $name, $amount := dict "cpu" (max 1 $gpus | toString) "memory" (max 4 (mul 8 $gpus) | printf "%dGi") -}}
+  {{- if not (or (hasKey $requests $name) (hasKey $limits $name)) }}{{ $_ := set $requests $name $amount }}{{ end -}}
+{{- end -}}
+{{- if $requests }}{{ $_ := set $resources "requests" $requests }}{{ end -}}
+{{- with index . 2 }}{{ $_ := set $limits $v.gpuResource (toString (int .)) }}{{ end -}}
+{{- with index . 3 }}{{ $_ := set $limits . (toString (int $v.rdma.count)) }}{{ end -}}
+{{- if $limits }}{{ $_ := set $resources "limits" $limits }}{{ end -}}
+{{- toYaml $resources -}}
+{{- end -}}
+
+{{- define "job.volumes" -}}
+{{- $v := .Values -}}
+- name: job
+  configMap:
+    name: {{ quote .plan.name }}
+    items: [{key: job.yaml, path: job.yaml}]
+- name: files
+  {{- if $v.files }}
+  configMap:
+    name: {{ quote .plan.name }}
+    items:
+      {{- range $number, $path := keys $v.files | sortAlpha }}
+      - {key: file-{{ $number }}, path: {{ toJson $path }}}
+      {{- end }}
+  {{- else }}
+  emptyDir: {}
+  {{- end }}
+- name: shm
+  emptyDir: {medium: Memory, sizeLimit: {{ quote $v.sharedMemory }}}
+- name: tmp
+  emptyDir: {}
+- name: scratch
+  {{- if $v.scratch.storageClass }}
+  ephemeral:
+    volumeClaimTemplate:
+      spec:
+        accessModes: [ReadWriteOnce]
+        storageClassName: {{ quote $v.scratch.storageClass }}
+        resources:
+          requests:
+            storage: {{ required "scratch.storageClass needs a scratch.size, such as 200Gi." $v.scratch.size | quote }}
+  {{- else }}
+  emptyDir: {{ ternary (dict "sizeLimit" $v.scratch.size) dict (ne $v.scratch.size "") | toJson }}
+  {{- end }}
+{{- with $v.modelCacheClaim }}
+- name: model-cache
+  persistentVolumeClaim: {claimName: {{ quote . }}}
+{{- end }}
+{{- range $v.volumes }}
+- {{ toJson . }}
+{{- end }}
+{{- end -}}
+
+{{/*
+The Job of the launchers `job` and `trainjob`. When one pod ends with 137, 143 or 175 or is lost,
+the runners end the others alike, and each is replaced. The runner sets the limit on restarts.
+*/}}
+{{- define "job.indexed" -}}
+completionMode: Indexed
+completions: {{ int .plan.nodes }}
+parallelism: {{ int .plan.nodes }}
+# Counted for all pods together, failures would soon put ten minutes before each restart.
+backoffLimitPerIndex: 1000000
+# Else a pod that is lost at the very end would wait for ever for the others.
+successPolicy:
+  rules:
+    - succeededIndexes: "0"
+podFailurePolicy:
+  rules:
+    - action: Ignore
+      onPodConditions:
+        - {type: DisruptionTarget, status: "True"}
+    - action: FailJob
+      onExitCodes: {containerName: {{ .container }}, operator: NotIn, values: [137, 143, 175]}
+template: {{- include "job.pod" . | nindent 2 }}
+{{- end -}}

@@ -1,0 +1,113 @@
+"""A job's files on this machine, and where its pods will find them."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from refine_core.config import Endpoint, Job, Settings, Source
+from refine_core.errors import InputError
+from refine_core.storage.files import sha256
+from refine_core.storage.transfer import walk
+from refine_core.training.rewards import BUILT_IN, load_function, reward_file
+from refine_core.training.settings import RewardSpec
+from refine_core.training.zero_config import PRESETS
+
+
+class Bundle:
+    """Data and models go to the store, at addresses that follow from their content.
+
+    Code and settings go into the pods' working folder, under their own paths where possible.
+    A path that is not on this machine stays as it is, since it may be on a volume.
+    """
+
+    def __init__(self, job: Job, uploads: str, imports: bool) -> None:
+        """With `imports`, rewards are loaded to find the user's modules that they import."""
+        self._root, self._imports = uploads, imports
+        self.uploads: dict[str, str] = {}
+        """The address of each local path."""
+        self.files: dict[str, str] = {}
+        """Text by its path in the pod."""
+        self.job: dict[str, Any] = self._moved(job)
+
+    def add_file(self, location: str | Path, place: Path | None = None) -> str:
+        path = Path(location).expanduser()
+        place = place or _place_of(path)
+        try:
+            text = path.read_bytes().decode()
+        except (OSError, UnicodeDecodeError) as error:
+            cause = getattr(error, "strerror", "it is not UTF-8 text")
+            raise InputError(f"Cannot send {path} with the job: {cause}.") from None
+        if self.files.setdefault(place.as_posix(), text) != text:
+            raise InputError(f"Two of the job's files would both be {place}. Rename one.")
+        return place.as_posix()
+
+    def _moved(self, value: Any) -> Any:
+        if isinstance(value, list):
+            moved = [self._moved(item) for item in value]
+            for item, values in zip(value, moved, strict=True):
+                # One of several sources is known by its path, unless it has a name.
+                if isinstance(item, Source) and len(value) > 1 and not item.name:
+                    values["name"] = item.path
+            return moved
+        if not isinstance(value, Settings):
+            return value
+        values = {key: self._moved(each) for key, each in value if key in value.model_fields_set}
+        if isinstance(value, Source):
+            values["path"] = self._source(value.path)
+        elif isinstance(value, RewardSpec) and value.function not in BUILT_IN:
+            values["function"] = self._reward(value.function)
+        elif isinstance(value, Job) or (isinstance(value, Endpoint) and not value.url):
+            values["model"] = self._upload(value.model)
+        for key, names in (("chat_template", ["chatml"]), ("deepspeed", PRESETS)):
+            if (given := values.get(key)) and given not in names and _is_here(given):
+                values[key] = self.add_file(given)
+        return values
+
+    def _source(self, location: str) -> str:
+        if location.startswith("hf://") and _is_here(location[5:].partition(":")[0]):
+            raise InputError(
+                f"{location} is a folder on this machine. Name its data file, which is uploaded."
+            )
+        return self._upload(location)
+
+    def _upload(self, location: str) -> str:
+        if not _is_here(location):
+            return location
+        path = Path(location).expanduser().absolute()
+        files = [*walk(path)] if path.is_dir() else [path]
+        listing = "".join(f"{file.relative_to(path)} {sha256(file)}\n" for file in files)
+        digest = hashlib.sha256(os.fsencode(listing)).hexdigest()[:16]
+        self.uploads[location] = (
+            f"{self._root}/{digest}/{path.resolve().name if path.is_dir() else path.name}"
+        )
+        return self.uploads[location]
+
+    def _reward(self, spec: str) -> str:
+        module, _, name = spec.rpartition(":")
+        file = reward_file(spec)
+        folder = file.resolve().parent if file else Path.cwd().resolve()
+        place = _place_of(file).parent if file else Path()
+        before = set(sys.modules)
+        if self._imports:
+            load_function(spec)
+        for imported in sys.modules.keys() - before:
+            path = Path(getattr(sys.modules[imported], "__file__", None) or "/")
+            is_own = "site-packages" not in path.parts and not imported.startswith("refine_core")
+            if is_own and path.suffix == ".py" and path.is_relative_to(folder):
+                self.add_file(path, place / path.relative_to(folder))
+        own = file or Path(*module.split(".")).with_name(f"{module.rpartition('.')[2]}.py")
+        if not own.is_file():
+            return spec
+        sent = self.add_file(own)
+        return f"{sent}:{name}" if file else spec
+
+
+def _is_here(location: str) -> bool:
+    return os.path.exists(os.path.expanduser(location))  # noqa: PTH110, PTH111
+
+
+def _place_of(path: Path) -> Path:
+    inside = Path(os.path.relpath(path))
+    return Path("outside", path.name) if inside.parts[0] == ".." else inside

@@ -1,0 +1,117 @@
+"""A release of refine-platform, and reaching its store from outside the cluster."""
+
+import base64
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from urllib.parse import urlsplit
+
+from refine_core.cluster.connection import Cluster, NotFoundError, program
+from refine_core.errors import InputError, TransientError
+from refine_core.runs.launcher import free_port
+
+DEFAULT = "refine"
+_SERVICE = re.compile(r"([a-z][-a-z0-9]*)(?:\.([-a-z0-9]+)\.svc(?:\.cluster\.local)?)?")
+_FORWARD_SECONDS = 60
+
+
+class Platform:
+    def __init__(self, cluster: Cluster, name: str) -> None:
+        self._cluster, self.name = cluster, name
+        try:
+            self.settings = self._config("platform")
+        except NotFoundError:
+            raise InputError(
+                f"The namespace {cluster.namespace} has no platform {name!r}. Check --namespace "
+                f"and --platform, or run: helm install {name} charts/refine-platform"
+            ) from None
+
+    @contextmanager
+    def store(self) -> Iterator[None]:
+        """Within this, `s3://` means what it means to a job's pods."""
+        secret = self._cluster.call(
+            self._cluster.core.read_namespaced_secret, name=self.settings["storeSecret"]
+        )
+        values = self._config("store")
+        values |= {k: base64.b64decode(v).decode() for k, v in secret.get("data", {}).items()}
+        address, before = urlsplit(values["AWS_ENDPOINT_URL"]), dict(os.environ)
+        with ExitStack() as stack:
+            if (service := _SERVICE.fullmatch(address.hostname or "")) and address.scheme == "http":
+                namespace = service[2] or self._cluster.namespace
+                port = stack.enter_context(forwarded(namespace, service[1], address.port or 80))
+                values["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
+            # Copies are kept by the store's address, which is new each time.
+            values["REFINE_SCRATCH"] = stack.enter_context(tempfile.TemporaryDirectory())
+            for name in before:
+                if name.startswith("AWS_") and name != "AWS_CA_BUNDLE":
+                    del os.environ[name]
+            os.environ.update(
+                {k: v for k, v in values.items() if k.startswith(("AWS_", "REFINE_"))}
+            )
+            try:
+                yield
+            finally:
+                os.environ.clear()
+                os.environ.update(before)
+
+    def _config(self, part: str) -> dict[str, str]:
+        read = self._cluster.core.read_namespaced_config_map
+        return dict(self._cluster.call(read, name=f"{self.name}-{part}")["data"])
+
+
+@contextmanager
+def forwarded(namespace: str, service: str, remote: int) -> Iterator[int]:
+    """kubectl ends when one connection breaks, so it is started again for as long as needed."""
+    port, ended = free_port(), threading.Event()
+    command = [program("kubectl", f"reach {service}, which is only inside the cluster")]
+    command += ["port-forward", f"--namespace={namespace}", "--address=127.0.0.1"]
+    command += [
+        f"--pod-running-timeout={_FORWARD_SECONDS}s",
+        f"service/{service}",
+        f"{port}:{remote}",
+    ]
+    environment = dict(os.environ)  # Its login may use AWS keys of the user's own.
+
+    with tempfile.TemporaryFile() as errors:
+
+        def start() -> subprocess.Popen[bytes]:
+            return subprocess.Popen(
+                command, stdout=subprocess.DEVNULL, stderr=errors, env=environment
+            )
+
+        def keep_up(process: subprocess.Popen[bytes]) -> None:
+            while not ended.wait(0.2):
+                if process.poll() is not None and listened.is_set():
+                    process = start()
+            process.kill()
+            process.wait()
+
+        first, listened = start(), threading.Event()
+        (keeper := threading.Thread(target=keep_up, args=(first,), daemon=True)).start()
+        try:
+            deadline = time.monotonic() + _FORWARD_SECONDS
+            while not _is_listening(port):
+                if first.poll() is not None or time.monotonic() > deadline:
+                    errors.seek(0)
+                    said = errors.read().decode(errors="replace").strip()
+                    raise TransientError(
+                        f"Cannot forward a port to {service}: {said or 'no answer'}\n"
+                        f"Check that it runs: kubectl get pods --namespace {namespace}"
+                    )
+                time.sleep(0.1)
+            listened.set()
+            yield port
+        finally:
+            ended.set()
+            keeper.join()
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -1,0 +1,166 @@
+"""A job's objects in the cluster: making, finding and deleting them."""
+
+import json
+import time
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from refine_core.cluster.connection import Cluster, ForbiddenError, NotFoundError, Object
+from refine_core.errors import InputError, RefineError, suggest
+from refine_core.telemetry.progress import say
+
+NAME = "app.kubernetes.io/instance"
+_OURS = "app.kubernetes.io/name=refine-job"
+_WORKLOAD = "refine/workload"
+_TRAINER = {"group": "trainer.kubeflow.org", "version": "v1alpha1"}
+_JOBS = {
+    "PyTorchJob": {"group": "kubeflow.org", "version": "v1", "plural": "pytorchjobs"},
+    "TrainJob": _TRAINER | {"plural": "trainjobs"},
+    "Job": {"group": "batch", "version": "v1", "plural": "jobs"},
+}
+_KINDS = _JOBS | {"TrainingRuntime": _TRAINER | {"plural": "trainingruntimes"}}
+_CORE = {"ConfigMap": "config_map", "Service": "service"}
+_PARTS = {"PyTorchJob": (), "TrainJob": ("TrainingRuntime",), "Job": ("Service",)}
+_OPERATORS = {"PyTorchJob": "Kubeflow's training operator", "TrainJob": "Kubeflow Trainer"}
+
+
+def operator_missing(kind: str) -> str:
+    return (
+        f"{_OPERATORS[kind]} is not installed, or not running. Install it, or submit with "
+        "--launcher job, which needs none."
+    )
+
+
+def workload_in(objects: list[Object]) -> Object:
+    return next(each for each in objects if each["kind"] in _JOBS)
+
+
+def output_of(job: Object) -> str:
+    return str(job["metadata"]["annotations"]["refine/output"])
+
+
+def nodes_of(job: Object) -> int:
+    return int(job["metadata"]["annotations"]["refine/nodes"])
+
+
+def ranks_of(job: Object) -> int:
+    return nodes_of(job) * int(job["metadata"]["annotations"]["refine/ranks-per-node"])
+
+
+class Workloads:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+
+    def find_all(self, name: str | None = None) -> list[Object]:
+        """Oldest first. A user need not have the right to see every launcher's kind."""
+        jobs, refusals = list[Object](), []
+        for kind in _JOBS:
+            try:
+                found = self._call("list", kind, label_selector=_OURS)["items"]
+                jobs += [job | {"kind": kind} for job in found]
+            except (NotFoundError, ForbiddenError) as error:
+                refusals.append(error)
+        if len(refusals) == len(_JOBS):
+            raise refusals[-1]
+        named = [job for job in jobs if name in (None, job["metadata"]["labels"].get(NAME))]
+        ours = [job for job in named if "refine/output" in job["metadata"].get("annotations", {})]
+        return sorted(ours, key=lambda job: job["metadata"]["creationTimestamp"])
+
+    def find(self, name: str) -> Object:
+        if found := self.find_all(name):
+            return found[-1]
+        known = [job["metadata"]["labels"][NAME] for job in self.find_all()]
+        raise NotFoundError(
+            f"The namespace {self.cluster.namespace} has no job {name!r}. "
+            + (suggest(name, known) if known else "Check --namespace, or submit one.")
+        )
+
+    def pods_of(self, job: Object) -> list[Object]:
+        """Oldest first."""
+        list_pods = self.cluster.core.list_namespaced_pod
+        pods = self.cluster.call(list_pods, label_selector=_selector(job))["items"]
+        return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+    def warnings(self) -> list[Object]:
+        with suppress(ForbiddenError):
+            list_events = self.cluster.core.list_namespaced_event
+            return list(self.cluster.call(list_events, field_selector="type=Warning")["items"])
+        return []
+
+    def check(self, objects: list[Object]) -> None:
+        """Let the API server judge the manifests, without making anything."""
+        kind = workload_in(objects)["kind"]
+        try:
+            self._call("list", kind, limit=1)
+        except NotFoundError:
+            raise InputError(operator_missing(kind)) from None
+        # Trainer would refuse a TrainJob for want of its runtime.
+        for each in (each for each in objects if each["kind"] != "TrainJob"):
+            body = each | {"metadata": each["metadata"] | {"name": f"{each['metadata']['name']}-0"}}
+            self._call("create", each["kind"], body=body, dry_run="All", field_validation="Strict")
+
+    def create(self, objects: list[Object]) -> None:
+        """The other objects come first, and then pass to the job, so that they end with it."""
+        job = workload_in(objects)
+        parts = [each for each in objects if each is not job]
+        self._delete_parts(job)  # A submit that was killed may have left some.
+        try:
+            for part in parts:
+                self._call("create", part["kind"], body=part)
+            if job["kind"] == "PyTorchJob":
+                sdk, text = self.cluster.sdk, SimpleNamespace(data=json.dumps(job))
+                with self.cluster.explained():
+                    sdk.create_job(sdk.api_client.deserialize(text, "KubeflowOrgV1PyTorchJob"))
+            else:
+                self._call("create", job["kind"], body=job)
+        except InputError:
+            self._delete_parts(job)
+            raise
+        name = job["metadata"]["name"]
+        uid = self._call("get", job["kind"], name=name)["metadata"]["uid"]
+        owner = {"apiVersion": job["apiVersion"], "kind": job["kind"], "name": name, "uid": uid}
+        for part in parts:
+            body = {"metadata": {"ownerReferences": [owner]}}
+            self._call("patch", part["kind"], name=name, body=body)
+
+    def delete(self, job: Object) -> None:
+        """Its pods get SIGTERM, and so save. This returns once they are gone."""
+        name, options = job["metadata"]["name"], {"propagationPolicy": "Background"}
+        pods = self.pods_of(job)
+        with suppress(NotFoundError), self.cluster.explained():
+            if job["kind"] == "PyTorchJob":
+                self.cluster.sdk.delete_job(name, delete_options=options)
+            else:
+                self._call("delete", job["kind"], name=name, body=options)
+        self._delete_parts(job)
+        if any(pod["status"]["phase"] == "Running" for pod in pods):
+            say("Waiting for its pods to save and end.")
+        grace = max((pod["spec"]["terminationGracePeriodSeconds"] for pod in pods), default=0)
+        deadline = time.monotonic() + grace + 60
+        while pods := self.pods_of(job):
+            if time.monotonic() > deadline:
+                raise RefineError(
+                    f"The job is deleted, but its pod {pods[0]['metadata']['name']} is still "
+                    "there. Check its node."
+                )
+            time.sleep(0.5)
+
+    def _delete_parts(self, job: Object) -> None:
+        for kind in ("ConfigMap", *_PARTS[job["kind"]]):
+            with suppress(NotFoundError):
+                self._call("delete", kind, name=job["metadata"]["name"])
+
+    def _call(self, verb: str, kind: str, **arguments: Any) -> Object:
+        cluster = self.cluster
+        if kind in _CORE:
+            method = getattr(cluster.core, f"{verb}_namespaced_{_CORE[kind]}")
+        else:
+            of_any_kind = getattr(cluster.custom, f"{verb}_namespaced_custom_object")
+            method = partial(of_any_kind, **_KINDS[kind])
+        return cluster.call(method, **arguments)
+
+
+def _selector(job: Object) -> str:
+    return f"{_WORKLOAD}={job['metadata']['labels'][_WORKLOAD]}"

@@ -1,0 +1,132 @@
+"""A Generator on a vLLM engine that this process starts on its own GPU."""
+
+import gc
+import math
+import multiprocessing
+import os
+import random
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from refine_core.inference.decoding import Decoding, Sampled, context_length, room
+from refine_core.inference.local import Advance, OwnGenerator
+from refine_core.inference.models import ModelSpec, device, load_chat, load_configs, load_model
+from refine_core.inference.names import check_model_name
+from refine_core.storage.journal import Journal
+from refine_core.telemetry import meter
+
+# vLLM batches by itself. This many rows are stored together, and so are all that a kill can lose.
+_MOST_ROWS = 1024
+_GPU_SHARE = 0.85
+_CACHE = Path(os.environ.get("VLLM_CACHE_ROOT") or "~/.cache/vllm").expanduser()
+
+
+class VllmGenerator(OwnGenerator):
+    """The engine and the model for scoring take turns on the GPU. Each starts when first needed."""
+
+    def __init__(self, spec: ModelSpec, journal: Journal) -> None:
+        chat = load_chat(spec)
+        super().__init__(chat, *load_configs(spec, chat), journal)
+        self._spec, self._length = spec, 0
+        self._engine: Any = None
+        self._model: Any = None
+        self._watch: subprocess.Popen[bytes] | None = None
+
+    @property
+    def model(self) -> Any:
+        if self._model is None:
+            self.close()
+            self._model = load_model(self._spec, self.chat)
+        return self._model
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.engine_core.shutdown()
+        if self._watch:
+            self._watch.communicate(b"closed\n")
+        self._engine = self._model = self._watch = None
+        self._length = 0
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _batch_size(self, rows: int) -> int:
+        ranks = self.journal.ranks.count
+        rounds = math.ceil(rows / (ranks * _MOST_ROWS))
+        return math.ceil(rows / (ranks * rounds)) if rows else 1
+
+    def _decode(
+        self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
+    ) -> list[Sampled]:
+        limits = [min(how.max_tokens, room(self._config, len(prompt))) for prompt in prompts]
+        self._start(max(map(len, prompts)) + how.max_tokens)
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        ends = self._generation_config.eos_token_id
+        for row, (prompt, limit, rng) in enumerate(zip(prompts, limits, rngs, strict=True)):
+            sampling = SamplingParams(
+                max_tokens=limit,
+                temperature=how.temperature,
+                top_p=how.top_p,
+                top_k=how.top_k,
+                seed=rng.getrandbits(31),
+                stop_token_ids=ends,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            self._engine.add_request(str(row), {"prompt_token_ids": prompt}, sampling)
+        done: dict[int, Sampled] = {}
+        while self._engine.has_unfinished_requests():
+            finished = [output for output in self._engine.step() if output.finished]
+            for output in finished:
+                ids = list(output.outputs[0].token_ids)
+                done[int(output.request_id)] = Sampled(ids, ended=ids[-1] in ends)
+                meter.add("tokens_total", len(ids), "sampled")
+            advance(len(finished))
+        return [done[row] for row in range(len(prompts))]
+
+    def _start(self, tokens: int) -> None:
+        """vLLM refuses to start unless one row of its longest length fits, so ask for no more."""
+        limit = context_length(self._config)
+        if min(tokens, limit) <= self._length:
+            return
+        self.close()
+        # In a process of its own, whose end frees the GPU for certain.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        # Compiled kernels are tied to their GPU's index, which vLLM leaves out of its cache's key.
+        os.environ["VLLM_CACHE_ROOT"] = str(_CACHE / f"gpu-{(index := device().index or 0)}")
+        quieten()
+        from vllm import LLM
+
+        others = set(multiprocessing.active_children())
+        self._length = min(2 ** math.ceil(math.log2(tokens)), limit)
+        self._engine = LLM(
+            model=check_model_name(self._spec.name),
+            dtype="bfloat16" if self._spec.bf16 else "float32",
+            max_model_len=self._length,
+            gpu_memory_utilization=_GPU_SHARE,
+            device_ids=[index],
+            generation_config="vllm",
+            trust_remote_code=self._spec.trust_remote_code,
+        ).llm_engine
+        self._watch = end_with_us(set(multiprocessing.active_children()) - others)
+
+
+def end_with_us(
+    processes: Iterable[multiprocessing.process.BaseProcess],
+) -> subprocess.Popen[bytes]:
+    """If this process is killed, vLLM's would keep the GPU. A line on its input ends the watch."""
+    command = ["sh", "-c", 'read -r _ || kill -9 "$@"', "sh", *(str(p.pid) for p in processes)]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    )
+
+
+def quieten() -> None:
+    """vLLM would send usage statistics, and log to standard output, which is for results."""
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")

@@ -1,0 +1,1 @@
+"""Serving a model over the OpenAI API, as the platform chart does."""

@@ -1,0 +1,68 @@
+"""Starting an engine's own server on a model that may be on S3."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from refine_core.config import Engine
+from refine_core.environment import API_KEY
+from refine_core.errors import InputError, missing_extra
+from refine_core.inference.names import TINY_CAUSAL, check_engine, check_model_name, has_vllm
+from refine_core.telemetry.progress import say
+
+
+@dataclass(frozen=True)
+class Server:
+    model: str
+    name: str
+    host: str
+    port: int
+    more: Sequence[str] = ()
+    """Further arguments for the engine."""
+
+    def run(self, engine: Engine) -> None:
+        if self.model == TINY_CAUSAL:
+            raise InputError(f"{self.model} has no files to serve. Serve a run's <stage>/model.")
+        check_engine(engine, self.model)
+        key = os.environ.get(API_KEY, "").strip()
+        on_vllm = engine == "vllm" or (engine == "auto" and has_vllm())
+        if not on_vllm and find_spec("uvicorn") is None:
+            raise missing_extra("serve", "The engine transformers")
+        location = check_model_name(self.model)
+        asks = f"the key in {API_KEY}" if key else f"no key, as {API_KEY} is not set"
+        say(f"Loading {self.name}, to serve it on port {self.port} with {asks}.")
+        (self._vllm if on_vllm else self._transformers)(location, key)
+
+    def _vllm(self, location: str, key: str) -> None:
+        # In the environment, the key shows in no list of processes and in no log.
+        environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ, "VLLM_API_KEY": key}
+        program = Path(sys.executable).with_name("vllm")
+        arguments = [*self._arguments(location), f"--served-model-name={self.name}", *self.more]
+        os.execve(program, [str(program), "serve", *arguments], environment)
+
+    def _transformers(self, location: str, key: str) -> None:
+        import typer
+        from transformers.cli.serve import Serve
+        from transformers.cli.serving import server
+
+        from refine_core.inference.models import ModelSpec, load_chat
+        from refine_core.serving.gate import Gate
+
+        spec = ModelSpec(location, trust_remote_code="--trust-remote-code" in self.more)
+        load_chat(spec)  # Explains a wrong name or a missing chat template.
+        build = server.build_server
+
+        def build_gated(*parts: Any, **named: Any) -> Any:
+            return Gate(build(*parts, **named), self.name, location, key)
+
+        server.build_server = build_gated
+        (command := typer.Typer(add_completion=False)).command()(Serve)
+        dtype = f"--dtype={'bfloat16' if spec.bf16 else 'float32'}"
+        command([*self._arguments(location), dtype, *self.more], prog_name="transformers serve")
+
+    def _arguments(self, location: str) -> list[str]:
+        return [location, f"--host={self.host}", f"--port={self.port}"]

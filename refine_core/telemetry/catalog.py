@@ -1,0 +1,49 @@
+"""Every metric that a run exports. Each has the labels `run` and `stage` beside its own."""
+
+from typing import NamedTuple
+
+PREFIX = "refine_"
+
+
+class Kind(NamedTuple):
+    help: str
+    labels: tuple[str, ...] = ()
+    lasting: bool = False
+    """Whether it stays once its stage has ended."""
+
+
+_SPLIT = ("split",)
+CATALOG = {
+    "stage_running": Kind("1 while the stage runs.", lasting=True),
+    "stage_done": Kind("1 once the stage is done.", lasting=True),
+    "stage_failed": Kind("1 if the stage ended in a way that no restart mends.", lasting=True),
+    "stage_result": Kind("The counts in a finished stage's summary.", ("name",), lasting=True),
+    "restarts": Kind("Times that the stage was resumed.", lasting=True),
+    "audit": Kind("An audit metric's value, low or high.", ("metric", "bound"), lasting=True),
+    "audit_timestamp_seconds": Kind("When the audit was exported.", lasting=True),
+    "progress_ratio": Kind("The share done of the stage's current task."),
+    "progress_timestamp_seconds": Kind("When the stage last got any work done."),
+    "phase_seconds_total": Kind("The first rank's time in each phase.", ("phase",)),
+    "tokens_total": Kind("Tokens that were `sampled` or `trained` on.", ("kind", "rank")),
+    "memory_bytes": Kind(
+        "A rank's memory on the `host` or reserved on the `gpu`.", ("kind", "rank")
+    ),
+    "step": Kind("The last step that was trained.", lasting=True),
+    "loss": Kind("The loss.", _SPLIT),
+    "nonfinite_loss": Kind("1 if the loss or its gradient was not a number.", lasting=True),
+    "gradient_norm": Kind("The gradient's length before clipping."),
+    "learning_rate": Kind("The learning rate."),
+    "kl": Kind("The KL divergence from the reference model, if `beta` is above 0."),
+    "entropy": Kind("The policy's entropy for each token."),
+    "reward": Kind("The mean total reward.", _SPLIT),
+    "reward_part": Kind("The mean of one part of the reward.", ("split", "part")),
+    "accuracy_ratio": Kind("The share of right answers, if a reward checks them.", _SPLIT),
+    "give_up_ratio": Kind("The share of answers that make no real attempt.", _SPLIT),
+    "confidence_ratio": Kind("The mean stated confidence.", _SPLIT),
+    "truncated_ratio": Kind("The share of completions that were cut off.", _SPLIT),
+    "unscored_ratio": Kind("The share of completions without a reward.", _SPLIT),
+    "tied_groups_ratio": Kind("The share of prompts whose completions all got one reward."),
+    "completion_tokens": Kind("The mean length of a completion."),
+    "checkpoint_step": Kind("The step of the newest whole checkpoint."),
+    "checkpoint_timestamp_seconds": Kind("When it was stored, or else when training began."),
+}

@@ -1,0 +1,94 @@
+"""What a worker measures, and sends to its runner as lines of JSON."""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from refine_core.ranks import Ranks
+from refine_core.telemetry.catalog import CATALOG
+
+_SEND_EVERY_SECONDS = 1.0
+
+_lock = threading.RLock()
+_values: dict[tuple[str, ...], float] = {}
+_phase, _phase_since = "other", time.monotonic()
+
+
+def record(name: str, value: float, *labels: str) -> None:
+    """`labels` are the values of the metric's own labels, but for the rank."""
+    with _lock:
+        _values[name, *labels] = float(value)
+
+
+def add(name: str, amount: float, *labels: str) -> None:
+    with _lock:
+        record(name, _values.get((name, *labels), 0) + amount, *labels)
+
+
+def made_progress() -> None:
+    record("progress_timestamp_seconds", time.time())
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Time spent in an inner phase counts for that one alone."""
+    outer = _phase
+    _switch(name)
+    try:
+        yield
+    finally:
+        _switch(outer)
+
+
+def _switch(to: str | None = None) -> None:
+    global _phase, _phase_since
+    with _lock:
+        now = time.monotonic()
+        add("phase_seconds_total", now - _phase_since, _phase)
+        _phase, _phase_since = to or _phase, now
+
+
+@contextmanager
+def sending(pipe: int | None, ranks: Ranks) -> Iterator[None]:
+    """Send all values now and then, and at the end. Other ranks send only their own."""
+    if pipe is None:
+        yield
+        return
+    os.set_inheritable(pipe, False)
+    ended = threading.Event()
+
+    def send() -> None:
+        with suppress(OSError), os.fdopen(pipe, "w", buffering=1) as lines:
+            is_last = False
+            while not is_last:
+                is_last = ended.wait(_SEND_EVERY_SECONDS)
+                print(json.dumps(_snapshot(ranks)), file=lines)
+
+    thread = threading.Thread(target=send, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _snapshot(ranks: Ranks) -> list[tuple[tuple[str, ...], float]]:
+    _switch()
+    with suppress(OSError):
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        record("memory_bytes", pages * os.sysconf("SC_PAGE_SIZE"), "host")
+    with suppress(KeyError, AttributeError):  # torch may be absent, or half imported.
+        if (cuda := sys.modules["torch.cuda"]).is_initialized():
+            record("memory_bytes", cuda.memory_reserved(ranks.local), "gpu")
+    with _lock:
+        return [
+            ((*key, str(ranks.rank)) if is_own else key, value)
+            for key, value in _values.items()
+            if (is_own := "rank" in CATALOG[key[0]].labels) or ranks.leads
+        ]

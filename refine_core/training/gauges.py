@@ -1,0 +1,37 @@
+"""Which of a trainer's logged values go to Prometheus, and under which names."""
+
+import re
+from collections.abc import Mapping
+
+from refine_core.telemetry import meter
+from refine_core.telemetry.catalog import CATALOG
+
+_NAMES = {
+    "loss": "loss",
+    "grad_norm": "gradient_norm",
+    "learning_rate": "learning_rate",
+    "kl": "kl",
+    "entropy": "entropy",
+    "reward": "reward",
+    "rewards/accuracy/mean": "accuracy_ratio",
+    "rewards/correctness/mean": "accuracy_ratio",
+    "give_up_rate": "give_up_ratio",
+    "mean_confidence": "confidence_ratio",
+    "completions/clipped_ratio": "truncated_ratio",
+    "unscored": "unscored_ratio",
+    "frac_reward_zero_std": "tied_groups_ratio",
+    "completions/mean_length": "completion_tokens",
+}
+
+
+def export(values: Mapping[str, float | None], split: str) -> None:
+    """What a user's reward logs is left out, since nothing bounds its names."""
+    for key, value in values.items():
+        if value is None:
+            continue
+        if part := re.fullmatch("rewards/(.+)/mean", key):
+            meter.record("reward_part", value, split, part[1])
+        if (name := _NAMES.get(key)) and CATALOG[name].labels:
+            meter.record(name, value, split)
+        elif name and split == "train":
+            meter.record(name, value)

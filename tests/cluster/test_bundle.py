@@ -1,0 +1,86 @@
+from pathlib import Path
+
+import pytest
+
+from refine_core.cluster.bundle import Bundle
+from refine_core.errors import InputError
+from refine_core.runs.jobs import load_job, parse_job
+from tests.helpers import ROOT, job_of, refine
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.syspath_prepend(tmp_path / "here")
+
+
+def write(name, text=""):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(text)
+    return name
+
+
+def bundle(method="sft", **keys):
+    return Bundle(job_of(method, **keys), "s3://up", imports=True)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("jobs/[sc]*/*.yaml")), ids=str)
+def test_a_job_without_local_files_stays_as_it_is(path):
+    made = Bundle(job := load_job(path), "s3://up", imports=True)
+    assert (parse_job(made.job, ""), made.uploads, made.files) == (job, {}, {})
+
+
+def test_addresses_follow_the_content_and_sources_keep_their_names():
+    sources = [write("a/x.csv", "1"), {"path": write("b/x.csv", "2"), "name": "b"}, "s3://c/x.csv"]
+    write("model/config.json")
+    keys = {"data": {"train": sources}, "model": "model", "teacher": {"model": "model"}}
+    made = bundle("refine", **keys)
+    assert [source["name"] for source in made.job["data"]["train"]] == [
+        "a/x.csv",
+        "b",
+        "s3://c/x.csv",
+    ]
+    assert made.job["model"] == made.job["teacher"]["model"] == made.uploads["model"]
+    assert len(set(made.uploads.values())) == 3
+    write("a/x.csv", "3")
+    again = bundle("refine", **keys).uploads
+    assert [name for name in again if again[name] != made.uploads[name]] == ["a/x.csv"]
+
+
+def test_code_and_settings_go_along_with_what_they_import():
+    write("../far/near_by.py", "ONE = 1")
+    write("own_package/__init__.py")
+    write("own_package/scores.py", "def b(**_): pass")
+    rewards = [
+        write("../far/r.py", "import near_by\ndef a(**_): pass") + ":a",
+        "own_package.scores:b",
+    ]
+    made = bundle(
+        "grpo", grpo={"rewards": rewards}, deepspeed=write("ds.json"), chat_template="chatml"
+    )
+    assert [r["function"] for r in made.job["grpo"]["rewards"]] == ["outside/r.py:a", rewards[1]]
+    expected = (
+        "ds.json outside/near_by.py outside/r.py own_package/__init__.py own_package/scores.py"
+    )
+    assert sorted(made.files) == expected.split()
+
+
+def test_files_that_cannot_go_along():
+    Path("image.png").write_bytes(b"\x89PNG")
+    made = bundle()
+    made.add_file(write("../a/r.py", "1"))
+    for path, message in [
+        ("image.png", "not UTF-8"),
+        ("none", "No such"),
+        (write("../b/r.py"), "both"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            made.add_file(path)
+
+
+def test_without_a_cluster_the_commands_say_so():
+    assert "Set KUBECONFIG" in refine("status", code=2).stderr
+    said = refine("data", "pull", "s3://runs/a", "a", code=2).stderr
+    assert "no S3 credentials" in said
+    assert "names no cluster" in said

@@ -1,0 +1,81 @@
+"""States that a one-node cluster without operators does not get into."""
+
+import pytest
+
+from refine_core.cluster.status import Status, diagnose
+
+
+def job(kind="PyTorchJob", *conditions, spec=None, labels=None):
+    metadata = {
+        "name": "a",
+        "uid": "1",
+        "labels": labels or {},
+        "annotations": {"refine/nodes": "2"},
+    }
+    metadata["creationTimestamp"] = "2999-01-01T00:00:00Z"
+    holding = [{"type": name, "status": "True", "message": "so it is"} for name in conditions]
+    status = {"status": {"conditions": holding}} if holding else {}
+    return {"kind": kind, "metadata": metadata, "spec": spec or {}, **status}
+
+
+def pod(phase, state=None, **status):
+    own = [{"name": "pytorch", "image": "r/refine:1", "state": state}] if state else []
+    spec = {"containers": [{"name": "pytorch"}]}
+    status |= {"phase": phase, "containerStatuses": own}
+    return {"metadata": {"name": "p", "uid": "2"}, "spec": spec, "status": status}
+
+
+def ended(code, **more):
+    return pod("Failed", {"terminated": {"exitCode": code, **more}})
+
+
+def test_the_cause_of_a_failure_is_not_taken_from_a_pod_that_was_stopped_for_it():
+    pods = [ended(2, message="step 1\nError: No column `gold`.\nName one.\n"), ended(143)]
+    reason = "The pod p ended with code 2. No column `gold`.\nName one."
+    assert diagnose(job("Job", "FailureTarget"), pods, []) == Status("Failed", reason, 2)
+    assert diagnose(job("TrainJob", "Failed"), [], []) == Status("Failed", "so it is", 1)
+
+
+CRASHING = {"name": "rollouts", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}
+CRASHING["lastState"] = {"terminated": {"exitCode": 1, "message": "a\nno such model"}}
+REFUSED = {"involvedObject": {"name": "a-node-0"}, "reason": "FailedCreate", "message": "quota"}
+UNMOUNTED = {"involvedObject": {"uid": "2"}, "reason": "FailedMount", "message": "no claim"}
+UNSTARTED = {"involvedObject": {"name": "a-master-0"}, "reason": "Failed", "message": "old driver"}
+STRANDED = pod("Running")
+STRANDED["metadata"]["deletionTimestamp"] = "2001-01-01T00:00:00Z"
+QUEUED = job(spec={"runPolicy": {"suspend": True}}, labels={"kueue.x-k8s.io/queue-name": "q"})
+
+
+@pytest.mark.parametrize(
+    ("own", "pods", "events", "state", "reason"),
+    [
+        (job(), [], [], "Waiting", "starting"),
+        (job("PyTorchJob", "Restarting"), [], [UNSTARTED], "Restarting", "old driver"),
+        (job(), [pod("Running"), STRANDED], [], "Waiting", "kubectl delete pod p --force"),
+        (QUEUED, [], [], "Waiting", "quota in the queue q"),
+        (job("TrainJob"), [], [REFUSED], "Waiting", "cannot be made: quota"),
+        (job(), [pod("Pending")], [UNMOUNTED], "Waiting", "no claim"),
+        (
+            job(),
+            [pod("Pending", {"waiting": {"reason": "ImagePullBackOff"}})],
+            [],
+            "Waiting",
+            "r/refine:1",
+        ),
+        (job(), [pod("Running", initContainerStatuses=[CRASHING])], [], "Waiting", "no such model"),
+        (
+            job("Job"),
+            [ended(137, reason="OOMKilled"), ended(175)],
+            [],
+            "Restarting",
+            "out of memory",
+        ),
+        (job("Job"), [pod("Failed", reason="Evicted", message="disk")], [], "Restarting", "disk"),
+        (job("PyTorchJob", "Restarting"), [pod("Running")], [], "Restarting", "so it is"),
+        (job("Job"), [ended(143), pod("Running"), pod("Running")], [REFUSED], "Running", ""),
+    ],
+)
+def test_a_job_that_has_not_ended(own, pods, events, state, reason):
+    found = diagnose(own, pods, events)
+    assert (found.state, found.exit_code) == (state, None)
+    assert reason in found.reason

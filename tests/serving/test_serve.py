@@ -1,0 +1,77 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import urllib3
+
+from refine_core.config import Endpoint
+from refine_core.errors import InputError, TransientError
+from refine_core.inference import tiny
+from refine_core.inference.endpoint import EndpointGenerator
+from refine_core.inference.generator import Sampling
+from refine_core.runs.launcher import free_port
+from refine_core.serving.engines import Server
+from tests.helpers import REFINE, refine
+
+HELLO = [[{"role": "user", "content": "Hello"}]]
+
+
+def ask(url, model="mine"):
+    return EndpointGenerator(Endpoint(model=model, url=url, retries=0)).generate(HELLO, Sampling(3))
+
+
+def test_a_client_waits_for_the_server_which_wants_its_key_and_name(tmp_path, monkeypatch):
+    for part in (tiny.causal(), tiny.tokenizer()):
+        part.save_pretrained(tmp_path)
+    monkeypatch.setenv("REFINE_API_KEY", "secret")
+    monkeypatch.setenv("REFINE_SERVER_WAIT_SECONDS", "300")
+    root = f"http://127.0.0.1:{(port := free_port())}"
+    command = [*REFINE, "serve", tmp_path, "--name=mine", f"--port={port}", "--engine=transformers"]
+    with subprocess.Popen([*command, "--", "--log-level=warning"]) as server:
+        try:
+            assert [answer.tokens for answer in ask(f"{root}/v1")] == [3]
+            with pytest.raises(InputError, match="has the model"):
+                ask(f"{root}/v1", "other")
+            key = {"Authorization": "Bearer secret"}
+            for route, body, status in [("load_model", "{}", 404), ("v1/completions", "[", 400)]:
+                assert (
+                    urllib3.request("POST", f"{root}/{route}", body=body, headers=key).status
+                    == status
+                )
+            monkeypatch.setenv("REFINE_API_KEY", "wrong")
+            with pytest.raises(InputError, match="refused the key"):
+                ask(f"{root}/v1")
+            assert urllib3.request("GET", f"{root}/health").status == 200
+            counted = urllib3.request("GET", f"{root}/metrics").data.decode()
+            assert 'http_requests_total{handler="/v1/chat/completions",status="4xx"} 2.0' in counted
+        finally:
+            server.kill()
+
+
+def test_the_wait_for_a_server_has_an_end(monkeypatch, capsys):
+    monkeypatch.setenv("REFINE_SERVER_WAIT_SECONDS", "0.3")
+    with pytest.raises(TransientError, match="gave no answer"):
+        ask(f"http://127.0.0.1:{free_port()}/v1")
+    assert "Waiting up to" in capsys.readouterr().err
+
+
+def test_vllm_gets_the_name_and_a_key_that_no_list_of_processes_shows(monkeypatch):
+    calls = []
+    monkeypatch.setattr("refine_core.inference.names.find_spec", lambda _: sys)
+    monkeypatch.setattr("os.execve", lambda *call: calls.append(call))
+    monkeypatch.setenv("REFINE_API_KEY", "secret")
+    Server("a/b", "mine", "127.0.0.1", 1, ["--seed=1"]).run("auto")
+    [(_, arguments, environment)] = calls
+    assert arguments[1:3] + arguments[-2:] == [
+        "serve",
+        "a/b",
+        "--served-model-name=mine",
+        "--seed=1",
+    ]
+    assert environment["VLLM_API_KEY"] == "secret"
+    assert "secret" not in json.dumps(arguments)
+
+
+def test_a_folder_that_is_no_model_is_explained(tmp_path):
+    assert "has no config.json" in refine("serve", tmp_path, code=2).stderr

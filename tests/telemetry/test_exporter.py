@@ -1,0 +1,139 @@
+import json
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+import urllib3
+from prometheus_client.parser import text_string_to_metric_families
+
+from refine_core.runs.launcher import free_port
+from refine_core.telemetry import exporter as module
+from refine_core.telemetry.catalog import CATALOG
+from tests.helpers import REFINE, ROOT, lines, refine, sets
+from tests.kube import program, until
+
+QUICK = sets("grpo.max_steps=2", "grpo.rewards=tests.training.rewards_for_tests:digits")
+
+
+@pytest.fixture
+def port(monkeypatch):
+    monkeypatch.setenv("REFINE_METRICS_PORT", str(port := free_port()))
+    return port
+
+
+@contextmanager
+def waiting_for_a_scrape(*arguments):
+    command = [*REFINE, "run", *map(str, arguments)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT) as process:
+        try:
+            assert any("for a scrape of the last metrics" in line for line in process.stderr)
+            yield process
+        finally:
+            process.kill()
+
+
+def scrape(port):
+    text = urllib3.request("GET", f"http://127.0.0.1:{port}/metrics").data.decode()
+    samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+
+    def value(name, **labels):
+        found = (
+            s for s in samples if s.name == f"refine_{name}" and labels.items() <= s.labels.items()
+        )
+        return sum(sample.value for sample in found)
+
+    return samples, value
+
+
+def test_the_last_values_are_those_of_the_runs_own_files(port, tmp_path, monkeypatch):
+    monkeypatch.setenv("REFINE_LAST_SCRAPE_SECONDS", "600")
+    (tmp_path / "many.py").write_text(
+        "def many(completions, log_metric, **_):\n"
+        "    for c in completions: log_metric(c[0]['content'].encode().hex(), 1)\n"
+        "    return [len(c[0]['content']) for c in completions]\n"
+    )
+    settings = sets(
+        'name=a "b"\n', f"grpo.rewards={tmp_path}/many.py:many", "checkpoint.every_steps=3"
+    )
+    run = tmp_path / "run"
+    with waiting_for_a_scrape("jobs/smoke/grpo.yaml", "--output", run, *settings) as process:
+        samples, value = scrape(port)
+        assert process.wait(60) == 0
+    logged, report = (
+        lines(run / "grpo/metrics.jsonl"),
+        json.loads((run / "audit/report.json").read_text()),
+    )
+    for name, key in {"loss": "loss", "gradient_norm": "grad_norm", "step": "step"}.items():
+        assert value(name, stage="grpo") == logged[-1][key]
+    assert value("reward_part", part="many", split="eval") == logged[-1]["eval_rewards/many/mean"]
+    assert value("tied_groups_ratio") == logged[-1]["frac_reward_zero_std"]
+    assert value("checkpoint_step") == 3
+    assert value("audit", metric="reward", bound="low") == report["metrics"]["reward"]["low"]
+    answers = lines(run / "audit/responses.jsonl")
+    assert value("tokens_total", stage="audit") == sum(row["tokens"] for row in answers)
+    assert all(
+        value("phase_seconds_total", phase=p) > 0 for p in ("sample", "reward", "update", "grade")
+    )
+    assert {sample.labels["run"] for sample in samples} == {'a "b"\n'}
+    assert not [sample for sample in samples if "custom" in str(sample)]
+
+
+def test_a_loss_that_is_not_a_number_is_scraped_before_the_job_fails(port, tmp_path):
+    settings = sets("sft.learning_rate=1e30", "sft.max_grad_norm=0")
+    with waiting_for_a_scrape("jobs/smoke/sft.yaml", "--output", tmp_path, *settings) as process:
+        _, value = scrape(port)
+        assert process.wait(60) == 1
+    assert (value("nonfinite_loss"), value("stage_failed"), value("stage_running")) == (1, 1, 0)
+
+
+def test_a_job_ends_if_nothing_scrapes_it(port, tmp_path, monkeypatch):
+    monkeypatch.setenv("REFINE_LAST_SCRAPE_SECONDS", "0.1")
+    done = refine("run", "jobs/smoke/grpo.yaml", "--output", tmp_path, "--stage=grpo", *QUICK)
+    assert "for a scrape" in done.stderr
+
+
+def test_a_port_that_is_taken_is_explained(port, tmp_path):
+    with module.exporting("first"):
+        said = refine("run", "jobs/smoke/sft.yaml", "--output", tmp_path, code=2).stderr
+    assert "Pick another REFINE_METRICS_PORT" in said
+
+
+def test_an_ended_stage_keeps_only_its_results_but_not_before_a_scrape(monkeypatch):
+    monkeypatch.setattr(module, "_KEPT_SECONDS", -1)
+    exporter = module.Exporter("a")
+    for stage in ("sft", "grpo"):
+        exporter.record(stage, "kl", 1)
+        exporter.record(stage, "step", 1)
+    exporter.end("sft")
+    counts = [{family.name: len(family.samples) for family in exporter.collect()} for _ in range(2)]
+    assert counts == [{"refine_kl": 2, "refine_step": 2}, {"refine_kl": 1, "refine_step": 2}]
+
+
+def test_the_manual_lists_every_metric():
+    page = (ROOT / "docs/monitoring.md").read_text()
+    assert [name for name in CATALOG if f"`{name}`" not in page] == []
+
+
+@pytest.mark.real
+def test_a_job_shorter_than_the_scrape_interval_leaves_its_last_step(port, tmp_path):
+    target = {"job_name": "a", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
+    config = {"global": {"scrape_interval": "25s"}, "scrape_configs": [target]}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    address = f"127.0.0.1:{free_port()}"
+    command = [
+        program("prometheus"),
+        "--config.file=config.yaml",
+        f"--web.listen-address={address}",
+    ]
+    with subprocess.Popen(command, cwd=tmp_path) as prometheus:
+        try:
+            refine(
+                "run", "jobs/smoke/grpo.yaml", "--output", tmp_path / "run", "--stage=grpo", *QUICK
+            )
+            fields = {"query": "last_over_time(refine_step[1h]) == 2"}
+            url = f"http://{address}/api/v1/query"
+            assert until(
+                lambda: urllib3.request("GET", url, fields=fields).json()["data"]["result"], 5
+            )
+        finally:
+            prometheus.kill()
