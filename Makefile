@@ -3,9 +3,16 @@ PYTHON ?= python3
 TORCH_ARGS ?=
 # Extra arguments for pytest.
 PYTEST_ARGS ?=
+# For `make images`: docker, podman or buildah, further arguments for it, and the images' names.
+BUILDER ?= docker
+BUILD_ARGS ?=
+REGISTRY ?=
+TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 BIN := .venv/bin
+IMAGE := $(if $(REGISTRY),$(REGISTRY)/)refine
 
-.PHONY: setup demo test test-real test-exhaustive lint
+.PHONY: setup demo test test-real test-exhaustive test-cluster lint images image-cpu \
+	push-images gpu-pins
 
 setup: .venv/.installed
 
@@ -21,7 +28,7 @@ demo: setup
 	$(BIN)/refine demo
 
 test: setup
-	$(BIN)/pytest -n 2 -m 'not real and not gpu' $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 -m 'not real and not gpu and not cluster' $(PYTEST_ARGS)
 
 test-real: setup
 	$(BIN)/pytest -m 'real and not exhaustive' $(PYTEST_ARGS)
@@ -29,8 +36,29 @@ test-real: setup
 test-exhaustive: setup
 	$(BIN)/pytest -m exhaustive $(PYTEST_ARGS)
 
+test-cluster: setup
+	$(BIN)/pytest -m cluster $(PYTEST_ARGS)
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+images: image-cpu
+	$(BUILDER) build $(BUILD_ARGS) -f images/gpu.Dockerfile --target trainer -t $(IMAGE)-trainer:$(TAG) .
+	$(BUILDER) build $(BUILD_ARGS) -f images/gpu.Dockerfile --target server -t $(IMAGE)-server:$(TAG) .
+
+image-cpu:
+	$(BUILDER) build $(BUILD_ARGS) -f Dockerfile -t $(IMAGE):$(TAG) .
+
+push-images:
+	@test -n '$(REGISTRY)' || { echo 'Name a registry: make push-images REGISTRY=HOST/PATH' >&2; exit 2; }
+	for image in $(IMAGE) $(IMAGE)-trainer $(IMAGE)-server; do $(BUILDER) push $$image:$(TAG) || exit; done
+
+# For the base image's Python. It starts from the tested versions, and moves only what vLLM must.
+gpu-pins: setup
+	cp constraints.txt images/gpu-requirements.txt
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra deepspeed --extra serve --extra vllm \
+		--python-version 3.12 --python-platform x86_64-manylinux_2_39 --no-annotate \
+		--custom-compile-command 'make gpu-pins' --output-file images/gpu-requirements.txt

@@ -1,0 +1,124 @@
+{{/* Most of these take a list: the root context, and the name of a part such as `minio`. */}}
+
+{{- define "platform.selector" -}}
+app.kubernetes.io/name: refine-platform
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ index . 1 | quote }}
+{{- end -}}
+
+{{- define "platform.metadata" -}}
+name: {{ printf "%s-%s" (first .).Release.Name (index . 1) | quote }}
+labels: {{- include "platform.selector" . | nindent 2 }}
+{{- end -}}
+
+{{/* Also takes the part's values. */}}
+{{- define "platform.pod" -}}
+{{- $v := (first .).Values -}}
+enableServiceLinks: false
+automountServiceAccountToken: {{ eq (index . 1) "prometheus" }}
+securityContext: {{- toYaml $v.podSecurityContext | nindent 2 }}
+{{- with $v.imagePullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" }}
+{{- with $value }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* Takes the root context and an image. */}}
+{{- define "platform.container" -}}
+{{- $v := (first .).Values -}}
+image: {{ last . | quote }}
+imagePullPolicy: {{ $v.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext: {{- toYaml $v.securityContext | nindent 2 }}
+{{- end -}}
+
+{{/* Takes the root context and the name of one of Refine's images. */}}
+{{- define "platform.image" -}}
+{{- $root := first . -}}
+{{- with $root.Values.image.registry }}{{ . }}/{{ end }}{{ last . }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
+{{- end -}}
+
+{{/* Also takes a port. */}}
+{{- define "platform.service" -}}
+apiVersion: v1
+kind: Service
+metadata: {{- include "platform.metadata" . | nindent 2 }}
+spec:
+  selector: {{- include "platform.selector" . | nindent 4 }}
+  ports:
+    - {name: http, port: {{ last . }}, targetPort: http}
+{{- end -}}
+
+{{/* Also takes the part's `volume`. */}}
+{{- define "platform.claim" -}}
+{{- $volume := last . -}}
+{{- if not $volume.existingClaim -}}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {{- include "platform.metadata" . | nindent 2 }}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with $volume.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ quote $volume.size }}}
+{{- end }}
+{{- end -}}
+
+{{/* Also takes a list of keys. Values that are in the cluster already are never replaced. */}}
+{{- define "platform.secret" -}}
+{{- $release := (first .).Release -}}
+{{- $stored := (lookup "v1" "Secret" $release.Namespace (printf "%s-%s" $release.Name (index . 1))).data | default dict -}}
+apiVersion: v1
+kind: Secret
+metadata: {{- include "platform.metadata" . | nindent 2 }}
+  annotations: {helm.sh/resource-policy: keep}
+data:
+  {{- range last . }}
+  {{ . }}: {{ get $stored . | default (randAlphaNum (ternary 20 40 (eq . "AWS_ACCESS_KEY_ID")) | b64enc) | quote }}
+  {{- end }}
+{{- end -}}
+
+{{- define "platform.storeSecret" -}}
+{{- .Values.store.secret | default (printf "%s-store" .Release.Name) -}}
+{{- end -}}
+
+{{- define "platform.apiKeySecret" -}}
+{{- .Values.apiKeySecret | default (printf "%s-api-key" .Release.Name) -}}
+{{- end -}}
+
+{{- define "platform.grafanaSecret" -}}
+{{- .Values.grafana.secret | default (printf "%s-grafana" .Release.Name) -}}
+{{- end -}}
+
+{{/* How a container reaches the store and the model servers. It ends within `env`. */}}
+{{- define "platform.access" -}}
+envFrom:
+  - configMapRef: {name: "{{ .Release.Name }}-store"}
+  - secretRef: {name: {{ include "platform.storeSecret" . | quote }}}
+env:
+  - name: REFINE_API_KEY
+    valueFrom: {secretKeyRef: {name: {{ include "platform.apiKeySecret" . | quote }}, key: REFINE_API_KEY}}
+{{- end -}}
+
+{{/* Takes the root context and a server's own values. Gives JSON with the defaults filled in. */}}
+{{- define "platform.model" -}}
+{{- $model := deepCopy (first .).Values.modelDefaults -}}
+{{- range $key, $value := last . }}{{ $_ := set $model $key $value }}{{ end -}}
+{{- if kindIs "invalid" $model.gpus }}{{ $_ := set $model "gpus" (ternary 1 0 (eq $model.engine "vllm")) }}{{ end -}}
+{{- set $model "servedName" ($model.servedName | default $model.model) | toJson -}}
+{{- end -}}
+
+{{/* Text as it is: Kubernetes would put variables in the place of $(NAME). */}}
+{{- define "platform.text" -}}
+{{- kindIs "string" . | ternary . (toJson .) | replace "$" "$$" | toJson -}}
+{{- end -}}

@@ -1,0 +1,93 @@
+{{- range $name, $given := .Values.models }}
+{{- $own := include "platform.model" (list $ $given) | fromJson -}}
+{{- $part := list $ $name -}}
+{{- $gpus := int $own.gpus -}}
+{{- if has $name (list "minio" "prometheus" "grafana" "test") -}}
+  {{- fail (printf "models.%s: the platform uses that name itself. Pick another." $name) -}}
+{{- end -}}
+{{- if not $own.model -}}
+  {{- fail (printf "models.%s needs `model`: a hub name or s3://BUCKET/PATH." $name) -}}
+{{- end -}}
+{{- if and (eq $own.engine "vllm") (not $gpus) -}}
+  {{- fail (printf "models.%s: vLLM needs a GPU. For a CPU, set engine to transformers." $name) -}}
+{{- end -}}
+{{- $resources := $own.resources -}}
+{{- if $gpus }}{{ $_ := set $resources "limits" (set ($resources.limits | default dict) $own.gpuResource (toString $gpus)) }}{{ end -}}
+{{- $image := include "platform.image" (list $ ($own.imageName | default (ternary "refine-server" "refine" (gt $gpus 0)))) }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "platform.metadata" $part | nindent 2 }}
+spec:
+  replicas: {{ int $own.replicas }}
+  progressDeadlineSeconds: {{ add (int $own.startupSeconds) 600 }}
+  # A new pod may need the old one's GPUs.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  selector:
+    matchLabels: {{- include "platform.selector" $part | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "platform.selector" $part | nindent 8 }}
+        refine/platform: {{ quote $.Release.Name }}
+        refine/server: {{ quote $name }}
+    spec:
+      {{- include "platform.pod" (append $part $own) | nindent 6 }}
+      containers:
+        - name: server
+          {{- include "platform.container" (list $ $image) | nindent 10 }}
+          command: [refine]
+          args:
+            - serve
+            - --engine={{ $own.engine }}
+            - --host=0.0.0.0
+            - {{ include "platform.text" (printf "--name=%s" $own.servedName) }}
+            - --
+            - {{ include "platform.text" $own.model }}
+            {{- if eq $own.engine "vllm" }}
+            - --tensor-parallel-size={{ $gpus }}
+            {{- end }}
+            {{- range $own.args }}
+            - {{ include "platform.text" . }}
+            {{- end }}
+          {{- include "platform.access" $ | nindent 10 }}
+            {{- $env := dict "HOME" "/scratch" "REFINE_STORE_RETRY_SECONDS" "300" -}}
+            {{- if $own.modelCacheClaim }}{{ $_ := set $env "HF_HOME" "/cache" }}{{ end -}}
+            {{- range $key, $value := merge dict $own.env $env }}
+            - {name: {{ quote $key }}, value: {{ include "platform.text" $value }}}
+            {{- end }}
+            {{- with $.Values.hubTokenSecret }}
+            - name: HF_TOKEN
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: HF_TOKEN}}
+            {{- end }}
+          ports: [{name: http, containerPort: 8000}]
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            failureThreshold: {{ div (add (int $own.startupSeconds) 4) 5 }}
+          {{- range list "readinessProbe" "livenessProbe" }}
+          {{ . }}:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 10
+            failureThreshold: {{ ternary 3 12 (eq . "readinessProbe") }}
+          {{- end }}
+          resources: {{ toJson $resources }}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+            - {name: scratch, mountPath: /scratch}
+            - {name: tmp, mountPath: /tmp}
+            {{- if $own.modelCacheClaim }}
+            - {name: model-cache, mountPath: /cache}
+            {{- end }}
+      volumes:
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ quote $own.sharedMemory }}}
+        - {name: scratch, emptyDir: {}}
+        - {name: tmp, emptyDir: {}}
+        {{- with $own.modelCacheClaim }}
+        - name: model-cache
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+        {{- end }}
+---
+{{ include "platform.service" (append $part 8000) }}
+{{- end }}

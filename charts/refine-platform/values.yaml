@@ -1,0 +1,122 @@
+# Refine's own images, for model servers and for jobs, are REGISTRY/NAME:TAG. See `make images`.
+image:
+  registry: ""
+  # By default the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+# Names of Secrets, for this chart's pods and for jobs.
+imagePullSecrets: []
+# A Secret with HF_TOKEN, for gated models.
+hubTokenSecret: ""
+# A Secret with REFINE_API_KEY, which every model server asks for. By default one is generated.
+apiKeySecret: ""
+
+store:
+  # Where jobs keep their runs, and where `refine submit` puts local files.
+  runs: s3://runs
+  uploads: s3://data/uploads
+  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For MinIO, one is generated.
+  secret: ""
+  # For an outside S3, with minio.enabled=false. An empty address is AWS.
+  endpoint: ""
+  region: ""
+
+minio:
+  enabled: true
+  # MinIO's last official image, which gets no more fixes. Any other needs `minio` and `sh`.
+  image: quay.io/minio/minio:RELEASE.2025-09-07T16-13-09Z
+  # Buckets to make, beside those of store.runs and store.uploads.
+  buckets: []
+  # The claim is kept when the chart is uninstalled. An empty class is the cluster's default.
+  volume: {size: 500Gi, storageClass: "", existingClaim: ""}
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+
+# Model servers by name. Each is at http://RELEASE-NAME:8000/v1, and takes modelDefaults' keys.
+#   teacher: {model: Qwen/Qwen3-8B}
+#   judge: {model: Qwen/QwQ-32B, gpus: 2, args: [--max-model-len=32768]}
+#   inference: {model: "s3://runs/gsm8k/grpo/model", servedName: gsm8k}
+models: {}
+modelDefaults:
+  # A hub name or s3://BUCKET/PATH.
+  model: ""
+  # What requests call it; by default `model`.
+  servedName: ""
+  # vllm, or transformers for a CPU.
+  engine: vllm
+  # Of each replica, which spreads the model over them. By default 1 for vllm, and else 0.
+  gpus: null
+  gpuResource: nvidia.com/gpu
+  # 0 frees the GPUs.
+  replicas: 1
+  # For `vllm serve` or `transformers serve`.
+  args: []
+  # Further variables by name.
+  env: {}
+  # By default refine-server with GPUs, and refine without.
+  imageName: ""
+  # How long it may take to download and load.
+  startupSeconds: 3600
+  # The size of /dev/shm.
+  sharedMemory: 8Gi
+  # An existing claim that keeps downloads from the hub between restarts.
+  modelCacheClaim: ""
+  resources:
+    requests: {cpu: "1", memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+
+# It scrapes this release's jobs and model servers, and evaluates the alerts.
+prometheus:
+  enabled: true
+  image: quay.io/prometheus/prometheus:v3.5.0
+  retention: 30d
+  # Where alerts are sent, as HOST:PORT. Without one, they show in Prometheus and Grafana only.
+  alertmanagers: []
+  # The claim is kept when the chart is uninstalled.
+  volume: {size: 20Gi, storageClass: "", existingClaim: ""}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+
+# It keeps nothing: its data source and dashboards come from this chart.
+grafana:
+  enabled: true
+  image: docker.io/grafana/grafana:12.4.0
+  # A Secret with `password`, for the user admin. By default one is generated.
+  secret: ""
+  # The address of your own Prometheus, with prometheus.enabled=false.
+  prometheusUrl: ""
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+
+monitoring:
+  # Keep it below 45, which is how long an ending job waits for a last scrape.
+  scrapeSeconds: 15
+  # An alert fires after this long without progress, or without a new checkpoint.
+  stalledMinutes: 30
+  staleCheckpointMinutes: 120
+  # For a cluster with its own Prometheus operator and Grafana. `labels` are what they select by.
+  podMonitor: {enabled: false, labels: {}}
+  prometheusRule: {enabled: false, labels: {}}
+  dashboards:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+# These two meet the `restricted` pod security standard.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}

@@ -1,0 +1,178 @@
+"""The cluster commands against a real API server and a real MinIO. No pod runs here."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+
+from refine_core.data.arithmetic import word_problems
+from refine_core.runs.launcher import free_port
+from tests.helpers import ROOT, jsonl, refine, sets
+from tests.kube import JOB_CHART, LAUNCHERS, PLATFORM_CHART, get, helm, kubectl, pod_templates
+from tests.real.minio import KEY, SECRET
+
+pytestmark = pytest.mark.real
+SMOKE = ROOT / "jobs/smoke/grpo.yaml"
+KINDS = "pytorchjobs,trainjobs,jobs,trainingruntimes,configmaps,services"
+
+
+@pytest.fixture
+def store(namespace, bucket, minio, monkeypatch):
+    """The platform's store is the only one that the commands know of."""
+    keys = (
+        f"--from-literal=AWS_ACCESS_KEY_ID={KEY}",
+        f"--from-literal=AWS_SECRET_ACCESS_KEY={SECRET}",
+    )
+    kubectl("create", "secret", "generic", "aws", *keys)
+    own = {"secret": "aws", "endpoint": minio.url}
+    own |= {"runs": bucket.uri("runs"), "uploads": bucket.uri("in")}
+    off = {part: {"enabled": False} for part in ("minio", "prometheus", "grafana")}
+    helm("install", "refine", PLATFORM_CHART, off | {"store": own, "image": {"tag": "7"}})
+    for name in ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    return bucket
+
+
+def made():
+    return get(KINDS, "-l", "app.kubernetes.io/name=refine-job")["items"]
+
+
+def end(kind="pytorchjob"):
+    [job] = get(f"{kind}s")["items"]
+    patch = json.dumps({"status": {"conditions": [{"type": "Succeeded", "status": "True"}]}})
+    kubectl(
+        "patch", kind, job["metadata"]["name"], "--subresource=status", "--type=merge", "-p", patch
+    )
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_submit_status_and_cancel(store, launcher):
+    assert refine("submit", SMOKE, "--launcher", launcher).stdout == "smoke-grpo\n"
+    [job] = get(f"{launcher}s")["items"]
+    parts = [each for each in made() if each["kind"] != job["kind"]]
+    assert {part["metadata"]["ownerReferences"][0]["uid"] for part in parts} == {
+        job["metadata"]["uid"]
+    }
+    assert pod_templates(made())[0]["spec"]["containers"][0]["image"] == "refine:7"
+    row = refine("status").stdout.splitlines()[1].split()
+    assert [*row[:2], row[-1]] == ["smoke-grpo", "Waiting", store.uri("runs/smoke-grpo")]
+    assert "submit it again to resume" in refine("cancel", "smoke-grpo").stderr
+    assert made() == []
+
+
+def test_the_sdk_sends_the_pytorchjob_as_the_chart_wrote_it(store, tmp_path):
+    values = {"nodes": 2, "gpusPerNode": 1, "scratch": {"size": "1Gi", "storageClass": "a"}}
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
+    command = [
+        "submit",
+        SMOKE,
+        "--values",
+        tmp_path / "values.yaml",
+        *sets("grpo.vllm_mode=server"),
+    ]
+    printed = [*yaml.safe_load_all(refine(*command, "--dry-run").stdout)]
+    assert made() == []
+    refine(*command)
+    for port in (p for t in pod_templates(printed) for p in t["spec"]["containers"][0]["ports"]):
+        port["protocol"] = "TCP"  # The server's default.
+    sent, written = (pod_templates(each) for each in (get("pytorchjobs"), printed))
+    assert sent == written != []
+
+
+def test_what_a_pod_gets_runs_resumes_and_is_redone_once(store, minio, tmp_path, monkeypatch):
+    (laptop := tmp_path / "laptop/code").mkdir(parents=True)
+    (laptop / "helper.py").write_text("SCALE = 0.5\n")
+    (laptop / "mine.py").write_text(
+        "from helper import SCALE\ndef half(completions, **_): return [SCALE] * len(completions)\n"
+    )
+    data = jsonl(tmp_path / "sums é.jsonl", word_problems("train", 20, 0))
+    own = sets(f"data.train={data}", "grpo.rewards=code/mine.py:half", "grpo.max_steps=1")
+
+    def submit(*more, code=0):
+        return refine("submit", SMOKE, *own, *more, cwd=laptop.parent, code=code).stderr
+
+    assert "sums é.jsonl is uploaded to" in submit()
+    assert "has not ended" in submit(code=2)
+    assert "has not ended" in submit(
+        "--name=other", "--output", store.uri("runs/smoke-grpo"), code=2
+    )
+    pod, [config] = pod_templates(made())[0]["spec"], [o for o in made() if "data" in o]
+    for item in (
+        i for volume in pod["volumes"] for i in volume.get("configMap", {}).get("items", ())
+    ):
+        (path := tmp_path / "pod" / item["path"]).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(config["data"][item["key"]])
+    with monkeypatch.context() as patch:
+        minio.bucket(patch)
+        refine("run", "job.yaml", *pod["containers"][0]["args"][2:], cwd=tmp_path / "pod")
+    end()
+    assert refine("status", "smoke-grpo").stdout.startswith("smoke-grpo: Succeeded\n")
+    refine("data", "pull", store.uri("runs/smoke-grpo/audit"), tmp_path / "audit")
+    assert (
+        json.loads((tmp_path / "audit/report.json").read_text())["metrics"]["reward"]["value"]
+        == 0.5
+    )
+    assert "audit.max_tokens was 24" in submit("--set=audit.max_tokens=9", code=2)
+    assert "grpo: already done" in submit("--set=audit.max_tokens=9", "--redo=audit")
+    stages = json.loads(store.read("runs/smoke-grpo/run.json"))["stages"]
+    assert [stage["state"] for stage in stages.values()] == ["done", "pending"]
+    assert "redo" not in str(pod_templates(made()))
+    assert len(get("pytorchjobs")["items"]) == 1
+
+
+def test_a_job_that_would_fail_changes_nothing(store, tmp_path):
+    (typo := tmp_path / "typo.yaml").write_text("nodeSelecter: {a: b}")
+    (three := tmp_path / "three.yaml").write_text("nodes: 3")
+    (volume := tmp_path / "volume.yaml").write_text("volumes: [{name: a, emptyDirr: {}}]")
+    good = f"data.train={jsonl(tmp_path / 'good.jsonl', word_problems('train', 20, 0))}"
+    for arguments, message in [
+        (sets(good, "data.eval=absent.jsonl"), "absent.jsonl"),
+        (sets(good, f"model={store.uri('none')}"), "There is no model at"),
+        (["--values", typo], "nodeSelecter"),
+        (["--values", three], "cannot be shared by 3 ranks"),
+        (["--values", volume], "emptyDirr"),
+        (["--name", "My Run"], "Give --name"),
+        (["--output", "runs/a"], "would be lost"),
+        (["--platform", "other"], "helm install other"),
+    ]:
+        assert message in refine("submit", SMOKE, *arguments, code=2).stderr
+    assert made() == []
+    assert store.list("") == {}
+
+
+def test_a_job_that_helm_installed_is_seen_too(namespace):
+    helm("install", "pair", JOB_CHART, {"job": SMOKE.read_text(), "queue": "a"})
+    assert "Did you mean 'pair'" in refine("status", "pari", code=2).stderr
+    assert "No pod of it has a log" in refine("logs", "pair").stderr
+    end()
+    assert "pair: Succeeded" in refine("logs", "-f", "pair").stderr
+    assert "helm uninstall pair" in refine("cancel", "pair").stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "message"),
+    [
+        (("token: ", "token: x"), 2, "refused the login"),
+        (("token: ", "token: nobody #"), 2, "cannot list resource"),
+        (("server: ", "server: https://127.0.0.1:{port} #"), 175, "gave no answer"),
+        (("clusters:", "clusters: 3\nother:"), 2, "names no cluster"),
+    ],
+)
+def test_a_cluster_that_cannot_be_used(namespace, change, code, message):
+    path = Path(os.environ["KUBECONFIG"])
+    path.write_text(path.read_text().replace(change[0], change[1].format(port=free_port())))
+    assert message in refine("status", code=code).stderr
+
+
+def test_without_the_operators_crd_submit_says_what_to_do(store):
+    crd = Path(os.environ["REFINE_CRD_DIR"], "pytorchjobs.yaml")
+    kubectl("delete", "-f", crd)
+    try:
+        assert "--launcher job" in refine("submit", SMOKE, code=2).stderr
+        refine("submit", SMOKE, "--launcher", "job")
+        assert "smoke-grpo" in refine("status").stdout
+    finally:
+        kubectl("apply", "--server-side", "-f", crd)
+        kubectl("wait", "--for=condition=Established", "-f", crd)
