@@ -1,0 +1,281 @@
+"""From an installed platform to a served model, with real pods. The tests run in this order."""
+
+import base64
+import json
+import re
+import subprocess
+import time
+from contextlib import contextmanager
+
+import pytest
+import urllib3
+from huggingface_hub import snapshot_download
+
+from refine_core.data.arithmetic import word_problems
+from tests.cluster.conftest import SMALL
+from tests.cluster.operator import Operator
+from tests.helpers import REFINE, ROOT, jsonl, lines, refine, sets
+from tests.kube import JOB_CHART, get, kubectl, one, pod_templates, render, run, until
+
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("platform")]
+SFT, GRPO = ROOT / "jobs/smoke/sft.yaml", ROOT / "jobs/smoke/grpo.yaml"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+KILL_RUNNER = (
+    'for p in /proc/[0-9]*; do grep -qa "^run$" -z $p/cmdline && kill -9 ${p#/proc/}; done'
+)
+
+
+@contextmanager
+def following(name, path):
+    """Gives a function that waits for a line in the job's log, or else for its exit code."""
+    with path.open("w") as log:
+        process = subprocess.Popen([*REFINE, "logs", "-f", name], stdout=log, stderr=log)
+
+    def wait(text=None):
+        until(lambda: process.poll() is not None or (text and text in path.read_text()), 600)
+        assert (text or "") in path.read_text()
+        return process.returncode
+
+    try:
+        yield wait
+    finally:
+        process.kill()
+        process.wait()
+        print(path.read_text())
+
+
+def status_with(name, state, text=""):
+    def look():
+        said = refine("status", name).stdout
+        return re.match(f"{name}: ({state})\n", said) and text in said and said
+
+    return until(look, 120)
+
+
+def pods(name, *more):
+    return get("pods", "-l", ",".join([f"app.kubernetes.io/instance={name}", *more]))["items"]
+
+
+def ask_prometheus(url, route, **fields):
+    reply = urllib3.request("GET", f"{url}/api/v1/{route}", fields=fields).json()
+    assert reply["status"] == "success", reply
+    return reply["data"]["result"]
+
+
+def empty_panels(url, board, since, **chosen):
+    """Ask as Grafana would, and return the queries that give nothing."""
+    config = get("configmap", "refine-dashboards")["data"][f"refine-{board}.json"]
+    now, empty = time.time(), []
+    chosen |= {"namespace": ".*", "__rate_interval": "10s", "__range": f"{round(now - since)}s"}
+    for target in (t for panel in json.loads(config)["panels"] for t in panel["targets"]):
+        query = re.sub(r"\$(\w+)", lambda name: chosen[name[1]], target["expr"])
+        span = {"start": since, "end": now, "step": 1} if target["range"] else {}
+        if not ask_prometheus(url, "query_range" if span else "query", query=query, **span):
+            empty.append(query)
+    return empty
+
+
+@pytest.fixture(scope="module")
+def pair(platform, tmp_path_factory):
+    """A ReFIne run on two pods under DeepSpeed, one of which is deleted in its stage sft."""
+    folder, started = tmp_path_factory.mktemp("pair"), time.time()
+    sums = [(a, b, a + b) for a in range(10) for b in range(10)]
+    rows = [
+        {"question": f"What is {a} + {b}?", "answer": c, "solution": f"{a} + {b} = {c}."}
+        for a, b, c in sums
+    ]
+    refine("data", "push", jsonl(folder / "sums.jsonl", rows), "s3://data/")
+    flags = ["--set-file", f"job={ROOT}/tests/cluster/refine.yaml", "--set=launcher=job"]
+    flags += ["--set=env.OMP_NUM_THREADS=1", "--set-json", f"resources={json.dumps(SMALL)}"]
+    run("helm", "install", "pair", JOB_CHART, *flags)
+    url = platform.url("prometheus", 9090)
+    with following("pair", folder / "log") as wait:
+        wait("[3/5] sft")
+        until(
+            lambda: ask_prometheus(url, "query", query='refine_checkpoint_step{stage="sft"} > 0'),
+            120,
+        )
+        [second] = pods("pair", "batch.kubernetes.io/job-completion-index=1")
+        kubectl("delete", "pod", second["metadata"]["name"], "--wait=false")
+        assert wait() == 0
+    refine("data", "pull", "s3://runs/pair", folder / "run")
+    return folder, started
+
+
+def test_a_job_resumes_and_finishes_after_a_pod_is_deleted(pair):
+    folder, _ = pair
+    log = (folder / "log").read_text()
+    stopped = re.search(r"sft: stopped with step (\d+) saved", log)[1]
+    assert f"sft: resuming after step {stopped}\n" in log
+    assert [row["step"] for row in lines(folder / "run/sft/metrics.jsonl")] == [*range(1, 241)]
+    stages = json.loads((folder / "run/run.json").read_text())["stages"]
+    assert [(s["state"], s["starts"]) for s in stages.values()] == [
+        ("done", n) for n in (1, 1, 2, 1, 1)
+    ]
+    assert refine("status", "pair").stdout.startswith("pair: Succeeded\n")
+    assert "Node 1: joining" in refine("logs", "pair", "--node", 1).stdout
+
+
+def test_every_training_and_trust_panel_has_data(platform, pair):
+    (folder, started), url = pair, platform.url("prometheus", 9090)
+    for board in ("training", "trust"):
+        assert empty_panels(url, board, started, run="pair") == []
+        assert empty_panels(url, board, started, run="another")
+
+    def last(series):
+        [found] = ask_prometheus(url, "query", query=f"max(last_over_time({series}[1h]))")
+        return float(found["value"][1])
+
+    report = json.loads((folder / "run/audit/report.json").read_text())["metrics"]
+    assert last('refine_audit{metric="accuracy", bound="high"}') == report["accuracy"]["high"]
+    assert (
+        last('refine_reward{split="train"}')
+        == lines(folder / "run/grpo/metrics.jsonl")[-1]["reward"]
+    )
+    assert last('refine_restarts{stage="sft"}') == 1
+
+
+def test_the_runs_model_is_served_and_helm_test_passes(platform, pair):
+    started = time.time()
+    platform.install(inference={"model": "s3://runs/pair/grpo/model", "servedName": "sums"})
+    key = base64.b64decode(get("secret", "refine-api-key")["data"]["REFINE_API_KEY"]).decode()
+    own = lines(pair[0] / "run/audit/responses.jsonl")[0]
+    body = {"model": "sums", "max_tokens": 12, "temperature": 0}
+    body["messages"] = [{"role": "user", "content": own["question"]}]
+    url = f"{platform.url('inference', 8000)}/v1/chat/completions"
+    assert urllib3.request("POST", url, json=body, timeout=60).status == 401
+    reply = urllib3.request(
+        "POST", url, json=body, headers={"Authorization": f"Bearer {key}"}, timeout=60
+    )
+    assert reply.json()["choices"][0]["message"]["content"] == own["response"][:12]
+    checked = run("helm", "test", "refine", "--logs")
+    assert "ok      http://refine-inference:8000/v1" in checked
+    prometheus = platform.url("prometheus", 9090)
+    # The other panels need vLLM.
+    until(
+        lambda: all("vllm:" in q for q in empty_panels(prometheus, "serving", started, server=".+"))
+    )
+
+
+def test_a_job_waits_for_its_teacher_and_reaches_it_by_name_and_key(platform, values, tmp_path):
+    model = snapshot_download(TEACHER, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    refine("data", "push", model, "s3://data/teacher")
+    easy = jsonl(
+        tmp_path / "easy.jsonl", [r for r in word_problems("train", 32, 0) if r["level"] == 1]
+    )
+    settings = [
+        f"data.train={easy}",
+        "teacher.url=http://refine-teacher:8000/v1",
+        "teacher.model=smol",
+    ]
+    settings += ["traces.temperature=0", "traces.block_tokens=200", "traces.max_tokens=256"]
+    job = ROOT / "jobs/smoke/refine.yaml"
+    refine("submit", job, "--name=taught", "--launcher=job", *sets(*settings), *values())
+    with following("taught", tmp_path / "log") as wait:
+        status_with("taught", "Running", "for http://refine-teacher:8000/v1 to answer")
+        platform.install(teacher={"model": "s3://data/teacher", "servedName": "smol"})
+        assert wait() == 0
+    assert re.search(r"traces: [1-4] of 4 kept", (tmp_path / "log").read_text())
+    assert len(pods("taught")) == 1
+    platform.install()
+
+
+def test_a_pytorchjobs_own_templates_run_lose_a_pod_and_resume_after_a_cancel(values, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import time\ndef slow(completions, **_):\n    time.sleep(0.5)\n"
+        "    return [len(set(c[0]['content'])) for c in completions]\n"
+    )
+    settings = sets("grpo.rewards=mine.py:slow", "grpo.max_steps=40", "checkpoint.every_steps=2")
+    command = ["submit", GRPO, "--name=torch", *settings, *values(nodes=2)]
+    refine(*command, cwd=tmp_path)
+    status_with("torch", "Waiting", "training operator is not installed, or not running")
+    with Operator():
+        with following("torch", tmp_path / "first") as wait:
+            wait("grpo steps: ")
+            assert re.search(
+                r"node 1 +torch-\w+-worker-0 +Running", status_with("torch", "Running")
+            )
+            [worker] = pods("torch", "training.kubeflow.org/replica-type=worker")
+            # With no time to save or to say goodbye, as when its node fails.
+            kubectl("exec", worker["metadata"]["name"], "--", "sh", "-c", KILL_RUNNER, ok=None)
+            wait("Node 1 is gone")
+            wait("grpo: resuming after step")
+            refine("cancel", "torch")
+        assert pods("torch") == []
+        assert "grpo: will resume" in refine(*command, cwd=tmp_path).stderr
+        with following("torch", tmp_path / "second") as wait:
+            assert wait("grpo: resuming after step") is None
+            assert wait() == 0
+    refine("data", "pull", "s3://runs/torch/grpo/metrics.jsonl", tmp_path)
+    assert [row["step"] for row in lines(tmp_path / "metrics.jsonl")] == [*range(1, 41)]
+
+
+def test_a_trainjobs_own_job_runs_as_jobset_would_make_it():
+    values = {"nodes": 2, "launcher": "trainjob", "resources": SMALL, "env": {"OMP_NUM_THREADS": 1}}
+    platform = get("configmap", "refine-platform")["data"]
+    image = {key: platform[key] for key in ("registry", "tag")}
+    objects = render(JOB_CHART, "set", job=SFT.read_text(), image=image, **values)
+    [node] = one(objects, "TrainingRuntime")["spec"]["template"]["spec"]["replicatedJobs"]
+    name, [pod] = one(objects, "TrainJob")["metadata"]["name"], pod_templates(node)
+    pet = {
+        "NNODES": "2",
+        "NPROC_PER_NODE": "1",
+        "MASTER_ADDR": f"{name}-node-0-0.{name}",
+        "MASTER_PORT": "29500",
+    }
+    index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+    variables = pod["spec"]["containers"][0]["env"]
+    variables += [{"name": f"PET_{key}", "value": value} for key, value in pet.items()]
+    variables.append({"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": index}})
+    pod["spec"]["subdomain"] = name
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": f"{name}-node-0"}}
+    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}}
+    service["spec"] = {"clusterIP": "None", "selector": {"refine/workload": name}}
+    kubectl(
+        "create",
+        "-f",
+        "-",
+        objects=[one(objects, "ConfigMap"), service, job | {"spec": node["template"]["spec"]}],
+    )
+    kubectl("wait", "--for=condition=Complete", f"job/{name}-node-0", "--timeout=300s")
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "message"),
+    [("1 / 0", 1, "ZeroDivisionError"), ("[]", 2, "Return a list with one finite number")],
+)
+def test_a_failure_ends_the_job_at_once(values, tmp_path, body, code, message):
+    (tmp_path / "bad.py").write_text(f"def bad(**_): return {body}\n")
+    command = ["submit", GRPO, "--name", name := f"bad-{code}", "--set=grpo.rewards=bad.py:bad"]
+    refine(*command, "--launcher=job", *values(nodes=code), cwd=tmp_path)
+    assert message in refine("logs", "-f", name, code=code).stderr
+    assert f"ended with code {code}" in status_with(name, "Failed")
+    assert len(pods(name)) <= code
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"gpusPerNode": 16}, "No GPU is free: it needs 16 of nvidia.com/gpu"),
+        (
+            {"image": {"name": "absent", "pullPolicy": "Never"}},
+            "was not found, or may not be pulled",
+        ),
+        ({"hubTokenSecret": "absent"}, 'secret "absent" not found'),
+        ({"securityContext": {"capabilities": None}}, "Its pods cannot be made"),
+        ({"resources": SMALL | {"limits": {"memory": "250Mi"}}}, "ran out of memory"),
+    ],
+)
+def test_status_says_what_is_wrong(values, more, message):
+    refine("submit", GRPO, "--name=stuck", "--launcher=job", "--no-check-data", *values(**more))
+    try:
+        assert message in status_with("stuck", "Waiting|Restarting|Failed", message)
+    finally:
+        refine("cancel", "stuck")
+
+
+def test_the_data_outlives_the_platform(platform, pair, tmp_path):
+    run("helm", "uninstall", "refine", "--wait")
+    platform.install()
+    refine("data", "pull", "s3://runs/pair/run.json", tmp_path)
+    assert (tmp_path / "run.json").read_text() == (pair[0] / "run/run.json").read_text()
