@@ -238,6 +238,9 @@ def test_a_trainjobs_own_job_runs_as_jobset_would_make_it():
         objects=[one(objects, "ConfigMap"), service, job | {"spec": node["template"]["spec"]}],
     )
     kubectl("wait", "--for=condition=Complete", f"job/{name}-node-0", "--timeout=300s")
+    log = kubectl("logs", "-l", "app.kubernetes.io/instance=set", "--tail=-1")
+    assert "sft: running" in log
+    assert "Report: s3://runs/set/audit/report.html" in log
 
 
 @pytest.mark.parametrize(
