@@ -18,10 +18,10 @@ from refine_core.cli.options import (
 from refine_core.cli.show import print_rows
 from refine_core.cluster.connection import Cluster
 from refine_core.cluster.platform import DEFAULT
-from refine_core.cluster.status import age, node_of
+from refine_core.cluster.status import age, diagnose, node_of
 from refine_core.cluster.submit import Request, Submission
 from refine_core.cluster.watch import Logs, last_line, status_of
-from refine_core.cluster.workloads import NAME, Workloads, output_of
+from refine_core.cluster.workloads import Workloads, name_of, output_of
 from refine_core.errors import InputError
 from refine_core.storage.mirror import is_s3
 from refine_core.telemetry.progress import duration, say
@@ -89,12 +89,11 @@ def status(
     """Say what a job on a cluster is doing, or why it waits or has failed."""
     workloads = Workloads(Cluster(namespace))
     if name is None:
-        rows = [
-            [job["metadata"]["labels"][NAME], state, duration(age(job)), output_of(job)]
-            for job in workloads.find_all()
-            for state in [status_of(workloads, job)[0].state]
-        ]
-        return print_rows([["NAME", "STATE", "AGE", "OUTPUT"], *rows])
+        rows, warnings = [["NAME", "STATE", "AGE", "OUTPUT"]], workloads.warnings()
+        for job in workloads.find_all():
+            state = diagnose(job, workloads.pods_of(job), warnings).state
+            rows.append([name_of(job), state, duration(age(job)), output_of(job)])
+        return print_rows(rows)
     found, pods = status_of(workloads, job := workloads.find(name))
     print(f"{name}: {found.state}")
     if detail := found.reason or (found.state == "Running" and last_line(workloads.cluster, pods)):

@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from refine_core.cli.options import Namespace, PlatformName
+from refine_core.cluster.connection import Cluster
+from refine_core.cluster.platform import DEFAULT, Platform
 from refine_core.errors import InputError, RefineError
 from refine_core.storage import transfer
 from refine_core.telemetry.progress import say
@@ -47,8 +49,6 @@ def pull(
 @contextmanager
 def _store(namespace: str | None, name: str | None) -> Iterator[None]:
     """The platform's store is meant if one is named, or if this machine knows of no other."""
-    from refine_core.cluster.connection import Cluster
-    from refine_core.cluster.platform import DEFAULT, Platform
     from refine_core.storage.connection import is_configured
 
     with ExitStack() as stack:

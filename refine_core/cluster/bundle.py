@@ -97,7 +97,7 @@ class Bundle:
             is_own = "site-packages" not in path.parts and not imported.startswith("refine_core")
             if is_own and path.suffix == ".py" and path.is_relative_to(folder):
                 self.add_file(path, place / path.relative_to(folder))
-        own = file or Path(*module.split(".")).with_name(f"{module.rpartition('.')[2]}.py")
+        own = file or Path(f"{module.replace('.', '/')}.py")
         if not own.is_file():
             return spec
         sent = self.add_file(own)

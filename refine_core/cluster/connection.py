@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import urllib3
 import yaml
 
 from refine_core.errors import InputError, RefineError, TransientError, missing_extra
@@ -56,15 +55,16 @@ class Cluster:
     @contextmanager
     def explained(self) -> Iterator[None]:
         from kubernetes.client import ApiException
+        from urllib3.exceptions import HTTPError
 
         try:
             yield
-        except (ApiException, urllib3.exceptions.HTTPError, RuntimeError) as raised:
+        except (ApiException, HTTPError, RuntimeError) as raised:
             # Kubeflow's SDK wraps whatever it meets.
             error = raised.__context__ if isinstance(raised, RuntimeError) else raised
             if isinstance(error, ApiException) and error.status:
                 raise self._refusal(error) from None
-            if not isinstance(error, ApiException | urllib3.exceptions.HTTPError):
+            if not isinstance(error, ApiException | HTTPError):
                 raise
             raise TransientError(
                 f"The cluster at {self._host} gave no answer: {getattr(error, 'reason', error)}\n"

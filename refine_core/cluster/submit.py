@@ -13,7 +13,7 @@ from refine_core.cluster.connection import Cluster, Object
 from refine_core.cluster.platform import DEFAULT, Platform
 from refine_core.cluster.render import render
 from refine_core.cluster.watch import status_of
-from refine_core.cluster.workloads import NAME, Workloads, output_of, ranks_of, workload_in
+from refine_core.cluster.workloads import Workloads, name_of, output_of, ranks_of, workload_in
 from refine_core.config import Job
 from refine_core.errors import InputError
 from refine_core.runs.jobs import parse_job, read_yaml
@@ -106,7 +106,7 @@ class Submission:
         """Raise if a live job has this one's name or output."""
         ended = []
         for job in self._workloads.find_all():
-            name = job["metadata"]["labels"][NAME]
+            name = name_of(job)
             if name != self._request.name and output_of(job) != self.output:
                 continue
             if status_of(self._workloads, job)[0].exit_code is None:
@@ -122,8 +122,7 @@ def _read_values(path: Path) -> dict[str, Any]:
     values = read_yaml(path) or {}
     if not isinstance(values, dict):
         raise InputError(f"{path} holds no values for the chart. Write lines such as `queue: a`.")
-    for key in _OWN_VALUES.keys() & values.keys():
-        raise InputError(
-            f"{path}: `{key}` is for Helm. With `refine submit`, use {_OWN_VALUES[key]}."
-        )
+    for key, instead in _OWN_VALUES.items():
+        if key in values:
+            raise InputError(f"{path}: `{key}` is for Helm. With `refine submit`, use {instead}.")
     return values

@@ -11,7 +11,7 @@ from refine_core.cluster.connection import Cluster, ForbiddenError, NotFoundErro
 from refine_core.errors import InputError, RefineError, suggest
 from refine_core.telemetry.progress import say
 
-NAME = "app.kubernetes.io/instance"
+_NAME = "app.kubernetes.io/instance"
 _OURS = "app.kubernetes.io/name=refine-job"
 _WORKLOAD = "refine/workload"
 _TRAINER = {"group": "trainer.kubeflow.org", "version": "v1alpha1"}
@@ -35,6 +35,11 @@ def operator_missing(kind: str) -> str:
 
 def workload_in(objects: list[Object]) -> Object:
     return next(each for each in objects if each["kind"] in _JOBS)
+
+
+def name_of(job: Object) -> str:
+    """As the user gave it, without the hash in its objects' names."""
+    return str(job["metadata"]["labels"][_NAME])
 
 
 def output_of(job: Object) -> str:
@@ -64,14 +69,14 @@ class Workloads:
                 refusals.append(error)
         if len(refusals) == len(_JOBS):
             raise refusals[-1]
-        named = [job for job in jobs if name in (None, job["metadata"]["labels"].get(NAME))]
+        named = [job for job in jobs if name in (None, job["metadata"]["labels"].get(_NAME))]
         ours = [job for job in named if "refine/output" in job["metadata"].get("annotations", {})]
         return sorted(ours, key=lambda job: job["metadata"]["creationTimestamp"])
 
     def find(self, name: str) -> Object:
         if found := self.find_all(name):
             return found[-1]
-        known = [job["metadata"]["labels"][NAME] for job in self.find_all()]
+        known = [*map(name_of, self.find_all())]
         raise NotFoundError(
             f"The namespace {self.cluster.namespace} has no job {name!r}. "
             + (suggest(name, known) if known else "Check --namespace, or submit one.")

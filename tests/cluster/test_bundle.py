@@ -66,6 +66,11 @@ def test_code_and_settings_go_along_with_what_they_import():
     assert sorted(made.files) == expected.split()
 
 
+def test_an_unchecked_reward_that_names_no_file_is_left_for_the_pod_to_refuse():
+    made = Bundle(job_of("grpo", grpo={"rewards": "acuracy"}), "s3://up", imports=False)
+    assert (made.job["grpo"]["rewards"], made.files) == ([{"function": "acuracy"}], {})
+
+
 def test_files_that_cannot_go_along():
     Path("image.png").write_bytes(b"\x89PNG")
     made = bundle()
