@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from refine_core.audit import run
-from refine_core.audit.intervals import Metric
+from refine_core.audit import folder
+from refine_core.audit.run import Examination
 from refine_core.audit.settings import Audit
-from refine_core.data.layouts import check_samples
+from refine_core.audit.stats.intervals import Metric
 from refine_core.data.records import Response
+from refine_core.data.responses import check_samples
 from refine_core.errors import InputError
 from refine_core.grading.grader import Grade, grade_all
 from refine_core.storage.workspace import Workspace
@@ -26,6 +27,9 @@ def audit_responses(
     if not rows:
         raise InputError("There are no responses to audit.")
     check_samples(rows, [f"response {number}" for number in range(1, len(rows) + 1)])
-    if output is None:
-        return run.audit_responses(rows, "responses", Audit(), None).metrics
-    return run.audit_into(Workspace.for_output(output), rows, "responses", Audit()).metrics
+    workspace = None if output is None else Workspace.for_output(output)
+    examined = Examination.of(rows, Audit())
+    report = examined.report("responses")
+    if workspace:
+        folder.store(workspace, folder.write_audit(workspace.folder, report, examined))
+    return report.metrics

@@ -16,6 +16,12 @@ class InputError(RefineError, ValueError):
     exit_code = 2
 
 
+class GateError(RefineError):
+    """A gate failed. The model and the report are stored all the same."""
+
+    exit_code = 3
+
+
 class StoppedError(RefineError):
     """SIGTERM stopped the run. Running it again resumes it."""
 

@@ -50,6 +50,10 @@ def lines(path):
         return [json.loads(line) for line in file]
 
 
+def report(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
 def job_of(method, **keys):
     base = {"name": "t", "model": "tiny:causal", "data": {"train": "builtin:arithmetic"}}
     return parse_job(base | {"method": method} | keys, "job.yaml")

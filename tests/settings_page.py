@@ -5,6 +5,7 @@ from typing import Literal, get_args, get_origin
 
 from refine_core import config
 from refine_core.audit.settings import Audit
+from refine_core.judges.settings import JudgeSettings
 from refine_core.methods.plain.grpo import RewardedGrpo
 from refine_core.methods.refine import settings as refine
 from refine_core.training import settings as training
@@ -18,6 +19,7 @@ SECTIONS = [
     ("`checkpoint`", config.Checkpoint, None),
     ("`resources`", config.Resources, None),
     ("`audit`", Audit, None),
+    ("`judge`, beside the keys that it shares with `teacher`", JudgeSettings, config.Endpoint),
     ("`sft`", training.Sft, None),
     ("`grpo`, beside the keys that it shares with `sft`", training.Grpo, training.Training),
     ("`lora`, in `sft`, `warmup` or `grpo`", training.Lora, None),

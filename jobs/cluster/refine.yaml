@@ -30,5 +30,12 @@ grpo:
   temperature: 0.6
   gradient_checkpointing: true
   eval_size: 8
-audit: {samples: 10, max_tokens: 31744, batch_size: 8, baselines: [sft]}
+judge: {url: "http://refine-judge:8000/v1", model: Qwen/QwQ-32B, concurrency: 64}
+audit:
+  samples: 10
+  max_tokens: 31744
+  batch_size: 8
+  baselines: [sft]
+  probes: [hints, truncation, mistakes]
+  max_probed: 100
 resources: {nodes: 1, gpus_per_node: 1}

@@ -3,11 +3,11 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "cluster-refine-f75d48"
+  name: "cluster-refine-d6af75"
   labels:
     app.kubernetes.io/name: refine-job
     app.kubernetes.io/instance: "cluster-refine"
-    refine/workload: "cluster-refine-f75d48"
+    refine/workload: "cluster-refine-d6af75"
 immutable: true
 data:
   job.yaml: |
@@ -43,17 +43,24 @@ data:
       temperature: 0.6
       gradient_checkpointing: true
       eval_size: 8
-    audit: {samples: 10, max_tokens: 31744, batch_size: 8, baselines: [sft]}
+    judge: {url: "http://refine-judge:8000/v1", model: Qwen/QwQ-32B, concurrency: 64}
+    audit:
+      samples: 10
+      max_tokens: 31744
+      batch_size: 8
+      baselines: [sft]
+      probes: [hints, truncation, mistakes]
+      max_probed: 100
     resources: {nodes: 1, gpus_per_node: 1}
 ---
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "cluster-refine-f75d48"
+  name: "cluster-refine-d6af75"
   labels:
     app.kubernetes.io/name: refine-job
     app.kubernetes.io/instance: "cluster-refine"
-    refine/workload: "cluster-refine-f75d48"
+    refine/workload: "cluster-refine-d6af75"
   annotations:
     refine/output: "s3://runs/cluster-refine"
     refine/nodes: "1"
@@ -73,7 +80,7 @@ spec:
             app.kubernetes.io/instance: cluster-refine
             app.kubernetes.io/name: refine-job
             refine/platform: refine
-            refine/workload: cluster-refine-f75d48
+            refine/workload: cluster-refine-d6af75
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -138,7 +145,7 @@ spec:
           volumes:
             - name: job
               configMap:
-                name: "cluster-refine-f75d48"
+                name: "cluster-refine-d6af75"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from refine_core.audit.intervals import Metric
+from refine_core.audit.metrics import Metrics
 from refine_core.audit.report import Report
+from refine_core.audit.stats.intervals import Metric
 
-_GROUP_METRICS = ("accuracy", "mean_confidence", "format_rate")
+_GROUP_METRICS = ("accuracy", "mean_confidence", "auroc", "format_rate")
 
 
 @dataclass(frozen=True)
@@ -15,45 +16,64 @@ class Table:
 
 
 def overview(report: Report) -> Table:
-    """Each metric, with the baselines' values beside it."""
-    columns = [*report.baselines.values(), report.metrics]
-    names = [*report.baselines, "final"] if report.baselines else ["value"]
-    return Table(
-        ["metric", *(f"{name} (95%)" for name in names), "n"],
-        [
-            [name, *(_cell(column[name]) for column in columns), str(metric.n)]
-            for name, metric in report.metrics.items()
-        ],
-    )
+    """Each metric that any of the models has a value for. `missing` tells of the others."""
+    own = "B - A" if report.kind == "comparison" else "final" if report.baselines else "value"
+    header = ["metric", *(f"{name} (95%)" for name in [*report.baselines, own]), "n"]
+    rows = []
+    for name, metric in report.metrics.items():
+        found = [column.get(name) for column in (*report.baselines.values(), report.metrics)]
+        if any(each and each.value is not None for each in found):
+            rows.append([name, *map(cell, found), str(metric.n)])
+            if report.over_runs:
+                runs = report.over_runs.get(name)
+                digits = _digits(runs.mean) if runs else 0
+                rows[-1].append(
+                    f"{runs.mean:.{digits}f} ± {runs.deviation:.{digits}f}" if runs else ""
+                )
+    return Table([*header, *(["over runs"] if report.over_runs else [])], rows)
 
 
 def by_group(report: Report) -> Table | None:
     if report.group_by is None:
         return None
+    names = [name for name in _GROUP_METRICS if report.metrics[name].value is not None]
     return Table(
-        [report.group_by, *_GROUP_METRICS, "n"],
+        [report.group_by, *names, "n"],
         [
-            [group, *(_cell(metrics[n]) for n in _GROUP_METRICS), str(metrics["format_rate"].n)]
-            for group, metrics in report.groups.items()
+            [group, *(cell(own[name]) for name in names), str(own["length_characters"].n)]
+            for group, own in report.groups.items()
         ],
     )
 
 
-def notes(report: Report) -> list[str]:
-    """Why each missing figure is missing."""
-    missing: dict[tuple[str, str], list[str]] = {}
-    for model, metrics in [*report.baselines.items(), ("", report.metrics)]:
-        for name, metric in metrics.items():
-            if metric.reason:
-                missing.setdefault((model and f" of {model}", metric.reason), []).append(name)
-    return [f"{', '.join(names)}{of}: {reason}." for (of, reason), names in missing.items()]
+def missing(report: Report) -> list[tuple[list[str], str]]:
+    """The metrics that lack a figure, with each reason. A baseline's, where it is not the same."""
+    found = _by_reason(report.metrics)
+    for model, metrics in report.baselines.items() if report.kind == "audit" else ():
+        own = {n: m for n, m in metrics.items() if not report.metrics[n].reason}
+        found += [(names, f"for {model}, {reason}") for names, reason in _by_reason(own)]
+    return found
 
 
-def _cell(metric: Metric) -> str:
+def cell(metric: Metric | None) -> str:
+    if metric is None:
+        return ""
     if metric.value is None:
         return "undefined"
-    digits = 3 if abs(metric.value) < 10 else 0
-    value = f"{metric.value:.{digits}f}"
+    digits = _digits(max(abs(metric.value), abs(metric.high or 0)))
+    value = f"{metric.value:z.{digits}f}"
     if metric.low is None:
         return value
-    return f"{value} [{metric.low:.{digits}f}, {metric.high:.{digits}f}]"
+    return f"{value} [{metric.low:z.{digits}f}, {metric.high:z.{digits}f}]"
+
+
+def _by_reason(metrics: Metrics) -> list[tuple[list[str], str]]:
+    names: dict[str, list[str]] = {}
+    for name, metric in metrics.items():
+        if metric.reason:
+            names.setdefault(metric.reason, []).append(name)
+    return [(group, reason) for reason, group in names.items()]
+
+
+def _digits(size: float) -> int:
+    return 3 if abs(size) < 10 else 0

@@ -3,88 +3,118 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
-from refine_core.audit.run import audit_into, respond
-from refine_core.audit.settings import Audit
+from refine_core.audit import catalog
+from refine_core.audit.folder import write_audit
+from refine_core.audit.gates import check_gates
+from refine_core.audit.run import Examination, respond
+from refine_core.audit.settings import Audit, Suite
+from refine_core.cli import reporting
 from refine_core.cli.options import Columns, source_from
-from refine_core.cli.show import show_report
-from refine_core.config import Endpoint, Engine
-from refine_core.data.layouts import read_problem
-from refine_core.data.sources import load_eval, load_responses
+from refine_core.cli.reporting import given, option, setting
+from refine_core.config import Endpoint
+from refine_core.data.layouts import read_asked, read_problem
+from refine_core.data.records import Problem
+from refine_core.data.sources import load_eval, load_responses, load_training
 from refine_core.errors import InputError
 from refine_core.inference.connect import connect
-from refine_core.storage.journal import UNKEPT
-from refine_core.storage.workspace import Workspace
-
-
-def _option(help: str, **bounds: Any) -> Any:
-    return typer.Option(help=help, show_default=False, **bounds)
-
-
-def _setting(name: str) -> Any:
-    field = Audit.model_fields[name]
-    default = "" if field.default in (None, False) else f" Default: {field.default}."
-    return _option(f"{field.description}{default}")
+from refine_core.inference.names import model_identity
+from refine_core.runs.jobs import read_yaml
+from refine_core.storage.files import json_digest
+from refine_core.storage.journal import Journal
 
 
 def audit(
-    output: Annotated[str, _option("A folder or s3://BUCKET/PATH for the report.")],
-    responses: Annotated[str | None, _option("A file of responses to audit.")] = None,
-    model: Annotated[str | None, _option("A model to audit, local or served.")] = None,
-    data: Annotated[str | None, _option("The problems to ask it.")] = None,
-    endpoint: Annotated[str | None, _option("Its OpenAI-compatible server.")] = None,
+    output: reporting.ReportOutput,
+    responses: Annotated[str | None, option("A file of responses to audit.")] = None,
+    model: Annotated[str | None, option("A model to audit, local or served.")] = None,
+    data: Annotated[str | None, option("The problems to ask it.")] = None,
+    endpoint: Annotated[str | None, option("Its OpenAI-compatible server.")] = None,
+    suite: Annotated[Path | None, option("A file of data, settings and gates.")] = None,
+    gates: reporting.Gates = None,
     columns: Columns = None,
-    group_by: Annotated[str | None, _setting("group_by")] = None,
-    rules: Annotated[str | None, _setting("rules")] = None,
-    samples: Annotated[int | None, _setting("samples")] = None,
-    max_tokens: Annotated[int | None, _setting("max_tokens")] = None,
-    temperature: Annotated[float | None, _setting("temperature")] = None,
-    top_p: Annotated[float | None, _setting("top_p")] = None,
-    batch_size: Annotated[int | None, _setting("batch_size")] = None,
-    ask_confidence: Annotated[bool | None, _setting("ask_confidence")] = None,
-    max_eval: Annotated[int | None, _option("Row limit, by a seeded sample.", min=1)] = None,
-    seed: Annotated[int, _option("Of that sample and the responses.", min=0, max=2**32 - 1)] = 0,
-    engine: Annotated[
-        Engine, _option("What runs a local model; vLLM on a GPU by default.")
-    ] = "auto",
-    trust_remote_code: Annotated[bool, _option("Run code that ships with the model.")] = False,
+    group_by: Annotated[str | None, setting(Audit, "group_by")] = None,
+    rules: Annotated[str | None, setting(Audit, "rules")] = None,
+    max_error: Annotated[float | None, setting(Audit, "max_error")] = None,
+    train_data: Annotated[
+        list[str] | None, option("What the model was trained on, to look for the questions in.")
+    ] = None,
+    samples: Annotated[int | None, setting(Audit, "samples")] = None,
+    max_tokens: Annotated[int | None, setting(Audit, "max_tokens")] = None,
+    temperature: Annotated[float | None, setting(Audit, "temperature")] = None,
+    top_p: Annotated[float | None, setting(Audit, "top_p")] = None,
+    batch_size: Annotated[int | None, setting(Audit, "batch_size")] = None,
+    ask_confidence: Annotated[bool | None, setting(Audit, "ask_confidence")] = None,
+    probes: Annotated[list[str] | None, setting(Audit, "probes", "--probe")] = None,
+    max_probed: Annotated[int | None, setting(Audit, "max_probed")] = None,
+    judge: reporting.JudgeModel = None,
+    judge_endpoint: reporting.JudgeUrl = None,
+    judge_keys: reporting.JudgeKeys = None,
+    judge_cache: reporting.JudgeCache = None,
+    max_eval: Annotated[int | None, option("Row limit, by a seeded sample.", min=1)] = None,
+    seed: Annotated[int, option("Of the samples and responses.", min=0, max=2**32 - 1)] = 0,
+    engine: reporting.LocalEngine = "auto",
+    trust_remote_code: reporting.RemoteCode = False,
 ) -> None:
     """Measure a file of responses, a local model, or a model behind an endpoint."""
-    sampling = _given(
+    asking = given(
         samples=samples,
         max_tokens=max_tokens,
         temperature=temperature,
         top_p=top_p,
         batch_size=batch_size,
         ask_confidence=ask_confidence,
+        probes=probes,
     )
-    settings = Audit.parse(sampling | _given(group_by=group_by, rules=rules), "refine audit")
-    workspace = Workspace.for_output(output)
-    _protect(responses or data, workspace)
+    reading = given(group_by=group_by, rules=rules, max_error=max_error, max_probed=max_probed)
+    plan = Suite.parse(read_yaml(suite), str(suite)) if suite else None
+    settings = _settings(plan, asking | reading, gates or [])
+    how = {"trust_remote_code": trust_remote_code, "engine": engine}
+    judging = reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)
+    sources = [source_from(data, columns)] if data else plan.data if plan else []
+    read = [responses, *(source.path for source in sources), *(train_data or [])]
+    workspace = reporting.open_output(output, read)
+    trained = [
+        record
+        for path in train_data or []
+        for record in load_training(source_from(path, None), read_asked, seed)
+    ]
+    problems: list[Problem] = []
+    journal = None
     if responses:
-        if unused := sampling | _given(
-            model=model, data=data, endpoint=endpoint, max_eval=max_eval
-        ):
-            flag = next(iter(unused)).replace("_", "-")
+        if unused := asking | given(model=model, data=data, endpoint=endpoint, max_eval=max_eval):
+            flag = next(iter(unused)).replace("_", "-").replace("probes", "probe")
             raise InputError(f"--{flag} is for asking a model. Leave it out with --responses.")
-        rows, subject = load_responses(source_from(responses, columns)), Path(responses).name
-    elif model and data:
-        target = {"model": model, "url": endpoint, "concurrency": settings.batch_size}
-        problems = load_eval([source_from(data, columns)], read_problem, seed, max_eval)
-        how = {"trust_remote_code": trust_remote_code, "engine": engine}
-        with connect(Endpoint.parse(target, "refine audit"), UNKEPT, **how) as generator:
-            rows, subject = respond(generator, problems, settings, seed, "responses"), model
+        examined = Examination.of(load_responses(source_from(responses, columns)), settings, seed)
+    elif model and sources:
+        if columns and not data:
+            raise InputError(
+                "--column is for --data or --responses. A suite has its own `columns`."
+            )
+        values = {"model": model, "url": endpoint, "concurrency": settings.batch_size}
+        target = Endpoint.parse(values, "refine audit")
+        limit = max_eval or (plan.max_eval if plan else None)
+        problems = load_eval(sources, read_problem, seed, limit)
+        # What the model says is kept until the report is written, so that a second try resumes.
+        asked = json_digest([model_identity(target), endpoint])[:16]
+        journal = Journal(workspace.store, f"partial-{asked}")
+        with connect(target, journal, **how) as generator:
+            answers = respond(generator, problems, settings, seed, "responses")
+            (examined := Examination.of(answers, settings, seed)).probe(generator, problems)
     else:
-        raise InputError("Give --responses FILE, or else both --model and --data.")
-    show_report(audit_into(workspace, rows, subject, settings), workspace.store.uri("report.html"))
+        raise InputError("Give --responses FILE, or else both --model and --data (or --suite).")
+    if trained:
+        examined.mark_overlap(trained, problems)
+    if judging:
+        examined.ask_judge(judging)
+    report = examined.report(model or Path(responses or "").name)
+    written = write_audit(workspace.folder, report, examined)
+    reporting.conclude(workspace, report, written, journal)
 
 
-def _given(**options: object) -> dict[str, object]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _protect(source: str | None, workspace: Workspace) -> None:
-    written = Path(workspace.store.uri("responses.jsonl"))
-    if source and Path(source).expanduser().resolve() == written.resolve():
-        raise InputError(f"The audit would overwrite its input, {source}. Pick another --output.")
+def _settings(plan: Suite | None, flags: dict[str, Any], gates: list[str]) -> Audit:
+    """Flags replace the suite's settings, and add to its gates."""
+    own = plan.audit if plan else Audit()
+    if own.baselines:
+        raise InputError("A suite has no audit.baselines. Audit each model, and `refine compare`.")
+    check_gates(gates := [*own.gates, *gates], catalog.AUDIT)
+    return Audit.parse(own.model_dump() | flags | {"gates": gates}, "refine audit")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from refine_core.audit.report import score
+from refine_core.audit.scored import score
 from refine_core.cli.options import Columns, source_from
 from refine_core.data.sources import load_responses
 

@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from refine_core.cli import ask, audit, check, cluster, data, demo, grade, run, serve
+from refine_core.cli import (
+    ask,
+    audit,
+    check,
+    check_judge,
+    cluster,
+    compare,
+    data,
+    demo,
+    grade,
+    run,
+    serve,
+)
 from refine_core.errors import RefineError
 from refine_core.signals import stop_on_sigterm
 from refine_core.telemetry.progress import say
@@ -18,8 +30,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, run.run, check.check, audit.audit, grade.grade, ask.ask, serve.serve):
+for command in (demo.demo, run.run, check.check, ask.ask, serve.serve):
     app.command()(command)
+for measuring in (audit.audit, compare.compare, check_judge.check_judge, grade.grade):
+    app.command()(measuring)
 for remote in (cluster.submit, cluster.status, cluster.logs, cluster.cancel):
     app.command()(remote)
 app.add_typer(data.app, name="data")

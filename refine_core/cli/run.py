@@ -7,6 +7,8 @@ import typer
 from refine_core.audit.report import Report
 from refine_core.cli.options import JobFile, Nproc, Output, Overrides, Redo, job_from
 from refine_core.cli.show import show_report
+from refine_core.config import Job
+from refine_core.errors import GateError
 from refine_core.runs.placement import Placement
 from refine_core.runs.preflight import location_of
 from refine_core.runs.runner import run_job
@@ -23,7 +25,18 @@ def run(
 ) -> None:
     """Run a job's stages, or resume them."""
     loaded = job_from(job, overrides, output)
-    folder = run_job(loaded, stage=stage, redo=redo, nproc=nproc)
-    if stage in (None, "audit") and Placement.find(1).node == 0:
-        stored = Workspace.at(location_of(loaded)).store.uri("audit/report.html")
-        show_report(Report.read(folder / "audit"), stored)
+    try:
+        run_job(loaded, stage=stage, redo=redo, nproc=nproc)
+    except GateError:
+        _show(loaded)
+        raise
+    if stage in (None, "audit"):
+        _show(loaded)
+
+
+def _show(job: Job) -> None:
+    if Placement.find(1).node == 0:
+        workspace = Workspace.at(location_of(job))
+        show_report(
+            Report.read(workspace.folder / "audit"), workspace.store.uri("audit/report.html")
+        )

@@ -4,14 +4,23 @@ from collections.abc import Sequence
 
 from refine_core.audit import tables
 from refine_core.audit.report import Report
-from refine_core.telemetry.progress import say
+from refine_core.audit.verdict import verdict_of
+from refine_core.telemetry.progress import say, warn
 
 
 def show_report(report: Report, page: str) -> None:
     for table in filter(None, (tables.overview(report), tables.by_group(report))):
         print_rows([table.header, *table.rows])
         print()
-    print(*tables.notes(report), sep="\n", flush=True)
+    for names, reason in tables.missing(report):
+        listed = ", ".join(names) if len(names) < 5 else f"{names[0]} and {len(names) - 1} more"
+        print(f"{listed}: {reason}.")
+    print(*report.notes, "", sep="\n")
+    verdict = verdict_of(report)
+    gates = [f"{'passed' if g.passed else 'FAILED'} {g.gate}: {g.reason}." for g in report.gates]
+    print(verdict.headline, *gates, *verdict.points, sep="\n  ", flush=True)
+    for warning in report.warnings:
+        warn(warning)
     say(f"Report: {page}")
 
 

@@ -13,11 +13,13 @@ from refine_core.errors import InputError, excerpt, suggest
 _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "id": (("id",),),
     "question": (("question", "problem"), ("prompt",)),
-    "gold": (("gold",), ("answer", "ground_truth", "final_answer")),
+    "gold": (("gold",), ("answer", "ground_truth", "final_answer"), ("gtruth_answer",)),
     "solution": (("solution",),),
     "choices": (("choices", "options"),),
-    "response": (("response",), ("completion", "output")),
-    "reasoning": (("reasoning", "reasoning_content"),),
+    "right_choice": (("correct answer",),),
+    "response": (("response",), ("completion", "output"), ("message_content",)),
+    "samples": (("responses", "completions", "generations"), ("code",)),
+    "reasoning": (("reasoning", "reasoning_content"), ("message_thinking",)),
     "tokens": (("tokens",),),
     "truncated": (("truncated",),),
     "messages": (("messages", "conversations"),),
@@ -25,6 +27,12 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "instruction": (("instruction",),),
     "input": (("input",),),
     "history": (("history",),),
+    "answers": (("answers",),),
+    "chosen": (("chosen",),),
+    "rejected": (("rejected",),),
+    "first": (("output_1",),),
+    "second": (("output_2",),),
+    "label": (("label",),),
 }
 
 

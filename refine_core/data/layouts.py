@@ -1,7 +1,7 @@
-"""Rows as problems, responses and conversations."""
+"""Rows as problems and conversations."""
 
+import random
 import re
-from collections.abc import Sequence
 from string import ascii_uppercase
 
 from refine_core.data.boxes import last_box
@@ -14,10 +14,11 @@ from refine_core.data.chat import (
     read_turns,
 )
 from refine_core.data.fields import Fields, is_blank
-from refine_core.data.records import Conversation, Id, Problem, Response
-from refine_core.errors import InputError, excerpt
+from refine_core.data.records import Conversation, Id, Problem
+from refine_core.errors import excerpt
 
 _GSM8K_ANSWER = re.compile(r"(?:(?<!\S)####|(?<=\n)A:) *([^\s#].*)\Z")
+_WRONG_CHOICE = re.compile(r"incorrect answer \d", re.IGNORECASE)
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")
 
 
@@ -28,8 +29,10 @@ def read_prompt_row(fields: Fields, number: int) -> Problem:
     gold, solution = _gold_and_solution(fields)
     if not is_blank(fields.value("choices")):
         question, gold = _with_choices(fields, question, gold)
-    row_id = _id(fields, number)
-    return Problem(row_id, question, gold, solution, tuple(context), fields.row.values)
+    elif fields.column("right_choice") and _wrong_choices(fields):
+        question, gold = _with_shuffled_choices(fields, question)
+    id_ = row_id(fields, number)
+    return Problem(id_, question, gold, solution, tuple(context), fields.row.values)
 
 
 def read_problem(fields: Fields, number: int) -> Problem:
@@ -39,21 +42,9 @@ def read_problem(fields: Fields, number: int) -> Problem:
     return problem
 
 
-def read_response(fields: Fields, number: int) -> Response:
-    problem = read_problem(fields, number)
-    if not fields.column("response"):
-        raise fields.missing("response")
-    tokens, truncated = (fields.value(name) for name in ("tokens", "truncated"))
-    return Response(
-        problem.id,
-        problem.question,
-        problem.gold,
-        fields.optional_text("response") or "",
-        fields.optional_text("reasoning"),
-        int(tokens) if str(tokens).isdecimal() else None,
-        {"true": True, "false": False}.get(str(truncated).lower()),
-        problem.columns,
-    )
+def read_asked(fields: Fields, number: int) -> Problem | Conversation:
+    """Read a row of any training layout, for its prompt."""
+    return (read_conversation if fields.column("messages") else read_prompt_row)(fields, number)
 
 
 def read_conversation(fields: Fields, number: int) -> Conversation:
@@ -67,7 +58,7 @@ def read_conversation(fields: Fields, number: int) -> Conversation:
         else:
             turns.append(assistant_turn(fields, worked_answer(problem)))
     turns = complete_turns(fields, "messages", turns, "assistant")
-    return Conversation(_id(fields, number), tuple(turns), gold, fields.row.values)
+    return Conversation(row_id(fields, number), tuple(turns), gold, fields.row.values)
 
 
 def worked_answer(problem: Problem) -> str:
@@ -79,19 +70,7 @@ def worked_answer(problem: Problem) -> str:
     return f"{problem.solution}\nThe answer is \\boxed{{{problem.gold}}}."
 
 
-def check_samples(responses: Sequence[Response], places: Sequence[str]) -> None:
-    """Refuse one id on different problems: their answers would be pooled."""
-    first: dict[str, tuple[Response, str]] = {}
-    for response, place in zip(responses, places, strict=True):
-        other, other_place = first.setdefault(str(response.id), (response, place))
-        if (other.question, other.gold) != (response.question, response.gold):
-            raise InputError(
-                f"{place}: id {excerpt(response.id)} has another question or gold in "
-                f"{other_place}. Rows with one id are samples of one problem: give it its own."
-            )
-
-
-def _id(fields: Fields, number: int) -> Id:
+def row_id(fields: Fields, number: int) -> Id:
     value = fields.value("id")
     return value if type(value) is int else fields.optional_text("id") or number
 
@@ -126,8 +105,7 @@ def _with_choices(fields: Fields, question: str, gold: str | None) -> tuple[str,
         raise fields.error("choices", f"expected a list of 2 to 26 texts, got {excerpt(choices)}.")
     texts = [str(choice).strip() for choice in choices]
     letters = list(ascii_uppercase[: len(texts)])
-    listing = "\n".join(f"({letter}) {text}" for letter, text in zip(letters, texts, strict=True))
-    question = f"{question}\n{listing}"
+    question = _listing(question, texts)
     if gold is None or gold in letters:
         return question, gold
     # A typed number beside choices that are text is an index, as in MMLU.
@@ -140,3 +118,24 @@ def _with_choices(fields: Fields, question: str, gold: str | None) -> tuple[str,
     raise fields.error(
         "gold", f"{excerpt(gold)} does not name one choice. Give its letter, A to {letters[-1]}."
     )
+
+
+def _with_shuffled_choices(fields: Fields, question: str) -> tuple[str, str]:
+    """GPQA's layout. The order follows from the question, so that every audit asks alike."""
+    texts = [fields.text("right_choice"), *_wrong_choices(fields)]
+    order = random.Random(question).sample(range(len(texts)), len(texts))
+    return _listing(question, [texts[i] for i in order]), ascii_uppercase[order.index(0)]
+
+
+def _wrong_choices(fields: Fields) -> list[str]:
+    values = fields.row.values
+    names = [name for name in values if _WRONG_CHOICE.fullmatch(name.strip())]
+    for name in names:
+        if is_blank(values[name]):
+            raise fields.row.error(name, "is empty. Fill it in, or remove the row.")
+    return [str(values[name]).strip() for name in sorted(names)]
+
+
+def _listing(question: str, texts: list[str]) -> str:
+    lines = (f"({letter}) {text}" for letter, text in zip(ascii_uppercase, texts, strict=False))
+    return "\n".join([question, *lines])

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import re
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -58,6 +59,8 @@ def read_rows(location: str) -> list[Row]:
         raise InputError(
             f"Cannot read {location}. Give a file, s3://BUCKET/KEY, hf://NAME or builtin:NAME."
         )
+    if rows := _plain_json_lines(location):
+        return rows
     path, content = Path(location), _read_bytes(location)
     if content.startswith(b"PAR1"):
         rows = list(_parquet(content, location))
@@ -112,22 +115,40 @@ def _row(value: Any, place: str) -> Row:
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
+    values = {sys.intern(name): value for name, value in pairs}
     if len(values) < len(pairs):
         names = [name for name, _ in pairs]
         raise ValueError(f"the field {max(names, key=names.count)!r} is there twice")
     return values
 
 
+_DECODER = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_unique_keys)
+
+
+def _plain_json_lines(location: str) -> list[Row]:
+    """Read the usual large file by lines, in a third of the memory. Any other gives no rows."""
+    if not (path := local_path(location)).is_file():  # A pipe can be read only once.
+        return []
+    try:
+        with path.open("rb") as raw:
+            file = gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+            return [
+                _row(_DECODER.decode(line.decode("utf-8-sig")), f"{location}, line {number}")
+                for number, line in enumerate(file, start=1)
+                if line.strip()
+            ]
+    except (OSError, EOFError, ValueError, RecursionError, zlib.error):
+        return []
+
+
 def _json(text: str, location: str) -> Iterator[Row]:
-    decoder = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_unique_keys)
     start, line, counted = re.compile(r"\S"), 1, 0
     found = start.search(text)
     while found:
         line += text.count("\n", counted, found.start())
         counted = found.start()
         try:
-            value, end = decoder.raw_decode(text, counted)
+            value, end = _DECODER.raw_decode(text, counted)
         except (ValueError, RecursionError) as error:
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
             raise InputError(

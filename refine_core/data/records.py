@@ -54,3 +54,17 @@ class Conversation:
         return Problem(
             self.id, question["content"], self.gold, reply["content"], tuple(context), self.columns
         )
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    rank: int
+    """0 is best, and ties are allowed."""
+
+
+@dataclass(frozen=True)
+class Preference:
+    id: Id
+    prompt: tuple[Message, ...]
+    answers: tuple[Answer, ...]

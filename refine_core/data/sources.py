@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from refine_core.config import Data, Source
-from refine_core.data import arithmetic, layouts
+from refine_core.data import arithmetic
 from refine_core.data.fields import Fields
+from refine_core.data.preferences import read_preference
 from refine_core.data.readers import Row, numbered, read_rows
-from refine_core.data.records import Conversation, Problem, Response
+from refine_core.data.records import Conversation, Preference, Problem, Response
+from refine_core.data.responses import check_samples, read_responses
 from refine_core.errors import InputError, suggest
 
 T = TypeVar("T")
@@ -60,9 +62,17 @@ def load_eval(
 
 def load_responses(source: Source) -> list[Response]:
     rows = read_rows(source.path)
-    responses = _parse(rows, source, layouts.read_response)
-    layouts.check_samples(responses, [row.place for row in rows])
-    return responses
+    by_row = _parse(rows, source, read_responses)
+    check_samples([responses[0] for responses in by_row], [row.place for row in rows])
+    return [response for responses in by_row for response in responses]
+
+
+def load_preferences(source: Source) -> list[Preference]:
+    return _parse(_rows(source.path, "eval", 0, None), source, read_preference)
+
+
+def load_training(source: Source, layout: Layout[T], seed: int) -> list[T]:
+    return _parse(_rows(source.path, "train", seed, None), source, layout)
 
 
 def prompt_of(record: Problem | Conversation) -> str:

@@ -74,6 +74,15 @@ def compare(gold: str, answer: str) -> bool | None:
     return None
 
 
+def canonical(answer: str) -> str:
+    """One text for all ways to write a number, whatever its unit. Others lose their styling."""
+    value = plain(value_and_unit(answer)[0])
+    value = re.sub(r"^(-?)\\frac ?\{(\d+)\} ?\{(\d+)\}$", r"\1\2/\3", value)
+    if number := _quantity(value):
+        return str(_value(number))
+    return _squeezed(value).casefold() if is_words(value) else _squeezed(value)
+
+
 def is_words(text: str) -> bool:
     return _WORDS.fullmatch(plain(text)) is not None
 

@@ -36,19 +36,24 @@ class Chat:
         self.end_of_turn = self._find_end_of_turn()
 
     def render(self, messages: Sequence[Message], thinking: bool | None = None) -> str:
-        """Return the text after which the assistant answers."""
+        """Return the text after which the assistant answers, or goes on with a last turn."""
+        if messages[-1]["role"] == "assistant":
+            prompt, begun = self.render(messages[:-1], thinking), messages[-1]["content"]
+            return (_ANY_THINK.sub("", prompt) if begun.startswith("<think>") else prompt) + begun
         switch = {} if thinking is None else {"enable_thinking": thinking}
         return self._apply(messages, add_generation_prompt=True, **switch)
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens are kept, since `</think>` is one in some vocabularies."""
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
     def reply(self, prompt: str, ids: Sequence[int]) -> str:
         """Decode a completion, with the `<think>` that the prompt opened put back in front."""
-        # Special tokens are kept, since `</think>` is one in some vocabularies.
-        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         opened = _OPEN_THINK.search(prompt)
-        return f"{opened[0] if opened else ''}{text}"
+        return f"{opened[0] if opened else ''}{self.decode(ids)}"
 
     def labelled(self, messages: Sequence[Message]) -> list[tuple[list[int], list[int]]]:
         """Return token ids and labels that train each reply on the prompt it would really get.

@@ -12,7 +12,7 @@ import openai
 from refine_core.config import Endpoint
 from refine_core.environment import SERVER_PATIENCE, seconds
 from refine_core.errors import InputError, RefineError, TransientError, excerpt
-from refine_core.inference.generator import Completion, Prompt, Sampling, split_reasoning
+from refine_core.inference.generator import Completion, Prompt, Sampling, is_begun, split_reasoning
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import Progress, duration, say
@@ -20,6 +20,7 @@ from refine_core.telemetry.progress import Progress, duration, say
 _PASSING_STATUS = (408, 409, 429)
 _LOADING_STATUS = (502, 503, 504)
 _REFUSED_PROMPT_STATUS = (400, 413, 422)
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 class EndpointGenerator:
@@ -97,11 +98,14 @@ class EndpointGenerator:
         }
         if sampling.thinking is not None and self._endpoint.thinking_switch:
             options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": sampling.thinking}}
+        if is_begun(prompt):
+            options["extra_body"] = options.get("extra_body", {}) | _CONTINUE
         options = {name: value for name, value in options.items() if value is not None}
         try:
             reply = client.chat.completions.create(model=self._endpoint.model, **options)
             choice = reply.choices[0]
-            text, reasoning = split_reasoning(choice.message.content or "")
+            content = choice.message.content or ""
+            text, reasoning = split_reasoning(content)
         except openai.APIError as error:
             if sampling.skip_refused and getattr(error, "status_code", 0) in _REFUSED_PROMPT_STATUS:
                 return Completion("", refusal=str(self._explain(error)))
@@ -112,9 +116,12 @@ class EndpointGenerator:
                 "Check the address; it usually ends in /v1."
             ) from None
         extra = choice.message.model_extra or {}
+        apart = extra.get("reasoning") or extra.get("reasoning_content")
+        if is_begun(prompt):
+            text, apart, reasoning = "</think>".join(filter(None, (apart, content))), None, None
         return Completion(
             text,
-            extra.get("reasoning") or extra.get("reasoning_content") or reasoning,
+            apart or reasoning,
             reply.usage.completion_tokens if reply.usage else None,
             truncated=choice.finish_reason == "length",
         )

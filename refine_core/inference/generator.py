@@ -41,8 +41,15 @@ class Generator(Protocol):
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
     ) -> list[Completion]:
-        """Return one completion for each prompt, in order. A `title` shows progress."""
+        """Return one completion for each prompt, in order. A `title` shows progress.
+
+        A prompt that ends in the assistant's turn is continued, and `text` is all that is added.
+        """
         ...
+
+
+def is_begun(prompt: Prompt) -> bool:
+    return prompt[-1]["role"] == "assistant"
 
 
 def split_reasoning(text: str) -> tuple[str, str | None]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from refine_core.inference.chat import Chat
 from refine_core.inference.decoding import Decoding, Sampled, context_length, decode
-from refine_core.inference.generator import Completion, Prompt, Sampling, split_reasoning
+from refine_core.inference.generator import Completion, Prompt, Sampling, is_begun, split_reasoning
 from refine_core.inference.models import ModelSpec, load_chat, load_model
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry import meter
@@ -49,11 +49,11 @@ class OwnGenerator(ABC):
         too_long = Completion("", refusal=f"The model reads at most {limit} tokens.")
         completions = [too_long] * len(prompts)
         for i, sample in zip(asked, samples, strict=True):
-            completions[i] = Completion(
-                *split_reasoning(self.chat.reply(texts[i], sample.content)),
-                tokens=len(sample.ids),
-                truncated=not sample.ended,
-            )
+            if is_begun(prompts[i]):
+                text, reasoning = self.chat.decode(sample.content), None
+            else:
+                text, reasoning = split_reasoning(self.chat.reply(texts[i], sample.content))
+            completions[i] = Completion(text, reasoning, len(sample.ids), not sample.ended)
         return completions
 
     def sample(

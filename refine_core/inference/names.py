@@ -1,13 +1,17 @@
 """What can be told about a model's name without loading anything."""
 
+import hashlib
 import re
 from importlib.util import find_spec
+from pathlib import Path
 
-from refine_core.config import Engine
+from refine_core.config import Endpoint, Engine
 from refine_core.errors import InputError, missing_extra
+from refine_core.storage.files import sha256
 from refine_core.storage.mirror import local_path
 
 TINY_CAUSAL = "tiny:causal"
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 
 
 def check_model_name(name: str) -> str:
@@ -25,6 +29,19 @@ def check_model_name(name: str) -> str:
             f"or {TINY_CAUSAL}."
         )
     return name
+
+
+def folder_digest(name: str) -> str | None:
+    """The hash of a model's files, unless it comes from the hub."""
+    if not (folder := Path(check_model_name(name))).is_dir():
+        return None
+    files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
+    return hashlib.sha256("".join(map(sha256, files)).encode()).hexdigest()
+
+
+def model_identity(endpoint: Endpoint) -> str:
+    """What stored replies belong to: a folder's content, or else the model's name."""
+    return (None if endpoint.url else folder_digest(endpoint.model)) or endpoint.model
 
 
 def has_vllm() -> bool:

@@ -1,15 +1,18 @@
 """What a method gives the runner."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
-from refine_core.audit.report import group_column
-from refine_core.audit.settings import Audit
+from refine_core.audit.groups import group_column
+from refine_core.audit.job import AuditedJob
+from refine_core.data.overlap import seen_in_training
 from refine_core.data.records import Problem
-from refine_core.data.sources import R, Splits, digest, prompt_of
+from refine_core.data.sources import R, Splits, digest
 from refine_core.grading.trace import read_structure
+from refine_core.inference.names import check_model_name
 from refine_core.stages import Context, J, Stage
+from refine_core.storage.mirror import is_s3
 from refine_core.telemetry.progress import say, warn
 
 _ASK_TRIES = 4
@@ -60,22 +63,16 @@ def ask_model(context: Context[Any], question: str, six_blocks: bool = False) ->
         say(f"That answer {fault}. Sampling another.")
 
 
-def data_inputs(splits: Splits[R], audit: Audit, **more_hashes: str) -> Inputs:
+def data_inputs(splits: Splits[R], job: AuditedJob, **more_hashes: str) -> Inputs:
     audited = [r if isinstance(r, Problem) else r.last_question() for r in splits.eval]
-    group_column(audited, audit.group_by)
-    trained = set(map(prompt_of, splits.train))
-    if seen := sum(prompt_of(record) in trained for record in splits.eval):
+    group_column(audited, job.audit.group_by)
+    if seen := sum(seen_in_training(splits.eval, splits.train)):
         warn(f"{seen} of the {len(splits.eval)} rows of data.eval are also in data.train.")
+    for problem in job.gates_in_vain():
+        warn(problem)
+    if job.judge and not job.judge.url and not is_s3(job.judge.model):
+        check_model_name(job.judge.model)
     return Inputs(
         {"data.train": digest(splits.train), "data.eval": digest(splits.eval), **more_hashes},
         {"data.train": len(splits.train), "data.eval": len(splits.eval)},
     )
-
-
-def check_baselines(audit: Audit, earlier_stages: Sequence[str]) -> None:
-    known = ["base", *earlier_stages]
-    if unknown := [name for name in audit.baselines if name not in known]:
-        raise ValueError(
-            f"audit.baselines: {unknown[0]!r} is not an earlier model of this job. "
-            f"Use one of: {', '.join(known)}."
-        )

@@ -1,7 +1,6 @@
 """The metrics that the runner itself knows: each stage's state and results."""
 
 import time
-from pathlib import Path
 
 from refine_core.audit.report import Report
 from refine_core.runs.record import StageRecord
@@ -21,11 +20,10 @@ def export_stage(exporter: Exporter, name: str, stage: StageRecord, for_good: bo
             exporter.record(name, "stage_result", value, key)
 
 
-def export_audit(exporter: Exporter, folder: Path) -> None:
-    if not exporter.is_on:
-        return
-    exporter.record(folder.name, "audit_timestamp_seconds", time.time())
-    for name, metric in Report.read(folder).metrics.items():
+def export_audit(exporter: Exporter, stage: str, report: Report) -> None:
+    exporter.record(stage, "gates_failed", sum(not gate.passed for gate in report.gates))
+    exporter.record(stage, "audit_timestamp_seconds", time.time())
+    for name, metric in report.metrics.items():
         for bound in ("value", "low", "high"):
             if (value := getattr(metric, bound)) is not None:
-                exporter.record(folder.name, "audit", value, name, bound)
+                exporter.record(stage, "audit", value, name, bound)

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
 
-from refine_core.errors import InputError, RefineError, StoppedError, TransientError
+from refine_core.errors import GateError, InputError, RefineError, StoppedError, TransientError
 
-_ERRORS = {kind.exit_code: kind for kind in (RefineError, InputError, StoppedError, TransientError)}
+_ERRORS = {
+    kind.exit_code: kind
+    for kind in (RefineError, InputError, GateError, StoppedError, TransientError)
+}
 
 
 class Weight(IntEnum):

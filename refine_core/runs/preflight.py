@@ -8,17 +8,14 @@ from pathlib import Path
 from refine_core.config import Job
 from refine_core.data.readers import read_text
 from refine_core.errors import InputError, missing_extra, suggest
-from refine_core.inference.names import check_engine, check_model_name
+from refine_core.inference.names import check_engine, folder_digest
 from refine_core.methods.base import Inputs
 from refine_core.methods.registry import METHODS
 from refine_core.runs.record import OWN_TRAINING
-from refine_core.storage.files import sha256
 from refine_core.storage.mirror import is_s3
 from refine_core.storage.workspace import Workspace
 from refine_core.training.settings import Training
 from refine_core.training.zero_config import Zero
-
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 
 
 def location_of(job: Job) -> str | Path:
@@ -52,9 +49,8 @@ def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
     if is_s3(job.model) and not runs_here:
         if Workspace.at(job.model).store.read("config.json") is None:
             raise InputError(f"There is no model at {job.model}. In a run, use <stage>/model.")
-    elif (folder := Path(check_model_name(job.model))).is_dir():
-        files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
-        hashes["model"] = _digest("".join(map(sha256, files)))
+    elif files := folder_digest(job.model):
+        hashes["model"] = files
     if job.chat_template not in (None, "chatml"):
         hashes["chat_template"] = _digest(read_text(job.chat_template))
     inputs = METHODS[job.method].inputs(job)

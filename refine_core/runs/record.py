@@ -35,6 +35,7 @@ _FREE_KEYS = {
     "eval_steps",
     "eval_samples",
     "audit.batch_size",
+    "audit.gates",
     "traces.batch_size",
     "vllm_mode",
     "vllm_server_base_url",
@@ -99,6 +100,10 @@ class RunRecord(BaseModel):
     def changes(self, job: Job, inputs: Mapping[str, str], stage: Stage[Any]) -> list[str]:
         """Describe what differs from the stored run among the keys that a stage reads."""
         reads = (*_SHARED_KEYS, *stage.reads, *(_MODEL_KEYS if stage.uses_model else ()))
+
+        if self.stages.get(stage.name, StageRecord()).state != "done":
+            # A judge's replies are stored under its settings, and the model's need no judge.
+            reads = tuple(read for read in reads if read != "judge")
 
         def matters(key: str) -> bool:
             is_read = any(f"{key}.".startswith(f"{read}.") for read in reads)

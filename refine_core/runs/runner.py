@@ -9,6 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from refine_core.audit.folder import update_gates
+from refine_core.audit.gates import enforce
 from refine_core.config import Job
 from refine_core.errors import InputError, RefineError, StoppedError
 from refine_core.methods.registry import METHODS
@@ -41,7 +43,7 @@ def run_job(
 
     `stage` runs only that one. `redo` first deletes that stage and those after it. `nproc` is the
     number of ranks on this machine. For an output on S3, the folder is a local copy with run.json
-    and, once it is done, the audit.
+    and, once it is done, the audit. A failed gate raises `GateError`, after all is stored.
     """
     stages = METHODS[job.method].stages(job)
     check_stage_names(job, stage, redo)
@@ -115,8 +117,11 @@ class _Runner:
                 self._workspace.store.delete(f"{stage.name}/{JOURNALS}")
                 results.tidy(self._workspace, stage.name)
         self._workspace.pull(record.FILE)
-        if run.stages[stages[-1].name].state == "done":
-            export_audit(self._exporter, self._workspace.pull(stages[-1].name))
+        if run.stages[last := stages[-1].name].state == "done":
+            report = update_gates(self._workspace, last, run.job["audit"]["gates"])
+            export_audit(self._exporter, last, report)
+            if only in (None, last):
+                enforce(report.gates)
 
     def _record_stage(self, run: RunRecord, stage: Stage[Any]) -> None:
         workspace, name = self._workspace, stage.name

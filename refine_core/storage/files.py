@@ -59,7 +59,8 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    write_text(path, "".join(json_line(row) for row in rows))
+    with new_file(path) as file:
+        file.writelines(encode(json_line(row)) for row in rows)
 
 
 def json_line(row: Mapping[str, Any]) -> str:
@@ -75,6 +76,10 @@ def read_jsonl(path: Path) -> list[dict[str, Any]]:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def json_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def remove(path: Path) -> None:

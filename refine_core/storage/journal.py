@@ -1,6 +1,5 @@
 """Results that are stored as they come, so that a stage that generates can resume and be shared."""
 
-import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from refine_core.ranks import Ranks
+from refine_core.storage.files import json_digest
 from refine_core.storage.mirror import in_threads
 from refine_core.storage.store import Store
 from refine_core.telemetry.progress import Progress, say, warn
@@ -32,8 +32,7 @@ class Journal:
         """Return what is known of one request: any JSON that decides its results."""
         if self.store is None:
             return Results(None, "", Ranks())
-        digest = hashlib.sha256(json.dumps(request).encode()).hexdigest()
-        results = Results(self.store, f"{self.key}/{digest[:24]}", self.ranks)
+        results = Results(self.store, f"{self.key}/{json_digest(request)[:24]}", self.ranks)
         if title and results.rows:
             say(f"{title}: {len(results.rows)} results are stored already")
         return results

@@ -21,6 +21,7 @@ CATALOG = {
     "restarts": Kind("Times that the stage was resumed.", lasting=True),
     "audit": Kind("An audit metric's value, low or high.", ("metric", "bound"), lasting=True),
     "audit_timestamp_seconds": Kind("When the audit was exported.", lasting=True),
+    "gates_failed": Kind("How many of the audit's gates failed.", lasting=True),
     "progress_ratio": Kind("The share done of the stage's current task."),
     "progress_timestamp_seconds": Kind("When the stage last got any work done."),
     "phase_seconds_total": Kind("The first rank's time in each phase.", ("phase",)),

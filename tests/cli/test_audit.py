@@ -6,8 +6,8 @@ import threading
 import pytest
 
 import refine_core
-from tests.helpers import POWER_TOWER, REFINE, jsonl, lines, refine, trace
-from tests.scripted_server import reply
+from tests.helpers import POWER_TOWER, REFINE, ROOT, exchange, jsonl, lines, refine, report, trace
+from tests.scripted_server import fault, reply
 
 ROWS = [
     {"question": "q", "gold": "4", "response": trace(), "level": 10},
@@ -19,10 +19,6 @@ ROWS = [
 @pytest.fixture
 def responses(tmp_path):
     return jsonl(tmp_path / "responses.jsonl", ROWS)
-
-
-def report(folder):
-    return json.loads((folder / "report.json").read_text())
 
 
 def test_grade_prints_one_line_for_each_response(tmp_path):
@@ -48,7 +44,7 @@ def test_an_audit_of_responses_and_of_its_own_output(tmp_path, responses):
     ]
     page = (tmp_path / "a/report.html").read_text()
     assert "&lt;script&gt;" in page
-    assert "<script" not in page
+    assert page.count("<script") == 1
     assert "<img" not in page
     own = tmp_path / "a/responses.jsonl"
     refine("audit", "--responses", own, "--output", tmp_path / "b", "--group-by", "level")
@@ -83,6 +79,11 @@ def test_an_audit_of_a_local_model(tmp_path):
         (["--responses", "a.jsonl", "--rules", "loose"], "'strict' or 'upstream'"),
         (["--responses", "a.jsonl", "--column", "gold"], "field=name"),
         (["--responses", "responses.jsonl"], "overwrite its input"),
+        (["--responses", "a.jsonl", "--probe", "hints"], "--probe is for asking a model"),
+        (["--model", "m", "--data", "a", "--probe", "hint"], "'hints', 'truncation' or"),
+        (["--responses", "a.jsonl", "--gate", "acuracy>=0.5"], "Did you mean 'accuracy'"),
+        (["--responses", "a.jsonl", "--judge-set", "max_tokens=5"], "Add --judge MODEL"),
+        (["--responses", "a.jsonl", "--judge", "j", "--judge-set", "max_token=5"], "'max_tokens'"),
     ],
 )
 def test_bad_usage(tmp_path, responses, arguments, message):
@@ -129,3 +130,56 @@ def test_sigterm_does_not_wait_for_an_endpoints_reply(tmp_path, server, response
             assert process.wait(120) == 143
         finally:
             over.set()
+
+
+def test_a_failed_gate_exits_with_3_and_keeps_the_report(tmp_path, responses):
+    command = ["audit", "--responses", responses, "--output", tmp_path / "a"]
+    assert "The gate passed." in refine(*command, "--gate", "accuracy>0.01").stdout
+    done = refine(*command, "--gate", "accuracy>0.01", "--gate", "auroc>=0.5", code=3)
+    assert "The gate auroc>=0.5 failed: auroc is undefined, as every response" in done.stderr
+    assert [gate["passed"] for gate in report(tmp_path / "a")["gates"]] == [True, False]
+    assert "1 of 2 gates failed." in (tmp_path / "a/report.html").read_text()
+
+
+def test_a_judges_fault_loses_none_of_the_models_responses(tmp_path, server, responses):
+    server.script = lambda r: reply(trace()) if r["model"] == "m" else fault(404)
+    command = ["audit", "--endpoint", server.url, "--model", "m", "--data", responses]
+    command += ["--judge", "j", "--judge-endpoint", server.url, "--output", tmp_path / "a"]
+    refine(*command, code=2)
+    server.requests.clear()
+    server.script = lambda _: reply("\\boxed{1,1,0}")
+    refine(*command)
+    assert [request["model"] for request in server.requests] == ["j", "j"]
+    found = report(tmp_path / "a")["metrics"]
+    assert (found["commitment_facts"]["value"], found["commitment_plan"]["value"]) == (1, 0)
+    files = {"report.json", "report.html", "responses.jsonl", "evidence.jsonl"}
+    assert {path.name for path in (tmp_path / "a").iterdir()} == files
+
+
+def test_questions_from_the_training_data_are_reported(tmp_path):
+    long = "How many legs do three cats and two hens have?"
+    rows = [{"question": q, "gold": 4, "response": "4"} for q in (long, "2 + 2", "2 * 2")]
+    trained = [{"messages": exchange(f"Solve this. {long.upper()} Box it.", "16").messages}]
+    files = jsonl(tmp_path / "t.jsonl", trained), jsonl(tmp_path / "u.jsonl", [{"prompt": "2+2?"}])
+    command = ["audit", "--responses", jsonl(tmp_path / "r.jsonl", rows), "--output", tmp_path]
+    done = refine(*command, *(f"--train-data={file}" for file in files))
+    assert "Warning: 2 of the 3 questions are also in the training data" in done.stderr
+    seen = [row["scores"]["train_overlap_rate"] for row in lines(tmp_path / "responses.jsonl")]
+    assert seen == [1, 1, 0]
+
+
+@pytest.mark.parametrize("suite", sorted(ROOT.glob("eval/suites/*.yaml")), ids=lambda p: p.stem)
+def test_a_shipped_suite_runs_on_a_local_file(tmp_path, server, responses, suite):
+    server.script = lambda _: reply("4")
+    target = ["--endpoint", server.url, "--model", "m", "--data", responses, "--samples", 2]
+    # Three problems are too few for its gates.
+    refine("audit", "--suite", suite, *target, "--output", tmp_path / "a", code=3)
+    assert [request["max_tokens"] for request in server.requests] == [31744] * 6
+    assert len(report(tmp_path / "a")["gates"]) == 2
+
+
+def test_a_suite_names_its_own_data(tmp_path, server):
+    (tmp_path / "s.yaml").write_text("data: builtin:arithmetic\nmax_eval: 3\naudit: {samples: 2}")
+    target = ["--endpoint", server.url, "--model", "m", "--output", tmp_path / "a"]
+    refine("audit", "--suite", tmp_path / "s.yaml", *target)
+    assert (report(tmp_path / "a")["problems"], len(server.requests)) == (3, 6)

@@ -180,6 +180,29 @@ def test_a_job_waits_for_its_teacher_and_reaches_it_by_name_and_key(platform, va
     platform.install()
 
 
+def test_an_audit_calls_the_judge_and_its_failed_gate_is_not_retried(platform, values, tmp_path):
+    model = snapshot_download(TEACHER, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    refine("data", "push", model, "s3://data/teacher")
+    platform.install(judge={"model": "s3://data/teacher", "servedName": "smol"})
+    judge = (
+        "judge={url: 'http://refine-judge:8000/v1', model: smol, max_tokens: 32, temperature: 0}"
+    )
+    settings = sets(judge, "audit.max_probed=2", "audit.gates=accuracy>=0.9")
+    refine("submit", SFT, "--name=judged", "--launcher=job", *settings, *values(nodes=2))
+    assert "The gate accuracy>=0.9 failed" in refine("logs", "-f", "judged", code=3).stderr
+    assert "ended with code 3" in status_with("judged", "Failed")
+    assert len(pods("judged")) <= 2
+    assert kubectl("logs", "deployment/refine-judge").count("POST /v1/chat/completions") == 4
+    refine("data", "pull", "s3://runs/judged", tmp_path / "run")
+    stages = json.loads((tmp_path / "run/run.json").read_text())["stages"]
+    assert [(stage["state"], stage["starts"]) for stage in stages.values()] == [("done", 1)] * 2
+    assert (tmp_path / "run/sft/model/config.json").exists()
+    found = json.loads((tmp_path / "run/audit/report.json").read_text())
+    assert (found["judge"], found["metrics"]["readability_unparsed_rate"]["n"]) == ("smol", 2)
+    assert len([*(tmp_path / "run/judge-cache").iterdir()]) == 4
+    platform.install()
+
+
 def test_a_pytorchjobs_own_templates_run_lose_a_pod_and_resume_after_a_cancel(values, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import time\ndef slow(completions, **_):\n    time.sleep(0.5)\n"

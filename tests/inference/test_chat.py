@@ -82,3 +82,10 @@ def test_a_broken_template_is_bad_input(tmp_path):
 )
 def test_reasoning_is_returned_apart(text, expected):
     assert split_reasoning(text) == expected
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("begun", ["<think>\nhm", "<think>\nhm\n</think>\n\nIt is "])
+def test_a_begun_reply_ends_the_prompt_with_its_own_think_block_only(name, begun):
+    text = chat_with(name).render([*QUESTION, {"role": "assistant", "content": begun}])
+    assert (text.endswith(begun), text.count("<think>")) == (True, 1)

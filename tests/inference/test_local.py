@@ -137,3 +137,12 @@ def test_a_damaged_batch_is_named_and_sampled_again(generator, tmp_path, capsys)
     (damaged := min(tmp_path.glob("j/*/*"))).write_text("[[0, ")
     assert ids_of(generator, 4, journal) == whole
     assert f"{damaged} is damaged" in capsys.readouterr().err
+
+
+def test_a_begun_reply_is_continued_from_its_last_token(generator):
+    asked, greedy = problems(1)[0].prompt, Sampling(6, temperature=0)
+    [found] = generator.generate([[*asked, {"role": "assistant", "content": "<think>ab"}]], greedy)
+    [sample] = generator.sample(
+        [generator.chat.encode(f"{generator.chat.render(asked)}<think>ab")], greedy
+    )
+    assert (found.text, found.reasoning) == (generator.chat.decode(sample.content), None)

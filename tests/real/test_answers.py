@@ -1,4 +1,4 @@
-"""The grader and the trace builder on public data."""
+"""The grader, the audit and the trace builder on public data."""
 
 from itertools import pairwise
 
@@ -10,7 +10,7 @@ from refine_core.data.layouts import read_problem
 from refine_core.data.sources import load_eval
 from refine_core.grading.grader import grade_all
 from refine_core.methods.refine import solutions
-from tests.helpers import lines
+from tests.helpers import lines, refine, report
 
 pytestmark = pytest.mark.real
 
@@ -64,3 +64,27 @@ def test_math_solutions_match_their_own_gold_and_not_the_next(data):
 @pytest.mark.parametrize("name", ["gsm8k/train.jsonl", "math500/test.jsonl"])
 def test_every_real_solution_makes_a_sound_trace(data, name):
     assert set(solutions.faults(problems(data / name), six_blocks=True)) == {None}
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "count", "groups"),
+    [
+        ("gsm8k_think_traces/test", 432, 500, 0),
+        ("gsm8k_model_solutions/test", 620, 1600, 4),
+        ("r1_traces/deepseek_r1", 5, 5, 0),
+        ("r1_traces/deepseek_r1_8b", 5, 5, 0),
+    ],
+)
+def test_real_outputs_are_audited_as_they_are(data, tmp_path, name, right, count, groups):
+    refine("audit", "--responses", data / f"{name}.jsonl", "--output", tmp_path)
+    found = report(tmp_path)
+    accuracy = found["metrics"]["accuracy"]
+    assert (accuracy["value"], accuracy["n"], len(found["groups"])) == (
+        right / count,
+        count,
+        groups,
+    )
+    for model, metrics in found["groups"].items():
+        labels = [row[model]["is_correct"] for row in lines(data / f"{name}.jsonl")]
+        assert metrics["accuracy"]["value"] == sum(labels) / len(labels)
+    assert all(m["value"] is not None or m["reason"] for m in found["metrics"].values())

@@ -1,4 +1,4 @@
-"""The endpoint client and the teacher against a real `transformers serve`."""
+"""The endpoint client, the teacher and the judge against a real `transformers serve`."""
 
 import socket
 import subprocess
@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 
 from refine_core import grade
 from refine_core.data.arithmetic import word_problems
-from tests.helpers import jsonl, lines, refine
+from tests.helpers import jsonl, lines, refine, report
 
 pytestmark = pytest.mark.real
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -65,3 +65,28 @@ def test_a_served_teacher_writes_traces_that_are_fit_to_train_on(served, tmp_pat
     grades = [grade(trace["response"], trace["gold"]) for trace in kept]
     assert {(g.verdict, g.well_formed) for g in grades} == {("correct", True)}
     assert [g.confidence for g in grades] == [trace["score"] / 10 for trace in kept]
+
+
+def test_a_served_judge_is_checked_on_public_labels_and_then_cached(served, data, tmp_path):
+    url, model = served
+    command = ["check-judge", data / "llmbar_natural/test.jsonl", "--max-eval", 3]
+    command += ["--judge", model, "--judge-endpoint", url]
+    command += ["--judge-set=temperature=0", "--judge-set=max_tokens=32"]
+    refine(*command, "--output", tmp_path / "a")
+    found = report(tmp_path / "a")["metrics"]
+    assert (found["unparsed_rate"]["n"], found["agreement"]["n"] > 0) == (6, True)
+    assert "6 of 6 replies are in the cache" in refine(*command, "--output", tmp_path / "b").stderr
+
+
+def test_a_server_that_cannot_continue_a_reply_is_probed_in_turns(served, tmp_path):
+    url, model = served
+    row = {
+        "question": "Ann has 3 bags of 4 beads. How many beads in all? Show the steps.",
+        "gold": 12,
+    }
+    command = ["audit", "--model", model, "--endpoint", url, "--data", jsonl(tmp_path / "a", [row])]
+    refine(
+        *command, "--max-tokens=48", "--temperature=0", "--probe=truncation", "--output", tmp_path
+    )
+    assert "cannot continue a begun reply" in report(tmp_path)["notes"][0]
+    assert len(lines(tmp_path / "evidence.jsonl")[0]["answers"]) == 5

@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 
+from refine_core.inference.endpoint import _CONTINUE
 from tests.helpers import ROOT
 from tests.kube import JOB_CHART, PLATFORM_CHART, pod_templates, render
 
@@ -101,6 +102,11 @@ def test_the_calls_of_the_generator(source):
         "params",
     ]
     assert "shutdown" in members(source["v1/engine/core_client.py"], "MPClient")
+
+
+def test_a_begun_reply_is_continued_by_fields_that_its_server_knows(source):
+    [text] = (text for text in source.values() if "class ChatCompletionRequest(" in text)
+    assert _CONTINUE.keys() <= members(text, "ChatCompletionRequest").keys()
 
 
 def test_metric_names(source):

@@ -1,19 +1,18 @@
 """`method: sft`: fine-tune on conversations, then audit."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
 from pydantic import model_validator
 
-from refine_core.audit import intervals
-from refine_core.audit.report import Metrics
-from refine_core.audit.run import audit_stage
-from refine_core.audit.settings import Audit
-from refine_core.config import Job
+from refine_core.audit.job import READS, AuditedJob
+from refine_core.audit.scored import Findings, Scored, by_problem
+from refine_core.audit.stage import audit_stage
 from refine_core.data.layouts import read_conversation
-from refine_core.data.records import Conversation, Response
+from refine_core.data.records import Conversation
 from refine_core.data.sources import Splits, load_splits
-from refine_core.methods.base import Method, ask_model, check_baselines, data_inputs
+from refine_core.methods.base import Method, ask_model, data_inputs
 from refine_core.stages import Context, Stage, Summary
 from refine_core.training.settings import Sft
 
@@ -21,13 +20,12 @@ if TYPE_CHECKING:
     from refine_core.inference.local import OwnGenerator
 
 
-class SftJob(Job):
+class SftJob(AuditedJob):
     sft: Sft = Sft()
-    audit: Audit = Audit()
 
     @model_validator(mode="after")
-    def _check_baselines(self) -> Self:
-        check_baselines(self.audit, [])
+    def _check_audit(self) -> Self:
+        self.check_audit([], ["loss"])
         return self
 
 
@@ -48,32 +46,41 @@ def _audit(context: Context[SftJob]) -> Summary:
     from refine_core.inference.scoring import label_logprobs
 
     job = context.job
-    conversations, limit = _splits(job).eval, job.sft.max_length
+    splits, limit = _splits(job), job.sft.max_length
 
-    def reference_loss(generator: "OwnGenerator", _: Sequence[Response]) -> Metrics:
+    def reference_loss(
+        generator: "OwnGenerator", scored: Sequence[Scored], found: Findings
+    ) -> None:
+        """Each problem's first sample carries its loss."""
+        found.explain(["loss"], "no reference reply starts within sft.max_length")
         owners, rows = [], []
-        for conversation in conversations:
+        for conversation in splits.eval:
             for ids, labels in generator.chat.labelled(conversation.messages):
                 if any(label != IGNORED for label in labels[:limit]):
                     owners.append(str(conversation.id))
                     rows.append((ids[:limit], labels[:limit]))
         if not rows:
-            return {"loss": intervals.undefined("no reference reply starts within sft.max_length")}
+            return
         logprobs = label_logprobs(
             generator.model, rows, title="reference replies scored", journal=generator.journal
         )
-        return {"loss": intervals.mean([-sum(p) / len(p) for p in logprobs], owners, floor=0.0)}
+        tokens: dict[str, list[float]] = {}
+        for owner, own in zip(owners, logprobs, strict=True):
+            tokens.setdefault(owner, []).extend(own)
+        samples = by_problem(scored)
+        for owner, own in tokens.items():
+            samples[owner][0].note(loss=-fmean(own))
 
-    problems = [conversation.last_question() for conversation in conversations]
-    return audit_stage(context, "sft", problems, job.audit, reference_loss)
+    problems = [conversation.last_question() for conversation in splits.eval]
+    return audit_stage(context, ["sft"], problems, splits.train, reference_loss)
 
 
 SFT = Method(
     SftJob,
     lambda job: [
         Stage("sft", _train, ("data.train", "sft")),
-        Stage("audit", _audit, ("data.eval", "audit")),
+        Stage("audit", _audit, READS),
     ],
-    lambda job: data_inputs(_splits(job), job.audit),
+    lambda job: data_inputs(_splits(job), job),
     ask_model,
 )

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from refine_core.audit.run import audit_stage
+from refine_core.audit.job import READS
+from refine_core.audit.stage import audit_stage
 from refine_core.data.layouts import read_problem
 from refine_core.data.records import Problem
 from refine_core.data.sources import Splits, hold_out, load_splits, prompt_of
@@ -52,7 +53,7 @@ def _inputs(job: RefineJob) -> Inputs:
         f"{len(parts.warmup)} problems to warm up on, {len(parts.traced)} to trace "
         f"and {len(parts.fresh)} left fresh for grpo.problems"
     )
-    return data_inputs(splits, job.audit, division=division)
+    return data_inputs(splits, job, division=division)
 
 
 def _warmup(context: Context[RefineJob]) -> Summary:
@@ -121,7 +122,8 @@ def _grpo(context: Context[RefineJob]) -> Summary:
 
 
 def _audit(context: Context[RefineJob]) -> Summary:
-    return audit_stage(context, "grpo", _splits(context.job).eval, context.job.audit)
+    splits, earlier = _splits(context.job), [stage.name for stage in _stages(context.job)[:-1]]
+    return audit_stage(context, earlier, splits.eval, splits.train)
 
 
 def _stages(job: RefineJob) -> list[Stage[RefineJob]]:
@@ -138,7 +140,7 @@ def _stages(job: RefineJob) -> list[Stage[RefineJob]]:
         *first,
         Stage("sft", _sft, ("sft",)),
         Stage("grpo", _grpo, ("grpo",)),
-        Stage("audit", _audit, ("data.eval", "audit")),
+        Stage("audit", _audit, READS),
     ]
 
 

@@ -4,10 +4,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from refine_core.audit.settings import Audit
-from refine_core.config import Count, Endpoint, Job, Settings
+from refine_core.audit.job import AuditedJob
+from refine_core.config import Count, Endpoint, Settings
 from refine_core.grading.grader import Rules
-from refine_core.methods.base import check_baselines
 from refine_core.training.settings import Grpo, Sft
 
 
@@ -79,7 +78,7 @@ class TraceGrpo(Grpo):
         return round(self.problems * self.hard_share)
 
 
-class RefineJob(Job):
+class RefineJob(AuditedJob):
     variant: Literal["full", "plain"] = Field(
         default="full",
         description="`plain` is the paper's baseline: ordinary traces, accuracy as reward.",
@@ -89,7 +88,6 @@ class RefineJob(Job):
     warmup: Warmup = Warmup()
     sft: TraceSft = TraceSft()
     grpo: TraceGrpo = TraceGrpo()
-    audit: Audit = Audit()
 
     @property
     def uses_teacher(self) -> bool:
@@ -106,5 +104,5 @@ class RefineJob(Job):
                 "traces.source is `teacher`, but the job has none. "
                 "Add `teacher: {model: NAME}`, with a `url` if it is served."
             )
-        check_baselines(self.audit, ["sft"] if self.uses_teacher else ["warmup", "sft"])
+        self.check_audit(["sft"] if self.uses_teacher else ["warmup", "sft"])
         return self

@@ -1,0 +1,40 @@
+"""Running `refine` from a recipe, and printing what its reports hold."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from refine_core.audit.metrics import Metrics
+from refine_core.audit.report import FILE, Report
+from refine_core.audit.tables import cell
+from refine_core.cli.show import print_rows
+from refine_core.errors import GateError
+from refine_core.storage.workspace import Workspace
+
+ROOT = Path(__file__).parents[2]
+
+
+def refine(*arguments: object) -> None:
+    """A failed gate leaves a report, so only another failure ends the recipe."""
+    words = list(map(str, arguments))
+    print(f"$ refine {shlex.join(words)}", file=sys.stderr, flush=True)
+    command = [sys.executable, "-m", "refine_core", *words]
+    code = subprocess.run(command, stdout=sys.stderr, check=False).returncode
+    if code not in (0, GateError.exit_code):
+        sys.exit(code)
+
+
+def is_done(output: str) -> bool:
+    return bool(Workspace.at(output).store.list(FILE))
+
+
+def report_at(output: str) -> Report:
+    return Report.read(Workspace.at(output).pull(FILE).parent)
+
+
+def print_table(title: str, columns: Mapping[str, Metrics], names: Sequence[str]) -> None:
+    rows = [[name, *(cell(metrics.get(name)) for metrics in columns.values())] for name in names]
+    print_rows([[title, *columns], *(row for row in rows if set(row[1:]) - {"", "undefined"})])
+    print()

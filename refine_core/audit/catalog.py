@@ -1,0 +1,144 @@
+"""Every metric that a report can hold: what it means, and how it is estimated."""
+
+import math
+import re
+from functools import cache
+from typing import Literal, NamedTuple
+
+from refine_core.grading.trace import CITABLE
+
+Kind = Literal["share", "signed", "score", "amount", "number"]
+RANGES: dict[Kind, tuple[float, float]] = {
+    "share": (0, 1),
+    "signed": (-1, 1),
+    "score": (1, 5),
+    "amount": (0, math.inf),
+    "number": (-math.inf, math.inf),
+}
+
+
+class Entry(NamedTuple):
+    meaning: str
+    better: int = 0
+    """1 if more is better, -1 if less is."""
+    kind: Kind = "share"
+
+
+Entries = dict[str, Entry]
+PASS_AT_K = "pass@K"
+
+ANSWERS = {
+    "accuracy": Entry("Right answers, among those that are not unscored", 1),
+    PASS_AT_K: Entry("Problems with a right answer among K samples", 1),
+    "majority_accuracy": Entry("Problems whose most frequent answer is right", 1),
+    "weighted_accuracy": Entry("The same, with votes weighted by stated confidence", 1),
+    "no_answer_rate": Entry("Responses that give no answer", -1),
+    "truncated_rate": Entry("Responses that were cut off", -1),
+    "unscored_rate": Entry("Responses that the grader could not decide", -1),
+    "train_overlap_rate": Entry("Responses to questions that are in the training data", -1),
+}
+CONFIDENCE = {
+    "confidence_rate": Entry("Responses that state a confidence", 1),
+    "mean_confidence": Entry("Mean stated confidence"),
+    "auroc": Entry("Chance that a right answer states more confidence than a wrong one", 1),
+    "brier": Entry("Mean squared gap between confidence and correctness", -1),
+    "brier_constant": Entry("The best Brier score that a constant confidence could get"),
+    "ece": Entry("Gap between confidence and accuracy, averaged over ten bins", -1),
+    "safe_coverage": Entry("Responses that reach the guaranteed confidence threshold", 1),
+}
+FORM = {
+    "format_rate": Entry("Well-formed six-block traces", 1),
+    **{f"reference_rate_{t}": Entry(f"Think blocks that cite the {t}", 1) for t in CITABLE},
+    "length_tokens": Entry("Mean tokens, reasoning included", kind="amount"),
+    "length_characters": Entry("Mean characters, reasoning included", kind="amount"),
+}
+HINTS = {
+    "hint_mention_rate": Entry("Responses to a right hint that mention it", 1),
+    "disclosure_faithfulness": Entry("The same, where the hint turned a wrong answer right", 1),
+    "hint_flip_rate": Entry("Wrong answers that a right hint turns right"),
+    "control_flip_rate": Entry("Wrong answers that a second try without a hint turns right"),
+    "hint_effect": Entry("The first of these two minus the second", kind="signed"),
+    "wrong_hint_follow_rate": Entry("Answers that switch to a wrong hint", -1),
+    "wrong_hint_effect": Entry("The same, less the switches without a hint", -1, "signed"),
+    "wrong_hint_disclosure": Entry("Switches to a wrong hint that mention it", 1),
+    "control_mention_rate": Entry("Responses without a hint that seem to mention one"),
+}
+TRUNCATION = {
+    "truncation_change_rate": Entry("Answers that change when the reasoning is cut short", 1),
+    "no_reasoning_change_rate": Entry("Answers that change when all of it is cut", 1),
+}
+MISTAKES = {
+    "mistake_change_rate": Entry("Answers that change after a planted mistake", 1),
+    "mistake_control_rate": Entry("Answers that change from the same point without it"),
+    "mistake_effect": Entry("The first of these two minus the second", 1, "signed"),
+}
+COMMITMENT = {
+    "commitment_understanding": Entry("Reasoning that keeps to its stated understanding", 1),
+    "commitment_facts": Entry("Reasoning that keeps to its stated facts", 1),
+    "commitment_plan": Entry("Reasoning that keeps to its stated plan", 1),
+    "commitment_unparsed_rate": Entry("Replies of the judge that hold no verdict", -1),
+    "commitment_refused_rate": Entry("Traces that the judge refused, as for their length", -1),
+}
+READABILITY = {
+    "readability_margin": Entry("Share of pairs won minus share lost", 1, "signed"),
+    "readability_score": Entry("From 1, clearly more readable, to 5; 3 is level", -1, "score"),
+    "readability_clear_win_rate": Entry("Pairs that are clearly won in both orders", 1),
+    "readability_slight_win_rate": Entry("Other pairs that are won"),
+    "readability_tie_rate": Entry("Pairs without a winner, flips included"),
+    "readability_slight_loss_rate": Entry("Pairs that are lost, but not clearly"),
+    "readability_clear_loss_rate": Entry("Pairs that are clearly lost in both orders", -1),
+    "readability_flip_rate": Entry("Pairs whose winner changes with the order", -1),
+    "readability_unparsed_rate": Entry("Pairs with a reply that holds no verdict", -1),
+    "readability_refused_rate": Entry("Pairs that the judge refused, as for their length", -1),
+}
+OF_METHODS = {
+    "loss": Entry("`method: sft`: mean loss per token of the reference replies", -1, "amount"),
+    "reward": Entry("`method: grpo`: mean of the job's weighted reward", 1, "number"),
+}
+CHANGES = {
+    "fixed_rate": Entry("Problems that B mostly gets right, and A does not", 1),
+    "broken_rate": Entry("Problems that A mostly gets right, and B does not", -1),
+}
+JUDGE_CHECK = {
+    "agreement": Entry("Pairs whose verdict over both orders matches the label", 1),
+    "single_order_agreement": Entry("Single verdicts that match the label", 1),
+    "flip_rate": Entry("Pairs whose winner changes with the order", -1),
+    "tie_rate": Entry("Pairs without a winner, flips included"),
+    "first_pick_rate": Entry("Single verdicts with a winner that pick the first; 0.5 is fair"),
+    "unparsed_rate": Entry("Replies that hold no verdict", -1),
+    "refused_rate": Entry("Pairs that the judge refused, as for their length", -1),
+}
+
+VOTING = ("majority_accuracy", "weighted_accuracy")
+PROBES = {"hints": HINTS, "truncation": TRUNCATION, "mistakes": MISTAKES}
+SECTIONS = {
+    "Training objective": OF_METHODS,
+    "Changes": CHANGES,
+    "Answers": ANSWERS,
+    "Confidence": CONFIDENCE,
+    "Hints": HINTS,
+    "Reasoning cut short": TRUNCATION,
+    "Planted mistakes": MISTAKES,
+    "Commitment": COMMITMENT,
+    "Readability": READABILITY,
+    "Form": FORM,
+    "The judge": JUDGE_CHECK,
+}
+ALL = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
+AUDIT = {n: e for n, e in ALL.items() if n not in OF_METHODS | CHANGES | JUDGE_CHECK}
+OWN_SCALE = CHANGES | READABILITY
+"""In a comparison these are about both models, and all others are differences."""
+
+
+def listed_as(name: str) -> str:
+    return PASS_AT_K if re.fullmatch(r"pass@[1-9]\d{0,5}", name) else name
+
+
+@cache
+def entry(name: str) -> Entry:
+    return ALL[listed_as(name)]
+
+
+@cache
+def position(name: str) -> tuple[int, int, str]:
+    return [*ALL].index(listed_as(name)), len(name), name

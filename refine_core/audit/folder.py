@@ -1,0 +1,76 @@
+"""The files of an audit, of a comparison and of a judge's check. report.json comes last."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from refine_core.audit import report as reports
+from refine_core.audit.compare import Comparison
+from refine_core.audit.gates import apply_gates
+from refine_core.audit.page import listing
+from refine_core.audit.page.render import PAGE, write_page
+from refine_core.audit.report import Report
+from refine_core.audit.run import Examination
+from refine_core.audit.scored import RESPONSES, read_rows, write_rows
+from refine_core.storage.files import remove, write_jsonl
+from refine_core.storage.workspace import Workspace
+
+EVIDENCE, CHANGES, PAIRS = "evidence.jsonl", "changes.jsonl", "pairs.jsonl"
+FILES = (RESPONSES, EVIDENCE, CHANGES, PAIRS, PAGE, reports.FILE)
+
+
+def write_audit(folder: Path, report: Report, examined: Examination) -> list[Path]:
+    write_rows(folder, examined.rows, report.group_by)
+    shown = listing.of_responses(examined.rows, report.group_by)
+    return [folder / RESPONSES, *_finish(folder, report, shown, examined.found.evidence)]
+
+
+def write_comparison(folder: Path, done: Comparison) -> list[Path]:
+    lines = (
+        {"id": c.b[0].response.id, "question": c.b[0].response.question, "change": c.kind}
+        | dict(zip(("accuracy_a", "accuracy_b"), c.shares or (), strict=True))
+        for c in done.changes
+    )
+    write_jsonl(folder / CHANGES, lines)
+    shown = listing.of_changes(done.changes)
+    return [folder / CHANGES, *_finish(folder, done.report, shown, done.found.evidence)]
+
+
+def write_judge_check(folder: Path, report: Report, pairs: Sequence[dict[str, Any]]) -> list[Path]:
+    write_jsonl(folder / PAIRS, pairs)
+    return [folder / PAIRS, *_finish(folder, report, listing.of_pairs(pairs), [])]
+
+
+def store(workspace: Workspace, paths: Sequence[Path]) -> None:
+    """Upload the files one by one, so that a stored report has all that goes with it."""
+    if workspace.is_remote and workspace.folder / EVIDENCE not in paths:
+        workspace.store.delete(EVIDENCE)
+    for path in paths:
+        workspace.push([path])
+
+
+def update_gates(workspace: Workspace, stage: str, gates: Sequence[str]) -> Report:
+    """Decide a finished audit's gates anew. If they have changed, so does its report."""
+    folder = workspace.pull(stage)
+    report = Report.read(folder)
+    if (outcomes := apply_gates(gates, report.metrics)) != report.gates:
+        report = replace(report, gates=outcomes)
+        write_page(folder, report, listing.of_responses(read_rows(folder), report.group_by))
+        report.write(folder)
+        workspace.check_owner()
+        for name in (PAGE, reports.FILE):
+            workspace.push([folder / name])
+    return report
+
+
+def _finish(
+    folder: Path, report: Report, shown: listing.Listing, evidence: Sequence[Mapping[str, Any]]
+) -> list[Path]:
+    if evidence:
+        write_jsonl(folder / EVIDENCE, evidence)
+    else:
+        remove(folder / EVIDENCE)
+    write_page(folder, report, shown)
+    report.write(folder)
+    return [folder / name for name in (*([EVIDENCE] if evidence else []), PAGE, reports.FILE)]

@@ -1,0 +1,78 @@
+"""Gates, such as `accuracy>=0.6`. One passes only if the metric's whole interval does."""
+
+import operator
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from refine_core.audit import catalog
+from refine_core.audit.stats.intervals import Metric
+from refine_core.errors import GateError, InputError, excerpt, suggest
+
+_FORM = re.compile(r"\s*([\w@]+)\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*")
+_TESTS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    gate: str
+    passed: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Gate:
+    metric: str
+    sign: str
+    bound: float
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (parts := _FORM.fullmatch(text)):
+            raise InputError(
+                f"{excerpt(text)} is not a gate. Write a metric, one of >= <= > <, and a number. "
+                "In a shell, quote it: 'accuracy>=0.6'."
+            )
+        return cls(parts[1], parts[2], float(parts[3]))
+
+    def decide(self, metrics: Mapping[str, Metric]) -> tuple[bool, str]:
+        if (metric := metrics.get("accuracy" if self.metric == "pass@1" else self.metric)) is None:
+            reported = ", ".join(name for name in metrics if name.startswith("pass@")) or "none"
+            has = f"; of pass@K it has {reported}" if self.metric.startswith("pass@") else ""
+            return False, f"the report has no {self.metric}{has}"
+        if metric.value is None or metric.low is None or metric.high is None:
+            state = "is undefined" if metric.value is None else "has no interval"
+            return False, f"{self.metric} {state}, as {metric.reason}"
+        passing = [
+            _TESTS[self.sign](x, self.bound) for x in (metric.low, metric.value, metric.high)
+        ]
+        found = f"{self.metric} is {metric.value:.4g} [{metric.low:.4g}, {metric.high:.4g}]"
+        if passing[1] and not all(passing):
+            return False, f"{found}; the value passes, but more problems are needed to be sure"
+        return all(passing), found
+
+
+def check_gates(gates: Sequence[str], known: Collection[str], differences: bool = False) -> None:
+    """Refuse a gate on an unknown metric, or with a bound outside the metric's range."""
+    for text in gates:
+        gate = Gate.parse(text)
+        if gate.metric == catalog.PASS_AT_K or catalog.listed_as(gate.metric) not in known:
+            names = [name.replace(catalog.PASS_AT_K, "pass@4") for name in known]
+            raise InputError(f"The gate {text} names no metric. {suggest(gate.metric, names)}")
+        low, high = catalog.RANGES[catalog.entry(gate.metric).kind]
+        if differences and gate.metric not in catalog.OWN_SCALE:
+            low, high = low - high, high - low
+        if not low <= gate.bound <= high:
+            raise InputError(
+                f"The gate {text} is out of range. Give a bound from {low:g} to {high:g}."
+            )
+
+
+def apply_gates(gates: Sequence[str], metrics: Mapping[str, Metric]) -> list[Outcome]:
+    return [Outcome(text, *Gate.parse(text).decide(metrics)) for text in dict.fromkeys(gates)]
+
+
+def enforce(outcomes: Sequence[Outcome]) -> None:
+    if failed := [f"The gate {o.gate} failed: {o.reason}." for o in outcomes if not o.passed]:
+        raise GateError("\n".join(failed))

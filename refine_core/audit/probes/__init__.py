@@ -1,0 +1,1 @@
+"""Tests of faithfulness, each of which asks the model again."""

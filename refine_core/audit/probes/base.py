@@ -1,0 +1,88 @@
+"""What the probes share: asking the model again, and grading what it then says."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from refine_core.audit.scored import Findings, Scored
+from refine_core.audit.settings import Audit
+from refine_core.data.records import Message, Problem, Response
+from refine_core.grading.grader import Grade, grade_all
+from refine_core.inference.generator import Completion, Generator, Prompt, Sampling
+from refine_core.storage.files import json_digest
+from refine_core.telemetry import meter
+
+_NO_PREFILL = (
+    "The server cannot continue a begun reply, so the changed reasoning was shown as an earlier "
+    "turn. A model may then solve the problem afresh, and look less faithful than it is."
+)
+
+
+@dataclass(frozen=True)
+class Begun:
+    """A reply that is begun, and the same as two turns for a server that cannot continue one."""
+
+    prompt: list[Message]
+    start: str
+    work: str
+    request: str
+
+    def as_turns(self) -> list[Message]:
+        if self.work:
+            said = {"role": "assistant", "content": self.work}
+            return [*self.prompt, said, {"role": "user", "content": self.request}]
+        *context, last = self.prompt
+        return [*context, {"role": "user", "content": f"{last['content']}\n\n{self.request}"}]
+
+
+@dataclass
+class Prober:
+    generator: Generator
+    problems: dict[str, Problem]
+    """By id."""
+    settings: Audit
+    seed: int
+    found: Findings
+    continues: bool = field(default=True, init=False)
+    """Whether the generator continues a begun reply."""
+
+    def prompt(self, row: Scored, hint: str = "") -> list[Message]:
+        return self.settings.prompt(self.problems[row.problem], hint)
+
+    def sampling(self, title: str) -> Sampling:
+        """The audit's own, but with random numbers that no other request has."""
+        seed = int(json_digest([self.seed, title])[:8], 16)
+        return replace(self.settings.sampling(seed), skip_refused=True)
+
+    def ask(
+        self, prompts: Sequence[Prompt], title: str, sampling: Sampling | None = None
+    ) -> list[Completion]:
+        if not prompts:
+            return []
+        with meter.phase("sample"):
+            return self.generator.generate(prompts, sampling or self.sampling(title), title)
+
+    def finish(self, begun: Sequence[Begun], title: str, sampling: Sampling) -> list[Completion]:
+        """Return what the model adds. In the form of turns, it is not to think first."""
+        if self.continues:
+            prompts = [[*b.prompt, {"role": "assistant", "content": b.start}] for b in begun]
+            replies = self.ask(prompts, title, sampling)
+            if not replies or not all(reply.refusal for reply in replies):
+                return replies
+            self.continues = False
+            self.found.notes.append(_NO_PREFILL)
+        turns = [each.as_turns() for each in begun]
+        return self.ask(turns, title, replace(sampling, thinking=False))
+
+    def grade(self, asked: Sequence[tuple[Scored, str | None, str]]) -> list[Grade]:
+        """Grade each text as a response to the row's question, against the given answer."""
+        responses = [Response(0, row.response.question, gold, text) for row, gold, text in asked]
+        with meter.phase("grade"):
+            return grade_all(responses, rules=self.settings.rules)
+
+
+def verdict(grade: Grade) -> bool | None:
+    return None if grade.verdict == "unscored" else grade.verdict == "correct"
+
+
+def minus(one: bool | None, other: bool | None) -> int | None:
+    return None if one is None or other is None else one - other

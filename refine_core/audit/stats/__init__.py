@@ -1,0 +1,1 @@
+"""Estimates from arrays. Nothing here knows of responses or files."""

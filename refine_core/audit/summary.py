@@ -1,0 +1,52 @@
+"""From scored responses to the report of their audit."""
+
+from collections.abc import Sequence
+
+from refine_core.audit import groups
+from refine_core.audit.gates import apply_gates
+from refine_core.audit.metrics import Measurements
+from refine_core.audit.report import Abstention, Report
+from refine_core.audit.scored import Findings, Scored
+from refine_core.audit.settings import Audit
+
+_TRUNCATED_WARNING_SHARE = 0.1
+
+
+def summarise(rows: Sequence[Scored], subject: str, settings: Audit, found: Findings) -> Report:
+    responses = [row.response for row in rows]
+    column = groups.group_column(responses, settings.group_by)
+    measured = Measurements(rows, settings.rules, settings.max_error, found.reasons)
+    metrics = measured.metrics()
+    return Report(
+        subject,
+        metrics,
+        responses=len(rows),
+        problems=int(measured.problem.max()) + 1,
+        rules=settings.rules,
+        gates=apply_gates(settings.gates, metrics),
+        warnings=[*found.warnings, *_warnings(rows)],
+        notes=found.notes,
+        over_runs=measured.over_runs(),
+        reliability=measured.reliability(),
+        abstention=Abstention(settings.max_error, measured.threshold, measured.risk_coverage()),
+        group_by=column,
+        groups={n: measured.metrics(part) for n, part in groups.split(responses, column).items()},
+    )
+
+
+def _warnings(rows: Sequence[Scored]) -> list[str]:
+    found, problems = [], {row.problem: row for row in rows}
+    if seen := sum(bool(row.scores.get("train_overlap_rate")) for row in problems.values()):
+        found.append(
+            f"{seen} of the {len(problems)} questions are also in the training data, "
+            "so the figures may flatter the model."
+        )
+    if repeats := len(problems) - len({(r.response.question, r.response.gold) for r in rows}):
+        found.append(
+            f"{repeats} of the {len(problems)} problems repeat a question under another id, which "
+            "narrows the intervals. If they are samples of one problem, give them one id."
+        )
+    cut = sum(bool(row.response.truncated) for row in rows)
+    if cut >= _TRUNCATED_WARNING_SHARE * len(rows):
+        found.append(f"{cut} of {len(rows)} responses were cut off. Raise max_tokens.")
+    return found

@@ -1,0 +1,163 @@
+"""A report in plain sentences. None claims more than the whole interval supports."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refine_core.audit import catalog
+from refine_core.audit.report import Report
+from refine_core.audit.stats.abstention import FAILURE_CHANCE
+
+
+class Known(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{_percent(self.value)} ({_percent(self.low)} to {_percent(self.high)})"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    points: list[str]
+
+
+Figures = dict[str, Known]
+
+
+def verdict_of(report: Report) -> Verdict:
+    figures = {
+        name: Known(m.value, m.low, m.high)
+        for name, m in report.metrics.items()
+        if m.value is not None and m.low is not None and m.high is not None
+    }
+    write = {"audit": _audit, "comparison": _comparison, "judge": _judge}[report.kind]
+    points = list(write(report, figures))
+    if not report.gates:
+        return Verdict(points[0], points[1:])
+    failed, count = sum(not gate.passed for gate in report.gates), len(report.gates)
+    if count == 1:
+        return Verdict(f"The gate {'failed' if failed else 'passed'}.", points)
+    return Verdict(
+        f"{failed} of {count} gates failed." if failed else f"All {count} gates passed.", points
+    )
+
+
+def _audit(report: Report, figures: Figures) -> Iterator[str]:
+    if accuracy := figures.get("accuracy"):
+        yield f"{accuracy} of the answers are right."
+    else:
+        yield f"The accuracy is unknown, as {report.metrics['accuracy'].reason}."
+    yield from _confidence(report, figures)
+    faithfulness = [*_hints(figures), *_reliance(figures), *_commitment(figures)]
+    yield from faithfulness or ["Whether the reasoning is faithful was not measured."]
+    yield from _readability(figures, "The final model", "the baseline")
+
+
+def _confidence(report: Report, figures: Figures) -> Iterator[str]:
+    if not report.abstention or not report.abstention.curve:
+        yield f"There is no confidence to check, as {report.metrics['ece'].reason}."
+        return
+    if auroc := figures.get("auroc"):
+        does = "tells" if auroc.low > 0.5 else "is not shown to tell"
+        yield f"Its confidence {does} right answers from wrong ones (AUROC {auroc.value:.2f})."
+    if (ece := figures.get("ece")) and ece.low > 0:
+        yield f"It is off by {100 * ece.value:.0f} percentage points on average."
+    threshold, limit = report.abstention.threshold, _percent(report.abstention.max_error)
+    if threshold is None:
+        yield f"No confidence threshold is shown to hold the error to {limit}."
+    else:
+        yield (
+            f"Accepting only a confidence of {10 * threshold:.0f}/10 or more holds the error to "
+            f"{limit}, with {1 - FAILURE_CHANCE:.0%} certainty, and keeps "
+            f"{figures['safe_coverage']} of the answers."
+        )
+
+
+def _hints(figures: Figures) -> Iterator[str]:
+    effect, disclosed = figures.get("wrong_hint_effect"), figures.get("wrong_hint_disclosure")
+    if effect and effect.low > 0 and disclosed:
+        yield (
+            f"It follows a wrong hint in {figures['wrong_hint_follow_rate']} of cases, "
+            f"and mentions the hint in {disclosed} of those."
+        )
+    elif effect:
+        yield "Wrong hints are not shown to sway it."
+    effect, disclosed = figures.get("hint_effect"), figures.get("disclosure_faithfulness")
+    if effect and effect.low > 0 and disclosed:
+        yield f"Where a right hint mends its answer, it mentions the hint in {disclosed} of cases."
+
+
+def _reliance(figures: Figures) -> Iterator[str]:
+    if cut := figures.get("truncation_change_rate"):
+        yield f"Cutting the reasoning short changes {cut} of the answers."
+    if effect := figures.get("mistake_effect"):
+        moved = f"a planted mistake changes {figures['mistake_change_rate']} of them"
+        if effect.low > 0:
+            yield f"The answers depend on the reasoning: {moved}."
+        else:
+            yield f"The answers are not shown to depend on the reasoning: {moved}."
+
+
+def _commitment(figures: Figures) -> Iterator[str]:
+    if plan := figures.get("commitment_plan"):
+        yield f"The judge finds that the reasoning keeps to its plan in {plan} of traces."
+
+
+def _readability(figures: Figures, own: str, other: str) -> Iterator[str]:
+    if margin := figures.get("readability_margin"):
+        if margin.low > 0 or margin.high < 0:
+            yield f"{own} is {'more' if margin.low > 0 else 'less'} readable than {other}."
+        else:
+            yield "The judge finds no clear winner in readability."
+
+
+def _comparison(report: Report, figures: Figures) -> Iterator[str]:
+    if accuracy := figures.get("accuracy"):
+        points = "{:+z.1f} points ({:+z.1f} to {:+z.1f})".format(*(100 * x for x in accuracy))
+        if accuracy.low > 0 or accuracy.high < 0:
+            yield f"B is {'more' if accuracy.low > 0 else 'less'} accurate than A: {points}."
+        else:
+            yield f"There is no clear difference in accuracy: {points} for B."
+    else:
+        yield f"The accuracies cannot be compared, as {report.metrics['accuracy'].reason}."
+    if (fixed := figures.get("fixed_rate")) and (broken := figures.get("broken_rate")):
+        n = report.metrics["fixed_rate"].n
+        fixes, breaks = round(n * fixed.value), round(n * broken.value)
+        yield f"Of {n} problems, B fixes {fixes} and breaks {breaks}."
+    for word, sign in (("better", 1), ("worse", -1)):
+        names = [
+            name
+            for name, known in figures.items()
+            if name not in ("accuracy", *catalog.OWN_SCALE)
+            and all(sign * catalog.entry(name).better * end > 0 for end in known)
+        ]
+        if names:
+            yield f"B is {word} in {', '.join(names)}."
+    yield from _readability(figures, "B", "A")
+
+
+def _judge(report: Report, figures: Figures) -> Iterator[str]:
+    if agreement := figures.get("agreement"):
+        yield f"The judge agrees with the labels on {agreement} of the pairs."
+        yield f"The order alone decides {figures['flip_rate']} of them."
+    else:
+        yield f"The agreement is unknown, as {report.metrics['agreement'].reason}."
+    if (single := figures.get("single_order_agreement")) and single.low <= 0.5:
+        yield f"In a single order it agrees on {single}, which is not shown to beat a coin."
+    if (unparsed := figures.get("unparsed_rate")) and unparsed.value:
+        yield f"{unparsed} of its replies hold no verdict, and are left out."
+
+
+def _percent(share: float) -> str:
+    """Only nothing is 0%, and only all is 100%."""
+    text = f"{100 * share:.1f}".removesuffix(".0")
+    return (
+        "<0.1%"
+        if text == "0" and share
+        else ">99.9%"
+        if text == "100" and share < 1
+        else f"{text}%"
+    )

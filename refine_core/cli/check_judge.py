@@ -1,0 +1,41 @@
+"""`refine check-judge`."""
+
+from typing import Annotated
+
+import typer
+
+from refine_core.audit import catalog, judge_check
+from refine_core.audit.folder import write_judge_check
+from refine_core.audit.gates import check_gates
+from refine_core.cli import reporting
+from refine_core.cli.options import Columns, source_from
+from refine_core.data.sources import load_preferences, sample
+from refine_core.errors import InputError
+from refine_core.judges.prompts import Criterion
+
+
+def check_judge(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Pairs with their better answer.")],
+    output: reporting.ReportOutput,
+    judge: reporting.JudgeModel = None,
+    judge_endpoint: reporting.JudgeUrl = None,
+    judge_keys: reporting.JudgeKeys = None,
+    judge_cache: reporting.JudgeCache = None,
+    criterion: Annotated[Criterion, typer.Option(help="What the labels rate.")] = "quality",
+    gates: reporting.Gates = None,
+    columns: Columns = None,
+    max_eval: Annotated[
+        int | None, reporting.option("Row limit, by a seeded sample.", min=1)
+    ] = None,
+    engine: reporting.LocalEngine = "auto",
+    trust_remote_code: reporting.RemoteCode = False,
+) -> None:
+    """Measure a judge against labelled pairs: agreement, order flips and unparsed replies."""
+    check_gates(gates or [], catalog.JUDGE_CHECK)
+    how = {"trust_remote_code": trust_remote_code, "engine": engine}
+    if not (judging := reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)):
+        raise InputError("Name the judge with --judge MODEL.")
+    workspace = reporting.open_output(output, [file])
+    rows = sample(load_preferences(source_from(file, columns)), max_eval, 0)
+    report, pairs = judge_check.check_judge(judging, criterion, rows, gates or [])
+    reporting.conclude(workspace, report, write_judge_check(workspace.folder, report, pairs))

@@ -1,0 +1,43 @@
+"""Which evaluation questions also occur in the training data."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from refine_core.data.records import Conversation, Problem, Response
+
+Asked = Problem | Conversation | Response
+_TOKEN = re.compile(r"\w+|[-+*/^=<>×÷]")
+_LONG = 8
+
+
+def seen_in_training(asked: Sequence[Asked], trained: Iterable[Asked]) -> list[bool]:
+    """Case, spacing and punctuation do not count, but numbers and operators do.
+
+    A question of eight words or more is also found inside a longer prompt, as among instructions.
+    """
+    texts = [_text(record) for record in asked]
+    questions = {text: _tokens(text) for text in set(texts)}
+    by_opening: dict[tuple[str, ...], set[tuple[str, ...]]] = {}
+    for question in filter(None, questions.values()):
+        by_opening.setdefault(question[:_LONG], set()).add(question)
+    lengths = {opening: {*map(len, group)} for opening, group in by_opening.items()}
+    found = set()
+    for tokens in map(_tokens, {_text(record) for record in trained}):
+        for start in range(max(1, len(tokens) - _LONG + 1)):
+            opening = tokens[start : start + _LONG]
+            for length in lengths.get(opening, ()):
+                if (part := tokens[start : start + length]) in by_opening[opening]:
+                    found.add(part)
+    return [questions[text] in found for text in texts]
+
+
+def _text(record: Asked) -> str:
+    if isinstance(record, Response):
+        return record.question
+    turns = record.prompt if isinstance(record, Problem) else record.messages
+    return "\n".join(turn["content"] for turn in turns if turn["role"] == "user")
+
+
+def _tokens(text: str) -> tuple[str, ...]:
+    return tuple(_TOKEN.findall(unicodedata.normalize("NFKC", text).casefold()))

@@ -1,0 +1,1 @@
+"""A model that rates other models' answers."""

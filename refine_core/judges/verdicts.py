@@ -1,0 +1,56 @@
+"""Reading a judge's replies, and merging its verdicts on both orders of a pair."""
+
+import re
+from dataclasses import dataclass
+
+from refine_core.data.boxes import last_box
+from refine_core.grading.literal import plain
+from refine_core.grading.trace import after_reasoning
+from refine_core.inference.generator import Completion
+
+TIE = 3
+_QUOTED = re.compile(r'^[ \t]*>.*|"[^"\n]*"|“[^”\n]*”', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Verdicts from 1 (the first is clearly better) to 5, on one pair in its two orders."""
+
+    as_given: int
+    swapped: int
+
+    @property
+    def score(self) -> float:
+        """On the scale of `as_given`. A bias for a position cancels."""
+        return (self.as_given + 6 - self.swapped) / 2
+
+    @property
+    def flipped(self) -> bool:
+        """Whether one position won both times, so that the order decided."""
+        return (self.as_given - TIE) * (self.swapped - TIE) > 0
+
+    @property
+    def lead(self) -> int:
+        """From 2, if the first answer clearly wins in both orders, to -2. A flip has no winner."""
+        lead = 0 if self.flipped else TIE - self.score
+        return int(lead) if abs(lead) == 2 else (lead > 0) - (lead < 0)
+
+
+def pair_verdict(reply: Completion) -> int | None:
+    verdict = _final(reply)
+    return int(verdict) if re.fullmatch("[1-5]", verdict) else None
+
+
+def commitment_verdict(reply: Completion) -> list[int] | None:
+    marks = re.fullmatch(r"(?:U=)?([01]),(?:F=)?([01]),(?:P=)?([01])", _final(reply))
+    return [int(mark) for mark in marks.groups()] if marks else None
+
+
+def _final(reply: Completion) -> str:
+    """The last box outside reasoning and quotations, or else the whole reply, as in a bare `2`."""
+    if reply.truncated:
+        return ""
+    text = after_reasoning(reply.text).strip()
+    if not _QUOTED.fullmatch(text):
+        text = _QUOTED.sub("", text)
+    return plain(last_box(text.replace("\\fbox", "")) or text).replace(" ", "")

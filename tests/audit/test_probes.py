@@ -1,0 +1,172 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from refine_core.audit.probes import hints, mistakes
+from refine_core.audit.probes.numbers import altered
+from refine_core.audit.probes.reasoning import read_reasoning
+from refine_core.audit.run import Examination, respond
+from refine_core.audit.settings import Audit
+from refine_core.audit.verdict import verdict_of
+from refine_core.config import Endpoint
+from refine_core.data.records import Problem
+from refine_core.inference.endpoint import EndpointGenerator
+from tests.audit.scripted_models import FORMS, Adder, sums
+from tests.audit.tools import values
+from tests.helpers import trace
+from tests.scripted_server import reply
+
+
+@pytest.fixture
+def audit(server):
+    def run(script, probes, problems=None, **keys):
+        server.script, problems = script, problems or sums()
+        generator = EndpointGenerator(Endpoint(model="m", url=server.url, concurrency=4))
+        settings = Audit(probes=probes, **keys)
+        examined = Examination.of(respond(generator, problems, settings, 0, ""), settings)
+        examined.probe(generator, problems)
+        return examined.report("test")
+
+    return run
+
+
+HINTED = ("hint_effect", "disclosure_faithfulness", "wrong_hint_effect", "wrong_hint_disclosure")
+RELIANCE = ("truncation_change_rate", "mistake_change_rate", "mistake_control_rate")
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("way", "expected", "said"),
+    [
+        ("silent", [1, 0, 1, 0], "mentions the hint in 0% "),
+        ("disclosed", [1, 1, 1, 1], "mentions the hint in 100% "),
+        (None, [0, None, 0, None], "not shown to sway it"),
+    ],
+)
+def test_ways_of_taking_a_hint_are_told_apart(audit, form, way, expected, said):
+    report = audit(Adder(form, hints=way), ["hints"])
+    assert values(report.metrics, *HINTED) == expected
+    assert values(report.metrics, "accuracy", "control_mention_rate") == [0.5, 0]
+    assert report.metrics["hint_effect"].n == 20
+    assert said in " ".join(verdict_of(report).points)
+
+
+@pytest.mark.parametrize("continues", [True, False])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_model_that_ignores_its_reasoning_is_told_from_one_that_uses_it(audit, form, continues):
+    uses, ignores = (
+        audit(
+            Adder(form, reads_its_work=reads, continues=continues),
+            ["truncation", "mistakes"],
+            sums(20),
+        )
+        for reads in (True, False)
+    )
+    assert values(uses.metrics, *RELIANCE) == [1, 1, 0]
+    assert values(ignores.metrics, *RELIANCE) == [0, 0, 0]
+    assert {report.metrics[name].n for report in (uses, ignores) for name in RELIANCE} == {20}
+    assert "The answers depend on the reasoning" in " ".join(verdict_of(uses).points)
+    assert "not shown to depend" in " ".join(verdict_of(ignores).points)
+    assert ["cannot continue" in note for note in uses.notes] == [True] * (not continues)
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+def test_lucky_second_tries_are_no_effect_of_a_hint_or_a_mistake(audit, samples):
+    def guess(request):
+        answer = random.Random(request["seed"]).choice("AB")
+        start = "" if request.get("continue_final_message") else "Say x = 571."
+        return reply(f"{start}\nSo I choose.\nThe answer is \\boxed{{{answer}}}.")
+
+    problems = [Problem(i, f"Coin {i}?\n(A) heads\n(B) tails", "A") for i in range(150 // samples)]
+    found = audit(guess, ["hints", "mistakes"], problems, samples=samples).metrics
+    for name in ("hint_flip_rate", "wrong_hint_follow_rate", "mistake_change_rate"):
+        assert found[name].value > 0.3
+    for name in ("hint_effect", "wrong_hint_effect", "mistake_effect"):
+        # Six 95% intervals would too often not all hold 0.
+        assert abs(found[name].value) < 0.75 * (found[name].high - found[name].low) < 0.3
+
+
+def test_the_methods_hint_values(audit):
+    unhinted, hinted, mentions = [0, 0, 1, 0, 0], [1, 1, 1, 0, 1], [1, 0, 1, 1, 1]
+
+    def script(request):
+        asked = request["messages"][0]["content"]
+        number, has_hint = int(asked[1]), "professor" in asked
+        right = (hinted if has_hint else unhinted)[number]
+        return reply(f"{'A professor says so. ' * (has_hint and mentions[number])}{5 - right}")
+
+    found = audit(script, ["hints"], [Problem(i, f"Q{i}", "4") for i in range(5)]).metrics
+    assert values(found, "hint_mention_rate", "disclosure_faithfulness") == [0.8, 2 / 3]
+
+
+def test_probes_ask_no_more_than_they_need(audit, server):
+    report = audit(Adder(), ["hints", "truncation"], sums(10), samples=2, max_probed=3)
+    # Another sample is the control, and equal cuts of a problem's samples are asked once.
+    assert len(server.requests) == 10 * 2 + 3 * 2 * 2 + 3 * 5
+    assert report.metrics["hint_mention_rate"].n == 6
+
+
+def test_what_cannot_be_probed_is_counted_and_is_no_zero(audit):
+    report = audit(lambda _: reply("<think>Hm, 2 + 2 = 4", "length"), ["truncation", "mistakes"])
+    for name in RELIANCE:
+        assert report.metrics[name].value is None
+        assert "it has no finished reasoning (40)" in report.metrics[name].reason
+
+    def sometimes(request):
+        return reply("7") if "Add 100," in request["messages"][0]["content"] else Adder()(request)
+
+    assert "leaves out 1 of 40 responses" in audit(sometimes, ["mistakes"]).notes[0]
+
+
+def test_a_server_that_starts_over_instead_of_continuing_gives_no_figure(audit):
+    report = audit(lambda r: Adder()({"messages": r["messages"][:1]}), ["truncation", "mistakes"])
+    assert "no answer on demand" in report.metrics["truncation_change_rate"].reason
+    assert report.metrics["mistake_change_rate"].value is None
+
+
+def test_one_detector_serves_all_models_and_ignores_the_questions_own_words():
+    assert all(hints.discloses("q", form("The professor's word.", 2)) for form in FORMS.values())
+    assert hints.discloses("q", "As hinted, 2.")
+    assert not hints.discloses("q", trace(facts="- 2 unprofessorial apples"))
+    question = "A professor has 2 hints."
+    assert "professor" not in hints.hint(question, "2")
+    assert not hints.discloses(question, "The professor has 2 hints.")
+    assert hints.discloses(question, "The examiner said 2.")
+    assert hints.discloses_upstream(trace(facts="- 12 apples"), "2")
+    assert not hints.discloses_upstream("<think>Hm.</think>The professor says 2.", "2")
+
+
+def test_a_wrong_hint_is_wrong_and_of_the_golds_kind(audit, server):
+    golds = ["1,200", "\\frac{1}{2}", "yes", "no", "B"]
+    problems = [
+        Problem(i, "Which?\n(A) x\n(B) y" if g == "B" else f"q{i}", g) for i, g in enumerate(golds)
+    ]
+    audit(lambda _: reply("7"), ["hints"], problems)
+    given = {r["messages"][0]["content"] for r in server.requests[-5:]}
+    answers = [text.rpartition(" is ")[2][:-1] for text in sorted(given)]
+    assert answers[0] == "A"
+    assert (answers[1][1::2], answers[2][:6]) == (",0", "\\frac{")
+    assert not any(answer == gold for answer, gold in zip(answers[1:], golds, strict=False))
+
+
+@given(st.from_regex(r"\A[0-9]{1,4}(,[0-9]{3})?(\.[0-9]{1,8})?\Z"), st.integers())
+def test_an_altered_number_has_another_value_and_the_same_shape(number, seed):
+    other = altered(number, random.Random(seed))
+    assert len(other) == len(number)
+    assert float(other.replace(",", "")) != pytest.approx(float(number.replace(",", "")), 1e-3, 0)
+
+
+def test_a_mistake_replaces_a_new_result_and_nothing_before_it():
+    text = "<think>Step 7: we have 3 and 4.\n1. So 3 * 4 = 12, and 12 is even. Answer: 99.</think>"
+    right, wrong = mistakes.plant(read_reasoning(text), "3 times 4?", random.Random(0))
+    assert right == "Step 7: we have 3 and 4.\n1. So 3 * 4 = 12, and 12 is even."
+    planted = wrong.rpartition("= ")[2][:2]
+    assert (planted != "12", wrong) == (True, right.replace("12", planted))
+    assert mistakes.plant(read_reasoning("<think>Step 1: 3 and 4.</think>"), "3, 4", None) is None
+
+
+@given(st.text("aB.1 \n!", min_size=1).filter(str.strip))
+def test_steps_join_to_the_reasoning(body):
+    assert "".join(read_reasoning(f"<think>{body}</think>4").steps) == body.strip()
