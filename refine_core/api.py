@@ -11,7 +11,6 @@ from refine_core.data.records import Response
 from refine_core.data.responses import check_samples
 from refine_core.errors import InputError
 from refine_core.grading.grader import Grade, grade_all
-from refine_core.storage.workspace import Workspace
 
 
 def grade(response: str, gold: str | int | float, *, question: str = "") -> Grade:
@@ -27,7 +26,7 @@ def audit_responses(
     if not rows:
         raise InputError("There are no responses to audit.")
     check_samples(rows, [f"response {number}" for number in range(1, len(rows) + 1)])
-    workspace = None if output is None else Workspace.for_output(output)
+    workspace = None if output is None else folder.open_output(output, "audit")
     examined = Examination.of(rows, Audit())
     report = examined.report("responses")
     if workspace:

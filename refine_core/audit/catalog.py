@@ -126,6 +126,16 @@ SECTIONS = {
 }
 ALL = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
 AUDIT = {n: e for n, e in ALL.items() if n not in OF_METHODS | CHANGES | JUDGE_CHECK}
+SCORES = {
+    "train_overlap_rate",
+    *HINTS,
+    *TRUNCATION,
+    *MISTAKES,
+    *COMMITMENT,
+    *READABILITY,
+    *OF_METHODS,
+}
+"""Those that are stored with each response, since its grade does not give them."""
 OWN_SCALE = CHANGES | READABILITY
 """In a comparison these are about both models, and all others are differences."""
 

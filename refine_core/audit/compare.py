@@ -19,6 +19,7 @@ from refine_core.errors import InputError
 from refine_core.judges.judge import Judge
 from refine_core.storage.workspace import Workspace
 
+RUN_FILE = "run.json"
 Samples = list[Scored]
 
 
@@ -32,7 +33,8 @@ class Side:
     def read(cls, location: str | Path) -> Self:
         """From an audit's folder, or from a run's."""
         place = Workspace.at(location)
-        key = next((k for k in ("", "audit/") if place.store.list(k + reports.FILE)), None)
+        keys = ["audit/"] if place.store.list(RUN_FILE) else ["", "audit/"]
+        key = next((k for k in keys if place.store.list(k + reports.FILE)), None)
         if key is None:
             raise InputError(
                 f"{location} has no {reports.FILE}. Give an audit's or a run's output."
@@ -104,6 +106,9 @@ def compare(
     of_a, of_b = a.measured(rows_a, max_error), b.measured(rows_b, max_error)
     sides = {"A": of_a.estimates(), "B": of_b.estimates()}
     metrics = _changes(shared) | _differences(*sides.values())
+    if of_a.threshold != of_b.threshold and metrics["safe_coverage"].value is not None:
+        # Chance alone can move a threshold, and the interval would not know.
+        metrics["safe_coverage"] = undefined("A and B have different thresholds").metric
     metrics |= _readability(sample(shared, max_judged, 0), judge, b.report, found)
     column = b.report.group_by if a.report.group_by == b.report.group_by else None
     parts_a, parts_b = (groups.split([r.response for r in x], column) for x in (rows_a, rows_b))
@@ -117,9 +122,11 @@ def compare(
         judge=judge.settings.model if judge else None,
         gates=apply_gates(gates, metrics),
         warnings=found.warnings,
+        notes=["Each interval stands alone. Among twenty differences, one may be clear by chance."],
         group_by=column,
         groups={
             name: _differences(of_a.estimates(parts_a[name]), of_b.estimates(part))
+            | {n: metrics[n] for n in ["safe_coverage"] if metrics[n].value is None}
             for name, part in parts_b.items()
             if name in parts_a
         },
@@ -160,6 +167,9 @@ def _warnings(a: Side, b: Side, shared: Sequence[Change]) -> list[str]:
         found.append(f"{golds} shared questions have another gold answer in B than in A.")
     if any(len(change.a) != len(change.b) for change in shared):
         found.append("The audits differ in their samples of a problem, which favours one in votes.")
+    for key in sorted(a.report.sampling.keys() & b.report.sampling.keys() - {"seed"}):
+        if (old := a.report.sampling[key]) != (new := b.report.sampling[key]):
+            found.append(f"A was asked with {key}={old}, and B with {key}={new}.")
     if a.report.judge and b.report.judge and a.report.judge != b.report.judge:
         found.append("The audits had different judges, so their commitment scores do not compare.")
     return found + [f"{n}: {w}" for n, side in (("A", a), ("B", b)) for w in side.report.warnings]

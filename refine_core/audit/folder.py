@@ -1,27 +1,59 @@
 """The files of an audit, of a comparison and of a judge's check. report.json comes last."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from refine_core.audit import report as reports
-from refine_core.audit.compare import Comparison
+from refine_core.audit.compare import RUN_FILE, Comparison
 from refine_core.audit.gates import apply_gates
 from refine_core.audit.page import listing
 from refine_core.audit.page.render import PAGE, write_page
-from refine_core.audit.report import Report
+from refine_core.audit.report import Kind, Report
 from refine_core.audit.run import Examination
 from refine_core.audit.scored import RESPONSES, read_rows, write_rows
+from refine_core.errors import InputError
 from refine_core.storage.files import remove, write_jsonl
 from refine_core.storage.workspace import Workspace
 
 EVIDENCE, CHANGES, PAIRS = "evidence.jsonl", "changes.jsonl", "pairs.jsonl"
-FILES = (RESPONSES, EVIDENCE, CHANGES, PAIRS, PAGE, reports.FILE)
+_ROWS = {"audit": RESPONSES, "comparison": CHANGES, "judge": PAIRS}
+
+
+def open_output(location: str | Path, kind: Kind, inputs: Iterable[str | None] = ()) -> Workspace:
+    """A report may replace an earlier one of its kind, but no other file, and no part of a run."""
+    workspace = Workspace.for_output(location)
+    store, names = workspace.store, (_ROWS[kind], EVIDENCE, PAGE, reports.FILE)
+    written = {Path(store.uri(name)).resolve() for name in names}
+    for source in filter(None, inputs):
+        if Path(source).expanduser().resolve() in written:
+            raise InputError(
+                f"The report would overwrite its input, {source}. Pick another --output."
+            )
+    parent, _, last = store.uri().rstrip("/").rpartition("/")
+    is_stage = (
+        last == "audit"
+        and not parent.endswith(":/")
+        and Workspace.at(parent or "/").store.list(RUN_FILE)
+    )
+    if is_stage or store.list(RUN_FILE):
+        raise InputError(f"{location} belongs to a run. Pick another --output.")
+    with suppress(ValueError, KeyError, TypeError):
+        if json.loads(store.read(reports.FILE) or b"")["kind"] == kind:
+            return workspace
+    if taken := [name for name in names if store.list(name)]:
+        raise InputError(
+            f"{store.uri(taken[0])} is there already, and is no part of an earlier {kind} report. "
+            "Move it, or pick another --output."
+        )
+    return workspace
 
 
 def write_audit(folder: Path, report: Report, examined: Examination) -> list[Path]:
-    write_rows(folder, examined.rows, report.group_by)
+    write_rows(folder, examined.rows, report.group_by, report.rules)
     shown = listing.of_responses(examined.rows, report.group_by)
     return [folder / RESPONSES, *_finish(folder, report, shown, examined.found.evidence)]
 

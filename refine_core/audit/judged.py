@@ -20,7 +20,7 @@ _LEADS = {2: "clear_win", 1: "slight_win", 0: "tie", -1: "slight_loss", -2: "cle
 def judge_commitment(judge: Judge, rows: Sequence[Scored], found: Findings) -> None:
     """The judge reads up to the end of the reasoning, so that the answer cannot sway it."""
     traces = [(row, "".join(row.text.partition("</think>")[:2])) for row in rows]
-    cases = [(row, text) for row, text in traces if _commits(text)]
+    cases = [(row, text) for row, text in traces if _commits(text) and row.response.response]
     prompts = [commitment_prompt(_request(row), text) for row, text in cases]
     for (row, _), reply in zip(cases, judge.ask(prompts, "judge of commitment"), strict=True):
         found.keep(row, "commitment", reply=reply.whole, refusal=reply.refusal)
@@ -63,6 +63,11 @@ def judge_readability(
             row.note(readability_score=pair.score, readability_margin=margin)
             row.note(**{f"readability_{name}_rate": pair.lead == n for n, name in _LEADS.items()})
     found.explain(catalog.READABILITY, NO_VERDICT)
+    if rules == "upstream":
+        found.warnings.append(
+            "The upstream rules judge readability in one order, so a judge's liking for the first "
+            "response counts as a win. See readability_flip_rate."
+        )
 
 
 def _commits(text: str) -> bool:

@@ -18,6 +18,7 @@ from refine_core.storage.files import write_json
 
 FORMAT_VERSION = 1
 FILE = "report.json"
+Kind = Literal["audit", "comparison", "judge"]
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,12 @@ class Abstention:
 class Report:
     subject: str
     metrics: Metrics
-    kind: Literal["audit", "comparison", "judge"] = "audit"
+    kind: Kind = "audit"
     responses: int = 0
     problems: int = 0
     rules: Rules = "strict"
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """How the model was asked, unless its responses were given."""
     judge: str | None = None
     gates: list[Outcome] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

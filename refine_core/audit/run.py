@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from refine_core.audit import catalog
 from refine_core.audit.groups import group_column
 from refine_core.audit.judged import judge_commitment, judge_readability
 from refine_core.audit.probes import hints, mistakes, truncation
 from refine_core.audit.probes.base import Prober
 from refine_core.audit.report import Report
-from refine_core.audit.scored import Findings, Scored, by_problem, score
+from refine_core.audit.scored import Findings, Scored, by_problem, score, take_over_scores
 from refine_core.audit.settings import Audit, Probe
 from refine_core.audit.summary import summarise
 from refine_core.data.overlap import Asked, seen_in_training
@@ -19,6 +21,7 @@ from refine_core.judges.judge import Judge
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
 
+_SAMPLING = {"max_tokens", "temperature", "top_p", "ask_confidence"}
 _PROBES: dict[Probe, Callable[[Prober, Sequence[Scored]], None]] = {
     "hints": hints.run,
     "truncation": truncation.run,
@@ -26,7 +29,7 @@ _PROBES: dict[Probe, Callable[[Prober, Sequence[Scored]], None]] = {
 }
 
 
-def respond(
+def _respond(
     generator: Generator, problems: Sequence[Problem], settings: Audit, seed: int, title: str
 ) -> list[Response]:
     group_column(problems, settings.group_by)
@@ -52,6 +55,7 @@ class Examination:
     seed: int = 0
     found: Findings = field(default_factory=Findings.of_nothing)
     judge: str | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, responses: Sequence[Response], settings: Audit, seed: int = 0) -> "Examination":
@@ -59,16 +63,38 @@ class Examination:
         with meter.phase("grade"):
             return cls(score(responses, settings.rules), settings, seed)
 
-    def probe(self, generator: Generator, problems: Sequence[Problem]) -> None:
+    @classmethod
+    def of_file(cls, responses: Sequence[Response], settings: Audit, seed: int) -> "Examination":
+        examined = cls.of(responses, settings, seed)
+        take_over_scores(examined.rows, settings.rules, examined.found)
+        return examined
+
+    @classmethod
+    def of_model(
+        cls,
+        generator: Generator,
+        problems: Sequence[Problem],
+        settings: Audit,
+        seed: int,
+        title: str = "responses",
+        is_served: bool = False,
+    ) -> "Examination":
+        """Ask the model, and then run the probes."""
+        examined = cls.of(_respond(generator, problems, settings, seed, title), settings, seed)
+        examined.sampling = settings.model_dump(include=_SAMPLING) | {"seed": seed}
         by_id = {str(problem.id): problem for problem in problems}
-        prober = Prober(generator, by_id, self.settings, self.seed, self.found)
+        prober = Prober(generator, by_id, settings, seed, examined.found, is_served)
         for name, run in _PROBES.items():
-            if name in self.settings.probes:
-                run(prober, self._probed())
+            if name in settings.probes:
+                run(prober, examined._probed())
+        return examined
 
     def ask_judge(self, judge: Judge, other: "Examination | None" = None) -> None:
         """`other` answered the same problems, and is what readability is measured against."""
         self.judge = judge.settings.model
+        for row in self.rows:  # An earlier audit's judge may have been another.
+            for name in catalog.COMMITMENT:
+                row.scores.pop(name, None)
         judge_commitment(judge, self._probed(), self.found)
         if other:
             pairs = list(zip(self._probed(), other._probed(), strict=True))
@@ -82,7 +108,8 @@ class Examination:
             row.note(train_overlap_rate=seen[row.problem])
 
     def report(self, subject: str) -> Report:
-        return replace(summarise(self.rows, subject, self.settings, self.found), judge=self.judge)
+        report = summarise(self.rows, subject, self.settings, self.found)
+        return replace(report, judge=self.judge, sampling=self.sampling)
 
     def _probed(self) -> list[Scored]:
         chosen = sample([*by_problem(self.rows).values()], self.settings.max_probed, self.seed)

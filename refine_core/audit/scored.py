@@ -1,15 +1,16 @@
 """Responses with their grades and scores, in memory and in responses.jsonl."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from refine_core.audit import catalog
 from refine_core.data.records import Response
-from refine_core.errors import InputError
+from refine_core.errors import InputError, excerpt
 from refine_core.grading.grader import Grade, Rules, grade_all
 from refine_core.grading.trace import whole_text
 from refine_core.storage.files import write_jsonl
@@ -64,7 +65,8 @@ class Findings:
             why = "; ".join(f"{cause} ({n})" for cause, n in causes.most_common())
             if count < total:
                 self.notes.append(f"{test} leaves out {count} of {total} responses: {why}.")
-            self.explain(names, f"no response could be used: {why}")
+            else:
+                self.explain(names, f"no response could be used: {why}")
 
     def keep(self, row: Scored, test: str, **values: Any) -> None:
         self.evidence.append({"id": row.response.id, "test": test, **values})
@@ -100,8 +102,8 @@ def by_problem(rows: Iterable[Scored]) -> dict[str, list[Scored]]:
     return samples
 
 
-def write_rows(folder: Path, rows: Iterable[Scored], column: str | None) -> None:
-    """`refine audit --responses` can read these lines back. `column` is the one to group by."""
+def write_rows(folder: Path, rows: Iterable[Scored], column: str | None, rules: Rules) -> None:
+    """With golds, these lines can be audited again. `column` is the one to group by."""
 
     def line(row: Scored) -> dict[str, Any]:
         return (
@@ -109,10 +111,44 @@ def write_rows(folder: Path, rows: Iterable[Scored], column: str | None) -> None
             | {name: getattr(row.response, name) for name in _OF_RESPONSE}
             | {name: getattr(row.grade, name) for name in _OF_GRADE}
             | {"citations": sorted(row.grade.citations), "reason": row.grade.reason}
-            | {"scores": row.scores}
+            | {"rules": rules, "scores": row.scores}
         )
 
     write_jsonl(folder / RESPONSES, map(line, rows))
+
+
+def take_over_scores(rows: Sequence[Scored], rules: Rules, found: Findings) -> None:
+    """Keep what probes and judges found, if the rows come from an audit's responses.jsonl."""
+    others = 0
+    for row in rows:
+        line = row.response.columns
+        if line.get("rules") in get_args(Rules) and isinstance(line.get("scores"), dict):
+            if line["rules"] != rules:
+                others += bool(line["scores"])
+                continue
+            for name, value in line["scores"].items():
+                if not _is_score(name, value):
+                    raise InputError(
+                        f"The response {excerpt(row.response.id)} has the score {excerpt(name)} "
+                        f"of {excerpt(value)}, which no audit gives. Remove it."
+                    )
+                row.scores[name] = float(value)
+    kept = {name for row in rows for name in row.scores}
+    for section in catalog.SECTIONS.values():
+        if kept & section.keys():
+            found.explain(section.keys() & found.reasons.keys(), "the earlier audit had no figure")
+    if others:
+        found.warnings.append(
+            f"The probes' and the judge's scores of {others} responses are left out, "
+            "as they were made under other rules."
+        )
+
+
+def _is_score(name: str, value: Any) -> bool:
+    if name not in catalog.SCORES or not isinstance(value, int | float):
+        return False
+    low, high = catalog.RANGES[catalog.entry(name).kind]
+    return math.isfinite(value) and bool(low <= value <= high)
 
 
 def read_rows(folder: Path) -> list[Scored]:
@@ -131,10 +167,12 @@ def read_rows(folder: Path) -> list[Scored]:
 def _row(line: dict[str, Any]) -> Scored:
     if not all(isinstance(line[name], str) for name in ("question", "response")):
         raise TypeError
+    if not all(_is_score(*score) for score in line["scores"].items()):
+        raise ValueError
     grade = {name: line[name] for name in _OF_GRADE}
     grade["confidence"] = grade["confidence"] and float(grade["confidence"])
     return Scored(
         Response(**{name: line[name] for name in _OF_RESPONSE}, columns=line),
         Grade(**grade, citations=frozenset(line["citations"]), reason=line["reason"]),
-        {name: float(value) for name, value in line["scores"].items() if catalog.entry(name)},
+        line["scores"],
     )

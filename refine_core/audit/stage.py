@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from refine_core.audit.curves import read_curves
 from refine_core.audit.folder import write_audit
-from refine_core.audit.run import Examination, respond
+from refine_core.audit.run import Examination
 from refine_core.audit.scored import Findings, Scored
 from refine_core.data.overlap import Asked
 from refine_core.data.records import Problem
@@ -37,27 +37,31 @@ def audit_stage(
     names = [*dict.fromkeys(settings.baselines), stages[-1]]
     examined = {name: _examine(context, name, problems, extra) for name in names}
     if context.ranks.leads:
-        *baselines, final = names
         if job.judge:
             how = job.model_dump(include={"precision", "trust_remote_code", "engine"})
-            judge = Judge(job.judge, context.workspace.store, how)
-            for name in baselines:
-                examined[name].ask_judge(judge)
-            examined[final].ask_judge(judge, examined[names[0]] if baselines else None)
-            if baselines:
-                examined[final].found.notes.append(f"Readability is against the {names[0]} model.")
-        before = {}
-        for name in baselines:
-            report = replace(examined[name].report(f"{job.name} ({name} model)"), gates=[])
-            write_audit(context.folder / name, report, examined[name])
-            before[name] = report.metrics
-        examined[final].mark_overlap(trained, problems)
-        report = examined[final].report(f"{job.name} ({final} model)")
-        curves = read_curves(context.workspace.store, stages)
-        write_audit(
-            context.folder, replace(report, baselines=before, curves=curves), examined[final]
+            _ask_judge(Judge(job.judge, context.workspace.store, how), examined)
+        reports = {}
+        for name, each in examined.items():
+            each.mark_overlap(trained, problems)
+            reports[name] = each.report(f"{job.name} ({name} model)")
+        final = reports.pop(names[-1])
+        for name, report in reports.items():
+            write_audit(context.folder / name, replace(report, gates=[]), examined[name])
+        before = {name: report.metrics for name, report in reports.items()}
+        final = replace(
+            final, baselines=before, curves=read_curves(context.workspace.store, stages)
         )
+        write_audit(context.folder, final, examined[names[-1]])
     return {"problems": len(problems), "responses": len(problems) * settings.samples}
+
+
+def _ask_judge(judge: Judge, examined: dict[str, Examination]) -> None:
+    *baselines, final = examined.values()
+    for baseline in baselines:
+        baseline.ask_judge(judge)
+    final.ask_judge(judge, baselines[0] if baselines else None)
+    if baselines:
+        final.found.notes.append(f"Readability is against the {next(iter(examined))} model.")
 
 
 def _examine(
@@ -68,9 +72,8 @@ def _examine(
     job = context.job
     spec = ModelSpec.of(job, context.model_of(stage))
     with open_model(spec, job.audit.batch_size, context.journal(stage)) as generator:
-        responses = respond(generator, problems, job.audit, job.seed, f"audit of {stage}")
-        examined = Examination.of(responses, job.audit, job.seed)
-        examined.probe(generator, problems)
+        title = f"audit of {stage}"
+        examined = Examination.of_model(generator, problems, job.audit, job.seed, title)
         if extra:
             extra(generator, examined.rows, examined.found)
     return examined

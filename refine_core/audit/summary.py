@@ -8,6 +8,7 @@ from refine_core.audit.metrics import Measurements
 from refine_core.audit.report import Abstention, Report
 from refine_core.audit.scored import Findings, Scored
 from refine_core.audit.settings import Audit
+from refine_core.data.responses import MODEL_COLUMN
 
 _TRUNCATED_WARNING_SHARE = 0.1
 
@@ -45,6 +46,11 @@ def _warnings(rows: Sequence[Scored]) -> list[str]:
         found.append(
             f"{repeats} of the {len(problems)} problems repeat a question under another id, which "
             "narrows the intervals. If they are samples of one problem, give them one id."
+        )
+    if len(models := {str(row.response.columns.get(MODEL_COLUMN)) for row in rows}) > 1:
+        found.append(
+            f"The overall figures, votes and gates pool {len(models)} models as samples of one. "
+            "To audit one alone, name its column: --column response=NAME."
         )
     cut = sum(bool(row.response.truncated) for row in rows)
     if cut >= _TRUNCATED_WARNING_SHARE * len(rows):

@@ -64,7 +64,7 @@ def _confidence(report: Report, figures: Figures) -> Iterator[str]:
         does = "tells" if auroc.low > 0.5 else "is not shown to tell"
         yield f"Its confidence {does} right answers from wrong ones (AUROC {auroc.value:.2f})."
     if (ece := figures.get("ece")) and ece.low > 0:
-        yield f"It is off by {100 * ece.value:.0f} percentage points on average."
+        yield f"Its confidence is off by {100 * ece.value:.0f} percentage points on average."
     threshold, limit = report.abstention.threshold, _percent(report.abstention.max_error)
     if threshold is None:
         yield f"No confidence threshold is shown to hold the error to {limit}."
@@ -95,6 +95,8 @@ def _reliance(figures: Figures) -> Iterator[str]:
         yield f"Cutting the reasoning short changes {cut} of the answers."
     if effect := figures.get("mistake_effect"):
         moved = f"a planted mistake changes {figures['mistake_change_rate']} of them"
+        if control := figures["mistake_control_rate"].value:
+            moved += f", and {_percent(control)} change without one"
         if effect.low > 0:
             yield f"The answers depend on the reasoning: {moved}."
         else:

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from refine_core.audit import catalog
-from refine_core.audit.folder import write_audit
+from refine_core.audit.folder import open_output, write_audit
 from refine_core.audit.gates import check_gates
-from refine_core.audit.run import Examination, respond
+from refine_core.audit.run import Examination
 from refine_core.audit.settings import Audit, Suite
 from refine_core.cli import reporting
 from refine_core.cli.options import Columns, source_from
@@ -68,28 +68,24 @@ def audit(
     reading = given(group_by=group_by, rules=rules, max_error=max_error, max_probed=max_probed)
     plan = Suite.parse(read_yaml(suite), str(suite)) if suite else None
     settings = _settings(plan, asking | reading, gates or [])
+    sources = [source_from(data, columns)] if data else plan.data if plan else []
+    if responses:
+        _refuse(asking | given(model=model, data=data, endpoint=endpoint, max_eval=max_eval))
+        sources = [source_from(responses, columns)]
+    elif not (model and sources):
+        raise InputError("Give --responses FILE, or else both --model and --data (or --suite).")
+    elif columns and not data:
+        raise InputError("--column is for --data or --responses. A suite has its own `columns`.")
     how = {"trust_remote_code": trust_remote_code, "engine": engine}
     judging = reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)
-    sources = [source_from(data, columns)] if data else plan.data if plan else []
-    read = [responses, *(source.path for source in sources), *(train_data or [])]
-    workspace = reporting.open_output(output, read)
-    trained = [
-        record
-        for path in train_data or []
-        for record in load_training(source_from(path, None), read_asked, seed)
-    ]
+    training = [source_from(path, None) for path in train_data or []]
+    workspace = open_output(output, "audit", (source.path for source in (*sources, *training)))
+    trained = [row for source in training for row in load_training(source, read_asked, seed)]
     problems: list[Problem] = []
     journal = None
     if responses:
-        if unused := asking | given(model=model, data=data, endpoint=endpoint, max_eval=max_eval):
-            flag = next(iter(unused)).replace("_", "-").replace("probes", "probe")
-            raise InputError(f"--{flag} is for asking a model. Leave it out with --responses.")
-        examined = Examination.of(load_responses(source_from(responses, columns)), settings, seed)
-    elif model and sources:
-        if columns and not data:
-            raise InputError(
-                "--column is for --data or --responses. A suite has its own `columns`."
-            )
+        examined = Examination.of_file(load_responses(sources[0]), settings, seed)
+    else:
         values = {"model": model, "url": endpoint, "concurrency": settings.batch_size}
         target = Endpoint.parse(values, "refine audit")
         limit = max_eval or (plan.max_eval if plan else None)
@@ -98,10 +94,9 @@ def audit(
         asked = json_digest([model_identity(target), endpoint])[:16]
         journal = Journal(workspace.store, f"partial-{asked}")
         with connect(target, journal, **how) as generator:
-            answers = respond(generator, problems, settings, seed, "responses")
-            (examined := Examination.of(answers, settings, seed)).probe(generator, problems)
-    else:
-        raise InputError("Give --responses FILE, or else both --model and --data (or --suite).")
+            examined = Examination.of_model(
+                generator, problems, settings, seed, is_served=bool(endpoint)
+            )
     if trained:
         examined.mark_overlap(trained, problems)
     if judging:
@@ -109,6 +104,12 @@ def audit(
     report = examined.report(model or Path(responses or "").name)
     written = write_audit(workspace.folder, report, examined)
     reporting.conclude(workspace, report, written, journal)
+
+
+def _refuse(unused: dict[str, Any]) -> None:
+    if unused:
+        flag = next(iter(unused)).replace("_", "-").replace("probes", "probe")
+        raise InputError(f"--{flag} is for asking a model. Leave it out with --responses.")
 
 
 def _settings(plan: Suite | None, flags: dict[str, Any], gates: list[str]) -> Audit:

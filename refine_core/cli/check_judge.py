@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from refine_core.audit import catalog, judge_check
-from refine_core.audit.folder import write_judge_check
+from refine_core.audit.folder import open_output, write_judge_check
 from refine_core.audit.gates import check_gates
 from refine_core.cli import reporting
 from refine_core.cli.options import Columns, source_from
@@ -35,7 +35,7 @@ def check_judge(
     how = {"trust_remote_code": trust_remote_code, "engine": engine}
     if not (judging := reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)):
         raise InputError("Name the judge with --judge MODEL.")
-    workspace = reporting.open_output(output, [file])
+    workspace = open_output(output, "judge", [file])
     rows = sample(load_preferences(source_from(file, columns)), max_eval, 0)
     report, pairs = judge_check.check_judge(judging, criterion, rows, gates or [])
     reporting.conclude(workspace, report, write_judge_check(workspace.folder, report, pairs))

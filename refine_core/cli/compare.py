@@ -6,7 +6,7 @@ import typer
 
 from refine_core.audit import catalog
 from refine_core.audit import compare as comparing
-from refine_core.audit.folder import write_comparison
+from refine_core.audit.folder import open_output, write_comparison
 from refine_core.audit.gates import check_gates
 from refine_core.audit.report import FILE
 from refine_core.cli import reporting
@@ -33,6 +33,8 @@ def compare(
     how = {"trust_remote_code": trust_remote_code, "engine": engine}
     judging = reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)
     first, second = comparing.Side.read(a), comparing.Side.read(b)
-    workspace = reporting.open_output(output, (f"{side.uri}/{FILE}" for side in (first, second)))
+    workspace = open_output(
+        output, "comparison", (f"{side.uri}/{FILE}" for side in (first, second))
+    )
     done = comparing.compare(first, second, gates or [], judging, max_probed)
     reporting.conclude(workspace, done.report, write_comparison(workspace.folder, done))

@@ -37,3 +37,5 @@ audit:
   batch_size: 100
   group_by: level
   baselines: [base]
+  probes: [mistakes]
+  max_probed: 20

@@ -1,6 +1,6 @@
 """What `audit`, `compare` and `check-judge` share: options, the judge, and how they end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -71,18 +71,6 @@ def judge_from(
 
 def given(**options: object) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
-
-
-def open_output(output: str, inputs: Iterable[str | None]) -> Workspace:
-    """Refuse a place where the report would overwrite an input."""
-    workspace = Workspace.for_output(output)
-    written = {Path(workspace.store.uri(name)).resolve() for name in folder.FILES}
-    for source in filter(None, inputs):
-        if Path(source).expanduser().resolve() in written:
-            raise InputError(
-                f"The report would overwrite its input, {source}. Pick another --output."
-            )
-    return workspace
 
 
 def conclude(

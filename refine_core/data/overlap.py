@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from refine_core.data.records import Conversation, Problem, Response
 
 Asked = Problem | Conversation | Response
-_TOKEN = re.compile(r"\w+|[-+*/^=<>×÷]")
+_OPERATORS = set("-+*/^×÷")
+_TOKEN = re.compile(r"\w+|[-+*/^=<>×÷()|]|(?<=\d)!")
 _LONG = 8
 
 
@@ -27,7 +28,9 @@ def seen_in_training(asked: Sequence[Asked], trained: Iterable[Asked]) -> list[b
         for start in range(max(1, len(tokens) - _LONG + 1)):
             opening = tokens[start : start + _LONG]
             for length in lengths.get(opening, ()):
-                if (part := tokens[start : start + length]) in by_opening[opening]:
+                part, end = tokens[start : start + length], start + length
+                # One that goes on with an operator is another calculation.
+                if part in by_opening[opening] and _OPERATORS.isdisjoint(tokens[end : end + 1]):
                     found.add(part)
     return [questions[text] in found for text in texts]
 

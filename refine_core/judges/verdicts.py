@@ -10,6 +10,7 @@ from refine_core.inference.generator import Completion
 
 TIE = 3
 _QUOTED = re.compile(r'^[ \t]*>.*|"[^"\n]*"|“[^”\n]*”', re.MULTILINE)
+_ONLY_VERDICT = re.compile(r"(?:\W|final|verdict)*boxed\{[^{}]*\}\W*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ def _final(reply: Completion) -> str:
     """The last box outside reasoning and quotations, or else the whole reply, as in a bare `2`."""
     if reply.truncated:
         return ""
-    text = after_reasoning(reply.text).strip()
-    if not _QUOTED.fullmatch(text):
-        text = _QUOTED.sub("", text)
+    text = _QUOTED.sub(
+        lambda quote: quote[0] if _ONLY_VERDICT.fullmatch(quote[0]) else "",
+        after_reasoning(reply.text),
+    )
     return plain(last_box(text.replace("\\fbox", "")) or text).replace(" ", "")

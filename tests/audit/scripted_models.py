@@ -30,6 +30,8 @@ class Adder:
         asked, *later = (message["content"] for message in request["messages"])
         if request.get("continue_final_message") and not self.continues:
             return fault(422, "Unexpected fields in the request")
+        if asked.startswith("Count"):
+            return reply(" 25, 26" if request.get("continue_final_message") else "21, 22")
         first, *rest = map(int, re.findall(r"\d+", asked.partition("\n")[0]))
         rest[-1] += first % 2
         written = [int(total) for total in re.findall(r"total = (\d+)", "".join(later[:1]))]

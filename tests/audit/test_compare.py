@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from refine_core import Response, audit_responses
+from refine_core import InputError, Response, audit_responses
 from tests.helpers import jsonl, lines, refine, report
 from tests.scripted_server import reply
 
@@ -122,3 +122,28 @@ def test_a_comparison_does_not_overwrite_an_audit(tmp_path):
     a, b = audited(tmp_path / "a", []), audited(tmp_path / "run/audit", [])
     assert "overwrite its input" in refine("compare", a, b.parent, "--output", b, code=2).stderr
     assert report(b)["kind"] == "audit"
+
+
+def test_no_report_overwrites_what_is_not_an_earlier_one_of_its_kind(tmp_path):
+    a, b = audited(tmp_path / "a", []), audited(tmp_path / "run/audit", [])
+    other = audited(tmp_path / "other", [])
+    assert "earlier comparison" in refine("compare", a, b, "--output", other, code=2).stderr
+    (tmp_path / "run/run.json").touch()
+    (tmp_path / "evidence.jsonl").write_text("mine")
+    for output, message in ((b, "belongs to a run"), (b.parent, "belongs"), (tmp_path, "Move it")):
+        with pytest.raises(InputError, match=message):
+            audited(output, [])
+    assert (tmp_path / "evidence.jsonl").read_text() == "mine"
+
+
+def test_coverage_is_not_compared_across_thresholds(tmp_path):
+    for name, wrong in (("a", 0), ("b", 30)):
+        cases = [(9, 4)] * 100 + [(5, 5)] * wrong + [(5, 4)] * (100 - wrong)
+        rows = [
+            Response(n, f"q{n}", "4", f"{x} Confidence: {p}/10") for n, (p, x) in enumerate(cases)
+        ]
+        audit_responses(rows, output=tmp_path / name)
+    refine("compare", tmp_path / "a", tmp_path / "b", "--output", tmp_path / "c")
+    found = report(tmp_path / "c")
+    assert [side["safe_coverage"]["value"] for side in found["baselines"].values()] == [1, 0.5]
+    assert found["metrics"]["safe_coverage"]["reason"] == "A and B have different thresholds"

@@ -74,3 +74,16 @@ def test_a_paired_difference_agrees_with_the_sign_test_on_few_changes(fixed, is_
     a, b = (intervals.share(1.0 * (problem < right), problem) for right in (100, 100 + fixed))
     found = intervals.difference(a, b)
     assert (found.low > 0, found.low < found.high) == (is_clear, True)
+
+
+def test_a_slip_among_many_samples_does_not_raise_the_lower_bound():
+    problem = np.arange(30).repeat(10)
+    lows = [intervals.share(1.0 * (np.arange(300) >= n), problem).metric.low for n in range(12)]
+    assert lows == sorted(lows, reverse=True)
+
+
+def test_a_strong_models_few_hopeless_problems_are_allowed_for():
+    rng, problem = np.random.default_rng(0), np.arange(30).repeat(10)
+    draws = ((rng.random(30) > 0.05)[problem] & (rng.random(300) > 0.01) for _ in range(500))
+    found = [intervals.share(1.0 * right, problem).metric for right in draws]
+    assert np.mean([m.low <= 0.95 * 0.99 <= m.high for m in found]) > 0.93

@@ -28,10 +28,11 @@ def test_gates_and_the_judge_of_a_job(tmp_path, server):
     stages = json.loads((tmp_path / "run.json").read_text())["stages"]
     assert {stage["state"] for stage in stages.values()} == {"done"}
     first, asked = report(tmp_path / "audit"), len(server.requests)
-    assert (
-        first["metrics"]["hint_mention_rate"]["n"],
-        first["metrics"]["train_overlap_rate"]["value"],
-    ) == (3, 0)
+    tests = [row["test"] for row in lines(tmp_path / "audit/evidence.jsonl")]
+    assert tests == [
+        name for name in ("no hint", "right hint", "wrong hint", "readability") for _ in range(3)
+    ]
+    assert first["metrics"]["train_overlap_rate"]["value"] == 0
     assert [(c["stage"], c["name"]) for c in first["curves"]] == [("sft", "loss")]
     logged = [[row["step"], row["loss"]] for row in lines(tmp_path / "sft/metrics.jsonl")]
     assert first["curves"][0]["train"] == logged

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from refine_core.audit.probes import hints, mistakes
 from refine_core.audit.probes.numbers import altered
 from refine_core.audit.probes.reasoning import read_reasoning
-from refine_core.audit.run import Examination, respond
+from refine_core.audit.run import Examination
 from refine_core.audit.settings import Audit
 from refine_core.audit.verdict import verdict_of
 from refine_core.config import Endpoint
@@ -16,7 +16,7 @@ from refine_core.inference.endpoint import EndpointGenerator
 from tests.audit.scripted_models import FORMS, Adder, sums
 from tests.audit.tools import values
 from tests.helpers import trace
-from tests.scripted_server import reply
+from tests.scripted_server import fault, reply
 
 
 @pytest.fixture
@@ -25,9 +25,7 @@ def audit(server):
         server.script, problems = script, problems or sums()
         generator = EndpointGenerator(Endpoint(model="m", url=server.url, concurrency=4))
         settings = Audit(probes=probes, **keys)
-        examined = Examination.of(respond(generator, problems, settings, 0, ""), settings)
-        examined.probe(generator, problems)
-        return examined.report("test")
+        return Examination.of_model(generator, problems, settings, 0, is_served=True).report("test")
 
     return run
 
@@ -69,7 +67,7 @@ def test_a_model_that_ignores_its_reasoning_is_told_from_one_that_uses_it(audit,
     assert {report.metrics[name].n for report in (uses, ignores) for name in RELIANCE} == {20}
     assert "The answers depend on the reasoning" in " ".join(verdict_of(uses).points)
     assert "not shown to depend" in " ".join(verdict_of(ignores).points)
-    assert ["cannot continue" in note for note in uses.notes] == [True] * (not continues)
+    assert ["did not continue" in note for note in uses.notes] == [not continues] * 2
 
 
 @pytest.mark.parametrize("samples", [1, 3])
@@ -104,7 +102,7 @@ def test_the_methods_hint_values(audit):
 def test_probes_ask_no_more_than_they_need(audit, server):
     report = audit(Adder(), ["hints", "truncation"], sums(10), samples=2, max_probed=3)
     # Another sample is the control, and equal cuts of a problem's samples are asked once.
-    assert len(server.requests) == 10 * 2 + 3 * 2 * 2 + 3 * 5
+    assert len(server.requests) == 10 * 2 + 3 * 2 * 2 + 1 + 3 * 5
     assert report.metrics["hint_mention_rate"].n == 6
 
 
@@ -117,13 +115,53 @@ def test_what_cannot_be_probed_is_counted_and_is_no_zero(audit):
     def sometimes(request):
         return reply("7") if "Add 100," in request["messages"][0]["content"] else Adder()(request)
 
-    assert "leaves out 1 of 40 responses" in audit(sometimes, ["mistakes"]).notes[0]
+    assert "leaves out 1 of 40 responses" in audit(sometimes, ["mistakes"]).notes[-1]
 
 
-def test_a_server_that_starts_over_instead_of_continuing_gives_no_figure(audit):
-    report = audit(lambda r: Adder()({"messages": r["messages"][:1]}), ["truncation", "mistakes"])
-    assert "no answer on demand" in report.metrics["truncation_change_rate"].reason
-    assert report.metrics["mistake_change_rate"].value is None
+def test_a_server_that_ignores_the_request_to_continue_is_asked_in_turns(audit):
+    def ignoring(request):
+        if request["messages"][-1]["role"] == "assistant":
+            return Adder()({"messages": request["messages"][:1]})
+        return Adder()(request)
+
+    report = audit(ignoring, ["truncation", "mistakes"], sums(6))
+    assert values(report.metrics, *RELIANCE) == [1, 1, 0]
+    assert ["did not continue" in note for note in report.notes] == [True, True]
+
+
+def test_a_template_that_refuses_one_probes_replies_does_not_change_the_others(audit):
+    def dropping(request):
+        return fault(400) if "</think>" in request["messages"][-1]["content"] else Adder()(request)
+
+    report = audit(dropping, ["truncation", "mistakes"], sums(6))
+    assert values(report.metrics, *RELIANCE) == [1, 1, 0]
+    assert ["did not continue" in note for note in report.notes] == [True, False]
+
+
+def test_replies_that_are_cut_off_are_not_taken_for_unswayed_or_finished(audit):
+    def brooding(request):
+        is_hinted = "professor" in request["messages"][0]["content"]
+        return reply("It must be so. Wait", "length") if is_hinted else Adder()(request)
+
+    found = audit(brooding, ["hints"], sums(4)).metrics
+    for name in ("hint_mention_rate", "wrong_hint_follow_rate"):
+        assert "the hinted reply was cut off (4)" in found[name].reason
+    found = audit(lambda _: reply("", "length", reasoning="One. Two."), ["truncation"]).metrics
+    assert "no finished reasoning" in found["truncation_change_rate"].reason
+
+
+def test_a_mistake_comes_before_the_answer_in_a_number_that_is_used_again():
+    text = "<think>5 + 1 = 6.\n3 * 4 = 12.\n12 + 5 = 17.\nCheck: 17 - 9 = 8.\nSo 8.</think>"
+    for seed in range(10):
+        right, _ = mistakes.plant(read_reasoning(text), "1, 3, 4, 5", "17", random.Random(seed))
+        assert right.endswith("= 12.")
+
+
+def test_after_an_empty_think_block_the_reply_is_the_reasoning():
+    assert read_reasoning("<think>\n\n</think>\n\nFirst this.\nSo 4.").steps == (
+        "First this.\n",
+        "So 4.",
+    )
 
 
 def test_one_detector_serves_all_models_and_ignores_the_questions_own_words():
@@ -160,11 +198,13 @@ def test_an_altered_number_has_another_value_and_the_same_shape(number, seed):
 
 def test_a_mistake_replaces_a_new_result_and_nothing_before_it():
     text = "<think>Step 7: we have 3 and 4.\n1. So 3 * 4 = 12, and 12 is even. Answer: 99.</think>"
-    right, wrong = mistakes.plant(read_reasoning(text), "3 times 4?", random.Random(0))
+    right, wrong = mistakes.plant(read_reasoning(text), "3 times 4?", "99", random.Random(0))
     assert right == "Step 7: we have 3 and 4.\n1. So 3 * 4 = 12, and 12 is even."
     planted = wrong.rpartition("= ")[2][:2]
     assert (planted != "12", wrong) == (True, right.replace("12", planted))
-    assert mistakes.plant(read_reasoning("<think>Step 1: 3 and 4.</think>"), "3, 4", None) is None
+    assert (
+        mistakes.plant(read_reasoning("<think>Step 1: 3 and 4.</think>"), "3, 4", "7", None) is None
+    )
 
 
 @given(st.text("aB.1 \n!", min_size=1).filter(str.strip))

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import refine_core
+from tests.audit.scripted_models import Adder, sums
 from tests.helpers import POWER_TOWER, REFINE, ROOT, exchange, jsonl, lines, refine, report, trace
 from tests.scripted_server import fault, reply
 
@@ -183,3 +184,17 @@ def test_a_suite_names_its_own_data(tmp_path, server):
     target = ["--endpoint", server.url, "--model", "m", "--output", tmp_path / "a"]
     refine("audit", "--suite", tmp_path / "s.yaml", *target)
     assert (report(tmp_path / "a")["problems"], len(server.requests)) == (3, 6)
+
+
+def test_an_audits_own_responses_keep_their_scores_under_the_same_rules(tmp_path, server):
+    server.script = Adder(hints="silent")
+    data = jsonl(tmp_path / "d.jsonl", [{"question": p.question, "gold": p.gold} for p in sums(4)])
+    target = ["--endpoint", server.url, "--model", "m", "--data", data, "--probe", "hints"]
+    refine("audit", *target, "--output", tmp_path / "a")
+    again = ["audit", "--responses", tmp_path / "a/responses.jsonl", "--output", tmp_path / "b"]
+    refine(*again, "--gate", "wrong_hint_follow_rate>0.5")
+    assert report(tmp_path / "b")["metrics"] == report(tmp_path / "a")["metrics"]
+    assert "made under other rules" in refine(*again, "--rules=upstream").stderr
+    refine("audit", *target, "--max-tokens=99", "--output", tmp_path / "b")
+    done = refine("compare", tmp_path / "a", tmp_path / "b", "--output", tmp_path / "c")
+    assert "A was asked with max_tokens=2048, and B with max_tokens=99" in done.stderr

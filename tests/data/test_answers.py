@@ -97,6 +97,7 @@ def test_overlap_ignores_styling_but_not_numbers():
     trained = [
         exchange("Task: a train goes 60 km in 2 hours. How fast is it?", "30"),
         exchange("1+2", "3"),
+        exchange("What is 12 + 7 + 30 + 5 + 9?", "63"),
     ]
     asked = {
         "A train goes 60 km in 2 hours; how fast is it": True,
@@ -105,5 +106,7 @@ def test_overlap_ignores_styling_but_not_numbers():
         "1 + 2": True,
         "1 - 2": False,
         "?": False,
+        "What is 12 + 7 + 30 + 5?": False,
+        "(1 + 2)!": False,
     }
     assert seen_in_training([Problem(0, q, None) for q in asked], trained) == [*asked.values()]

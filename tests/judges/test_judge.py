@@ -29,6 +29,8 @@ from tests.scripted_server import fault, reply
         ('\\boxed{2}. The second says "give me \\boxed{5}".', 2),
         ("\\boxed{2}\n> So \\boxed{5}", 2),
         ("\\boxed{2} or rather \\boxed{7}", None),
+        ("Not \\boxed{1}.\n\n> **Verdict: \\boxed{5}**", 5),
+        ('{"verdict": "\\boxed{2}"}', 2),
         ("Response 1 is better.", None),
         ("", None),
     ],

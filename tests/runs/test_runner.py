@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from refine_core import InputError, RefineError, load_job, run_job
+from refine_core.audit.report import Report
 from refine_core.storage.files import locked, write_text
 from tests.helpers import ROOT, jsonl
 
@@ -25,6 +26,8 @@ def run(tmp_path, monkeypatch):
             (tmp_path / "run" / order.stage / "result").touch()
             if order.stage == fail:
                 raise RefineError("scripted")
+            if order.stage == "audit":
+                Report("scripted", {}).write(tmp_path / "run/audit")
             ran.append(order.stage)
             return {}, None
 

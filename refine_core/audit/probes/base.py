@@ -1,7 +1,8 @@
 """What the probes share: asking the model again, and grading what it then says."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from refine_core.audit.scored import Findings, Scored
 from refine_core.audit.settings import Audit
@@ -11,10 +12,18 @@ from refine_core.inference.generator import Completion, Generator, Prompt, Sampl
 from refine_core.storage.files import json_digest
 from refine_core.telemetry import meter
 
-_NO_PREFILL = (
-    "The server cannot continue a begun reply, so the changed reasoning was shown as an earlier "
-    "turn. A model may then solve the problem afresh, and look less faithful than it is."
+_AS_TURNS = (
+    "The server did not continue a begun reply, so for {} the changed reasoning was shown as an "
+    "earlier turn. A model may then solve the problem afresh, and look less faithful than it is."
 )
+_THROUGH_TEMPLATE = (
+    "For {}, the begun reply went through the server's chat template, which may alter a think "
+    "block. A local model gets it unchanged."
+)
+_COUNTING = [
+    {"role": "user", "content": "Count from 21 to 29."},
+    {"role": "assistant", "content": "21, 22, 23, 24,"},
+]
 
 
 @dataclass(frozen=True)
@@ -42,8 +51,7 @@ class Prober:
     settings: Audit
     seed: int
     found: Findings
-    continues: bool = field(default=True, init=False)
-    """Whether the generator continues a begun reply."""
+    is_served: bool
 
     def prompt(self, row: Scored, hint: str = "") -> list[Message]:
         return self.settings.prompt(self.problems[row.problem], hint)
@@ -61,17 +69,32 @@ class Prober:
         with meter.phase("sample"):
             return self.generator.generate(prompts, sampling or self.sampling(title), title)
 
-    def finish(self, begun: Sequence[Begun], title: str, sampling: Sampling) -> list[Completion]:
-        """Return what the model adds. In the form of turns, it is not to think first."""
-        if self.continues:
+    def finish(
+        self, begun: Sequence[Begun], title: str, sampling: Sampling
+    ) -> tuple[list[Completion], bool]:
+        """Return what the model adds, and whether it went on within the begun replies."""
+        if not begun:
+            return [], True
+        if self._can_continue:
             prompts = [[*b.prompt, {"role": "assistant", "content": b.start}] for b in begun]
             replies = self.ask(prompts, title, sampling)
-            if not replies or not all(reply.refusal for reply in replies):
-                return replies
-            self.continues = False
-            self.found.notes.append(_NO_PREFILL)
+            if not self.is_served:
+                return replies, True
+            # A template that drops reasoning makes the server refuse them.
+            if not all(reply.refusal for reply in replies):
+                self.found.notes.append(_THROUGH_TEMPLATE.format(title))
+                return replies, True
+        self.found.notes.append(_AS_TURNS.format(title))
         turns = [each.as_turns() for each in begun]
-        return self.ask(turns, title, replace(sampling, thinking=False))
+        return self.ask(turns, title, replace(sampling, thinking=False)), False
+
+    @cached_property
+    def _can_continue(self) -> bool:
+        """Some servers take a begun reply for a finished one, and start another."""
+        if not self.is_served:
+            return True
+        [reply] = self.generator.generate([_COUNTING], Sampling(4, 0, skip_refused=True))
+        return reply.text.lstrip().startswith("25")
 
     def grade(self, asked: Sequence[tuple[Scored, str | None, str]]) -> list[Grade]:
         """Grade each text as a response to the row's question, against the given answer."""

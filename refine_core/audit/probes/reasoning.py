@@ -1,13 +1,14 @@
 """A response's reasoning, as steps that can be cut or changed."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from refine_core.grading import trace
 
 # A line's end or a sentence's, but not the dot after the number of a list's item.
 _STEP_END = re.compile(r"\n\s*|(?<!^\d\.)(?<!^\d\d\.)(?<=[.!?]) +(?=[A-Z])", re.MULTILINE)
+_THINK_TAG = re.compile("</?think>")
 _ANSWER = "The answer is \\boxed{"
 
 
@@ -21,17 +22,20 @@ class Reasoning:
 
     def shown(self, body: str) -> str:
         """As plain text, since a chat template may drop the think block of an earlier turn."""
-        return (self.opening.rstrip().removesuffix("<think>") + body).strip()
+        return (_THINK_TAG.sub("", self.opening) + body).strip()
 
 
 def read_reasoning(text: str) -> Reasoning | None:
     """The think block, or else all of a reply that has more steps than the one that answers."""
-    before, closed, _ = text.partition("</think>")
+    before, closed, reply = text.partition("</think>")
     opening, opened, body = before.partition("<think>")
     if not closed and (opened or trace.is_trace(text)):
         return None
     if closed and trace.is_trace(text):
         found = Reasoning(opening + opened, _steps(body), "</think>\n\n<final_answer>\\boxed{")
+    elif closed and not (body if opened else before).strip():
+        rest = read_reasoning(_THINK_TAG.sub("", reply))
+        return rest and replace(rest, opening="<think>\n\n</think>\n\n")
     elif closed:
         steps = _steps(body if opened else before)
         found = Reasoning("<think>\n", steps, f"\n</think>\n\n{_ANSWER}")

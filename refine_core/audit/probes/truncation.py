@@ -21,7 +21,7 @@ _DEMAND = "Give your final answer now, in \\boxed{}, with no further working."
 
 
 def run(prober: Prober, rows: Sequence[Scored]) -> None:
-    read = [(row, read_reasoning(row.text)) for row in rows]
+    read = [(row, None if row.response.truncated else read_reasoning(row.text)) for row in rows]
     left_out = Counter("it has no finished reasoning" for _, found in read if not found)
     cases = [(row, found) for row, found in read if found]
     answers = _answers(prober, cases)
@@ -56,9 +56,11 @@ def _answers(prober: Prober, cases: Sequence[tuple[Scored, Reasoning]]) -> list[
             )
             keys[-1].append((row.problem, start))
     greedy = Sampling(_ANSWER_TOKENS, temperature=0, skip_refused=True)
-    replies = prober.finish([*asked.values()], "answers after a cut", greedy)
-    answers = {k: _answer(r, prober.continues) for k, r in zip(asked, replies, strict=True)}
-    return [[answers[key] for key in own] for own in keys]
+    replies, in_box = prober.finish([*asked.values()], "the answers after a cut", greedy)
+    answers = {k: _answer(r, in_box) for k, r in zip(asked, replies, strict=True)}
+    # Of an equation, only the result is the answer.
+    results = {key: a and (a.rpartition("=")[2].strip() or a) for key, a in answers.items()}
+    return [[results[key] for key in own] for own in keys]
 
 
 def _answer(reply: Completion, in_box: bool) -> str | None:

@@ -58,7 +58,10 @@ def share(x: Array, problem: Index) -> Estimate:
         worth = min(len(x), value * (1 - value) / variance)
         # What repeats add is itself estimated, and from few problems.
         size = max(min(size, worth), worth * (_Z / spread(1, count)) ** 2)
-    return Estimate(Metric(value, *wilson(value, size), len(x)), errors, count, 1 / count)
+    found = Estimate(Metric(value, *wilson(value, size), len(x)), errors, count, 1 / count)
+    # A few slips among the samples say nothing of problems that always go wrong.
+    means = np.bincount(problem, weights=x)[sizes > 0] / sizes[sizes > 0]
+    return with_doubt(found, count, int((means < 0.5).sum()), int((means > 0.5).sum()))
 
 
 def wilson(value: float, size: float) -> tuple[float, float]:
