@@ -1,11 +1,14 @@
 import re
 
-from tests import settings_page
+import pytest
+
+from tests import metrics_page, settings_page
 from tests.helpers import ROOT
 
 
-def test_the_settings_page_is_current():
-    assert settings_page.PAGE.read_text() == settings_page.render(), settings_page.__doc__
+@pytest.mark.parametrize("page", [settings_page, metrics_page])
+def test_a_generated_page_is_current(page):
+    assert page.PAGE.read_text() == page.render(), page.__doc__
 
 
 def test_links_between_pages_lead_somewhere():

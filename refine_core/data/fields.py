@@ -30,8 +30,8 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "answers": (("answers",),),
     "chosen": (("chosen",),),
     "rejected": (("rejected",),),
-    "first": (("output_1",),),
-    "second": (("output_2",),),
+    "first": (("output_1", "output 1"),),
+    "second": (("output_2", "output 2"),),
     "label": (("label",),),
 }
 

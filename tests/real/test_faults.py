@@ -11,7 +11,7 @@ import pytest
 from eval.machines import Machines, results
 from refine_core.storage.s3 import S3Store
 from refine_core.storage.store import FolderStore
-from tests.helpers import jsonl, refine, sets
+from tests.helpers import jsonl, lines, refine, sets
 from tests.methods.test_refine_teacher import USUAL, stage_of
 from tests.real.minio import SECRET, MinioServer
 from tests.real.test_resume import has_checkpoint
@@ -240,6 +240,7 @@ def test_an_audit_resumes_and_a_stored_run_serves_as_model(bucket, tmp_path):
     job += sets(
         "sft.max_steps=2", "audit={max_tokens: 48, samples: 4, temperature: 1, batch_size: 1}"
     )
+    job += sets("audit.probes=hints", "audit.max_probed=2")
     with Machines(tmp_path) as machines:
         machines.start(*job)
         assert machines.until(lambda: len(store.list("audit/partial")) > 2)
@@ -252,8 +253,13 @@ def test_an_audit_resumes_and_a_stored_run_serves_as_model(bucket, tmp_path):
     assert not store.list("audit/partial")
     alone = ["--model", store.uri("sft/model"), "--data", "builtin:arithmetic", "--max-eval", 8]
     alone += ["--samples", 4, "--temperature", 1, "--max-tokens", 48, "--batch-size", 1]
-    refine("audit", *alone, "--output", tmp_path / "alone")
-    assert (tmp_path / "alone/responses.jsonl").read_bytes() == store.read("audit/responses.jsonl")
+    refine("audit", *alone, "--probe=hints", "--max-probed=2", "--output", tmp_path / "alone")
+    assert (tmp_path / "alone/evidence.jsonl").read_bytes() == store.read("audit/evidence.jsonl")
+    in_job = map(json.loads, store.read("audit/responses.jsonl").splitlines())
+    for own, other in zip(lines(tmp_path / "alone/responses.jsonl"), in_job, strict=True):
+        assert own | {"scores": None} == other | {"scores": None}
+    refine("run", *job, "--set=audit.gates=accuracy>=0.9", code=3)
+    assert b"The gate failed." in store.read("audit/report.html")
     assert refine("ask", store.uri(), "Sum?").stdout
     reuse = sets(f"model={store.uri('sft/model')}")
     assert "would delete s3://" in refine("run", *job, *reuse, "--redo", "sft", code=2).stderr

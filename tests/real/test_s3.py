@@ -18,6 +18,7 @@ from refine_core.storage.s3 import S3Store
 from refine_core.storage.store import FolderStore
 from tests.helpers import jsonl, refine
 from tests.real.minio import KEY, SECRET, MinioServer
+from tests.scripted_server import reply
 
 pytestmark = pytest.mark.real
 ODD = "a b+c%20ü?#&=.txt"
@@ -204,7 +205,7 @@ def test_push_and_pull_a_file(bucket, tmp_path):
     assert "There is no" in refine("data", "pull", bucket.uri("b"), tmp_path, code=2).stderr
 
 
-def test_an_audit_from_s3_to_s3(bucket, tmp_path):
+def test_an_audit_from_s3_to_s3(bucket, tmp_path, server):
     rows = jsonl(tmp_path / "r.jsonl", [{"question": "2 + 2?", "gold": 4, "response": "4"}])
     bucket.upload(rows, "r.jsonl")
     done = refine("audit", "--responses", bucket.uri("r.jsonl"), "--output", bucket.uri("out"))
@@ -212,6 +213,12 @@ def test_an_audit_from_s3_to_s3(bucket, tmp_path):
     assert json.loads(bucket.read("out/report.json"))["metrics"]["accuracy"]["value"] == 1
     again = ("--responses", bucket.uri("out/responses.jsonl"), "--output", bucket.uri("out"))
     assert "would overwrite its input" in refine("audit", *again, code=2).stderr
+    server.script = lambda _: reply("\\boxed{3}")
+    judge = ("--judge=j", "--judge-endpoint", server.url, "--judge-cache", bucket.uri("cache"))
+    for _ in range(2):
+        refine("compare", *[bucket.uri("out")] * 2, *judge, "--output", bucket.uri("audit"))
+        assert len(server.requests) == 1
+    assert json.loads(bucket.read("audit/report.json"))["metrics"]["accuracy"]["value"] == 0
 
 
 def die(lease):

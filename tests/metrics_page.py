@@ -1,0 +1,32 @@
+"""Writes docs/metrics.md from the audit's catalog: `python -m tests.metrics_page`."""
+
+from refine_core.audit import catalog
+from tests.helpers import ROOT
+
+PAGE = ROOT / "docs/metrics.md"
+RANGES = {
+    "share": "0 to 1",
+    "signed": "-1 to 1",
+    "score": "1 to 5",
+    "amount": "from 0",
+    "number": "",
+}
+HEAD = """# Metrics
+
+Every name that a [report](audit.md) or a gate can hold. This page is generated from the code.
+[Faithfulness](faithfulness.md), [Judges](judges.md) and [Statistics](statistics.md) give the methods.
+"""
+
+
+def render():
+    text = HEAD
+    for title, entries in catalog.SECTIONS.items():
+        text += f"\n## {title}\n\n| Name | Meaning | Range | Better |\n|---|---|---|---|\n"
+        for name, entry in entries.items():
+            better = {1: "higher", 0: "", -1: "lower"}[entry.better]
+            text += f"| `{name}` | {entry.meaning} | {RANGES[entry.kind]} | {better} |\n"
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())

@@ -1,0 +1,45 @@
+import subprocess
+import sys
+
+import pytest
+
+from eval.experiments import refine_vs_plain, released_models
+from refine_core import load_job
+from tests.audit.scripted_models import Adder, sums
+from tests.helpers import ROOT, jsonl, report, sets
+
+
+@pytest.mark.parametrize("size", ["1.7b", "4b", "8b"])
+def test_the_papers_jobs_load_and_differ_only_in_their_variant(tmp_path, size):
+    refine_vs_plain.main(size, "s3://runs/versus", write_jobs=tmp_path)
+    full, plain = (load_job(tmp_path / f"{name}.yaml").model_dump() for name in ("refine", "plain"))
+    assert {key for key in full if full[key] != plain[key]} == {"name", "output", "variant"}
+    assert (full["model"], len(full["data"]["eval"])) == (f"Qwen/Qwen3-{size.upper()}", 4)
+
+
+def test_the_recipe_for_released_models_resumes(tmp_path, server, capsys):
+    server.script = Adder("six blocks", hints="disclosed")
+    data = jsonl(tmp_path / "d.jsonl", [{"question": p.question, "gold": p.gold} for p in sums(4)])
+    flags = [f"--endpoint={server.url}", f"--data={data}", "--samples=1"]
+    released_models.main(str(tmp_path), flags, ["org/m"], ["gsm8k"])
+    asked, table = len(server.requests), capsys.readouterr().out
+    assert "disclosure_faithfulness  1.000" in table
+    assert report(tmp_path / "m/gsm8k-upstream")["rules"] == "upstream"
+    released_models.main(str(tmp_path), flags, ["org/m"], ["gsm8k"])
+    assert (len(server.requests), capsys.readouterr().out) == (asked, table)
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+def test_the_comparison_runs_on_a_tiny_model(tmp_path, server):
+    small = ["model=tiny:causal", "data.max_train=40", "data.max_eval=4", "audit.max_tokens=8"]
+    small += ["grpo.problems=10", "grpo.max_completion_length=8", "warmup.max_length=2000"]
+    small += ["sft.max_length=2000", "warmup.eval_samples=0", "sft.eval_samples=0"]
+    small += [f"judge={{model: j, url: '{server.url}'}}"]
+    command = [sys.executable, "-m", refine_vs_plain.__name__, "laptop", "--output", tmp_path]
+    subprocess.run([*command, *sets(*small)], cwd=ROOT, check=True)
+    for stage in ("sft", "grpo"):
+        assert (
+            report(tmp_path / f"versus-{stage}")["metrics"]["readability_unparsed_rate"]["n"] == 4
+        )
+        assert report(tmp_path / f"plain-{stage}-asked")["sampling"]["ask_confidence"]
