@@ -14,7 +14,8 @@ RANGES = {
 HEAD = """# Metrics
 
 Every name that a [report](audit.md) or a gate can hold. This page is generated from the code.
-[Faithfulness](faithfulness.md), [Judges](judges.md) and [Statistics](statistics.md) give the methods.
+[Faithfulness](faithfulness.md), [Judges](judges.md) and [Statistics](statistics.md) give the
+methods.
 """
 
 
