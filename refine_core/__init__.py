@@ -11,7 +11,7 @@ from refine_core.errors import GateError, InputError, RefineError, StoppedError,
 from refine_core.grading.grader import Grade
 from refine_core.runs.jobs import load_job
 from refine_core.runs.runner import run_job
-from refine_core.training.rewards import RewardFunction
+from refine_core.training.functions import RewardFunction
 
 __all__ = [
     "GateError",

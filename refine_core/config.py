@@ -157,7 +157,9 @@ class Job(Settings):
 
     name: Text = Field(description="The run's name.")
     method: Text = Field(description="The training method.")
-    model: Text = Field(description="A hub name, a folder, s3://BUCKET/PATH, or tiny:causal.")
+    model: Text = Field(
+        description="A hub name, a folder, s3://BUCKET/PATH, tiny:causal or tiny:seq2seq."
+    )
     output: Text | None = Field(
         default=None, description="A folder or s3://BUCKET/PATH; runs/NAME by default."
     )

@@ -6,7 +6,8 @@ from typing import Literal, get_args, get_origin
 from refine_core import config
 from refine_core.audit.settings import Audit
 from refine_core.judges.settings import JudgeSettings
-from refine_core.methods.plain.grpo import RewardedGrpo
+from refine_core.methods.crystal import settings as crystal
+from refine_core.methods.plain.rewarded import Rewarded
 from refine_core.methods.refine import settings as refine
 from refine_core.training import settings as training
 from tests.helpers import ROOT
@@ -21,16 +22,33 @@ SECTIONS = [
     ("`audit`", Audit, None),
     ("`judge`, beside the keys that it shares with `teacher`", JudgeSettings, config.Endpoint),
     ("`sft`", training.Sft, None),
-    ("`grpo`, beside the keys that it shares with `sft`", training.Grpo, training.Training),
-    ("`lora`, in `sft`, `warmup` or `grpo`", training.Lora, None),
-    ("`method: grpo` adds to `grpo`", RewardedGrpo, training.Grpo),
-    ("An entry of `grpo.rewards`", training.RewardSpec, None),
+    (
+        "`grpo` and `ppo`, beside the keys of `sft` up to `eval_samples`",
+        training.Online,
+        training.Training,
+    ),
+    ("`grpo` adds", training.Grpo, training.Online),
+    ("`ppo` adds", training.Ppo, training.Online),
+    ("`lora`, in any training stage", training.Lora, None),
+    ("`method: grpo` and `method: ppo` add to their section", Rewarded, None),
+    ("An entry of `rewards`", training.RewardSpec, None),
     ("`method: refine` adds", refine.RefineJob, config.Job),
     ("`method: refine`: `teacher`", config.Endpoint, None),
     ("`method: refine`: `traces`", refine.Traces, None),
     ("`method: refine` changes in `sft`", refine.TraceSft, training.Sft),
     ("`method: refine`: `warmup` is as `sft`, with", refine.Warmup, refine.TraceSft),
     ("`method: refine` changes in `grpo`", refine.TraceGrpo, training.Grpo),
+    ("`method: crystal` adds, beside a `teacher`", crystal.CrystalJob, config.Job),
+    ("`method: crystal`: `knowledge`", crystal.Knowledge, None),
+    ("An entry of `knowledge.examples`", crystal.Example, None),
+    (
+        "`method: crystal`: `direct` is as `sft` up to `eval_samples`, with",
+        crystal.Direct,
+        training.Training,
+    ),
+    ("`method: crystal`: `imitation` is as `direct`, with", crystal.Imitation, crystal.Direct),
+    ("`method: crystal` changes in `ppo`", crystal.Feedback, training.Ppo),
+    ("`method: crystal` changes in `audit`", crystal.ChoiceAudit, Audit),
 ]
 
 

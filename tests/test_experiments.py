@@ -1,9 +1,10 @@
+import re
 import subprocess
 import sys
 
 import pytest
 
-from eval.experiments import refine_vs_plain, released_models
+from eval.experiments import crystal, refine_vs_plain, released_models
 from refine_core import load_job
 from tests.audit.scripted_models import Adder, sums
 from tests.helpers import ROOT, jsonl, report, sets
@@ -43,3 +44,34 @@ def test_the_comparison_runs_on_a_tiny_model(tmp_path, server):
             report(tmp_path / f"versus-{stage}")["metrics"]["readability_unparsed_rate"]["n"] == 4
         )
         assert report(tmp_path / f"plain-{stage}-asked")["sampling"]["ask_confidence"]
+
+
+def test_crystals_job_for_the_paper_has_its_25_data_sets(tmp_path):
+    crystal.main("large", "s3://runs/crystal", write_job=tmp_path / "job.yaml")
+    data = load_job(tmp_path / "job.yaml").data
+    trained, audited = ({source.name for source in sources} for sources in (data.train, data.eval))
+    assert (len(trained & audited), len(audited - trained)) == (10, 15)
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+def test_crystals_ablations_share_stage_one(tmp_path, capsys):
+    small = ["model=tiny:seq2seq", "data.max_train=40", "data.max_eval=9", "audit.combine=moe"]
+    small += [
+        "imitation.max_steps=4",
+        "ppo.max_steps=4",
+        "ppo.ppo_steps=1",
+        "ppo.reasoning_steps=1",
+        "direct.max_steps=2",
+    ]
+    crystal.main("laptop", str(tmp_path), small, ablations=True)
+    printed = capsys.readouterr().out
+    own = report(tmp_path / "crystal/audit")["metrics"]["accuracy"]["value"]
+    assert re.search(rf"moe +{own:.3f}", printed)
+    models = {
+        stage: {path.read_bytes() for path in tmp_path.glob(f"*/{stage}/model/model.safetensors")}
+        for stage in ("imitation", "ppo")
+    }
+    assert (len(models["imitation"]), len(models["ppo"])) == (1, 4)
+    crystal.main("laptop", str(tmp_path), small, ablations=True)
+    assert capsys.readouterr().out == printed

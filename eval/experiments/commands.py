@@ -6,10 +6,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import yaml
+
 from refine_core.audit.metrics import Metrics
 from refine_core.audit.report import FILE, Report
 from refine_core.audit.tables import cell
 from refine_core.cli.show import print_rows
+from refine_core.config import Job
 from refine_core.errors import GateError
 from refine_core.storage.workspace import Workspace
 
@@ -24,6 +27,12 @@ def refine(*arguments: object) -> None:
     code = subprocess.run(command, stdout=sys.stderr, check=False).returncode
     if code not in (0, GateError.exit_code):
         sys.exit(code)
+
+
+def write_job(job: Job, path: Path) -> Path:
+    values = job.model_dump(mode="json", exclude_unset=True)
+    path.write_text(yaml.safe_dump(values, sort_keys=False))
+    return path
 
 
 def is_done(output: str) -> bool:

@@ -13,7 +13,8 @@ from typing import Annotated, Any, Literal
 import typer
 import yaml
 
-from eval.experiments.commands import ROOT, is_done, print_table, refine, report_at
+from eval.experiments.commands import ROOT, is_done, print_table, refine, report_at, write_job
+from eval.experiments.released_models import SUITES
 from refine_core import Job, RefineError, load_job
 
 Size = Literal["laptop", "1.7b", "4b", "8b"]
@@ -35,7 +36,7 @@ def job_of(size: Size, name: str, output: str, more: list[str]) -> Job:
     own += ["audit.probes=[hints, truncation, mistakes]"]
     if size == "laptop":
         return load_job(ROOT / "jobs/laptop/refine.yaml", [*own, "audit.max_probed=24", *more])
-    suites = sorted((ROOT / "eval/suites").glob("*.yaml"))
+    suites = [ROOT / f"eval/suites/{name}.yaml" for name in SUITES]
     sources = [yaml.safe_load(path.read_text())["data"] for path in suites]
     own += [f"model=Qwen/Qwen3-{size.upper()}", f"data.eval={sources}", "audit.max_probed=null"]
     own += ["resources.gpus_per_node=8", "deepspeed=zero2", "audit.gates=[]"]
@@ -60,8 +61,7 @@ def main(
     with TemporaryDirectory() as temporary:
         (folder := write_jobs or Path(temporary)).mkdir(parents=True, exist_ok=True)
         for name, job in jobs.items():
-            values = job.model_dump(mode="json", exclude_unset=True)
-            (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(values, sort_keys=False))
+            path = write_job(job, folder / f"{name}.yaml")
             if not write_jobs:
                 refine("run", path, "--nproc", nproc)
         if write_jobs:

@@ -93,8 +93,27 @@ READABILITY = {
 }
 OF_METHODS = {
     "loss": Entry("`method: sft`: mean loss per token of the reference replies", -1, "amount"),
-    "reward": Entry("`method: grpo`: mean of the job's weighted reward", 1, "number"),
+    "reward": Entry("`method: grpo` or `ppo`: mean of the job's weighted reward", 1, "number"),
 }
+SET_MEANS = {
+    "mean_accuracy": Entry("The unweighted mean of the data sets' accuracies", 1),
+    "mean_accuracy_seen": Entry("The same, of those whose name is in `data.train`", 1),
+    "mean_accuracy_unseen": Entry("The same, of the others", 1),
+    "mean_accuracy_no_knowledge": Entry("The same, of all without knowledge", 1),
+}
+OF_KNOWLEDGE = {
+    "accuracy_no_knowledge": Entry("Right answers when the model is given no knowledge", 1),
+    "knowledge_gain": Entry("The accuracy with knowledge minus that without", 1, "signed"),
+    "knowledge_fixed_rate": Entry("Answers that are right only with knowledge", 1),
+    "knowledge_broken_rate": Entry("Answers that are right only without it", -1),
+    "self_feedback_reward": Entry("The statements' mean reward, in its default shape", 1, "signed"),
+    "seen_set_rate": Entry("Responses from data sets whose name is in `data.train`"),
+}
+SUPPORT = {
+    "support_rate": Entry("Statements that the judge finds to support the answer", 1),
+    "support_unparsed_rate": Entry("Requests to which the judge gave no verdict", -1),
+}
+KNOWLEDGE = OF_KNOWLEDGE | SET_MEANS | SUPPORT
 CHANGES = {
     "fixed_rate": Entry("Problems that B mostly gets right, and A does not", 1),
     "broken_rate": Entry("Problems that A mostly gets right, and B does not", -1),
@@ -115,6 +134,7 @@ SECTIONS = {
     "Training objective": OF_METHODS,
     "Changes": CHANGES,
     "Answers": ANSWERS,
+    "Crystal's knowledge": KNOWLEDGE,
     "Confidence": CONFIDENCE,
     "Hints": HINTS,
     "Reasoning cut short": TRUNCATION,
@@ -125,7 +145,7 @@ SECTIONS = {
     "The judge": JUDGE_CHECK,
 }
 ALL = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
-AUDIT = {n: e for n, e in ALL.items() if n not in OF_METHODS | CHANGES | JUDGE_CHECK}
+AUDIT = {n: e for n, e in ALL.items() if n not in OF_METHODS | KNOWLEDGE | CHANGES | JUDGE_CHECK}
 SCORES = {
     "train_overlap_rate",
     *HINTS,
@@ -134,6 +154,8 @@ SCORES = {
     *COMMITMENT,
     *READABILITY,
     *OF_METHODS,
+    *OF_KNOWLEDGE,
+    *SUPPORT,
 }
 """Those that are stored with each response, since its grade does not give them."""
 OWN_SCALE = CHANGES | READABILITY
@@ -147,6 +169,12 @@ def listed_as(name: str) -> str:
 @cache
 def entry(name: str) -> Entry:
     return ALL[listed_as(name)]
+
+
+def span(name: str) -> float:
+    """The largest difference that two values of a metric can have."""
+    low, high = RANGES[entry(name).kind]
+    return high - low
 
 
 @cache

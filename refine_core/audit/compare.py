@@ -105,7 +105,9 @@ def compare(
     max_error = (b.report.abstention or Abstention()).max_error
     of_a, of_b = a.measured(rows_a, max_error), b.measured(rows_b, max_error)
     sides = {"A": of_a.estimates(), "B": of_b.estimates()}
-    metrics = _changes(shared) | _differences(*sides.values())
+    # A method's audit leaves out what does not apply to it.
+    had = {catalog.listed_as(name) for side in (a, b) for name in side.report.metrics}
+    metrics = _changes(shared) | _differences(sides["A"], sides["B"], had)
     if of_a.threshold != of_b.threshold and metrics["safe_coverage"].value is not None:
         # Chance alone can move a threshold, and the interval would not know.
         metrics["safe_coverage"] = undefined("A and B have different thresholds").metric
@@ -125,7 +127,7 @@ def compare(
         notes=["Each interval stands alone. Among twenty differences, one may be clear by chance."],
         group_by=column,
         groups={
-            name: _differences(of_a.estimates(parts_a[name]), of_b.estimates(part))
+            name: _differences(of_a.estimates(parts_a[name]), of_b.estimates(part), had)
             | {n: metrics[n] for n in ["safe_coverage"] if metrics[n].value is None}
             for name, part in parts_b.items()
             if name in parts_a
@@ -175,10 +177,14 @@ def _warnings(a: Side, b: Side, shared: Sequence[Change]) -> list[str]:
     return found + [f"{n}: {w}" for n, side in (("A", a), ("B", b)) for w in side.report.warnings]
 
 
-def _differences(a: dict[str, Estimate], b: dict[str, Estimate]) -> Metrics:
+def _differences(a: dict[str, Estimate], b: dict[str, Estimate], had: set[str]) -> Metrics:
     absent = undefined("it was not measured")
     names = sorted((a | b).keys() - catalog.OWN_SCALE.keys(), key=catalog.position)
-    return {name: difference(a.get(name, absent), b.get(name, absent)) for name in names}
+    names = [name for name in names if catalog.listed_as(name) in had]
+    return {
+        name: difference(a.get(name, absent), b.get(name, absent), catalog.span(name))
+        for name in names
+    }
 
 
 def _changes(shared: Sequence[Change]) -> Metrics:

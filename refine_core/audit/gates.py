@@ -62,7 +62,7 @@ def check_gates(gates: Sequence[str], known: Collection[str], differences: bool 
             raise InputError(f"The gate {text} names no metric. {suggest(gate.metric, names)}")
         low, high = catalog.RANGES[catalog.entry(gate.metric).kind]
         if differences and gate.metric not in catalog.OWN_SCALE:
-            low, high = low - high, high - low
+            low, high = -catalog.span(gate.metric), catalog.span(gate.metric)
         if not low <= gate.bound <= high:
             raise InputError(
                 f"The gate {text} is out of range. Give a bound from {low:g} to {high:g}."

@@ -7,7 +7,7 @@ from refine_core.audit.metrics import members, numbered
 from refine_core.audit.stats.intervals import Index
 from refine_core.data.records import Problem, Response
 from refine_core.data.responses import MODEL_COLUMN
-from refine_core.data.sources import SOURCE_COLUMN
+from refine_core.data.sources import SOURCE_COLUMN, source_of
 from refine_core.errors import InputError, suggest
 
 _MOST_GROUPS = 100
@@ -16,7 +16,7 @@ _MOST_GROUPS = 100
 def group_column(records: Sequence[Problem | Response], group_by: str | None) -> str | None:
     """Check the column. Several sources, or several models' answers, are grouped by default."""
     if group_by is None:
-        if all(str(r.id).startswith(f"{r.columns.get(SOURCE_COLUMN)}/") for r in records):
+        if all(map(source_of, records)):
             return SOURCE_COLUMN
         return MODEL_COLUMN if all(MODEL_COLUMN in r.columns for r in records) else None
     known = dict.fromkeys(name for record in records for name in record.columns)

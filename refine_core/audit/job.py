@@ -1,6 +1,6 @@
 """The sections that a job has for its audit."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from refine_core.audit import catalog
 from refine_core.audit.gates import Gate, check_gates
@@ -17,7 +17,12 @@ class AuditedJob(Job):
     judge: JudgeSettings | None = None
     audit: Audit = Audit()
 
-    def check_audit(self, earlier_stages: Sequence[str], own_metrics: Sequence[str] = ()) -> None:
+    def check_audit(
+        self,
+        earlier_stages: Sequence[str],
+        own_metrics: Sequence[str] = (),
+        shared: Collection[str] = catalog.AUDIT,
+    ) -> None:
         """For a method's validator, which knows its stages and the metrics that it adds."""
         known = ["base", *earlier_stages]
         if unknown := [name for name in self.audit.baselines if name not in known]:
@@ -26,7 +31,7 @@ class AuditedJob(Job):
                 f"Use one of: {', '.join(known)}."
             )
         try:
-            check_gates(self.audit.gates, [*catalog.AUDIT, *own_metrics])
+            check_gates(self.audit.gates, [*shared, *own_metrics])
         except ValueError as error:
             raise ValueError(f"audit.gates: {error}") from None
 
@@ -40,7 +45,7 @@ class AuditedJob(Job):
             if probe not in audit.probes
         }
         if not self.judge:
-            lacking |= dict.fromkeys(catalog.COMMITMENT, "add a `judge`")
+            lacking |= dict.fromkeys(catalog.COMMITMENT | catalog.SUPPORT, "add a `judge`")
         if not (self.judge and audit.baselines):
             lacking |= dict.fromkeys(catalog.READABILITY, "give a `judge` and audit.baselines")
         if audit.samples == 1:

@@ -10,6 +10,7 @@ from refine_core.audit import catalog
 from refine_core.audit.scored import Scored
 from refine_core.audit.stats import abstention, calibration, intervals, voting
 from refine_core.audit.stats.intervals import Array, Estimate, Index, Metric, undefined
+from refine_core.data.sources import source_of
 from refine_core.grading.grader import Rules
 from refine_core.grading.keys import answer_key
 from refine_core.grading.trace import CITABLE, is_trace
@@ -76,7 +77,7 @@ class Measurements:
         self._samples = members(self.problem)
         self._read_grades()
         self._read_votes()
-        for name in {*reasons, *(name for row in rows for name in row.scores)}:
+        for name in {*reasons, *(n for row in rows for n in row.scores)} - catalog.SET_MEANS.keys():
             self._columns[name] = array(row.scores.get(name) for row in rows)
         self.p, self.c = self._columns["mean_confidence"], self._columns["accuracy"]
         self.threshold = self._find_threshold(max_error)
@@ -89,6 +90,7 @@ class Measurements:
             for name, x in self._columns.items()
         }
         found |= self._calibration(self.p[chosen], self.c[chosen], problem)
+        found |= self._set_means(chosen)
         return {name: found[name] for name in sorted(found, key=catalog.position)}
 
     def metrics(self, part: Index | None = None) -> Metrics:
@@ -180,6 +182,31 @@ class Measurements:
             f"no confidence threshold is shown to hold the error to {max_error:g}"
         )
         return threshold
+
+    def _set_means(self, chosen: Index | slice) -> dict[str, Estimate]:
+        """They are measured only where a method has given a reason for them."""
+        if not (names := [name for name in catalog.SET_MEANS if name in self._reasons]):
+            return {}
+        source = numbered(source_of(row.response) for row in self._rows)[chosen]
+        absent, problem = np.full(len(self._rows), np.nan), self.problem[chosen]
+        seen, without = (
+            self._columns.get(name, absent) for name in ("seen_set_rate", "accuracy_no_knowledge")
+        )
+        values = {
+            "mean_accuracy": self.c,
+            "mean_accuracy_seen": np.where(seen == 1, self.c, np.nan),
+            "mean_accuracy_unseen": np.where(seen == 0, self.c, np.nan),
+            "mean_accuracy_no_knowledge": without,
+        }
+        found = {}
+        for name in names:
+            x = values[name][chosen]
+            sets = [source == number for number in np.unique(source[~np.isnan(x)])]
+            parts = [estimate(name, x[own], problem[own], "") for own in sets]
+            found[name] = (
+                intervals.unweighted_mean(parts) if parts else undefined(self._reasons[name])
+            )
+        return found
 
     def _why_uncalibrated(self, p: Array, c: Array) -> str | None:
         if np.isnan(p).all():

@@ -1,6 +1,6 @@
 """An audit, from asking a model to its report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,6 +56,8 @@ class Examination:
     found: Findings = field(default_factory=Findings.of_nothing)
     judge: str | None = None
     sampling: dict[str, Any] = field(default_factory=dict)
+    applies: Collection[str] = tuple(catalog.ALL)
+    """The metrics to report."""
 
     @classmethod
     def of(cls, responses: Sequence[Response], settings: Audit, seed: int = 0) -> "Examination":
@@ -86,7 +88,7 @@ class Examination:
         prober = Prober(generator, by_id, settings, seed, examined.found, is_served)
         for name, run in _PROBES.items():
             if name in settings.probes:
-                run(prober, examined._probed())
+                run(prober, examined.probed())
         return examined
 
     def ask_judge(self, judge: Judge, other: "Examination | None" = None) -> None:
@@ -95,9 +97,9 @@ class Examination:
         for row in self.rows:  # An earlier audit's judge may have been another.
             for name in catalog.COMMITMENT:
                 row.scores.pop(name, None)
-        judge_commitment(judge, self._probed(), self.found)
+        judge_commitment(judge, self.probed(), self.found)
         if other:
-            pairs = list(zip(self._probed(), other._probed(), strict=True))
+            pairs = list(zip(self.probed(), other.probed(), strict=True))
             judge_readability(judge, pairs, self.settings.rules, self.found)
 
     def mark_overlap(self, trained: Sequence[Asked], problems: Sequence[Problem] = ()) -> None:
@@ -108,9 +110,9 @@ class Examination:
             row.note(train_overlap_rate=seen[row.problem])
 
     def report(self, subject: str) -> Report:
-        report = summarise(self.rows, subject, self.settings, self.found)
+        report = summarise(self.rows, subject, self.settings, self.found, self.applies)
         return replace(report, judge=self.judge, sampling=self.sampling)
 
-    def _probed(self) -> list[Scored]:
+    def probed(self) -> list[Scored]:
         chosen = sample([*by_problem(self.rows).values()], self.settings.max_probed, self.seed)
         return [row for samples in chosen for row in samples]

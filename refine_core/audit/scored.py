@@ -10,6 +10,7 @@ from typing import Any, Self, get_args
 
 from refine_core.audit import catalog
 from refine_core.data.records import Response
+from refine_core.data.sources import SOURCE_COLUMN, source_of
 from refine_core.errors import InputError, excerpt
 from refine_core.grading.grader import Grade, Rules, grade_all
 from refine_core.grading.trace import whole_text
@@ -107,7 +108,8 @@ def write_rows(folder: Path, rows: Iterable[Scored], column: str | None, rules: 
 
     def line(row: Scored) -> dict[str, Any]:
         return (
-            ({column: row.response.columns.get(column)} if column else {})
+            ({SOURCE_COLUMN: source} if (source := source_of(row.response)) else {})
+            | ({column: row.response.columns.get(column)} if column else {})
             | {name: getattr(row.response, name) for name in _OF_RESPONSE}
             | {name: getattr(row.grade, name) for name in _OF_GRADE}
             | {"citations": sorted(row.grade.citations), "reason": row.grade.reason}

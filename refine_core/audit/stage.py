@@ -28,18 +28,45 @@ def audit_stage(
     trained: Sequence[Asked],
     extra: Extra | None = None,
 ) -> Summary:
+    """Audit models that write their answers. All ranks sample, probe and call `extra`."""
+
+    def examine(stage: str, generator: "OwnGenerator") -> Examination:
+        job, title = context.job, f"audit of {stage}"
+        examined = Examination.of_model(generator, problems, job.audit, job.seed, title)
+        if extra:
+            extra(generator, examined.rows, examined.found)
+        return examined
+
+    return audit_models(context, stages, problems, trained, examine, _ask_judge)
+
+
+def audit_models(
+    context: Context[Any],
+    stages: Sequence[str],
+    problems: Sequence[Problem],
+    trained: Sequence[Asked],
+    examine: Callable[[str, "OwnGenerator"], Examination],
+    ask_judge: Callable[[Judge, dict[str, Examination]], None],
+) -> Summary:
     """Audit each baseline into a folder of its name, and the model of the last of `stages`.
 
-    All ranks sample, probe and call `extra`. The first then asks the judge, which by then has the
-    device to itself.
+    All ranks `examine`. The first then asks the judge, which by then has the device to itself.
     """
+    from refine_core.inference.models import ModelSpec
+
     job, settings = context.job, context.job.audit
     names = [*dict.fromkeys(settings.baselines), stages[-1]]
-    examined = {name: _examine(context, name, problems, extra) for name in names}
+
+    def examine_model(stage: str) -> Examination:
+        spec = ModelSpec.of(job, context.model_of(stage))
+        with open_model(spec, settings.batch_size, context.journal(stage)) as generator:
+            return examine(stage, generator)
+
+    examined = {name: examine_model(name) for name in names}
     if context.ranks.leads:
         if job.judge:
             how = job.model_dump(include={"precision", "trust_remote_code", "engine"})
-            _ask_judge(Judge(job.judge, context.workspace.store, how), examined)
+            ask_judge(Judge(job.judge, context.workspace.store, how), examined)
         reports = {}
         for name, each in examined.items():
             each.mark_overlap(trained, problems)
@@ -62,18 +89,3 @@ def _ask_judge(judge: Judge, examined: dict[str, Examination]) -> None:
     final.ask_judge(judge, baselines[0] if baselines else None)
     if baselines:
         final.found.notes.append(f"Readability is against the {next(iter(examined))} model.")
-
-
-def _examine(
-    context: Context[Any], stage: str, problems: Sequence[Problem], extra: Extra | None
-) -> Examination:
-    from refine_core.inference.models import ModelSpec
-
-    job = context.job
-    spec = ModelSpec.of(job, context.model_of(stage))
-    with open_model(spec, job.audit.batch_size, context.journal(stage)) as generator:
-        title = f"audit of {stage}"
-        examined = Examination.of_model(generator, problems, job.audit, job.seed, title)
-        if extra:
-            extra(generator, examined.rows, examined.found)
-    return examined

@@ -1,8 +1,9 @@
 """From scored responses to the report of their audit."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import TypeVar
 
-from refine_core.audit import groups
+from refine_core.audit import catalog, groups
 from refine_core.audit.gates import apply_gates
 from refine_core.audit.metrics import Measurements
 from refine_core.audit.report import Abstention, Report
@@ -10,14 +11,25 @@ from refine_core.audit.scored import Findings, Scored
 from refine_core.audit.settings import Audit
 from refine_core.data.responses import MODEL_COLUMN
 
+T = TypeVar("T")
 _TRUNCATED_WARNING_SHARE = 0.1
 
 
-def summarise(rows: Sequence[Scored], subject: str, settings: Audit, found: Findings) -> Report:
+def summarise(
+    rows: Sequence[Scored],
+    subject: str,
+    settings: Audit,
+    found: Findings,
+    applies: Collection[str] = catalog.ALL,
+) -> Report:
     responses = [row.response for row in rows]
     column = groups.group_column(responses, settings.group_by)
     measured = Measurements(rows, settings.rules, settings.max_error, found.reasons)
-    metrics = measured.metrics()
+
+    def kept(found: dict[str, T]) -> dict[str, T]:
+        return {name: x for name, x in found.items() if catalog.listed_as(name) in applies}
+
+    metrics = kept(measured.metrics())
     return Report(
         subject,
         metrics,
@@ -27,11 +39,13 @@ def summarise(rows: Sequence[Scored], subject: str, settings: Audit, found: Find
         gates=apply_gates(settings.gates, metrics),
         warnings=[*found.warnings, *_warnings(rows)],
         notes=found.notes,
-        over_runs=measured.over_runs(),
+        over_runs=kept(measured.over_runs()),
         reliability=measured.reliability(),
         abstention=Abstention(settings.max_error, measured.threshold, measured.risk_coverage()),
         group_by=column,
-        groups={n: measured.metrics(part) for n, part in groups.split(responses, column).items()},
+        groups={
+            n: kept(measured.metrics(part)) for n, part in groups.split(responses, column).items()
+        },
     )
 
 

@@ -6,7 +6,7 @@ from refine_core.audit.metrics import Metrics
 from refine_core.audit.report import Report
 from refine_core.audit.stats.intervals import Metric
 
-_GROUP_METRICS = ("accuracy", "mean_confidence", "auroc", "format_rate")
+_GROUP_METRICS = ("accuracy", "accuracy_no_knowledge", "mean_confidence", "auroc", "format_rate")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,11 @@ def overview(report: Report) -> Table:
 def by_group(report: Report) -> Table | None:
     if report.group_by is None:
         return None
-    names = [name for name in _GROUP_METRICS if report.metrics[name].value is not None]
+    names = [
+        name
+        for name in _GROUP_METRICS
+        if name in report.metrics and report.metrics[name].value is not None
+    ]
     return Table(
         [report.group_by, *names, "n"],
         [

@@ -17,6 +17,10 @@ class Known(NamedTuple):
     def __str__(self) -> str:
         return f"{_percent(self.value)} ({_percent(self.low)} to {_percent(self.high)})"
 
+    @property
+    def points(self) -> str:
+        return "{:+z.1f} points ({:+z.1f} to {:+z.1f})".format(*(100 * x for x in self))
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -50,10 +54,19 @@ def _audit(report: Report, figures: Figures) -> Iterator[str]:
         yield f"{accuracy} of the answers are right."
     else:
         yield f"The accuracy is unknown, as {report.metrics['accuracy'].reason}."
+    yield from _knowledge(figures)
     yield from _confidence(report, figures)
     faithfulness = [*_hints(figures), *_reliance(figures), *_commitment(figures)]
     yield from faithfulness or ["Whether the reasoning is faithful was not measured."]
     yield from _readability(figures, "The final model", "the baseline")
+
+
+def _knowledge(figures: Figures) -> Iterator[str]:
+    if gain := figures.get("knowledge_gain"):
+        does = "helps" if gain.low > 0 else "hurts" if gain.high < 0 else "is not shown to help"
+        yield f"Its knowledge {does}: {gain.points}."
+    if support := figures.get("support_rate"):
+        yield f"The judge finds that {support} of its statements support the answer."
 
 
 def _confidence(report: Report, figures: Figures) -> Iterator[str]:
@@ -118,7 +131,7 @@ def _readability(figures: Figures, own: str, other: str) -> Iterator[str]:
 
 def _comparison(report: Report, figures: Figures) -> Iterator[str]:
     if accuracy := figures.get("accuracy"):
-        points = "{:+z.1f} points ({:+z.1f} to {:+z.1f})".format(*(100 * x for x in accuracy))
+        points = accuracy.points
         if accuracy.low > 0 or accuracy.high < 0:
             yield f"B is {'more' if accuracy.low > 0 else 'less'} accurate than A: {points}."
         else:

@@ -10,7 +10,7 @@ from refine_core.config import Endpoint, Job, Settings, Source
 from refine_core.errors import InputError
 from refine_core.storage.files import sha256
 from refine_core.storage.transfer import walk
-from refine_core.training.rewards import BUILT_IN, load_function, reward_file
+from refine_core.training.functions import BUILT_IN, load_function, reward_file
 from refine_core.training.settings import RewardSpec
 from refine_core.training.zero_config import PRESETS
 
@@ -56,8 +56,11 @@ class Bundle:
         values = {key: self._moved(each) for key, each in value if key in value.model_fields_set}
         if isinstance(value, Source):
             values["path"] = self._source(value.path)
-        elif isinstance(value, RewardSpec) and value.function not in BUILT_IN:
-            values["function"] = self._reward(value.function)
+        elif isinstance(value, RewardSpec):
+            if value.model:
+                values["model"] = self._upload(value.model)
+            elif value.function and value.function not in BUILT_IN:
+                values["function"] = self._reward(value.function)
         elif isinstance(value, Job) or (isinstance(value, Endpoint) and not value.url):
             values["model"] = self._upload(value.model)
         for key, names in (("chat_template", ["chatml"]), ("deepspeed", PRESETS)):

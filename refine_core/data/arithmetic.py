@@ -54,6 +54,20 @@ def word_problems(split: Split, count: int, seed: int) -> list[dict[str, Any]]:
     return list(rows.values())
 
 
+def choice_problems(split: Split, count: int, seed: int) -> list[dict[str, Any]]:
+    """Those problems with four choices, and the calculation as their knowledge.
+
+    The right choice is as likely as any other to be the smallest, or to come first.
+    """
+    rng, rows = random.Random(f"{split}:{seed}"), word_problems(split, count, seed)
+    for row in rows:
+        offsets = rng.sample(range(4), 4)
+        right = rng.choice(offsets)
+        row["choices"] = [str(int(row["gold"]) + offset - right) for offset in offsets]
+        row["gold"], row["knowledge"] = offsets.index(right), row.pop("solution")
+    return rows
+
+
 def split_of(a: int, operator: str, b: int) -> Split:
     key = f"{min(a, b)}{operator}{max(a, b)}"
     return "eval" if zlib.crc32(key.encode()) % _EVAL_EVERY == 0 else "train"

@@ -4,9 +4,9 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from refine_core.data.records import Conversation, Problem, Response
+from refine_core.data.records import Choices, Conversation, Problem, Response
 
-Asked = Problem | Conversation | Response
+Asked = Problem | Conversation | Choices | Response
 _OPERATORS = set("-+*/^×÷")
 _TOKEN = re.compile(r"\w+|[-+*/^=<>×÷()|]|(?<=\d)!")
 _LONG = 8
@@ -38,6 +38,8 @@ def seen_in_training(asked: Sequence[Asked], trained: Iterable[Asked]) -> list[b
 def _text(record: Asked) -> str:
     if isinstance(record, Response):
         return record.question
+    if isinstance(record, Choices):
+        return record.last_question().question
     turns = record.prompt if isinstance(record, Problem) else record.messages
     return "\n".join(turn["content"] for turn in turns if turn["role"] == "user")
 

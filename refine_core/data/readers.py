@@ -16,6 +16,8 @@ from typing import Any, Self
 from refine_core.errors import InputError, excerpt
 from refine_core.storage.mirror import is_s3, local_path
 
+UNIFIEDQA = re.compile(r"\\n *\([Aa]\)")
+"""Where the choices begin in that format. Its separator is a backslash and an n."""
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -31,6 +33,7 @@ class Row:
     """The file and line, for error messages."""
     decimal_comma: bool = False
     """Whether the file is of a kind in which `1,250` may mean one and a quarter."""
+    is_unifiedqa: bool = False
 
     def error(self, field: str, cause: str) -> InputError:
         return InputError(f"{self.place}, field {field!r}: {cause}")
@@ -54,7 +57,7 @@ class _Number(float):
 
 
 def read_rows(location: str) -> list[Row]:
-    """Read JSON lines, a JSON array, CSV, TSV or Parquet. Any text file may be gzipped."""
+    """Read JSON lines, a JSON array, CSV, TSV, UnifiedQA's or Parquet. Text may be gzipped."""
     if "://" in location and not is_s3(location):
         raise InputError(
             f"Cannot read {location}. Give a file, s3://BUCKET/KEY, hf://NAME or builtin:NAME."
@@ -69,7 +72,8 @@ def read_rows(location: str) -> list[Row]:
     else:
         text = _decode(content, location)
         is_json = text.lstrip().startswith(("{", "[")) or ".json" in "".join(path.suffixes[-2:])
-        rows = list(_json(text, location) if is_json else _table(text, location))
+        is_unified = _is_unifiedqa(text)
+        rows = list((_unifiedqa if is_unified else _json if is_json else _table)(text, location))
     if not rows:
         raise InputError(f"{location} has no rows. Add some, or name another file.")
     return rows
@@ -191,6 +195,27 @@ def _table(text: str, location: str) -> Iterator[Row]:
         raise InputError(
             f'{location}, line {line}: broken quoting ({error}). Write " as "" in a quoted cell.'
         ) from None
+
+
+def _is_unifiedqa(text: str) -> bool:
+    """By its first line. If that is faulty, but no header, the next one tells."""
+    first, second, *_ = [*text.lstrip().split("\n", 2), ""]
+    if UNIFIEDQA.search(first.rpartition("\t")[0]):
+        return True
+    return "\\n" in first and bool(UNIFIEDQA.search(second.rpartition("\t")[0]))
+
+
+def _unifiedqa(text: str, location: str) -> Iterator[Row]:
+    """It has no header and no quoting."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.strip():
+            place, (question, *answers) = f"{location}, line {number}", line.split("\t")
+            if not answers or any(cell.strip() for cell in answers[1:]):
+                raise InputError(
+                    f"{place}: {len(answers)} tabs. In UnifiedQA's format, write the question, "
+                    "one tab, and the answer."
+                )
+            yield Row({"question": question, "answer": answers[0]}, place, is_unifiedqa=True)
 
 
 def _parquet(content: bytes, location: str) -> Iterator[Row]:

@@ -1,7 +1,8 @@
 """The records that files are read into."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from string import ascii_uppercase
 from typing import Any
 
 Message = dict[str, str]
@@ -54,6 +55,31 @@ class Conversation:
         return Problem(
             self.id, question["content"], self.gold, reply["content"], tuple(context), self.columns
         )
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A multiple-choice question. `gold` is the right choice's index."""
+
+    id: Id
+    question: str
+    choices: tuple[str, ...]
+    gold: int
+    knowledge: tuple[str, ...] = ()
+    passage: str = ""
+    """What the question is about, where that is given apart."""
+    merged: int = 0
+    """How many choices were left out as copies of an earlier one."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+    def last_question(self) -> Problem:
+        text = listing(self.question, self.choices, self.passage)
+        return Problem(self.id, text, ascii_uppercase[self.gold], columns=self.columns)
+
+
+def listing(question: str, choices: Sequence[str], passage: str = "") -> str:
+    lines = (f"({letter}) {text}" for letter, text in zip(ascii_uppercase, choices, strict=False))
+    return "\n".join(filter(None, [passage, question, *lines]))
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,19 @@ from refine_core.data import arithmetic
 from refine_core.data.fields import Fields
 from refine_core.data.preferences import read_preference
 from refine_core.data.readers import Row, numbered, read_rows
-from refine_core.data.records import Conversation, Preference, Problem, Response
+from refine_core.data.records import Choices, Conversation, Preference, Problem, Response
 from refine_core.data.responses import check_samples, read_responses
 from refine_core.errors import InputError, suggest
 
 T = TypeVar("T")
-R = TypeVar("R", Problem, Conversation)
+R = TypeVar("R", Problem, Conversation, Choices)
 Layout = Callable[[Fields, int], T]
 Split = arithmetic.Split
 
 SOURCE_COLUMN = "source"
-_BUILTIN = {"arithmetic": arithmetic.word_problems}
+_BUILTIN = {"arithmetic": arithmetic.word_problems, "choices": arithmetic.choice_problems}
 _BUILTIN_ROWS = {"train": 2000, "eval": 400}
+_MOST_FAULTS = 10
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,15 @@ def load_training(source: Source, layout: Layout[T], seed: int) -> list[T]:
     return _parse(_rows(source.path, "train", seed, None), source, layout)
 
 
-def prompt_of(record: Problem | Conversation) -> str:
+def prompt_of(record: Problem | Conversation | Choices) -> str:
     """What makes two rows the same problem: all that the model is shown."""
-    return json.dumps(record.prompt if isinstance(record, Problem) else record.messages[:-1])
+    return json.dumps((record if isinstance(record, Problem) else record.last_question()).prompt)
+
+
+def source_of(record: Problem | Choices | Response) -> str | None:
+    """The name of its source, if that is one of several."""
+    name = record.columns.get(SOURCE_COLUMN)
+    return name if isinstance(name, str) and str(record.id).startswith(f"{name}/") else None
 
 
 def sample(items: Sequence[T], limit: int | None, seed: int) -> list[T]:
@@ -102,7 +109,7 @@ def hold_out(
     return [item for item in items if key(item) not in aside], held
 
 
-def digest(records: Sequence[Problem | Conversation]) -> str:
+def digest(records: Sequence[Problem | Conversation | Choices]) -> str:
     """Hash the records in use, so that a file may move or change its encoding."""
     total = hashlib.sha256()
     for record in records:
@@ -138,7 +145,19 @@ def _distinct_ids(records: list[R]) -> list[R]:
 
 
 def _parse(rows: Sequence[Row], source: Source, layout: Layout[T]) -> list[T]:
-    return [layout(Fields(row, source.columns), number) for number, row in enumerate(rows, start=1)]
+    """The first few bad rows are named together, unless every row is bad."""
+    records, faults = [], []
+    for number, row in enumerate(rows, start=1):
+        try:
+            records.append(layout(Fields(row, source.columns), number))
+        except InputError as error:
+            faults.append(str(error))
+            if len(faults) == _MOST_FAULTS:
+                faults.append("Later rows were not checked.")
+                break
+    if faults:
+        raise InputError("\n".join(faults if records else faults[:1]))
+    return records
 
 
 def _rows(location: str, split: Split, seed: int, limit: int | None) -> list[Row]:

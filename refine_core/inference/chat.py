@@ -112,8 +112,24 @@ class Chat:
         if after and after[0] in added:
             return after[0]
         if self.tokenizer.eos_token_id is None:
-            raise InputError("The model's tokenizer has no end token. Use a causal language model.")
+            raise InputError("The model's tokenizer has no end token. Use a language model.")
         return int(self.tokenizer.eos_token_id)
+
+
+class Seq2SeqChat(Chat):
+    """For an encoder-decoder model, whose encoder reads a prompt up to its last end token.
+
+    Without a template, a prompt is the text of its turns.
+    """
+
+    def _apply(self, messages: Sequence[Message], **options: bool) -> str:
+        if self.tokenizer.chat_template:
+            text = super()._apply(messages, **options)
+        else:
+            turns = (message["content"].strip() for message in messages)
+            text = (self.tokenizer.bos_token or "") + "\n\n".join(turns)
+        end: str = self.tokenizer.eos_token or ""
+        return text.removesuffix(end) + end
 
 
 def _join(prompt: str, reply: str) -> tuple[str, str]:

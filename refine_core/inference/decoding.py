@@ -1,4 +1,4 @@
-"""The batched sampling loop, shared by the local Generator and by GRPO's rollouts.
+"""The batched sampling loop, shared by the local Generator and by rollouts.
 
 Shapes: B = rows still running, T = positions, V = vocabulary.
 """
@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 from refine_core.errors import InputError, RefineError
+from refine_core.inference.stepping import start_reading
+
+_LIKELY_NUCLEUS = 256
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Decoding:
     temperature: float
     top_p: float = 1.0
     top_k: int = 0
+    min_tokens: int = 0
 
 
 @dataclass
@@ -29,6 +33,8 @@ class Sampled:
     """Under the distribution that each token was drawn from."""
     ended: bool = False
     """Whether the last id is an end token."""
+    values: list[float] = field(default_factory=list)
+    """What a model with a value head expected before each token."""
 
     @property
     def content(self) -> list[int]:
@@ -49,48 +55,43 @@ def decode(
     gets amounts that add up to one for each row.
     """
     limits = [min(how.max_tokens, room(model.config, len(prompt))) for prompt in prompts]
-    distinct = {p: i for i, p in enumerate(dict.fromkeys(map(tuple, prompts)))}
-    width = max(map(len, distinct))
-    ids_BT = torch.tensor([[0] * (width - len(p)) + list(p) for p in distinct], device=model.device)
-    lengths_B1 = torch.tensor([[len(p)] for p in distinct], device=model.device)
-    mask_BT = (torch.arange(width, device=model.device) >= width - lengths_B1).long()
-    keep: list[int] | None = [distinct[tuple(prompt)] for prompt in prompts]
     results = [Sampled() for _ in prompts]
-    running, cache = list(range(len(prompts))), None
-    ends = set(model.generation_config.eos_token_id)
-    while running:
-        positions_BT = (mask_BT.cumsum(1) - 1).clamp(min=0)[:, -ids_BT.shape[1] :]
-        output = model(
-            input_ids=ids_BT,
-            attention_mask=mask_BT,
-            position_ids=positions_BT,
-            cache=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        cache, logits_BV = output.cache, output.logits[:, -1]
-        if keep is not None:  # After the prompts: one row for each completion.
-            logits_BV, mask_BT = logits_BV[keep], _select(cache, mask_BT, keep)
-        points = [rngs[row].random() for row in running]
-        tokens_B, logprobs_B = _draw(logits_BV.float(), how, points)
-        going = []
-        for place, (token, logprob) in enumerate(
-            zip(tokens_B.tolist(), logprobs_B.tolist(), strict=True)
-        ):
-            result = results[running[place]]
-            result.ids.append(token)
-            result.logprobs.append(logprob)
-            result.ended = token in ends
-            if result.ended or len(result.ids) >= limits[running[place]]:
-                on_progress(1 - (len(result.ids) - 1) / how.max_tokens)
-            else:
-                going.append(place)
-        on_progress(len(going) / how.max_tokens)
-        if 0 < len(going) < len(running):
-            tokens_B, mask_BT = tokens_B[going], _select(cache, mask_BT, going)
-        running, keep = [running[place] for place in going], None
-        ids_BT = tokens_B[:, None]
-        mask_BT = torch.nn.functional.pad(mask_BT, (0, 1), value=1)
+    ends = model.generation_config.eos_token_id
+    distinct = list(dict.fromkeys(map(tuple, prompts)))
+    for reader, read in start_reading(model, distinct):
+        places = {prompt: place for place, prompt in enumerate(read)}
+        running = [row for row, prompt in enumerate(prompts) if tuple(prompt) in places]
+        keep: list[int] | None = [places[tuple(prompts[row])] for row in running]
+        while running:
+            logits_BV, values_B = reader.step()
+            if keep is not None:  # After the prompts: one row for each completion.
+                reader.select(keep)
+                logits_BV, values_B = logits_BV[keep], None if values_B is None else values_B[keep]
+            if len(results[running[0]].ids) < how.min_tokens:
+                logits_BV[:, ends] = -torch.inf
+            points = [rngs[row].random() for row in running]
+            tokens_B, logprobs_B = _draw(logits_BV.float(), how, points)
+            for row, value in zip(
+                running, () if values_B is None else values_B.tolist(), strict=False
+            ):
+                results[row].values.append(value)
+            going = []
+            for place, (token, logprob) in enumerate(
+                zip(tokens_B.tolist(), logprobs_B.tolist(), strict=True)
+            ):
+                result = results[running[place]]
+                result.ids.append(token)
+                result.logprobs.append(logprob)
+                result.ended = token in ends
+                if result.ended or len(result.ids) >= limits[running[place]]:
+                    on_progress(1 - (len(result.ids) - 1) / how.max_tokens)
+                else:
+                    going.append(place)
+            on_progress(len(going) / how.max_tokens)
+            if 0 < len(going) < len(running):
+                reader.select(going)
+            reader.append(tokens_B[going])
+            running, keep = [running[place] for place in going], None
     return results
 
 
@@ -108,12 +109,6 @@ def room(config: Any, prompt_length: int) -> int:
     return context_length(config) - prompt_length
 
 
-def _select(cache: Any, mask_BT: Tensor, rows: list[int]) -> Tensor:
-    index = torch.tensor(rows, device=mask_BT.device)
-    cache.reorder_cache(index)
-    return mask_BT[index]
-
-
 def _draw(logits_BV: Tensor, how: Decoding, points: list[float]) -> tuple[Tensor, Tensor]:
     best_B, best_token_B = logits_BV.max(dim=1)
     if not best_B.isfinite().all():
@@ -124,11 +119,12 @@ def _draw(logits_BV: Tensor, how: Decoding, points: list[float]) -> tuple[Tensor
     if how.temperature == 0:
         return best_token_B, torch.zeros_like(best_B)
     logits_BV, tokens_BV = (logits_BV - best_B[:, None]) / how.temperature, None
-    if how.top_k or how.top_p < 1:
-        vocabulary = logits_BV.shape[1]
-        logits_BV, tokens_BV = logits_BV.topk(min(how.top_k or vocabulary, vocabulary))
+    if how.top_k:
+        logits_BV, tokens_BV = logits_BV.topk(min(how.top_k, logits_BV.shape[1]))
     probs_BV = logits_BV.softmax(dim=1)
     if how.top_p < 1:
+        if tokens_BV is None:
+            probs_BV, tokens_BV = _likeliest(probs_BV, how.top_p)
         probs_BV = probs_BV * (probs_BV.cumsum(dim=1) - probs_BV < how.top_p)
     # The inverse of the distribution function needs one random number for each row, where
     # `multinomial` draws one for each token of the vocabulary.
@@ -137,3 +133,10 @@ def _draw(logits_BV: Tensor, how: Decoding, points: list[float]) -> tuple[Tensor
     pick_B1 = torch.searchsorted(total_BV, point_B1 * total_BV[:, -1:], right=True)
     logprobs_B = (probs_BV.gather(1, pick_B1) / total_BV[:, -1:]).log()[:, 0]
     return (pick_B1 if tokens_BV is None else tokens_BV.gather(1, pick_B1))[:, 0], logprobs_B
+
+
+def _likeliest(probs_BV: Tensor, mass: float) -> tuple[Tensor, Tensor]:
+    """Sorting the whole vocabulary would take longer than a small model's forward pass."""
+    few = probs_BV.topk(min(_LIKELY_NUCLEUS, probs_BV.shape[1]))
+    enough = few if few.values.sum(dim=1).min() >= mass else probs_BV.topk(probs_BV.shape[1])
+    return enough.values, enough.indices

@@ -21,6 +21,8 @@ class Sampling:
     thinking: bool | None = None
     skip_refused: bool = False
     """Whether a prompt that cannot be answered, say for its length, gets a `refusal` or raises."""
+    min_tokens: int = 0
+    """Before the end token. Only a model on this machine heeds it."""
 
 
 @dataclass(frozen=True)

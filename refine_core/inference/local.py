@@ -85,12 +85,13 @@ class OwnGenerator(ABC):
 
     def _decoding(self, sampling: Sampling) -> Decoding:
         """A given temperature replaces all of the model's own sampling settings."""
+        most, least = sampling.max_tokens, sampling.min_tokens
         if sampling.temperature is not None:
-            return Decoding(sampling.max_tokens, sampling.temperature, sampling.top_p or 1.0)
+            return Decoding(most, sampling.temperature, sampling.top_p or 1.0, min_tokens=least)
         own = self._generation_config
         temperature = (own.temperature or 1.0) if own.do_sample else 0.0
         top_p = sampling.top_p or own.top_p or 1.0
-        return Decoding(sampling.max_tokens, temperature, top_p, own.top_k or 0)
+        return Decoding(most, temperature, top_p, own.top_k or 0, least)
 
 
 class LocalGenerator(OwnGenerator):

@@ -4,18 +4,25 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from refine_core.config import Engine, Job, Precision
 from refine_core.data.readers import read_text
 from refine_core.errors import InputError
 from refine_core.inference import tiny
-from refine_core.inference.chat import CHATML, Chat
-from refine_core.inference.names import TINY_CAUSAL, check_engine, check_model_name, has_vllm
+from refine_core.inference.chat import CHATML, Chat, Seq2SeqChat
+from refine_core.inference.names import TINY, TINY_SEQ2SEQ, check_engine, check_model_name, has_vllm
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -46,12 +53,30 @@ class ModelSpec:
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
         return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
+    @cached_property
+    def is_seq2seq(self) -> bool:
+        if self.name in TINY:
+            return self.name == TINY_SEQ2SEQ
+        with loading(self) as location:
+            config = AutoConfig.from_pretrained(location, trust_remote_code=self.trust_remote_code)
+        return bool(config.is_encoder_decoder)
+
     @property
     def on_vllm(self) -> bool:
         if self.engine == "auto":
-            return device().type == "cuda" and has_vllm() and self.name != TINY_CAUSAL
-        check_engine(self.engine, self.name)
+            is_there = device().type == "cuda" and has_vllm()
+            return is_there and self.name not in TINY and not self.is_seq2seq
+        if self.engine == "vllm":
+            self.check_vllm()
         return self.engine == "vllm"
+
+    def check_vllm(self) -> None:
+        check_engine("vllm", self.name)
+        if self.is_seq2seq:
+            raise InputError(
+                f"vLLM cannot run {self.name}, an encoder-decoder model. "
+                "Set engine to transformers."
+            )
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(device().type, torch.bfloat16, enabled=self.bf16)
@@ -70,9 +95,9 @@ def device() -> torch.device:
 
 def load_chat(spec: ModelSpec) -> Chat:
     tokenizer: Any
-    with _loading(spec) as location:
-        if spec.name == TINY_CAUSAL:
-            tokenizer = tiny.tokenizer()
+    with loading(spec) as location:
+        if spec.name in TINY:
+            tokenizer = tiny.tokenizer(None if spec.name == TINY_SEQ2SEQ else CHATML)
         else:
             tokenizer = AutoTokenizer.from_pretrained(
                 location, trust_remote_code=spec.trust_remote_code
@@ -81,14 +106,14 @@ def load_chat(spec: ModelSpec) -> Chat:
         tokenizer.chat_template = CHATML
     elif spec.chat_template:
         tokenizer.chat_template = read_text(spec.chat_template)
-    if not tokenizer.chat_template:
+    if not (spec.is_seq2seq or tokenizer.chat_template):
         raise InputError(
             f"{spec.name} has no chat template. Use its instruction-tuned version, "
             "or train it in a job that sets `chat_template: chatml`."
         )
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    chat = Chat(tokenizer)
+    chat = (Seq2SeqChat if spec.is_seq2seq else Chat)(tokenizer)
     if spec.six_blocks:
         chat.drop_think_prefill()
     return chat
@@ -100,27 +125,30 @@ def load_model(
     """Load weights in `dtype`; by default in the precision to compute in."""
     dtype = dtype or (torch.bfloat16 if spec.bf16 else torch.float32)
     model: Any
-    with _loading(spec) as location:
-        if spec.name == TINY_CAUSAL:
-            model = tiny.causal()
+    kind = AutoModelForSeq2SeqLM if spec.is_seq2seq else AutoModelForCausalLM
+    with loading(spec) as location:
+        if spec.name in TINY:
+            model = tiny.seq2seq() if spec.is_seq2seq else tiny.causal()
             model.to(torch.float32 if isinstance(dtype, str) else dtype)
         else:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                location,
-                dtype=dtype,
-                trust_remote_code=spec.trust_remote_code,
-                output_loading_info=True,
-            )
-            model, found = loaded
-            if missing := sorted(found["missing_keys"]):
-                raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}.")
+            model = whole_model(kind, location, dtype, spec.trust_remote_code)
     _add_end_tokens(model.generation_config, chat)
     return (model.to(device()) if to_device else model).eval()
 
 
+def whole_model(kind: Any, location: str, dtype: torch.dtype | str, trust_remote_code: bool) -> Any:
+    """transformers would fill missing weights with random ones."""
+    model, found = kind.from_pretrained(
+        location, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+    )
+    if missing := sorted(found["missing_keys"]):
+        raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}.")
+    return model
+
+
 def load_configs(spec: ModelSpec, chat: Chat) -> tuple[Any, Any]:
     """Return the config and the generation config that `load_model` would give the model."""
-    with _loading(spec) as location:
+    with loading(spec) as location:
         config = AutoConfig.from_pretrained(location, trust_remote_code=spec.trust_remote_code)
         try:
             generation = GenerationConfig.from_pretrained(location)
@@ -137,13 +165,13 @@ def _add_end_tokens(config: Any, chat: Chat) -> None:
 
 
 @contextmanager
-def _loading(spec: ModelSpec) -> Iterator[str]:
+def loading(spec: ModelSpec, kind: str = "language model") -> Iterator[str]:
     location = check_model_name(spec.name)
     try:
         yield location
     except Exception as error:  # The libraries' errors here have no common base class.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"Cannot load the model {spec.name}: {cause}\nIt must be a causal language model in "
+            f"Cannot load the model {spec.name}: {cause}\nIt must be a {kind} in "
             "a folder or on the hub. Check the name, the network, and HF_TOKEN if it is gated."
         ) from None

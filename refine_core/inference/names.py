@@ -10,7 +10,7 @@ from refine_core.errors import InputError, missing_extra
 from refine_core.storage.files import sha256
 from refine_core.storage.mirror import local_path
 
-TINY_CAUSAL = "tiny:causal"
+TINY_CAUSAL, TINY_SEQ2SEQ = TINY = ("tiny:causal", "tiny:seq2seq")
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 
 
@@ -23,10 +23,10 @@ def check_model_name(name: str) -> str:
         raise InputError(
             f"The model folder {name} has no config.json. In a run, use <stage>/model."
         )
-    if name != TINY_CAUSAL and not re.fullmatch(r"\w[\w.-]*(?:/\w[\w.-]*)?", name):
+    if name not in TINY and not re.fullmatch(r"\w[\w.-]*(?:/\w[\w.-]*)?", name):
         raise InputError(
             f"There is no model {name!r}. Give a folder, s3://BUCKET/PATH, a hub name, "
-            f"or {TINY_CAUSAL}."
+            f"{TINY_CAUSAL} or {TINY_SEQ2SEQ}."
         )
     return name
 
@@ -49,7 +49,7 @@ def has_vllm() -> bool:
 
 
 def check_engine(engine: Engine, model: str) -> None:
-    if engine == "vllm" and model == TINY_CAUSAL:
+    if engine == "vllm" and model in TINY:
         raise InputError(f"vLLM cannot load {model}. Set engine to transformers.")
     if engine == "vllm" and not has_vllm():
         raise missing_extra("vllm", "The engine vllm")

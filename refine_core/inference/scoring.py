@@ -3,13 +3,14 @@
 Shapes: B = rows, T = positions, N = labelled tokens, V = vocabulary.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from refine_core.inference.chat import IGNORED
+from refine_core.inference.stepping import start_token
 from refine_core.storage.journal import UNKEPT, Journal
 
 Labelled = tuple[list[int], list[int]]
@@ -18,21 +19,71 @@ Labelled = tuple[list[int], list[int]]
 _BATCH_TOKENS = 2048
 
 
-def labelled_logits(model: Any, ids_BT: Tensor, labels_BT: Tensor) -> Tensor:
-    """Return the logits that predict each label, in row order, for rows padded on the right.
+def labelled_output(model: Any, ids_BT: Tensor, labels_BT: Tensor) -> Any:
+    """Run the model on rows that are padded on the right, and keep what predicts each label.
 
-    Only those positions reach the output layer. Padding needs no mask, since no label follows it.
+    Only those positions reach the output layer, in row order, as one sequence. A causal model needs
+    no mask, since no label follows padding. An encoder reads what comes before the first label.
     """
-    wanted_BT = torch.nn.functional.pad(labels_BT[:, 1:] != IGNORED, (0, 1))
     inner = getattr(model, "module", model)  # DDP and DeepSpeed wrap the model.
+    inputs = {"input_ids": ids_BT}
+    wanted_BT = torch.nn.functional.pad(labels_BT[:, 1:] != IGNORED, (0, 1))
+    if inner.config.is_encoder_decoder:
+        inputs, wanted_BT = _split(ids_BT, labels_BT != IGNORED, start_token(inner))
     hook = inner.get_output_embeddings().register_forward_pre_hook(
-        lambda _, inputs: (inputs[0][wanted_BT][None],)
+        lambda _, inputs: (inputs[0][wanted_BT][None],), prepend=True
     )
     try:
-        logits_NV: Tensor = model(input_ids=ids_BT, use_cache=False).logits[0]
+        return model(**inputs, use_cache=False)
     finally:
         hook.remove()
+
+
+def labelled_logits(model: Any, ids_BT: Tensor, labels_BT: Tensor) -> Tensor:
+    logits_NV: Tensor = labelled_output(model, ids_BT, labels_BT).logits[0]
     return logits_NV
+
+
+def logits_of(model: Any, ids_BT: Tensor, labels_BT: Tensor, tokens: list[int]) -> Tensor:
+    """The `labelled_logits` of a few tokens, in fp32. In bf16, those above 16 are 0.125 apart."""
+
+    def in_fp32(layer: Any, inputs: Any, output: Tensor) -> Tensor:
+        if type(layer) is torch.nn.Linear:
+            bias = None if layer.bias is None else layer.bias[tokens].float()
+            output = output.float()
+            with torch.autocast(output.device.type, enabled=False):
+                weight = layer.weight[tokens].float()
+                output[..., tokens] = torch.nn.functional.linear(inputs[0].float(), weight, bias)
+        return output
+
+    with model.get_output_embeddings().register_forward_hook(in_fp32):
+        return labelled_logits(model, ids_BT, labels_BT)[:, tokens]
+
+
+def _split(ids_BT: Tensor, labelled_BT: Tensor, start: int) -> tuple[dict[str, Tensor], Tensor]:
+    read_B1, written_B1 = (
+        labelled_BT.int().argmax(1, keepdim=True),
+        labelled_BT.sum(1, keepdim=True),
+    )
+    source_T = torch.arange(int(read_B1.max()), device=ids_BT.device)
+    target_T = torch.arange(int(written_B1.max()), device=ids_BT.device)
+    before_BT = ids_BT.gather(1, (read_B1 + target_T - 1).clamp(0, ids_BT.shape[1] - 1))
+    before_BT[:, 0] = start
+    inputs = {
+        "input_ids": ids_BT[:, : len(source_T)],
+        "attention_mask": (source_T < read_B1).long(),
+        "decoder_input_ids": before_BT,
+    }
+    return inputs, target_T < written_B1
+
+
+def continued(prompt: Sequence[int], reply: Sequence[int]) -> Labelled:
+    return [*prompt, *reply], [IGNORED] * len(prompt) + list(reply)
+
+
+def tensors(rows: Sequence[Labelled], device: torch.device) -> tuple[Tensor, Tensor]:
+    ids, labels = zip(*rows, strict=True)
+    return padded(ids, 0).to(device), padded(labels, IGNORED).to(device)
 
 
 def padded(rows: Sequence[list[int]], value: int) -> Tensor:
@@ -51,8 +102,7 @@ def label_logprobs(
     """Return, for each row, the log-probability of each of its labels."""
 
     def compute(batch: list[int], advance: Callable[[float], None]) -> list[list[float]]:
-        ids_BT = padded([rows[i][0] for i in batch], 0).to(model.device)
-        labels_BT = padded([rows[i][1] for i in batch], IGNORED).to(model.device)
+        ids_BT, labels_BT = tensors([rows[i] for i in batch], model.device)
         wanted_BT = labels_BT[:, 1:] != IGNORED
         logits_NV = labelled_logits(model, ids_BT, labels_BT).float() / temperature
         logprobs_N = -torch.nn.functional.cross_entropy(
@@ -61,13 +111,16 @@ def label_logprobs(
         advance(len(batch))
         return [part.tolist() for part in logprobs_N.split(wanted_BT.sum(dim=1).tolist())]
 
-    return journal.open([rows, temperature], title).work(_batches(rows), compute, title)
+    return journal.open([rows, temperature], title).work(
+        like_lengths([ids for ids, _ in rows]), compute, title
+    )
 
 
-def _batches(rows: Sequence[Labelled]) -> list[list[int]]:
-    waiting, batches = sorted(range(len(rows)), key=lambda i: -len(rows[i][0])), []
-    while waiting:
-        size = max(1, _BATCH_TOKENS // len(rows[waiting[0]][0]))
-        batches.append(waiting[:size])
-        waiting = waiting[size:]
+def like_lengths(rows: Sequence[Sized]) -> list[list[int]]:
+    """The rows' numbers in batches that hold little padding."""
+    order, batches, start = sorted(range(len(rows)), key=lambda i: -len(rows[i])), [], 0
+    while start < len(order):
+        size = max(1, _BATCH_TOKENS // len(rows[order[start]]))
+        batches.append(order[start : start + size])
+        start += size
     return batches

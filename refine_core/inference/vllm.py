@@ -69,6 +69,7 @@ class VllmGenerator(OwnGenerator):
         for row, (prompt, limit, rng) in enumerate(zip(prompts, limits, rngs, strict=True)):
             sampling = SamplingParams(
                 max_tokens=limit,
+                min_tokens=min(how.min_tokens, limit),
                 temperature=how.temperature,
                 top_p=how.top_p,
                 top_k=how.top_k,

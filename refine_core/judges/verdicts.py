@@ -47,6 +47,16 @@ def commitment_verdict(reply: Completion) -> list[int] | None:
     return [int(mark) for mark in marks.groups()] if marks else None
 
 
+def rating_verdict(reply: Completion) -> float | None:
+    """From 0 to 1."""
+    rating = re.fullmatch(r"(10|[0-9])(?:/10)?", _final(reply))
+    return int(rating[1]) / 10 if rating else None
+
+
+def support_verdict(reply: Completion) -> bool | None:
+    return {"1": True, "0": False}.get(_final(reply))
+
+
 def _final(reply: Completion) -> str:
     """The last box outside reasoning and quotations, or else the whole reply, as in a bare `2`."""
     if reply.truncated:

@@ -3,8 +3,15 @@
 from typing import Any
 
 from refine_core.methods.base import Method
-from refine_core.methods.plain.grpo import GRPO
+from refine_core.methods.crystal.method import CRYSTAL
+from refine_core.methods.plain.rewarded import GRPO, PPO
 from refine_core.methods.plain.sft import SFT
 from refine_core.methods.refine.method import REFINE
 
-METHODS: dict[str, Method[Any]] = {"sft": SFT, "grpo": GRPO, "refine": REFINE}
+METHODS: dict[str, Method[Any]] = {
+    "sft": SFT,
+    "grpo": GRPO,
+    "ppo": PPO,
+    "refine": REFINE,
+    "crystal": CRYSTAL,
+}

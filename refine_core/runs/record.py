@@ -130,5 +130,14 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            yield f"{prefix}{key}", [*map(_without_free_keys, value)]
         else:
             yield f"{prefix}{key}", value
+
+
+def _without_free_keys(item: Any) -> Any:
+    """A list's entry may hold an endpoint, as a reward does its judge."""
+    if not isinstance(item, dict):
+        return item
+    return {k: _without_free_keys(value) for k, value in item.items() if k not in _FREE_KEYS}

@@ -11,7 +11,7 @@ from typing import Any
 from refine_core.config import Engine
 from refine_core.environment import API_KEY
 from refine_core.errors import InputError, missing_extra
-from refine_core.inference.names import TINY_CAUSAL, check_engine, check_model_name, has_vllm
+from refine_core.inference.names import TINY, check_engine, check_model_name, has_vllm
 from refine_core.telemetry.progress import say
 
 
@@ -25,7 +25,7 @@ class Server:
     """Further arguments for the engine."""
 
     def run(self, engine: Engine) -> None:
-        if self.model == TINY_CAUSAL:
+        if self.model in TINY:
             raise InputError(f"{self.model} has no files to serve. Serve a run's <stage>/model.")
         check_engine(engine, self.model)
         key = os.environ.get(API_KEY, "").strip()

@@ -11,24 +11,29 @@ from trl import GRPOConfig, GRPOTrainer
 
 from refine_core.data.records import Problem
 from refine_core.data.sources import hold_out, prompt_of
-from refine_core.environment import SERVER_PATIENCE, seconds
+from refine_core.errors import InputError
 from refine_core.inference import tiny
-from refine_core.inference.decoding import room
 from refine_core.inference.models import ModelSpec
 from refine_core.stages import Context, Summary
 from refine_core.training.history import Evaluation
 from refine_core.training.loop import train_and_export
+from refine_core.training.monitor import Course
 from refine_core.training.rewards import Reward
-from refine_core.training.rollouts import Roller
-from refine_core.training.samplers import OwnSampler, VllmSampler, server_faults, uses_vllm
+from refine_core.training.rollouts import GroupRoller
+from refine_core.training.samplers import (
+    OwnSampler,
+    VllmSampler,
+    longest_row,
+    server_faults,
+    server_patience,
+    uses_vllm,
+)
 from refine_core.training.settings import Grpo, Training
 from refine_core.training.setup import Setup, data_order
 
 # TRL would print a whole row for each unscored completion; `Roller` counts them instead.
 logging.getLogger("trl.trainer.grpo_trainer").setLevel(logging.ERROR)
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
-
-_SERVER_SECONDS = 240.0
 
 
 def train_grpo(
@@ -40,6 +45,11 @@ def train_grpo(
     held: Sequence[Problem] = (),
 ) -> Summary:
     """Train, and export to the stage's `model/`. Without `held`, some problems are held out."""
+    if spec.is_seq2seq:
+        raise InputError(
+            f"GRPO cannot train {context.job.model}, an encoder-decoder model. "
+            "Use a causal one, or `method: ppo`."
+        )
     setup = Setup(context, spec, settings)
     if not held:
         problems, held = hold_out(problems, settings.eval_size, context.job.seed, prompt_of)
@@ -47,11 +57,11 @@ def train_grpo(
     trainer, roller = build_trainer(setup, problems, reward, settings, held)
 
     def evaluate() -> Evaluation:
-        return roller.evaluate(held, trainer)
+        return roller.evaluate(held, trainer, trainer.state)
 
     with server_faults(trainer.args):
         result = train_and_export(
-            setup, trainer, evaluate if held else None, settings.num_iterations
+            setup, trainer, evaluate if held else None, Course(settings.num_iterations)
         )
     return {"problems": len(problems), "held_out": len(held), **result}
 
@@ -62,7 +72,7 @@ def build_trainer(
     reward: Reward,
     settings: Grpo,
     held: Sequence[Problem] = (),
-) -> tuple[Any, Roller]:
+) -> tuple[Any, GroupRoller]:
     """TRL sees only the problems' numbers as its prompts; `Roller` does the rest."""
     seed, chat = setup.context.job.seed, setup.chat
     prompts_per_batch = settings.batch_size // settings.num_generations
@@ -75,7 +85,7 @@ def build_trainer(
         **settings.model_dump(include=Grpo.model_fields.keys() - Training.model_fields.keys()),
         reward_weights=list(reward.weights.values()),
         use_vllm=uses_vllm(setup, settings),
-        vllm_server_timeout=seconds(SERVER_PATIENCE, _SERVER_SECONDS),
+        vllm_server_timeout=server_patience(),
         # TRL's default multiplies the gaps of all tokens, which leaves a long answer no weight.
         vllm_importance_sampling_mode="token_truncate",
         shuffle_dataset=False,
@@ -84,16 +94,13 @@ def build_trainer(
         model_init_kwargs={"device_map": None},
     )
     model = setup.load_trainable()
-    longest = max(len(chat.encode(chat.render(p.prompt))) for p in [*problems, *held])
-    # Fails now, and not hours in, if a prompt leaves no room for an answer.
-    answer = min(settings.max_completion_length, room(model.config, longest))
-    arguments.vllm_max_model_length = longest + answer
+    arguments.vllm_max_model_length = longest_row(model.config, chat, [*problems, *held], settings)
     if settings.beta and not settings.lora and not model.config.name_or_path:
         # TRL loads its reference from where the model came from, and a `tiny:` one has no files.
         model.config.name_or_path = setup.drafts / f"reference-{setup.context.ranks.rank}"
         tiny.save_causal(model.config.name_or_path)
     sampler = VllmSampler() if arguments.use_vllm else OwnSampler(setup, model, settings)
-    roller = Roller(setup, sampler, reward, settings)
+    roller = GroupRoller(setup, sampler, reward, settings)
     with server_faults(arguments):
         trainer = GRPOTrainer(
             model=model,

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -21,6 +21,15 @@ class Evaluation:
     samples: list[dict[str, Any]]
 
 
+def merged(lines: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The mean of each known value, or the last one."""
+    found = {}
+    for name in dict.fromkeys(name for values in lines for name in values):
+        known = [values[name] for values in lines if values.get(name) is not None]
+        found[name] = fmean(known[-1:] if name in _NOT_AVERAGED else known) if known else None
+    return found
+
+
 class History:
     """All of it goes into each checkpoint, so the logs do not depend on where a run stopped."""
 
@@ -33,13 +42,7 @@ class History:
 
     def log(self, step: int, evaluation: Evaluation | None) -> None:
         """Write one line for the steps since the last one."""
-        self.last = {}
-        for name in dict.fromkeys(name for values in self.unlogged for name in values):
-            known = [values[name] for values in self.unlogged if values.get(name) is not None]
-            self.last[name] = (
-                fmean(known[-1:] if name in _NOT_AVERAGED else known) if known else None
-            )
-        self.unlogged = []
+        self.last, self.unlogged = merged(self.unlogged), []
         if evaluation:
             self.last |= {f"eval_{name}": value for name, value in evaluation.metrics.items()}
         if self._logs:

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from peft import PeftModel
 from transformers import PrinterCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -14,16 +15,22 @@ from refine_core.storage.files import new_folder
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
 from refine_core.training import zero
+from refine_core.training.best import Best
 from refine_core.training.history import Evaluation
-from refine_core.training.monitor import Monitor
+from refine_core.training.monitor import Course, Monitor
 from refine_core.training.setup import Setup
 from refine_core.training.team import Interrupted
+from refine_core.training.value_head import VALUE_HEAD
 
 
 def train_and_export(
-    setup: Setup, trainer: Any, evaluate: Callable[[], Evaluation] | None, stride: int = 1
+    setup: Setup,
+    trainer: Any,
+    evaluate: Callable[[], Evaluation] | None,
+    course: Course | None = None,
+    best: Best | None = None,
 ) -> Summary:
-    monitor = Monitor(setup, trainer, evaluate, stride)
+    monitor = Monitor(setup, trainer, evaluate, course or Course())
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(monitor)
     with handling(signal.SIGTERM, setup.team.ask_to_stop):
@@ -32,7 +39,7 @@ def train_and_export(
             with monitor.progress, deepspeed, meter.phase("update"):
                 trainer.train(monitor.resume_from and str(monitor.resume_from))
             with meter.phase("export"):
-                _export(setup, trainer.model)
+                _export(setup, trainer.model, best)
         except Interrupted:
             monitor.stop()
         except BaseException:
@@ -43,18 +50,27 @@ def train_and_export(
             warn(str(failure))
         setup.team.disband()
     final = {k: v for k, v in monitor.history.last.items() if k.startswith("eval_")}
-    return {"steps": trainer.state.global_step, **final}
+    if best and best.step:
+        final = {"best_step": best.step} | {f"eval_{k}": v for k, v in best.metrics.items()}
+    return {"steps": monitor.step, **final}
 
 
-def _export(setup: Setup, trained: Any) -> None:
+@torch.no_grad()
+def _export(setup: Setup, trained: Any, best: Best | None) -> None:
     leads, model = setup.context.ranks.leads, trained
     if setup.zero:
         unset_hf_deepspeed_config()
         model = setup.load_trainable().float() if leads else None
         setup.team.gather(None)
-        zero.copy_trained(trained, model)
+        for name, weight in zero.trained_weights(trained, is_sharded=True):
+            if model is not None:
+                model.get_parameter(name).copy_(weight)
     if not leads:
         return
+    if best:
+        best.restore(model)
+    if hasattr(model, VALUE_HEAD):
+        delattr(model, VALUE_HEAD)
     if isinstance(model, PeftModel):
         model = model.float().merge_and_unload()
     # The trainer has brought their special tokens into line with the tokenizer's.

@@ -2,9 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from transformers import TrainerCallback
 
@@ -15,34 +17,54 @@ from refine_core.training import gauges, zero
 from refine_core.training.checkpoints.restoring import restore
 from refine_core.training.checkpoints.saving import Saver
 from refine_core.training.checkpoints.shelf import Shelf
-from refine_core.training.history import Evaluation, History
+from refine_core.training.history import Evaluation, History, merged
 from refine_core.training.overrides import save_trainer
 from refine_core.training.setup import Setup
 
 
-class Monitor(TrainerCallback):
-    """`evaluate` runs on all ranks, and must not use torch's global random state.
+class Kept(Protocol):
+    """State that a checkpoint holds beside the trainer's own. All ranks call both methods."""
 
-    Checkpoints fall only on multiples of `stride` steps.
-    """
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class Course:
+    stride: int = 1
+    """Checkpoints fall only on multiples of this many steps."""
+    ends: Sequence[int] = ()
+    """If a step can have several updates, their count at the end of each."""
+    checks: Collection[int] = ()
+    """Steps that are evaluated whatever `eval_steps` is."""
+    kept: Sequence[Kept] = ()
+
+
+class Monitor(TrainerCallback):
+    """`evaluate` runs on all ranks, and must not use torch's global random state."""
 
     def __init__(
         self,
         setup: Setup,
         trainer: Any,
         evaluate: Callable[[], Evaluation] | None,
-        stride: int = 1,
+        course: Course,
     ) -> None:
         context, self._team, self._settings = setup.context, setup.team, setup.settings
         self._stage, self._trainer, self._evaluate = context.stage, trainer, evaluate
-        self._steps, self._stride = trainer.args.max_steps, stride
+        self._ends = course.ends or range(1, trainer.args.max_steps + 1)
+        self._course, self._steps, stride = course, len(self._ends), course.stride
+        self._updates: list[dict[str, Any]] = []
         saving, layout = context.job.checkpoint, setup.zero.layout if setup.zero else None
         self._save_every = math.ceil(saving.every_steps / stride) * stride
         self._shelf = Shelf(context.workspace, self._stage)
         self._saved = restore(self._shelf, self._team, saving.keep, layout)
         self.resume_from = self._shelf.path(self._saved) if self._saved else None
-        if self._saved:
+        if self.resume_from:
             say(f"{self._stage}: resuming after step {self._saved}")
+            for kept in course.kept:
+                kept.load(self.resume_from)
         self.saver = Saver(self._shelf, self._team, saving, setup.drafts, layout)
         self.history = History(context.folder, self.resume_from, context.ranks.leads)
         self.progress = Progress(f"{self._stage} steps", self._steps, self._saved)
@@ -51,18 +73,24 @@ class Monitor(TrainerCallback):
         meter.record("checkpoint_step", self._saved)
         meter.record("checkpoint_timestamp_seconds", time.time())
 
+    @property
+    def step(self) -> int:
+        """The steps that are done. The trainer itself counts updates."""
+        return bisect_right(self._ends, self._trainer.state.global_step)
+
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Between two steps. The export follows the last one, so that needs no checkpoint."""
-        step = state.global_step
-        self._log_if_due(step)  # A stop may have cut this step's evaluation short.
-        if step % self._stride == 0:
+        if self._updates:
+            return
+        self._log_if_due(step := self.step)  # A stop may have cut this step's evaluation short.
+        if step % self._course.stride == 0:
             self._team.together(self._team.heed_stop)
         if step % self._save_every == 0 and step > self._saved:
             with meter.phase("checkpoint"):
                 self._saved = step if self.saver.save(step, self._write) else self._saved
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        values, step = dict(kwargs["logs"]), state.global_step
+        values, step = dict(kwargs["logs"]), bisect_right(self._ends, state.global_step - 1) + 1
         state.log_history.clear()
         if "loss" not in values:
             return
@@ -78,7 +106,10 @@ class Monitor(TrainerCallback):
                 + (f"The checkpoint of step {self._saved} is intact." if self._saved else "")
             )
         # TRL's counts restart on a resume, and its epochs are those of our unrolled order.
-        values = {k: v for k, v in values.items() if k not in ("epoch", "num_tokens")}
+        self._updates.append({k: v for k, v in values.items() if k not in ("epoch", "num_tokens")})
+        if self.step < step:
+            return
+        values, self._updates = merged(self._updates), []
         self.history.unlogged.append(values)
         meter.record("step", step)
         gauges.export(values, "train")
@@ -87,12 +118,12 @@ class Monitor(TrainerCallback):
         self._log_if_due(step)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._log_if_due(state.global_step)
+        self._log_if_due(self.step)
 
     def stop(self) -> NoReturn:
         """Save a run whose ranks were all interrupted, none of them within a step's gradient."""
-        step = self._trainer.state.global_step
-        if step % self._stride == 0 and step > self._saved:
+        step = self.step
+        if step % self._course.stride == 0 and step > self._saved:
             self.saver.save_last(step, self._write)
             self._saved = step
         failure = self.saver.settle()
@@ -105,6 +136,7 @@ class Monitor(TrainerCallback):
 
     def _log_if_due(self, step: int) -> None:
         evaluates = step % self._settings.eval_steps == 0 or step == self._steps
+        evaluates |= step in self._course.checks
         if not self.history.unlogged or not (evaluates or step % self._settings.logging_steps == 0):
             return
         evaluation = None
@@ -119,3 +151,5 @@ class Monitor(TrainerCallback):
     def _write(self, folder: Path) -> None:
         save_trainer(self._trainer, folder)
         self.history.save(folder)
+        for kept in self._course.kept:
+            kept.save(folder)

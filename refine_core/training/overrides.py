@@ -8,9 +8,12 @@ from typing import Any, TypeVar
 import torch
 from transformers import TrainingArguments
 from trl import SFTTrainer
+from trl.generation.vllm_generation import VLLMGeneration
 
+from refine_core.errors import InputError
 from refine_core.inference.chat import IGNORED
 from refine_core.inference.scoring import labelled_logits
+from refine_core.training.value_head import VALUE_HEAD
 
 A = TypeVar("A", bound=TrainingArguments)
 
@@ -33,6 +36,27 @@ def save_trainer(trainer: Any, folder: Path) -> None:
     trainer._save_rng_state(str(folder))
     if trainer.args.should_save:
         trainer.state.save_to_json(str(folder / "trainer_state.json"))
+
+
+def attach_vllm(trainer: Any, **settings: Any) -> None:
+    """Give a trainer of our own what TRL's have for vLLM, which must not get the value head."""
+
+    class PolicyOnly(VLLMGeneration):
+        def _iter_named_params(self) -> Iterator[tuple[str, torch.Tensor]]:
+            stock: Any = super()
+            named = stock._iter_named_params()
+            return (pair for pair in named if not pair[0].startswith(f"{VALUE_HEAD}."))
+
+    trainer.eos_token_ids = ends = trainer.model.generation_config.eos_token_id
+    settings["generation_kwargs"]["stop_token_ids"] = ends
+    parts = (trainer.model, trainer.accelerator, trainer.processing_class)
+    trainer.vllm_generation, trainer._last_loaded_step = PolicyOnly(*parts, **settings), -1
+    client = getattr(trainer.vllm_generation, "vllm_client", None)
+    if client and client.get_server_info()["model_config"]["logprobs_mode"] != "processed_logprobs":
+        raise InputError(
+            "The vLLM server reports other probabilities than it samples by. "
+            "Start it with --logprobs-mode processed_logprobs."
+        )
 
 
 def send_weights(trainer: Any) -> None:

@@ -1,30 +1,32 @@
-"""Rewards for a batch of completions: built-in ones and the user's own functions."""
+"""Rewards for a batch of completions: built-in ones, the user's functions, models and judges."""
 
 import asyncio
-import importlib
-import importlib.util
 import inspect
 import math
 import re
-import sys
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
 
+from refine_core.config import Job
 from refine_core.data.records import Problem, Response
-from refine_core.errors import InputError, RefineError, excerpt, suggest
+from refine_core.errors import InputError, RefineError, excerpt
 from refine_core.grading.grader import Grade, Rules, grade_all
+from refine_core.inference.names import folder_digest
+from refine_core.judges.rating import Rater
+from refine_core.storage.files import sha256
+from refine_core.storage.mirror import is_s3
+from refine_core.training.functions import (
+    BUILT_IN,
+    RewardFunction,
+    load_function,
+    located,
+    reward_file,
+)
 from refine_core.training.settings import RewardSpec
 
-RewardFunction = Callable[..., Sequence[float | None]]
-"""TRL's signature: keyword arguments `prompts`, `completions`, `completion_ids` and each column of
-the data, all lists. It returns one number for each completion, or None where it does not apply."""
-
-BUILT_IN = ("accuracy", "think_format")
 _THINK_FORMAT = re.compile(r"\s*<think>(.*)</think>(.*)", re.DOTALL)
 
 
@@ -52,6 +54,10 @@ class Scores:
         return {name: fmean(values) for name, values in self.metrics.items() if values}
 
 
+Scorer = Callable[[Rollouts], Sequence[float | None]]
+"""A reward of our own, whose None is a failure to score."""
+
+
 class Reward(Protocol):
     @property
     def weights(self) -> Mapping[str, float]: ...
@@ -70,37 +76,42 @@ def think_format(text: str) -> float:
     return float(bool(match and match[1].strip() and match[2].strip()))
 
 
-class WeightedRewards:
-    """The rewards that a job lists."""
+def check_rewards(specs: Sequence[RewardSpec]) -> str:
+    """Find what would fail later, without loading a model. Return the hashes of their files."""
+    titles, hashes = [spec.title for spec in specs], []
+    for spec in specs:
+        if titles.count(spec.title) > 1:
+            raise InputError(f"The job has two rewards named {spec.title!r}. Give one a `name`.")
+        if spec.function and spec.function not in BUILT_IN:
+            load_function(spec.function)
+            hashes += [sha256(file)] if (file := reward_file(spec.function)) else []
+        elif spec.model and not is_s3(spec.model):
+            hashes += [digest] if (digest := folder_digest(spec.model)) else []
+    return " ".join(hashes)
 
-    def __init__(self, specs: Sequence[RewardSpec]) -> None:
-        self.weights: dict[str, float] = {}
-        self._functions: dict[str, RewardFunction] = {}
+
+class WeightedRewards:
+    """The rewards that a job lists. Make it before the trainer, whose ZeRO-3 shards models."""
+
+    def __init__(self, specs: Sequence[RewardSpec], job: Job | None = None) -> None:
+        self.weights = {spec.title: spec.weight for spec in specs}
         self._loop = asyncio.Runner()
+        self._functions: dict[str, RewardFunction] = {}
+        self._scorers: dict[str, Scorer] = {}
         for spec in specs:
-            name = spec.function.rpartition(":")[2]
-            if spec.function not in BUILT_IN:
-                self._functions[name] = load_function(spec.function)
-            if name in self.weights:
-                raise InputError(f"grpo.rewards has two rewards named {name!r}. Rename one.")
-            self.weights[name] = spec.weight
+            if spec.function and spec.function not in BUILT_IN:
+                self._functions[spec.title] = load_function(spec.function)
+            else:
+                self._scorers[spec.title] = _scorer(spec, job)
 
     def score(self, rollouts: Rollouts) -> Scores:
         logged: dict[str, list[float]] = defaultdict(list)
-        columns: dict[str, Sequence[float | None]] = {}
-        unscored: set[int] = set()
-        for name in self.weights:
-            if name in self._functions:
-                columns[name] = self._call(name, rollouts, logged)
-            elif name == "think_format":
-                columns[name] = [think_format(text) for text in rollouts.texts]
-            else:
-                verdicts = [grade.verdict for grade in rollouts.grades()]
-                columns[name] = [float(verdict == "correct") for verdict in verdicts]
-                unscored = {i for i, verdict in enumerate(verdicts) if verdict == "unscored"}
-        # With only `accuracy` missing, the other parts would rank an unscored answer as wrong.
+        columns = {name: scorer(rollouts) for name, scorer in self._scorers.items()}
+        # With only one of these missing, the other parts would rank an unscored answer as bad.
+        unscored = {i for values in columns.values() for i, x in enumerate(values) if x is None}
+        columns |= {name: self._call(name, rollouts, logged) for name in self._functions}
         parts = [
-            {name: None if i in unscored else values[i] for name, values in columns.items()}
+            {name: None if i in unscored else columns[name][i] for name in self.weights}
             for i in range(len(rollouts.texts))
         ]
         return Scores(parts, logged)
@@ -126,8 +137,24 @@ class WeightedRewards:
             if inspect.iscoroutine(values):
                 values = self._loop.run(values)
         except Exception as error:
-            raise RefineError(f"The reward function {name} failed: {_located(error)}") from None
+            raise RefineError(f"The reward function {name} failed: {located(error)}") from None
         return _checked(name, values, len(problems))
+
+
+def _scorer(spec: RewardSpec, job: Job | None) -> Scorer:
+    if spec.judge:
+        rater = Rater(spec.judge, spec.rubric)
+        return lambda rollouts: rater.rate(rollouts.problems, rollouts.texts)
+    if spec.model:
+        from refine_core.inference.models import ModelSpec
+        from refine_core.inference.reward_model import RewardModel
+
+        model = RewardModel(ModelSpec.of(job, spec.model) if job else ModelSpec(spec.model))
+        return lambda rollouts: model.score([p.prompt for p in rollouts.problems], rollouts.texts)
+    if spec.function == "think_format":
+        return lambda rollouts: [think_format(text) for text in rollouts.texts]
+    values = {"correct": 1.0, "wrong": 0.0, "unscored": None}
+    return lambda rollouts: [values[grade.verdict] for grade in rollouts.grades()]
 
 
 def _checked(name: str, values: Any, count: int) -> list[float | None]:
@@ -141,64 +168,3 @@ def _checked(name: str, values: Any, count: int) -> list[float | None]:
             "Return a list with one finite number, or None, for each."
         )
     return [None if math.isnan(number) else number for number in numbers]
-
-
-def reward_file(spec: str) -> Path | None:
-    module = spec.rpartition(":")[0]
-    return Path(module).expanduser() if module.endswith(".py") else None
-
-
-def load_function(spec: str) -> RewardFunction:
-    module_name, _, name = spec.rpartition(":")
-    if not module_name:
-        raise InputError(
-            f"There is no built-in reward {spec!r}. {suggest(spec, BUILT_IN)} "
-            "For your own, write file.py:name or module:name."
-        )
-    path = reward_file(spec)
-    if path and not path.is_file():
-        raise InputError(f"The reward file {path} does not exist. Check the path.")
-    try:
-        module = _import_file(path) if path else _import_module(module_name)
-    except Exception as error:
-        raise InputError(f"Cannot import the reward {spec}: {_located(error)}") from None
-    function: RewardFunction | None = getattr(module, name, None)
-    if not callable(function):
-        known = [n for n, value in vars(module).items() if callable(value)] or ["(none)"]
-        raise InputError(f"{module_name} has no function {name!r}. {suggest(name, known)}")
-    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
-    if inspect.Parameter.VAR_KEYWORD not in kinds:
-        raise InputError(
-            f"The reward {spec} is called with every column of the data. "
-            f"Define it as `def {name}(completions, **kwargs)`."
-        )
-    return function
-
-
-def _import_module(name: str) -> Any:
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> Any:
-    path = path.resolve()
-    name = "_reward" + re.sub(r"\W", "_", str(path))
-    if name not in sys.modules:
-        sys.path.append(str(path.parent))
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except Exception:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _located(error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    is_ours = frame.filename == __file__ or frame.filename.startswith("<")
-    place = "" if is_ours else f" ({frame.filename}, line {frame.lineno})"
-    return f"{type(error).__name__}: {error}{place}"

@@ -1,4 +1,4 @@
-"""Sampling and scoring for GRPO, on training prompts and on held-out ones."""
+"""Sampling and scoring for GRPO and PPO, on training prompts and on held-out ones."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from refine_core.telemetry.progress import warn
 from refine_core.training.history import Evaluation
 from refine_core.training.rewards import Reward, Rollouts, Scores, total
 from refine_core.training.samplers import Sampler
-from refine_core.training.settings import Grpo
+from refine_core.training.settings import Grpo, Online
 from refine_core.training.setup import Setup
 
 _TIED_STREAK = 5
@@ -21,8 +21,8 @@ _CLIPPED_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class _Rolled:
-    """One rank's completions."""
+class Rolled:
+    """The completions of one rank, or of all."""
 
     prompts: list[list[int]]
     samples: list[Sampled]
@@ -33,23 +33,117 @@ class _Rolled:
 class Roller:
     """Each rank samples and scores a run of consecutive rows, and then learns of the others'."""
 
-    def __init__(self, setup: Setup, sampler: Sampler, reward: Reward, settings: Grpo) -> None:
+    def __init__(self, setup: Setup, sampler: Sampler, reward: Reward, settings: Online) -> None:
         self._team, self._chat, self._seed = setup.team, setup.chat, setup.context.job.seed
         self._sampler, self._reward, self._settings = sampler, reward, settings
-        self._tied_streak = 0
+        self._stage = setup.context.stage
         self._warnings = Counter[str]()
+
+    def evaluate(self, problems: Sequence[Problem], trainer: Any, state: Any) -> Evaluation:
+        """Without vLLM, all evaluations use one seed, and so differ by the weights alone."""
+        whole = self.roll(problems, 0, trainer, state)
+        totals = self.totals(whole)
+        shown = [
+            {"id": p.id, "question": p.question, "gold": p.gold, "response": text, "reward": value}
+            for p, text, value in zip(problems, whole.texts, totals, strict=True)
+        ]
+        return Evaluation(self.figures(whole), shown[: self._settings.eval_samples])
+
+    def totals(self, rolled: Rolled) -> list[float | None]:
+        return [total(parts, self._reward.weights) for parts in rolled.scores.parts]
+
+    def figures(self, rolled: Rolled) -> dict[str, float | None]:
+        totals = self.totals(rolled)
+        return {
+            "reward": _mean(totals),
+            **{
+                f"rewards/{name}/mean": _mean(parts[name] for parts in rolled.scores.parts)
+                for name in self._reward.weights
+            },
+            "completions/clipped_ratio": _mean(not sample.ended for sample in rolled.samples),
+            "unscored": _mean(value is None for value in totals),
+            **rolled.scores.means,
+        }
+
+    def roll(
+        self, problems: Sequence[Problem], draw: int, trainer: Any, state: Any, scored: bool = True
+    ) -> Rolled:
+        """All ranks give the same problems, and get all completions."""
+        ranks = self._team.ranks
+        start, end = (len(problems) * r // ranks.count for r in (ranks.rank, ranks.rank + 1))
+        return joined(self._roll(problems[start:end], start, draw, trainer, state, scored))
+
+    def _roll(
+        self,
+        problems: Sequence[Problem],
+        first_row: int,
+        draw: int,
+        trainer: Any,
+        state: Any,
+        scored: bool = True,
+    ) -> list[Rolled]:
+        """Draw 0 is an evaluation's."""
+        chat, seed = self._chat, self._seed * 1_000_003 + draw
+        phases = ("sample", "reward") if draw else ("evaluate", "evaluate")
+
+        def roll() -> Rolled:
+            rendered = [chat.render(problem.prompt) for problem in problems]
+            prompts = [chat.encode(text) for text in rendered]
+            numbers = range(first_row, first_row + len(prompts))
+            samples = self._sampler.sample(trainer, prompts, seed, numbers)
+            texts = [chat.reply(text, s.content) for text, s in zip(rendered, samples, strict=True)]
+            rollouts = Rollouts(problems, texts, [sample.ids for sample in samples], state)
+            with meter.phase(phases[1]):
+                scores = self._reward.score(rollouts) if problems and scored else Scores([])
+            return Rolled(prompts, samples, texts, scores)
+
+        with meter.phase(phases[0]), self._sampler.ready(trainer):
+            return self._team.together(roll)
+
+    def watch(self, rolled: Rolled) -> None:
+        totals, samples, limit = (
+            self.totals(rolled),
+            rolled.samples,
+            self._settings.max_completion_length,
+        )
+        clipped = fmean(not sample.ended for sample in samples)
+        if clipped >= _CLIPPED_SHARE:
+            self._warn(
+                "clipped",
+                f"{clipped:.0%} of the completions were cut off. "
+                f"Raise {self._stage}.max_completion_length, now {limit}.",
+            )
+        if unscored := totals.count(None):
+            self._warn("unscored", f"{unscored} completions are unscored, and get no advantage.")
+
+    def _warn(self, kind: str, message: str) -> None:
+        """Repeat a warning ever more rarely."""
+        self._warnings[kind] += 1
+        if self._warnings[kind] in (1, 10, 100, 1000):
+            warn(f"{self._stage}: {message}")
+
+
+class GroupRoller(Roller):
+    """For GRPO."""
+
+    def __init__(self, setup: Setup, sampler: Sampler, reward: Reward, settings: Grpo) -> None:
+        super().__init__(setup, sampler, reward, settings)
+        self._grpo, self._tied_streak = settings, 0
 
     def for_training(self, problems: Sequence[Problem], trainer: Any) -> dict[str, Any]:
         """Return what TRL's `rollout_func` must, and each completion's reward `parts`."""
         state, rank = trainer.state, self._team.ranks.rank
         trainer.model.eval()
-        everyones = self._roll(problems, rank * len(problems), state.global_step + 1, trainer)
+        everyones = self._roll(
+            problems, rank * len(problems), state.global_step + 1, trainer, state
+        )
         trainer.model.train()
-        own, whole = everyones[rank], _joined(everyones)
-        totals = [total(parts, self._reward.weights) for parts in whole.scores.parts]
-        self._watch(totals, whole.samples)
+        own, whole = everyones[rank], joined(everyones)
+        totals = self.totals(whole)
+        self._watch_ties(totals)
+        self.watch(whole)
         tokens = sum(map(len, own.prompts)) + sum(len(sample.ids) for sample in own.samples)
-        meter.add("tokens_total", tokens * self._settings.num_iterations, "trained")
+        meter.add("tokens_total", tokens * self._grpo.num_iterations, "trained")
         return {
             "prompt_ids": own.prompts,
             "completion_ids": [sample.ids for sample in own.samples],
@@ -58,52 +152,8 @@ class Roller:
             "metrics": {"unscored": totals.count(None) / len(totals), **whole.scores.means},
         }
 
-    def evaluate(self, problems: Sequence[Problem], trainer: Any) -> Evaluation:
-        """Without vLLM, all evaluations use one seed, and so differ by the weights alone."""
-        ranks = self._team.ranks
-        start, end = (len(problems) * r // ranks.count for r in (ranks.rank, ranks.rank + 1))
-        whole = _joined(self._roll(problems[start:end], start, 0, trainer))
-        samples, texts, scores = whole.samples, whole.texts, whole.scores
-        totals = [total(parts, self._reward.weights) for parts in scores.parts]
-        metrics = {
-            "reward": _mean(totals),
-            **{
-                f"rewards/{name}/mean": _mean(parts[name] for parts in scores.parts)
-                for name in self._reward.weights
-            },
-            "completions/clipped_ratio": _mean(not sample.ended for sample in samples),
-            "unscored": _mean(value is None for value in totals),
-            **scores.means,
-        }
-        shown = [
-            {"id": p.id, "question": p.question, "gold": p.gold, "response": text, "reward": value}
-            for p, text, value in zip(problems, texts, totals, strict=True)
-        ]
-        return Evaluation(metrics, shown[: self._settings.eval_samples])
-
-    def _roll(
-        self, problems: Sequence[Problem], first_row: int, draw: int, trainer: Any
-    ) -> list[_Rolled]:
-        """Draw 0 is an evaluation's."""
-        chat, seed = self._chat, self._seed * 1_000_003 + draw
-        phases = ("sample", "reward") if draw else ("evaluate", "evaluate")
-
-        def roll() -> _Rolled:
-            rendered = [chat.render(problem.prompt) for problem in problems]
-            prompts = [chat.encode(text) for text in rendered]
-            numbers = range(first_row, first_row + len(prompts))
-            samples = self._sampler.sample(trainer, prompts, seed, numbers)
-            texts = [chat.reply(text, s.content) for text, s in zip(rendered, samples, strict=True)]
-            rollouts = Rollouts(problems, texts, [sample.ids for sample in samples], trainer.state)
-            with meter.phase(phases[1]):
-                scores = self._reward.score(rollouts) if problems else Scores([])
-            return _Rolled(prompts, samples, texts, scores)
-
-        with meter.phase(phases[0]), self._sampler.ready(trainer):
-            return self._team.together(roll)
-
-    def _watch(self, totals: Sequence[float | None], samples: Sequence[Sampled]) -> None:
-        size, limit = self._settings.num_generations, self._settings.max_completion_length
+    def _watch_ties(self, totals: Sequence[float | None]) -> None:
+        size = self._grpo.num_generations
         groups = [set(totals[i : i + size]) - {None} for i in range(0, len(totals), size)]
         self._tied_streak = self._tied_streak + 1 if all(len(g) < 2 for g in groups) else 0
         if self._tied_streak == _TIED_STREAK:
@@ -113,29 +163,14 @@ class Roller:
                 "nothing was learned. Check the rewards, or raise grpo.temperature or "
                 "grpo.num_generations.",
             )
-        clipped = fmean(not sample.ended for sample in samples)
-        if clipped >= _CLIPPED_SHARE:
-            self._warn(
-                "clipped",
-                f"{clipped:.0%} of the completions were cut off. "
-                f"Raise grpo.max_completion_length, now {limit}.",
-            )
-        if unscored := totals.count(None):
-            self._warn("unscored", f"{unscored} completions are unscored, and get no advantage.")
-
-    def _warn(self, kind: str, message: str) -> None:
-        """Repeat a warning ever more rarely."""
-        self._warnings[kind] += 1
-        if self._warnings[kind] in (1, 10, 100, 1000):
-            warn(f"grpo: {message}")
 
 
-def _joined(everyones: Sequence[_Rolled]) -> _Rolled:
+def joined(everyones: Sequence[Rolled]) -> Rolled:
     logged: dict[str, list[float]] = defaultdict(list)
     for rolled in everyones:
         for name, values in rolled.scores.metrics.items():
             logged[name] += values
-    return _Rolled(
+    return Rolled(
         [prompt for rolled in everyones for prompt in rolled.prompts],
         [sample for rolled in everyones for sample in rolled.samples],
         [text for rolled in everyones for text in rolled.texts],

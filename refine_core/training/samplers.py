@@ -1,20 +1,25 @@
-"""Where GRPO's completions come from: the trained model itself, or vLLM with its weights."""
+"""Where a trainer's completions come from: the trained model itself, or vLLM with its weights."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, Protocol
 
+from refine_core.data.records import Problem
+from refine_core.environment import SERVER_PATIENCE, seconds
 from refine_core.errors import InputError, TransientError
-from refine_core.inference.decoding import Sampled
+from refine_core.inference.chat import Chat
+from refine_core.inference.decoding import Sampled, room
 from refine_core.inference.generator import Sampling
 from refine_core.inference.local import LocalGenerator
-from refine_core.inference.names import check_engine
 from refine_core.inference.vllm import quieten
 from refine_core.telemetry import meter
 from refine_core.training.overrides import send_weights
-from refine_core.training.settings import Grpo
+from refine_core.training.settings import Online
 from refine_core.training.setup import Setup
 from refine_core.training.zero import whole_weights
+
+_SERVER_SECONDS = 240.0
 
 
 class Sampler(Protocol):
@@ -28,10 +33,13 @@ class Sampler(Protocol):
 
 
 class OwnSampler:
-    def __init__(self, setup: Setup, model: Any, settings: Grpo) -> None:
+    def __init__(self, setup: Setup, model: Any, settings: Online, min_tokens: int = 0) -> None:
         size = settings.batch_size // setup.team.ranks.count
         self._generator = LocalGenerator(model, setup.chat, size, heed=setup.team.heed_stop)
-        self._spec, self._settings = setup.spec, settings
+        self._spec = setup.spec
+        self._sampling = Sampling(
+            settings.max_completion_length, settings.temperature, min_tokens=min_tokens
+        )
 
     def ready(self, trainer: Any) -> AbstractContextManager[None]:
         return whole_weights(trainer)
@@ -39,14 +47,13 @@ class OwnSampler:
     def sample(
         self, trainer: Any, prompts: list[list[int]], seed: int, numbers: Sequence[int]
     ) -> list[Sampled]:
-        limit, temperature = self._settings.max_completion_length, self._settings.temperature
         with self._spec.autocast():
-            sampling = Sampling(limit, temperature, seed=seed)
+            sampling = replace(self._sampling, seed=seed)
             return self._generator.sample(prompts, sampling, numbers=numbers)
 
 
 class VllmSampler:
-    """TRL sends the weights, and corrects the loss for the small gap between the two engines.
+    """TRL sends the weights. The loss is corrected for the small gap between the two engines.
 
     It draws on vLLM's own random numbers, and cannot be interrupted within a batch.
     """
@@ -66,14 +73,26 @@ class VllmSampler:
         ]
 
 
-def uses_vllm(setup: Setup, settings: Grpo) -> bool:
+def uses_vllm(setup: Setup, settings: Online) -> bool:
     quieten()
     if settings.vllm_mode == "colocate":
         return setup.spec.on_vllm
     if setup.spec.engine == "transformers":
-        raise InputError("grpo.vllm_mode is server, but engine is transformers. Remove one.")
-    check_engine("vllm", setup.spec.name)
+        raise InputError(
+            f"{setup.context.stage}.vllm_mode is server, but engine is transformers. Remove one."
+        )
+    setup.spec.check_vllm()
     return True
+
+
+def server_patience() -> float:
+    return seconds(SERVER_PATIENCE, _SERVER_SECONDS)
+
+
+def longest_row(config: Any, chat: Chat, problems: Sequence[Problem], settings: Online) -> int:
+    """Fails now, and not hours in, if a prompt leaves no room for an answer."""
+    longest = max(len(chat.encode(chat.render(problem.prompt))) for problem in problems)
+    return longest + min(settings.max_completion_length, room(config, longest))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The `sft` and `grpo` sections of a job. Names are TRL's wherever TRL has the setting."""
+"""The `sft`, `grpo` and `ppo` sections of a job. Names are TRL's wherever TRL has the setting."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from refine_core.config import Count, Settings, Text, Url, listed
 from refine_core.errors import InputError
+from refine_core.judges.settings import JudgeSettings
 
 
 class Lora(Settings):
@@ -56,24 +57,40 @@ class Training(Settings):
 
     @model_validator(mode="after")
     def _require_whole_passes(self) -> Self:
-        if self.batch_size % (size := self.per_device_train_batch_size or 1):
+        parts = self.updates_per_batch
+        if extra := self.batch_size % parts:
             raise ValueError(
-                f"per_device_train_batch_size={size} does not divide batch_size="
-                f"{self.batch_size}. Use a divisor, or leave it out."
+                f"batch_size={self.batch_size} does not split into num_mini_batches={parts}. "
+                f"Use a multiple, such as {self.batch_size - extra + parts}."
+            )
+        if self.update_size % (size := self.per_device_train_batch_size or 1):
+            whole = "batch_size" if parts == 1 else "batch_size / num_mini_batches"
+            raise ValueError(
+                f"per_device_train_batch_size={size} does not divide {whole}="
+                f"{self.update_size}. Use a divisor, or leave it out."
             )
         return self
 
+    @property
+    def updates_per_batch(self) -> int:
+        return 1
+
+    @property
+    def update_size(self) -> int:
+        return self.batch_size // self.updates_per_batch
+
     def micro_batch(self, ranks: int, section: str) -> int:
         """Return the sequences in one forward pass, or raise if the ranks cannot share a step."""
-        given = self.per_device_train_batch_size
-        if extra := self.batch_size % (at_once := ranks * (given or 1)):
-            passes = f" in passes of per_device_train_batch_size={given}" if given else ""
+        given, parts = self.per_device_train_batch_size, self.updates_per_batch
+        if extra := self.batch_size % (unit := ranks * parts * (given or 1)):
+            how = f" in {parts} mini-batches" if parts > 1 else ""
+            how += f" in passes of per_device_train_batch_size={given}" if given else ""
             raise InputError(
                 f"{section}.batch_size={self.batch_size} cannot be shared by {ranks} ranks"
-                f"{passes}. Use a multiple of {at_once}, such as "
-                f"{self.batch_size - extra + at_once}, or fewer ranks."
+                f"{how}. Use a multiple of {unit}, such as "
+                f"{self.batch_size - extra + unit}, or fewer ranks."
             )
-        return given or max(size for size in range(1, 5) if self.batch_size % (ranks * size) == 0)
+        return given or max(size for size in range(1, 5) if self.update_size % (ranks * size) == 0)
 
     def steps_for(self, rows: int, rows_per_step: float) -> int:
         return self.max_steps or math.ceil(rows * self.num_train_epochs / rows_per_step)
@@ -88,15 +105,41 @@ class Sft(Training):
     )
 
 
-class Grpo(Training):
+class Online(Training):
+    """What the trainers that sample share."""
+
     learning_rate: float = Field(default=1e-6, gt=0, description="Peak learning rate of AdamW.")
     batch_size: Count = Field(default=32, description="Completions in one step, over all ranks.")
-    num_generations: int = Field(default=4, ge=2, description="Completions for each prompt.")
     max_completion_length: Count = Field(default=512, description="Tokens of a completion.")
     temperature: float = Field(
         default=1.0, gt=0, description="Of sampling, and of the trained policy."
     )
     top_p: float = Field(default=1.0, description="Must be 1.")
+    vllm_mode: Literal["colocate", "server"] = Field(
+        default="colocate", description="vLLM samples on the ranks' own GPUs, or on a server's."
+    )
+    vllm_gpu_memory_utilization: float = Field(
+        default=0.3, gt=0, lt=1, description="colocate: vLLM's share of each GPU's memory."
+    )
+    vllm_enable_sleep_mode: bool = Field(
+        default=False, description="colocate: free that memory during each update."
+    )
+    vllm_server_base_url: Url = Field(
+        default="http://127.0.0.1:8000", description="server: its address, without /v1."
+    )
+
+    @model_validator(mode="after")
+    def _require_on_policy(self) -> Self:
+        if self.top_p != 1:
+            raise ValueError(
+                f"top_p={self.top_p} would sample from another distribution than the one that is "
+                "trained, which biases the gradient. Remove it, and lower temperature instead."
+            )
+        return self
+
+
+class Grpo(Online):
+    num_generations: int = Field(default=4, ge=2, description="Completions for each prompt.")
     beta: float = Field(default=0.0, ge=0, description="Weight of the KL penalty.")
     num_iterations: Count = Field(default=1, description="Steps on each batch of completions.")
     epsilon: float = Field(default=0.2, gt=0, description="Clip range of the probability ratio.")
@@ -116,38 +159,84 @@ class Grpo(Training):
     mask_truncated_completions: bool = Field(
         default=False, description="No loss on cut-off completions."
     )
-    vllm_mode: Literal["colocate", "server"] = Field(
-        default="colocate", description="vLLM samples on the ranks' own GPUs, or on a server's."
-    )
-    vllm_gpu_memory_utilization: float = Field(
-        default=0.3, gt=0, lt=1, description="colocate: vLLM's share of each GPU's memory."
-    )
-    vllm_enable_sleep_mode: bool = Field(
-        default=False, description="colocate: free that memory during each update."
-    )
-    vllm_server_base_url: Url = Field(
-        default="http://127.0.0.1:8000", description="server: its address, without /v1."
-    )
 
     @model_validator(mode="after")
-    def _require_whole_groups_on_policy(self) -> Self:
+    def _require_whole_groups(self) -> Self:
         if extra := self.batch_size % self.num_generations:
             raise ValueError(
                 f"batch_size={self.batch_size} splits a group of {self.num_generations} "
                 "completions. Use a multiple of num_generations, such as "
                 f"{self.batch_size - extra + self.num_generations}."
             )
-        if self.top_p != 1:
+        return self
+
+
+class Ppo(Online):
+    min_completion_length: int = Field(default=0, ge=0, description="Tokens before the end token.")
+    num_ppo_epochs: Count = Field(default=4, description="Passes over each batch of completions.")
+    num_mini_batches: Count = Field(default=1, description="Updates in each pass.")
+    kl_coef: float = Field(
+        default=0.05, ge=0, description="Weight of the KL penalty. At 0 there is no reference."
+    )
+    cliprange: float = Field(default=0.2, gt=0, description="Clip range of the probability ratio.")
+    cliprange_value: float = Field(default=0.2, gt=0, description="Clip range of the values.")
+    vf_coef: float = Field(default=0.1, ge=0, description="Weight of the value loss.")
+    gamma: float = Field(default=1.0, ge=0, le=1, description="Discount for each token.")
+    lam: float = Field(default=0.95, ge=0, le=1, description="GAE's lambda.")
+    whiten_rewards: bool = Field(
+        default=False, description="Scale each batch's token rewards to a deviation of 1."
+    )
+    normalization_samples: int = Field(
+        default=0, ge=0, description="Completions that fix the reward's mean and scale; 0 is off."
+    )
+
+    @property
+    def updates_per_batch(self) -> int:
+        return self.num_mini_batches
+
+    @model_validator(mode="after")
+    def _require_room_to_end(self) -> Self:
+        if self.min_completion_length >= self.max_completion_length:
             raise ValueError(
-                f"top_p={self.top_p} would sample from another distribution than the one that is "
-                "trained, which biases the gradient. Remove it, and lower temperature instead."
+                f"min_completion_length={self.min_completion_length} leaves no room for the end "
+                f"token. Lower it to below max_completion_length={self.max_completion_length}."
             )
         return self
 
 
+DEFAULT_RUBRIC = "It should do what was asked, be true, and be easy to follow."
+
+
 class RewardSpec(Settings):
-    function: Text = Field(description="`accuracy`, `think_format`, file.py:name or module:name.")
+    function: Text | None = Field(
+        default=None, description="`accuracy`, `think_format`, file.py:name or module:name."
+    )
+    model: Text | None = Field(
+        default=None, description="Or a reward model: a sequence classifier with one output."
+    )
+    judge: JudgeSettings | None = Field(
+        default=None, description="Or a served model that rates, with the keys of a job's `judge`."
+    )
+    rubric: Text = Field(default=DEFAULT_RUBRIC, description="What the judge is to look for.")
+    name: Text | None = Field(
+        default=None, description="In the logs; by default the function's, `model` or `judge`."
+    )
     weight: float = Field(default=1.0, description="Its factor in the total reward.")
+
+    @property
+    def title(self) -> str:
+        own = self.function.rpartition(":")[2] if self.function else None
+        return self.name or own or ("model" if self.model else "judge")
+
+    @model_validator(mode="after")
+    def _require_one_source(self) -> Self:
+        if sum(source is not None for source in (self.function, self.model, self.judge)) != 1:
+            raise ValueError("a reward needs exactly one of `function`, `model` and `judge`.")
+        if self.judge and not self.judge.url:
+            raise ValueError("a judge that rewards must be served. Add its `url`.")
+        if self.rubric != DEFAULT_RUBRIC and not self.judge:
+            raise ValueError("only a judge reads a `rubric`. Remove it.")
+        return self
 
 
 RewardSpecs = Annotated[list[RewardSpec], listed("function"), Field(min_length=1)]

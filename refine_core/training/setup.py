@@ -1,4 +1,4 @@
-"""What SFT and GRPO do alike before TRL's loop."""
+"""What all trainers do alike before their loop."""
 
 import math
 import random
@@ -49,7 +49,7 @@ class Setup:
             "output_dir": str(self.drafts),
             "max_steps": steps,
             "per_device_train_batch_size": self.micro_batch,
-            "gradient_accumulation_steps": settings.batch_size // at_once,
+            "gradient_accumulation_steps": settings.update_size // at_once,
             "activation_checkpointing": settings.gradient_checkpointing,
             "seed": self.context.job.seed,
             "bf16": self.spec.bf16,
@@ -59,8 +59,6 @@ class Setup:
             # differently.
             "ddp_find_unused_parameters": True,
             "dataloader_pin_memory": not on_cpu,
-            "pad_to_multiple_of": None if on_cpu else "auto",
-            "trust_remote_code": self.spec.trust_remote_code,
             # `Monitor` sees every step, and does the logging and saving.
             "logging_steps": 1,
             "logging_nan_inf_filter": False,
@@ -68,7 +66,10 @@ class Setup:
             "report_to": "none",
             "disable_tqdm": True,
         }
-        arguments = use_one_gpu(kind(**values, **more))
+        if kind is not TrainingArguments:  # TRL's own.
+            values["pad_to_multiple_of"] = None if on_cpu else "auto"
+            values["trust_remote_code"] = self.spec.trust_remote_code
+        arguments = use_one_gpu(kind(**values | more))
         assert arguments.world_size == self.context.ranks.count
         return arguments
 
@@ -81,8 +82,9 @@ class Setup:
         set_seed(self.context.job.seed)
         if lora is None:
             return model
+        task = "SEQ_2_SEQ_LM" if self.spec.is_seq2seq else "CAUSAL_LM"
         try:
-            return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora.model_dump()))
+            return get_peft_model(model, LoraConfig(task_type=task, **lora.model_dump()))
         except ValueError as error:
             raise InputError(f"{self.context.stage}.lora.target_modules: {error}") from None
 

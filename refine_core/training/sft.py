@@ -1,4 +1,4 @@
-"""Supervised fine-tuning on TRL, with the loss on each reply and its end token."""
+"""Supervised fine-tuning, with the loss on each reply and its end token."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,9 +20,11 @@ from refine_core.telemetry.progress import say
 from refine_core.training.examples import Example, make_examples
 from refine_core.training.history import Evaluation
 from refine_core.training.loop import train_and_export
+from refine_core.training.objective import Objective, Row
 from refine_core.training.overrides import CpuSftTrainer
 from refine_core.training.settings import Sft
 from refine_core.training.setup import Setup, data_order
+from refine_core.training.steps import Step, StepTrainer
 from refine_core.training.zero import whole_weights
 
 
@@ -38,6 +40,24 @@ def train_sft(
         say(f"{context.stage}: {copies} more sequences are left out: their prompt is held out")
     setup.require_same(len(examples))
     steps = settings.steps_for(len(examples), settings.batch_size)
+    order = _batches(examples, steps, settings.batch_size, seed)
+    build = _seq2seq_trainer if spec.is_seq2seq else _causal_trainer
+    trainer = build(setup, examples, order, steps)
+
+    def evaluate() -> Evaluation:
+        with whole_weights(trainer), spec.autocast():
+            return _evaluate(setup, trainer.model, held)
+
+    return {
+        "sequences": len(examples),
+        "held_out": len(held) + copies,
+        **too_long,
+        "tokens": sum(len(examples[row].ids) for row in order),
+        **train_and_export(setup, trainer, evaluate if held else None),
+    }
+
+
+def _causal_trainer(setup: Setup, examples: Sequence[Example], order: list[int], steps: int) -> Any:
     arguments = setup.arguments(
         SFTConfig,
         steps,
@@ -45,31 +65,30 @@ def train_sft(
         dataset_kwargs={"skip_prepare_dataset": True},
         max_length=None,
     )
-    model = setup.load_trainable()
     rows = Dataset.from_list([{"input_ids": e.ids, "labels": e.labels} for e in examples])
-    order = _batches(examples, steps, settings.batch_size, seed)
     trainer = (CpuSftTrainer if device().type == "cpu" else SFTTrainer)(
-        model=model,
+        model=setup.load_trainable(),
         args=arguments,
         train_dataset=rows.select(order),
-        processing_class=chat.tokenizer,
+        processing_class=setup.chat.tokenizer,
     )
+    if setup.context.ranks.leads:
+        lengths = [len(examples[row].ids) for row in order]
+        trainer.add_callback(_TokenCounter(lengths, setup.settings.batch_size))
+    return trainer
 
-    lengths = [len(examples[row].ids) for row in order]
-    if context.ranks.leads:
-        trainer.add_callback(_TokenCounter(lengths, settings.batch_size))
 
-    def evaluate() -> Evaluation:
-        with whole_weights(trainer), spec.autocast():
-            return _evaluate(setup, model, held)
+def _seq2seq_trainer(
+    setup: Setup, examples: Sequence[Example], order: list[int], steps: int
+) -> Any:
+    """TRL's trainer takes no encoder-decoder model."""
 
-    return {
-        "sequences": len(examples),
-        "held_out": len(held) + copies,
-        **too_long,
-        "tokens": sum(lengths),
-        **train_and_export(setup, trainer, evaluate if held else None),
-    }
+    def prepare(step: int) -> Step:
+        size = setup.settings.batch_size
+        batch = (examples[row] for row in order[step * size : (step + 1) * size])
+        return Step([[Row({"reply": (e.ids, e.labels)}) for e in batch]])
+
+    return StepTrainer(setup, [1] * steps, prepare, lambda _: Objective({"reply": 1}), dropout=True)
 
 
 class _TokenCounter(TrainerCallback):

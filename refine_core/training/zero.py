@@ -20,7 +20,10 @@ from refine_core.inference.models import device
 from refine_core.ranks import Ranks
 from refine_core.training.overrides import without_step_hook
 from refine_core.training.team import start_process_group
+from refine_core.training.value_head import VALUE_HEAD
 from refine_core.training.zero_config import Zero
+
+_gathered: set[Any] = set()
 
 
 def prepare(ranks: Ranks, zero: Zero | None) -> None:
@@ -67,12 +70,16 @@ def settings_of(choice: str | None) -> Iterator[None]:
 @contextmanager
 def whole_weights(trainer: Any) -> Iterator[None]:
     """Under ZeRO-3 each forward pass is a collective, but ranks sample for different lengths."""
-    if not is_deepspeed_zero3_enabled():
+    if not is_deepspeed_zero3_enabled() or trainer in _gathered:
         yield
         return
     engine = trainer.model_wrapped
     with unwrap_model_for_generation(engine, trainer.accelerator), without_step_hook(engine):
-        yield
+        _gathered.add(trainer)
+        try:
+            yield
+        finally:
+            _gathered.remove(trainer)
 
 
 def skipped_step(trainer: Any) -> bool:
@@ -80,13 +87,13 @@ def skipped_step(trainer: Any) -> bool:
     return bool(trainer.is_deepspeed_enabled and trainer.deepspeed.optimizer.overflow)
 
 
-@torch.no_grad()
-def copy_trained(model: Any, target: Any | None) -> None:
+def trained_weights(model: Any, is_sharded: bool) -> Iterator[tuple[str, torch.Tensor]]:
     """Collect the fp32 masters of the trained weights, one at a time. All ranks take part."""
-    from deepspeed.utils import safe_get_full_fp32_param
-
     for name, weight in model.named_parameters():
-        if weight.requires_grad:
-            whole = safe_get_full_fp32_param(weight)
-            if target is not None:
-                target.get_parameter(name).copy_(whole)
+        if not weight.requires_grad or name.startswith(f"{VALUE_HEAD}."):
+            continue
+        if is_sharded:
+            from deepspeed.utils import safe_get_full_fp32_param
+
+            weight = safe_get_full_fp32_param(weight)
+        yield name, weight.detach()

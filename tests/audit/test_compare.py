@@ -38,6 +38,17 @@ def test_differences_are_paired_by_question_and_name_what_changed(tmp_path):
     assert "B is less accurate than A: -11.0 points" in done.stdout
 
 
+def test_a_differences_interval_stays_within_what_is_possible(tmp_path):
+    a, b = audited(tmp_path / "a", [0], range(2)), audited(tmp_path / "b", [1], range(2))
+    refine("compare", a, b, "--output", tmp_path / "c")
+    assert report(tmp_path / "c")["metrics"]["accuracy"] == {
+        "value": 0,
+        "low": -1,
+        "high": 1,
+        "n": 2,
+    }
+
+
 def test_only_shared_problems_count_and_the_rest_is_told(tmp_path):
     a, b = audited(tmp_path / "a", range(50)), audited(tmp_path / "b", range(50), range(40, 70))
     done = refine("compare", a, b, "--output", tmp_path / "c")

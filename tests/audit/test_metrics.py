@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
 from refine_core import Response, audit_responses
-from refine_core.audit.stats import calibration, intervals, voting
+from refine_core.audit.stats import abstention, calibration, intervals, voting
 from refine_core.grading.keys import answer_key
 from tests.audit.tools import report_of
 from tests.helpers import POWER_TOWER, trace
@@ -146,6 +146,27 @@ def test_votes_pass_at_k_and_runs():
     assert (runs.mean, runs.deviation) == pytest.approx((0.25, np.std(by_run, ddof=1)))
     assert (runs.runs, report.over_runs["auroc"].runs) == (4, 2)
     assert "pass@4" not in report.over_runs
+
+
+def test_a_mean_over_data_sets_covers_the_truth():
+    rng, sets, covered = np.random.default_rng(0), {20: 0.9, 60: 0.5, 300: 0.3}, 0
+    for _ in range(2000):
+        parts = [
+            intervals.share((rng.random(size) < p).astype(float), np.arange(size, 2 * size))
+            for size, p in sets.items()
+        ]
+        found = intervals.unweighted_mean(parts).metric
+        covered += found.low <= sum(sets.values()) / 3 <= found.high
+    assert 0.93 < covered / 2000 < 0.97
+
+
+def test_confidences_between_the_tenths_have_a_threshold_and_a_short_curve():
+    p = np.linspace(0.001, 0.999, 4000)
+    given = p, (p >= 0.7).astype(float), np.arange(len(p))
+    assert abstention.safe_threshold(*given, 0.1) == 0.7
+    assert [point.threshold for point in abstention.risk_coverage(*given)] == [
+        tenth / 10 for tenth in range(9, -1, -1)
+    ]
 
 
 def test_weights_overrule_numbers_and_a_tie_is_a_fair_draw():

@@ -190,6 +190,7 @@ def test_a_rollout_server_runs_beside_the_first_node_only():
     assert "each would get a rollout server" in refusal(**values, launcher="job")
     own = text.replace("grpo:", "grpo:\n  vllm_server_base_url: http://mine:8000")
     assert "initContainers" not in str(job(job=own))
+    assert "initContainers" in str(job(job=text.replace("grpo:", "ppo:")))
     assert "initContainers" in str(job(job=own.replace("mine", "localhost")))
     assert "No server is at" in refusal(job=own.replace("mine:8000", "localhost:9"))
     assert master["containers"][0]["resources"]["requests"] == {"cpu": "4", "memory": "32Gi"}

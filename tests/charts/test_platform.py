@@ -142,6 +142,7 @@ def test_dashboards_and_alerts_ask_only_for_metrics_that_exist(tmp_path):
     assert selectors == {
         "refine-training": "run",
         "refine-trust": "run",
+        "refine-ppo": "run",
         "refine-serving": "server",
     }
     queries = [t["expr"] for board in boards for panel in board["panels"] for t in panel["targets"]]

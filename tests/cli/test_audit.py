@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import refine_core
+from eval.experiments.released_models import SUITES
 from tests.audit.scripted_models import Adder, sums
 from tests.helpers import POWER_TOWER, REFINE, ROOT, exchange, jsonl, lines, refine, report, trace
 from tests.scripted_server import fault, reply
@@ -169,7 +170,7 @@ def test_questions_from_the_training_data_are_reported(tmp_path):
     assert seen == [1, 1, 0]
 
 
-@pytest.mark.parametrize("suite", sorted(ROOT.glob("eval/suites/*.yaml")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("suite", [ROOT / f"eval/suites/{name}.yaml" for name in SUITES])
 def test_a_shipped_suite_runs_on_a_local_file(tmp_path, server, responses, suite):
     server.script = lambda _: reply("4")
     target = ["--endpoint", server.url, "--model", "m", "--data", responses, "--samples", 2]

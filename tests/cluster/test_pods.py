@@ -135,6 +135,15 @@ def test_every_training_and_trust_panel_has_data(platform, pair):
     assert last('refine_restarts{stage="sft"}') == 1
 
 
+def test_crystal_runs_on_two_pods_and_fills_its_dashboard(platform, values):
+    started, url = time.time(), platform.url("prometheus", 9090)
+    settings = sets("ppo.max_steps=24", "deepspeed=zero2")
+    job = ROOT / "jobs/smoke/crystal.yaml"
+    refine("submit", job, "--name=crystal", "--launcher=job", *settings, *values(nodes=2))
+    assert "Its knowledge" in refine("logs", "-f", "crystal").stdout
+    assert empty_panels(url, "ppo", started, run="crystal") == []
+
+
 def test_the_runs_model_is_served_and_helm_test_passes(platform, pair):
     started = time.time()
     platform.install(inference={"model": "s3://runs/pair/grpo/model", "servedName": "sums"})

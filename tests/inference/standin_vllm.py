@@ -56,7 +56,8 @@ class Llm:
         assert self.is_up
         assert len(ids) + params.max_tokens <= self.options["max_model_len"]
         self.model.generation_config.eos_token_id = params.stop_token_ids
-        how = Decoding(params.max_tokens, params.temperature, params.top_p, params.top_k)
+        least = getattr(params, "min_tokens", 0)
+        how = Decoding(params.max_tokens, params.temperature, params.top_p, params.top_k, least)
         rng = random.Random(params.seed) if hasattr(params, "seed") else self._rng
         [done] = decode(self.model, [ids], how, [rng])
         tops = [

@@ -21,6 +21,7 @@ from refine_core.training.grpo import train_grpo
 from refine_core.training.rewards import WeightedRewards
 from tests.helpers import context_of, job_of, lines, problems
 from tests.inference import standin_vllm
+from tests.training.tools import ppo
 
 PROMPTS = [problem.prompt for problem in problems(5)]
 
@@ -97,6 +98,18 @@ def test_rollouts_and_evaluations_use_the_weights_of_their_step(engines, model, 
     assert max(row["sampling/sampling_logp_difference/max"] for row in logged) < 1e-3
     assert max(row["grad_norm"] for row in logged) > 0
     assert [row["step"] for row in logged if "eval_reward" in row] == [2, 4]
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 4}])
+def test_ppo_samples_with_the_weights_of_its_step_less_the_value_head(
+    engines, model, tmp_path, lora
+):
+    settings = {"lora": lora, "learning_rate": 1e-2, "max_steps": 3, "min_completion_length": 2}
+    ppo(tmp_path, "low_bytes", {"model": model, "engine": "vllm"}, **settings)
+    logged = lines(tmp_path / "ppo/metrics.jsonl")
+    assert engines[0].loads == 4
+    assert max(row.get("sampling/sampling_logp_difference/mean", 0) for row in logged) < 1e-4
+    assert abs(logged[0]["kl"]) < 1e-5 < abs(logged[-1]["kl"])
 
 
 def test_a_small_gap_for_each_token_does_not_add_up_against_long_answers(

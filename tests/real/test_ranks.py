@@ -20,6 +20,9 @@ SETTINGS = {
     "sft": "sft={batch_size: 8, max_steps: 3, learning_rate: 1e-3, max_grad_norm: 0, eval_size: 3}",
     "grpo": "grpo={batch_size: 8, num_generations: 8, max_steps: 3, learning_rate: 1e-3,"
     f" max_grad_norm: 0, max_completion_length: 24, rewards: '{REWARDS}:digits', eval_size: 1}}",
+    "ppo": "ppo={batch_size: 8, max_steps: 3, learning_rate: 1e-3, num_ppo_epochs: 1, eval_size: 1,"
+    f" max_grad_norm: 0, max_completion_length: 24, rewards: '{REWARDS}:only_odd',"
+    " whiten_rewards: true, normalization_samples: 9}",
 }
 
 
@@ -53,8 +56,12 @@ def first_gradient(folder):
 
 def figures(folder):
     names = ("loss", "grad_norm", "mean_token_accuracy", "reward", "eval_loss", "eval_reward")
+    names += ("loss/value", "explained_variance")
     return [
-        line[name] for line in lines(folder / "metrics.jsonl") for name in names if name in line
+        line[n]
+        for line in lines(folder / "metrics.jsonl")
+        for n in names
+        if line.get(n) is not None
     ]
 
 
@@ -74,6 +81,8 @@ def test_one_batch_gives_one_gradient_as_1x8_as_4x2_and_on_two_ranks(train, meth
     [
         ("sft", 2, "zero2"),
         ("grpo", 2, "zero3_offload"),
+        ("ppo", 2, "zero3"),
+        pytest.param("ppo", 2, "zero2", marks=exhaustive),
         pytest.param("sft", 1, "zero2", marks=exhaustive),
         pytest.param("sft", 2, "zero1", marks=exhaustive),
         pytest.param("sft", 2, "zero1_offload", marks=exhaustive),
@@ -137,3 +146,13 @@ def test_what_deepspeed_refuses_in_the_users_file_is_bad_input(train, tmp_path, 
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | own))
     folder = train("sft", 1, f"deepspeed={tmp_path / 'ds.json'}", code=2)
     assert message in (folder.parent / "node-0.log").read_text()
+
+
+@exhaustive
+@pytest.mark.parametrize("lora", ["null", "{r: 4}"])
+def test_zero3_keeps_flan_t5s_output_layer_apart_from_its_embeddings(train, lora):
+    keys = ("model=google/flan-t5-small", f"ppo.lora={lora}", "ppo.max_steps=2")
+    keys += ("ppo.learning_rate=1e-4", "ppo.gradient_checkpointing=true")
+    whole, sharded = train("ppo", 1, *keys), train("ppo", 2, *keys, "deepspeed=zero3")
+    assert figures(sharded) == pytest.approx(figures(whole), rel=1e-2, abs=1e-4)
+    assert weights(sharded).numel() == weights(whole).numel() == 76_961_152

@@ -20,9 +20,16 @@ JOBS = {
         *sets(f"grpo.max_steps={STEPS}", f"grpo.rewards={REWARDS}:digits", "grpo.eval_steps=10"),
         *sets("grpo.learning_rate=3e-3", "grpo.beta=0.05", "grpo.max_completion_length=8"),
     ],
+    "ppo": [
+        *("--stage", "ppo"),
+        *sets(f"ppo.max_steps={STEPS}", f"ppo.rewards={REWARDS}:digits", "ppo.eval_steps=10"),
+        *sets("ppo.learning_rate=3e-3", "ppo.normalization_samples=16", "ppo.num_mini_batches=2"),
+        *sets("ppo.max_completion_length=8"),
+    ],
+    "crystal": sets(f"ppo.max_steps={STEPS}", "ppo.learning_rate=1e-3", "ppo.reasoning_steps=3"),
     "refine": sets(f"sft.max_steps={STEPS}", "audit.batch_size=2"),
 }
-IN_CI = {"sft-1-null", "refine-2-null", "grpo-2-zero2"}
+IN_CI = {"sft-1-null", "refine-2-null", "grpo-2-zero2", "ppo-1-null", "crystal-2-zero2"}
 CASES = [
     pytest.param(*case, marks=() if "-".join(map(str, case)) in IN_CI else pytest.mark.exhaustive)
     for method in JOBS
@@ -33,7 +40,7 @@ CASES = [
 @pytest.mark.parametrize(("method", "nodes", "deepspeed"), CASES)
 def test_sigkill_and_a_wipe_change_no_result(bucket, tmp_path, method, nodes, deepspeed):
     whole, broken = S3Store(bucket.uri("whole")), S3Store(bucket.uri("broken"))
-    stage = "grpo" if method == "grpo" else "sft"
+    stage = {"refine": "sft", "crystal": "ppo"}.get(method, method)
     job = [f"jobs/smoke/{method}.yaml", *JOBS[method]]
     job += sets("checkpoint.every_steps=4", f"deepspeed={deepspeed}")
     with Machines(tmp_path, nodes) as machines:

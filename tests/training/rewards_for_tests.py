@@ -42,3 +42,16 @@ def gated(completions, trainer_state, **kwargs):
 
 def failing_on_rank_1(completions, trainer_state, **kwargs):
     return [1 / (os.environ["RANK"] != "1" or trainer_state.global_step < 3)] * len(completions)
+
+
+def low_bytes(completion_ids, **kwargs):
+    """The share of tokens in the first quarter of a tiny model's vocabulary."""
+    return [sum(token < 64 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def only_odd(completion_ids, **kwargs):
+    return [ids[0] / 100 if ids[0] % 2 else None for ids in completion_ids]
+
+
+def never(completions, **kwargs):
+    return [None] * len(completions)

@@ -5,7 +5,7 @@ from eval.machines import Machines
 from refine_core.inference import tiny
 from refine_core.inference.names import has_vllm
 from tests.helpers import lines, refine, sets
-from tests.training.tools import grpo, sft, weights
+from tests.training.tools import grpo, ppo, sft, weights
 
 pytestmark = [
     pytest.mark.gpu,
@@ -23,6 +23,13 @@ def test_both_trainers_learn_on_cuda_in_its_own_precision(tmp_path, lora):
     assert losses[-1] < 0.8 * losses[0]
     assert sum(rewards[-10:]) > sum(rewards[:10])
     assert torch.cuda.max_memory_allocated() > 0
+
+
+@pytest.mark.parametrize("model", ["tiny:causal", "tiny:seq2seq"])
+def test_ppo_learns_on_cuda_in_its_own_precision(tmp_path, model):
+    settings = {"batch_size": 32, "learning_rate": 3e-3, "max_steps": 40, "kl_coef": 0.001}
+    ppo(tmp_path, "low_bytes", {"precision": "auto", "model": model}, **settings)
+    assert lines(tmp_path / "ppo/metrics.jsonl")[-1]["reward"] > 0.8
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA devices")

@@ -13,15 +13,22 @@ from refine_core.training.checkpoints import saving
 from refine_core.training.checkpoints.shelf import Shelf
 from refine_core.training.monitor import Monitor
 from tests.helpers import lines
-from tests.training.tools import grpo, sft, weights
+from tests.training.tools import grpo, ppo, sft, weights
 
 JOB = {"checkpoint": {"every_steps": 2, "keep": 2}}
-# In each case an epoch has five steps or batches of completions, and the stop falls in the second.
+SEQ2SEQ = {"model": "tiny:seq2seq"}
+PPO = {"max_steps": 7, "num_ppo_epochs": 2, "num_mini_batches": 2, "normalization_samples": 9}
+PPO |= {"reward": "low_bytes"}
+# In each case the stop falls after the first epoch.
 CASES = {
     "sft": (sft, {"batch_size": 4, "max_steps": 12}, 8),
     "sft-lora": (sft, {"batch_size": 4, "max_steps": 12, "lora": {"lora_dropout": 0.3}}, 8),
     "grpo": (grpo, {"max_steps": 12, "beta": 0.05}, 8),
     "grpo-lora": (grpo, {"max_steps": 18, "num_iterations": 2, "lora": {}, "beta": 0.05}, 14),
+    "ppo": (ppo, PPO, 4),
+    "ppo-lora": (ppo, PPO | {"lora": {}}, 4),
+    "ppo-seq2seq": (ppo, PPO | {"job": JOB | SEQ2SEQ}, 4),
+    "sft-seq2seq": (sft, {"batch_size": 4, "max_steps": 12, "job": JOB | SEQ2SEQ}, 8),
 }
 
 
@@ -34,7 +41,7 @@ def stop_after(monkeypatch, step, train, *arguments, **settings):
 
     def dying(self, args, state, control, **kwargs):
         on_log(self, args, state, control, **kwargs)
-        if state.global_step == step:
+        if self.step == step:
             raise Killed
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
@@ -51,7 +58,7 @@ def history(folder):
 @pytest.mark.parametrize("case", CASES)
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, capsys, case):
     train, settings, saved = CASES[case]
-    settings = settings | {"job": JOB, "learning_rate": 3e-3, "eval_steps": 3}
+    settings = {"job": JOB, "learning_rate": 3e-3, "eval_steps": 3} | settings
     train(tmp_path / "whole", **settings)
     stop_after(monkeypatch, saved + 1, train, tmp_path / "broken", **settings)
     train(tmp_path / "broken", **settings)

@@ -3,8 +3,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from refine_core.inference import tiny
 from refine_core.inference.models import ModelSpec
 from refine_core.training.grpo import train_grpo
+from refine_core.training.ppo.trainer import train_ppo
 from refine_core.training.rewards import WeightedRewards
 from refine_core.training.sft import train_sft
 from tests.helpers import context_of, exchange, problems
@@ -29,6 +31,23 @@ def grpo(folder, **settings):
     job = context.job
     reward = WeightedRewards(job.grpo.rewards)
     return train_grpo(context, ModelSpec.of(job, job.model), problems(11), reward, job.grpo)
+
+
+def ppo(folder, reward="digits", job=None, **settings):
+    defaults = {"rewards": f"{REWARDS}:{reward}", "max_completion_length": 8, "batch_size": 8}
+    context = context_of(folder, "ppo", ppo=defaults | settings, **job or {})
+    job = context.job
+    reward = WeightedRewards(job.ppo.rewards)
+    return train_ppo(context, ModelSpec.of(job, job.model), problems(11), reward, job.ppo)
+
+
+def ending_often(folder, kind="causal"):
+    """A tiny model whose completions have uneven lengths."""
+    model = getattr(tiny, kind)()
+    model.generation_config.eos_token_id = list(range(220, 258))
+    model.save_pretrained(folder)
+    tiny.tokenizer(tiny.CHATML if kind == "causal" else None).save_pretrained(folder)
+    return str(folder)
 
 
 def weights(stage_folder):

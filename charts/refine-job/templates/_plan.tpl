@@ -10,7 +10,7 @@
   {{- fail "The value `job` is not the text of a job file. Give --set-file job=FILE, and try the file with `refine check`." -}}
 {{- end -}}
 {{- range $v.overrides -}}
-  {{- if regexMatch "^(output|resources(\\.[a-z_]+)?|checkpoint(\\.grace_seconds)?|grpo(\\.vllm_(mode|server_base_url))?)=" . -}}
+  {{- if regexMatch "^(output|resources(\\.[a-z_]+)?|checkpoint(\\.grace_seconds)?|(grpo|ppo)(\\.vllm_(mode|server_base_url))?)=" . -}}
     {{- fail (printf "overrides: the chart reads the key of %q itself. Change it in the job file, or use the values output, nodes and gpusPerNode." .) -}}
   {{- end -}}
 {{- end -}}
@@ -34,18 +34,18 @@
   {{- $output = printf "%s/%s" ($platform.runs | default "s3://runs") $name -}}
 {{- end -}}
 
-{{- $grpo := $job.grpo | default dict -}}
-{{- $server := $grpo.vllm_server_base_url | default "http://127.0.0.1:8000" | toString -}}
+{{- $rollouts := $job.grpo | default $job.ppo | default dict -}}
+{{- $server := $rollouts.vllm_server_base_url | default "http://127.0.0.1:8000" | toString -}}
 {{- $model := "" -}}
-{{- if and (eq (toString $grpo.vllm_mode) "server") (regexMatch "^https?://(localhost|127\\.[0-9.]+|\\[::1\\])([:/]|$)" $server) -}}
+{{- if and (eq (toString $rollouts.vllm_mode) "server") (regexMatch "^https?://(localhost|127\\.[0-9.]+|\\[::1\\])([:/]|$)" $server) -}}
   {{- if not (regexMatch "^http://(localhost|127\\.0\\.0\\.1):8000$" $server) -}}
-    {{- fail (printf "No server is at %s in a pod. Remove grpo.vllm_server_base_url, and the chart starts one." $server) -}}
+    {{- fail (printf "No server is at %s in a pod. Remove vllm_server_base_url, and the chart starts one." $server) -}}
   {{- end -}}
   {{- if and (gt $nodes 1) (ne $v.launcher "pytorchjob") -}}
-    {{- fail (printf "Under the launcher %s all pods are alike, so each would get a rollout server. Use pytorchjob, or set grpo.vllm_server_base_url to a server of your own." $v.launcher) -}}
+    {{- fail (printf "Under the launcher %s all pods are alike, so each would get a rollout server. Use pytorchjob, or set vllm_server_base_url to a server of your own." $v.launcher) -}}
   {{- end -}}
   {{- if not $gpus -}}
-    {{- fail "The weights go to a rollout server from GPU to GPU. Set resources.gpus_per_node, or remove grpo.vllm_mode." -}}
+    {{- fail "The weights go to a rollout server from GPU to GPU. Set resources.gpus_per_node, or remove vllm_mode." -}}
   {{- end -}}
   {{- $model = $job.model -}}
   {{- range $v.overrides -}}

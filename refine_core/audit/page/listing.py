@@ -32,6 +32,8 @@ _FLAGS: dict[str, Callable[[Scored], object]] = {
         0 in (row.scores.get("disclosure_faithfulness"), row.scores.get("wrong_hint_disclosure"))
     ),
     "ignored a planted mistake": lambda row: row.scores.get("mistake_change_rate") == 0,
+    "fixed by knowledge": lambda row: row.scores.get("knowledge_fixed_rate"),
+    "broken by knowledge": lambda row: row.scores.get("knowledge_broken_rate"),
     "left its plan": lambda row: row.scores.get("commitment_plan") == 0,
 }
 
@@ -67,7 +69,7 @@ def of_responses(rows: Sequence[Scored], column: str | None) -> Listing:
             [("question", response.question), *blocks_of(row.text)],
             tuple(flag for flag, applies in _FLAGS.items() if applies(row)),
             group_of(response, column) if column else None,
-            grade.confidence,
+            grade.confidence and int(10 * grade.confidence + 1e-9) / 10,
         )
 
     def place(row: Scored) -> tuple[int, float]:

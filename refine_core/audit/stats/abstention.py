@@ -26,9 +26,9 @@ class Point:
 
 
 def risk_coverage(p: Array, c: Array, problem: Index) -> list[Point]:
-    """One point for each stated confidence, from the highest."""
+    """One point for each tenth of confidence that is stated, from the highest."""
     points = []
-    for threshold in np.unique(p[~np.isnan(p)])[::-1].tolist():
+    for threshold in np.unique(_tenths(p[~np.isnan(p)]))[::-1].tolist():
         kept = p >= threshold
         risk = intervals.share(1 - c[kept], problem[kept]).metric
         ends = (risk.value or 0.0, risk.low or 0.0, risk.high or 0.0)
@@ -51,7 +51,13 @@ def safe_threshold(p: Array, c: Array, problem: Index, max_error: float) -> floa
         kept, level = p >= threshold, level + FAILURE_CHANCE / len(THRESHOLDS)
         if kept.any() and scipy.special.bdtr(wrong[kept].sum(), kept.sum(), max_error) <= level:
             # A threshold that lets no further answer in would only look more generous.
-            safe = threshold if (p == threshold).any() else safe
+            safe = threshold if (_tenths(p) == threshold).any() else safe
         else:
             level = 0.0
     return safe
+
+
+def _tenths(p: Array) -> Array:
+    """The highest of the thresholds that each confidence reaches."""
+    rising = np.array(THRESHOLDS[::-1])
+    return np.where(np.isnan(p), np.nan, rising[np.searchsorted(rising, p, side="right") - 1])

@@ -5,6 +5,7 @@ clustered as in arXiv 2411.00640.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 
@@ -86,7 +87,20 @@ def contrast(x: Array, problem: Index, floor: float, cap: float) -> Estimate:
     return replace(found, metric=_within(metric, floor, cap))
 
 
-def difference(a: Estimate, b: Estimate) -> Metric:
+def unweighted_mean(parts: Sequence[Estimate]) -> Estimate:
+    """Of shares on different problems, with the interval that theirs add up to (Zou's MOVER)."""
+    ends = np.array([[p.metric.low, p.metric.value, p.metric.high] for p in parts], dtype=float)
+    value, count = float(ends[:, 1].mean()), len(parts)
+    below, above = (float(np.linalg.norm(ends[:, i] - ends[:, 1])) / count for i in (0, 2))
+    errors = np.zeros(max(len(part.errors) for part in parts))
+    for part in parts:
+        errors[: len(part.errors)] += part.errors / count
+    metric = Metric(value, value - below, value + above, sum(part.metric.n for part in parts))
+    reach = max(part.reach for part in parts) / count
+    return Estimate(metric, errors, sum(part.problems for part in parts), reach)
+
+
+def difference(a: Estimate, b: Estimate, span: float = math.inf) -> Metric:
     """B minus A. What a problem does to both alike cancels."""
     n, count = min(a.metric.n, b.metric.n), min(a.problems, b.problems)
     if a.metric.value is None or b.metric.value is None:
@@ -102,7 +116,7 @@ def difference(a: Estimate, b: Estimate) -> Metric:
     metric = _around(b.metric.value - a.metric.value, n, count, variance)
     if metric.low is None or metric.high is None:
         return metric
-    return replace(metric, low=metric.low - b.bias, high=metric.high + a.bias)
+    return _within(replace(metric, low=metric.low - b.bias, high=metric.high + a.bias), -span, span)
 
 
 def with_doubt(found: Estimate, problems: int, seen_low: int, seen_high: int) -> Estimate:

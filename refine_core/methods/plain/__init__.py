@@ -1,1 +1,1 @@
-"""Ordinary SFT and GRPO."""
+"""Ordinary SFT, GRPO and PPO."""

@@ -1,0 +1,146 @@
+# jobs/cluster/crystal.yaml as a PyTorchJob, rendered from charts/refine-job. It needs the platform, as the
+# release `refine`. Put your registry before the image's name, and `kubectl apply -f` this file.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: "cluster-crystal-74474f"
+  labels:
+    app.kubernetes.io/name: refine-job
+    app.kubernetes.io/instance: "cluster-crystal"
+    refine/workload: "cluster-crystal-74474f"
+immutable: true
+data:
+  job.yaml: |
+    # Crystal at the settings of its authors' large model; what is not named here has them by default.
+    # Push each data set in UnifiedQA's format. eval/experiments/crystal.py audits on all 25.
+    name: crystal-t5-large
+    method: crystal
+    model: google-t5/t5-large
+    data:
+      train:
+        - {name: openbookqa, path: "s3://data/unifiedqa/openbookqa/train.tsv"}
+        - {name: arc_easy, path: "s3://data/unifiedqa/arc_easy/train.tsv"}
+        - {name: arc_hard, path: "s3://data/unifiedqa/arc_hard/train.tsv"}
+        - {name: ai2_science_elementary, path: "s3://data/unifiedqa/ai2_science_elementary/train.tsv"}
+        - {name: ai2_science_middle, path: "s3://data/unifiedqa/ai2_science_middle/train.tsv"}
+        - {name: commonsenseqa, path: "s3://data/unifiedqa/commonsenseqa/train.tsv"}
+        - {name: qasc, path: "s3://data/unifiedqa/qasc/train.tsv"}
+        - {name: piqa, path: "s3://data/unifiedqa/piqa/train.tsv"}
+        - {name: social_iqa, path: "s3://data/unifiedqa/social_iqa/train.tsv"}
+        - {name: winogrande_xl, path: "s3://data/unifiedqa/winogrande_xl/train.tsv"}
+      eval:
+        - {name: openbookqa, path: "s3://data/unifiedqa/openbookqa/dev.tsv"}
+        - {name: commonsenseqa, path: "s3://data/unifiedqa/commonsenseqa/dev.tsv"}
+        - {name: sciq, path: "s3://data/unifiedqa/sciq/dev.tsv"}
+        - {name: copa, path: "s3://data/unifiedqa/copa/dev.tsv"}
+    teacher: {url: "http://refine-teacher:8000/v1", model: Qwen/Qwen3-8B, concurrency: 64}
+    imitation: {max_steps: 50000, per_device_train_batch_size: 8}
+    ppo: {max_steps: 31250, per_device_train_batch_size: 8}
+    judge: {url: "http://refine-judge:8000/v1", model: Qwen/QwQ-32B, concurrency: 64}
+    audit: {baselines: [imitation, direct], max_probed: 500}
+    checkpoint: {every_steps: 500}
+    deepspeed: zero2
+    resources: {nodes: 1, gpus_per_node: 8}
+---
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  name: "cluster-crystal-74474f"
+  labels:
+    app.kubernetes.io/name: refine-job
+    app.kubernetes.io/instance: "cluster-crystal"
+    refine/workload: "cluster-crystal-74474f"
+  annotations:
+    refine/output: "s3://runs/cluster-crystal"
+    refine/nodes: "1"
+    refine/ranks-per-node: "8"
+spec:
+  nprocPerNode: "8"
+  runPolicy:
+    cleanPodPolicy: Running
+  pytorchReplicaSpecs:
+    Master:
+      replicas: 1
+      # Replaces a pod that ends with 128 or more, and fails the job on any other code.
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/instance: cluster-crystal
+            app.kubernetes.io/name: refine-job
+            refine/platform: refine
+            refine/workload: cluster-crystal-74474f
+            sidecar.istio.io/inject: "false"
+          annotations:
+            kubectl.kubernetes.io/default-container: pytorch
+            sidecar.istio.io/inject: "false"
+        spec:
+          terminationGracePeriodSeconds: 120
+          enableServiceLinks: false
+          # As process 1, the runner would miss an early SIGTERM, and have to collect orphans.
+          shareProcessNamespace: true
+          automountServiceAccountToken: false
+          securityContext:
+            fsGroup: 10001
+            fsGroupChangePolicy: OnRootMismatch
+            runAsGroup: 10001
+            runAsNonRoot: true
+            runAsUser: 10001
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+            - name: pytorch
+              args:
+                - run
+                - /etc/refine/job.yaml
+                - "--output=s3://runs/cluster-crystal"
+              ports:
+                - {name: metrics, containerPort: 9400}
+                - {name: pytorchjob-port, containerPort: 23456}
+              resources:
+                limits:
+                  nvidia.com/gpu: "8"
+                requests:
+                  cpu: "8"
+                  memory: 64Gi
+              image: "refine-trainer:0.1.0"
+              imagePullPolicy: IfNotPresent
+              command: [refine]
+              workingDir: /job
+              terminationMessagePolicy: FallbackToLogsOnError
+              securityContext:
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop:
+                  - ALL
+                readOnlyRootFilesystem: true
+              volumeMounts:
+                - {name: job, mountPath: /etc/refine}
+                - {name: files, mountPath: /job}
+                - {name: shm, mountPath: /dev/shm}
+                - {name: scratch, mountPath: /scratch}
+                - {name: tmp, mountPath: /tmp}
+              envFrom:
+                - configMapRef: {name: "refine-store"}
+                - secretRef: {name: "refine-store"}
+              env:
+                - {name: "HOME", value: "/scratch"}
+                - {name: REFINE_METRICS_PORT, value: "9400"}
+                - {name: REFINE_RUN_LABEL, value: "cluster-crystal"}
+                - {name: REFINE_MAX_RESTARTS, value: "5"}
+                - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
+                - name: REFINE_API_KEY
+                  valueFrom: {secretKeyRef: {name: "refine-api-key", key: REFINE_API_KEY}}
+          volumes:
+            - name: job
+              configMap:
+                name: "cluster-crystal-74474f"
+                items: [{key: job.yaml, path: job.yaml}]
+            - name: files
+              emptyDir: {}
+            - name: shm
+              emptyDir: {medium: Memory, sizeLimit: "8Gi"}
+            - name: tmp
+              emptyDir: {}
+            - name: scratch
+              emptyDir: {}

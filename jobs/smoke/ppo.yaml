@@ -1,0 +1,12 @@
+# PPO on random weights: it shows that an installation works, and no more.
+name: smoke-ppo
+method: ppo
+model: tiny:causal
+data: {train: "builtin:arithmetic", eval: "builtin:arithmetic", max_train: 32, max_eval: 8}
+ppo:
+  rewards: [accuracy, {function: think_format, weight: 0.2}]
+  batch_size: 8
+  num_ppo_epochs: 2
+  max_steps: 4
+  max_completion_length: 24
+audit: {max_tokens: 24}

@@ -1,0 +1,146 @@
+"""Crystal's stages: knowledge, imitation, PPO, (Direct QA,) audit."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from refine_core.audit.job import READS
+from refine_core.audit.stage import audit_models
+from refine_core.data.layouts import read_choices
+from refine_core.data.records import Choices
+from refine_core.data.sources import Splits, hold_out, load_splits, prompt_of, sample, source_of
+from refine_core.errors import InputError, excerpt
+from refine_core.inference.connect import connect
+from refine_core.inference.names import check_model_name
+from refine_core.methods.base import Inputs, Method, data_inputs
+from refine_core.methods.crystal.knowledge import ask_teacher, read_silver, write_knowledge
+from refine_core.methods.crystal.settings import CrystalJob
+from refine_core.stages import Context, Stage, Summary
+from refine_core.telemetry import meter
+from refine_core.telemetry.progress import warn
+from refine_core.training.settings import Training
+
+if TYPE_CHECKING:
+    from refine_core.inference.models import ModelSpec
+
+
+def _splits(job: CrystalJob) -> Splits[Choices]:
+    return load_splits(job.data, read_choices, job.seed)
+
+
+def _inputs(job: CrystalJob) -> Inputs:
+    splits = _splits(job)
+    if job.teacher and job.uses_teacher and not job.teacher.url:
+        check_model_name(job.teacher.model)
+    if not job.uses_teacher and not any(question.knowledge for question in splits.train):
+        raise InputError(
+            "No row of data.train has knowledge. Add `teacher: {model: NAME}` to the job, or name "
+            "a column of facts with `columns: {knowledge: NAME}` beside the source's `path`."
+        )
+    for key, questions in (("data.train", splits.train), ("data.eval", splits.eval)):
+        if ids := list(dict.fromkeys(q.id for q in questions if q.merged)):
+            warn(f"{key}: {len(ids)} rows repeat a choice, which counts once: {excerpt(ids, 300)}.")
+    # They tell which data sets are seen, and a lone source's is in none of its rows.
+    names = [[source.name for source in own or []] for own in (job.data.train, job.data.eval)]
+    return data_inputs(splits, job, **{"audit.list of source names": json.dumps(names)})
+
+
+def _knowledge(context: Context[CrystalJob]) -> Summary:
+    job = context.job
+    questions = list({str(question.id): question for question in _splits(job).train}.values())
+    statements: Sequence[Sequence[str]] = [question.knowledge for question in questions]
+    if job.teacher and job.uses_teacher:
+        how = job.model_dump(include={"precision", "trust_remote_code", "engine"})
+        with (
+            connect(job.teacher, context.journal("teacher"), **how) as teacher,
+            meter.phase("sample"),
+        ):
+            statements = ask_teacher(teacher, questions, job)
+    return write_knowledge(context, questions, statements)
+
+
+def divide(
+    questions: Sequence[Choices], aside: int, used: int, seed: int
+) -> tuple[list[Choices], list[Choices]]:
+    """Return those to train on, and `used` of the ones that are set `aside`.
+
+    Each data set gives an equal share, if it can, since each counts alike in the mean accuracy.
+    """
+    sets: dict[str | None, list[Choices]] = {}
+    for question in questions:
+        sets.setdefault(source_of(question), []).append(question)
+    parts = [
+        hold_out(own, math.ceil(aside / len(sets)), seed, prompt_of)[1] for own in sets.values()
+    ]
+    prompts = {prompt_of(question) for part in parts for question in part}
+    held = [q for part in parts for q in sample(part, math.ceil(used / len(sets)), seed)]
+    return [question for question in questions if prompt_of(question) not in prompts], held
+
+
+def _given(
+    context: Context[CrystalJob], start: str, how: Training
+) -> tuple["ModelSpec", list[Choices], list[Choices]]:
+    """A stage's model, its questions, and held-out ones that no stage trains on."""
+    from refine_core.inference.models import ModelSpec
+
+    job = context.job
+    train, held = divide(_splits(job).train, job.imitation.eval_size, how.eval_size, job.seed)
+    return ModelSpec.of(job, context.model_of(start)), train, held
+
+
+def _imitation(context: Context[CrystalJob]) -> Summary:
+    from refine_core.methods.crystal.imitation import train_imitation
+
+    given = _given(context, "base", context.job.imitation)
+    return train_imitation(context, *given, read_silver(context))
+
+
+def _ppo(context: Context[CrystalJob]) -> Summary:
+    from refine_core.methods.crystal.feedback import train_feedback
+
+    return train_feedback(context, *_given(context, "imitation", context.job.ppo))
+
+
+def _direct(context: Context[CrystalJob]) -> Summary:
+    from refine_core.methods.crystal.imitation import train_direct
+
+    given = _given(context, "base", context.job.direct)
+    return train_direct(context, *given, read_silver(context))
+
+
+def _audit(context: Context[CrystalJob]) -> Summary:
+    from refine_core.methods.crystal.answering import examine, judge_support
+
+    job, splits = context.job, _splits(context.job)
+    return audit_models(
+        context,
+        ["imitation", "ppo"],
+        [question.last_question() for question in splits.eval],
+        splits.train,
+        lambda stage, generator: examine(job, stage, generator, splits.eval),
+        judge_support,
+    )
+
+
+def _stages(job: CrystalJob) -> list[Stage[CrystalJob]]:
+    is_local = bool(job.teacher and job.uses_teacher and not job.teacher.url)
+    reads = ("data.train", "knowledge", "teacher", *(("precision",) if is_local else ()))
+    return [
+        Stage("knowledge", _knowledge, reads, uses_model=False, distributed=is_local),
+        Stage(
+            "imitation", _imitation, ("imitation", "max_question_tokens", "max_knowledge_tokens")
+        ),
+        Stage("ppo", _ppo, ("ppo",)),
+        *([Stage("direct", _direct, ("direct",))] if "direct" in job.audit.baselines else []),
+        Stage("audit", _audit, READS),
+    ]
+
+
+def _ask(context: Context[CrystalJob], question: str) -> str:
+    from refine_core.methods.crystal.answering import answer
+
+    return answer(context.job, context.model_of("ppo"), question)
+
+
+CRYSTAL = Method(CrystalJob, _stages, _inputs, _ask)

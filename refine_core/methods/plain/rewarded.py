@@ -1,0 +1,113 @@
+"""`method: grpo` and `method: ppo`: reinforcement learning on the job's rewards, then audit."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import Field, model_validator
+
+from refine_core.audit.job import READS, AuditedJob
+from refine_core.audit.scored import Findings, Scored
+from refine_core.audit.stage import audit_stage
+from refine_core.config import Settings
+from refine_core.data.layouts import read_problem, read_prompt_row
+from refine_core.data.records import Problem
+from refine_core.data.sources import Splits, load_splits
+from refine_core.methods.base import Inputs, Method, ask_model, data_inputs
+from refine_core.stages import Context, Stage, Summary
+from refine_core.training.rewards import Rollouts, WeightedRewards, check_rewards, total
+from refine_core.training.settings import Grpo, Ppo, RewardSpec, RewardSpecs
+
+if TYPE_CHECKING:
+    from refine_core.inference.local import OwnGenerator
+
+
+class Rewarded(Settings):
+    rewards: RewardSpecs = Field(
+        default=[RewardSpec(function="accuracy")], description="Summed by weight."
+    )
+
+
+class RewardedGrpo(Rewarded, Grpo):
+    pass
+
+
+class RewardedPpo(Rewarded, Ppo):
+    pass
+
+
+class _RewardedJob(AuditedJob):
+    """The method's one training stage, and its section, have the method's name."""
+
+    @property
+    def rewards(self) -> list[RewardSpec]:
+        section: Rewarded = getattr(self, self.method)
+        return section.rewards
+
+    @model_validator(mode="after")
+    def _check_audit(self) -> Self:
+        self.check_audit([], ["reward"])
+        return self
+
+
+class GrpoJob(_RewardedJob):
+    grpo: RewardedGrpo = RewardedGrpo()
+
+
+class PpoJob(_RewardedJob):
+    ppo: RewardedPpo = RewardedPpo()
+
+
+def _splits(job: _RewardedJob) -> Splits[Problem]:
+    needs_gold = any(reward.function == "accuracy" for reward in job.rewards)
+    return load_splits(job.data, read_problem if needs_gold else read_prompt_row, job.seed)
+
+
+def _inputs(job: _RewardedJob) -> Inputs:
+    files = {f"{job.method}.rewards": check_rewards(job.rewards)}
+    return data_inputs(_splits(job), job, **files)
+
+
+def _train(context: Context[Any]) -> Summary:
+    from refine_core.inference.models import ModelSpec
+
+    job = context.job
+    given = (ModelSpec.of(job, job.model), _splits(job).train, WeightedRewards(job.rewards, job))
+    if isinstance(job, PpoJob):
+        from refine_core.training.ppo.trainer import train_ppo
+
+        return train_ppo(context, *given, job.ppo)
+    from refine_core.training.grpo import train_grpo
+
+    return train_grpo(context, *given, job.grpo)
+
+
+def _audit(context: Context[Any]) -> Summary:
+    from transformers import TrainerState
+
+    job = context.job
+    splits = _splits(job)
+    by_id = {problem.id: problem for problem in splits.eval}
+    # A reward that follows a schedule is measured as it stands at the end of training.
+    finished = TrainerState(global_step=1, max_steps=1)
+
+    def add_rewards(generator: "OwnGenerator", rows: Sequence[Scored], found: Findings) -> None:
+        if not context.ranks.leads:
+            return
+        found.explain(["reward"], "no reward applies to any response")
+        texts = [row.text for row in rows]
+        ids = [generator.chat.encode(text) for text in texts]
+        generator.close()  # A reward model needs the room that vLLM took.
+        reward = WeightedRewards(job.rewards, job)
+        scores = reward.score(Rollouts([by_id[r.response.id] for r in rows], texts, ids, finished))
+        for row, parts in zip(rows, scores.parts, strict=True):
+            row.note(reward=total(parts, reward.weights))
+
+    return audit_stage(context, [job.method], splits.eval, splits.train, add_rewards)
+
+
+def _stages(job: _RewardedJob) -> list[Stage[Any]]:
+    return [Stage(job.method, _train, ("data.train", job.method)), Stage("audit", _audit, READS)]
+
+
+GRPO = Method(GrpoJob, _stages, _inputs, ask_model)
+PPO = Method(PpoJob, _stages, _inputs, ask_model)
