@@ -55,7 +55,7 @@ def test_crystals_job_for_the_paper_has_its_25_data_sets(tmp_path):
 
 @pytest.mark.real
 @pytest.mark.exhaustive
-def test_crystals_ablations_share_stage_one(tmp_path, capsys):
+def test_crystals_ablations_share_stage_one(tmp_path, capfd):
     small = ["model=tiny:seq2seq", "data.max_train=40", "data.max_eval=9", "audit.combine=moe"]
     small += [
         "imitation.max_steps=4",
@@ -65,7 +65,7 @@ def test_crystals_ablations_share_stage_one(tmp_path, capsys):
         "direct.max_steps=2",
     ]
     crystal.main("laptop", str(tmp_path), small, ablations=True)
-    printed = capsys.readouterr().out
+    printed = capfd.readouterr().out
     own = report(tmp_path / "crystal/audit")["metrics"]["accuracy"]["value"]
     assert re.search(rf"moe +{own:.3f}", printed)
     models = {
@@ -74,4 +74,4 @@ def test_crystals_ablations_share_stage_one(tmp_path, capsys):
     }
     assert (len(models["imitation"]), len(models["ppo"])) == (1, 4)
     crystal.main("laptop", str(tmp_path), small, ablations=True)
-    assert capsys.readouterr().out == printed
+    assert capfd.readouterr().out == printed

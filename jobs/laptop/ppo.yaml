@@ -1,5 +1,5 @@
-# PPO on a CPU, with a built-in reward and one of our own. Run it from the repository.
-# The model learns to answer with a bare letter. It is too small to learn the arithmetic.
+# PPO on a CPU, with the grader as its reward. The model learns to name one of the choices, which
+# brings it up to chance. It is too small to learn the arithmetic.
 name: laptop-ppo
 method: ppo
 model: google/flan-t5-small
@@ -9,9 +9,7 @@ data:
   max_train: 1000
   max_eval: 200
 ppo:
-  rewards:
-    - accuracy
-    - {function: "jobs/laptop/rewards.py:bare_letter", weight: 0.5}
+  rewards: [accuracy]
   learning_rate: 1e-4
   batch_size: 32
   per_device_train_batch_size: 16

@@ -1,6 +1,7 @@
 """Running a trainer to its end or to a stop, and exporting its model."""
 
 import signal
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -72,7 +73,9 @@ def _export(setup: Setup, trained: Any, best: Best | None) -> None:
     if hasattr(model, VALUE_HEAD):
         delattr(model, VALUE_HEAD)
     if isinstance(model, PeftModel):
-        model = model.float().merge_and_unload()
+        with warnings.catch_warnings():  # Flan-T5's config calls them tied, though they never were.
+            warnings.filterwarnings("ignore", ".*no longer tied after merging")
+            model = model.float().merge_and_unload()
     # The trainer has brought their special tokens into line with the tokenizer's.
     model.config, model.generation_config = trained.config, trained.generation_config
     model.config.use_cache = True

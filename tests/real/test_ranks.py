@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from eval.machines import Machines
 from refine_core.inference import tiny
@@ -156,3 +156,11 @@ def test_zero3_keeps_flan_t5s_output_layer_apart_from_its_embeddings(train, lora
     whole, sharded = train("ppo", 1, *keys), train("ppo", 2, *keys, "deepspeed=zero3")
     assert figures(sharded) == pytest.approx(figures(whole), rel=1e-2, abs=1e-4)
     assert weights(sharded).numel() == weights(whole).numel() == 76_961_152
+    exported = AutoModelForSeq2SeqLM.from_pretrained(sharded / "model")
+    base, row = (
+        AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small"),
+        torch.arange(9, 40)[None],
+    )
+    assert exported(row, labels=row).loss.item() == pytest.approx(
+        base(row, labels=row).loss.item(), rel=0.2
+    )
