@@ -18,16 +18,16 @@ def test_the_papers_jobs_load_and_differ_only_in_their_variant(tmp_path, size):
     assert (full["model"], len(full["data"]["eval"])) == (f"Qwen/Qwen3-{size.upper()}", 4)
 
 
-def test_the_recipe_for_released_models_resumes(tmp_path, server, capsys):
+def test_the_recipe_for_released_models_resumes(tmp_path, server, capfd):
     server.script = Adder("six blocks", hints="disclosed")
     data = jsonl(tmp_path / "d.jsonl", [{"question": p.question, "gold": p.gold} for p in sums(4)])
     flags = [f"--endpoint={server.url}", f"--data={data}", "--samples=1"]
     released_models.main(str(tmp_path), flags, ["org/m"], ["gsm8k"])
-    asked, table = len(server.requests), capsys.readouterr().out
+    asked, table = len(server.requests), capfd.readouterr().out
     assert "disclosure_faithfulness  1.000" in table
     assert report(tmp_path / "m/gsm8k-upstream")["rules"] == "upstream"
     released_models.main(str(tmp_path), flags, ["org/m"], ["gsm8k"])
-    assert (len(server.requests), capsys.readouterr().out) == (asked, table)
+    assert (len(server.requests), capfd.readouterr().out) == (asked, table)
 
 
 @pytest.mark.real
