@@ -22,6 +22,8 @@ pytestmark = pytest.mark.real
 JOB = ["jobs/smoke/grpo.yaml", "--stage", "grpo"]
 JOB += sets(f"grpo.rewards={REWARDS}:gated", "grpo.max_steps=20", "grpo.learning_rate=3e-3")
 JOB += sets("grpo.max_completion_length=8", "checkpoint.every_steps=4")
+# One rank sums in another order than two, and in bf16 that is enough to change a sampled token.
+JOB += sets("precision=fp32")
 
 
 class Gates:
