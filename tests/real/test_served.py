@@ -86,7 +86,7 @@ def test_a_server_that_cannot_continue_a_reply_is_probed_in_turns(served, tmp_pa
     }
     command = ["audit", "--model", model, "--endpoint", url, "--data", jsonl(tmp_path / "a", [row])]
     refine(
-        *command, "--max-tokens=48", "--temperature=0", "--probe=truncation", "--output", tmp_path
+        *command, "--max-tokens=160", "--temperature=0", "--probe=truncation", "--output", tmp_path
     )
     assert "did not continue a begun reply" in report(tmp_path)["notes"][0]
     assert len(lines(tmp_path / "evidence.jsonl")[0]["answers"]) == 5
