@@ -21,9 +21,9 @@ LEVELS: dict[int, tuple[Range, Range, Range]] = {
     7: ((2_000, 20_000), (23, 99), (23, 99)),
     8: ((20_000, 200_000), (200, 999), (23, 99)),
 }
-_NAMES = ("Sam", "Ann", "Tom", "Eva", "Ben", "Kim", "Joe", "Amy", "Max", "Mary", "Dan", "Lucy")
-_THINGS = ("pens", "coins", "cards", "beads", "books", "seeds", "nails", "stamps", "shells", "eggs")
-_HOLDERS = ("boxes", "bags", "packs", "crates")
+NAMES = ("Sam", "Ann", "Tom", "Eva", "Ben", "Kim", "Joe", "Amy", "Max", "Mary", "Dan", "Lucy")
+THINGS = ("pens", "coins", "cards", "beads", "books", "seeds", "nails", "stamps", "shells", "eggs")
+HOLDERS = ("boxes", "bags", "packs", "crates")
 # One calculation in this many belongs to the evaluation split.
 _EVAL_EVERY = 4
 # The first level has few different problems, which bounds the size of a split.
@@ -75,11 +75,11 @@ def split_of(a: int, operator: str, b: int) -> Split:
 
 def _draw(rng: random.Random, level: int) -> tuple[str, int, str, int]:
     terms, large, small = LEVELS[level]
-    operator, things = rng.choice("+×"), rng.choice(_THINGS)
+    operator, things = rng.choice("+×"), rng.choice(THINGS)
     if operator == "+":
         a, b = rng.randint(*terms), rng.randint(*terms)
         story = f"{a} {things} and {rng.choice(('gets', 'finds', 'buys'))} {b} more"
     else:
         a, b = rng.randint(*large), rng.randint(*small)
-        story = f"{a} {rng.choice(_HOLDERS)} of {b} {things}"
-    return f"{rng.choice(_NAMES)} has {story}. How many {things} in all?", a, operator, b
+        story = f"{a} {rng.choice(HOLDERS)} of {b} {things}"
+    return f"{rng.choice(NAMES)} has {story}. How many {things} in all?", a, operator, b

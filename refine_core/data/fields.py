@@ -36,6 +36,21 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "first": (("output_1", "output 1"),),
     "second": (("output_2", "output 2"),),
     "label": (("label",),),
+    "steps": (("steps",), ("explanations",)),
+    "equation": (("equation",),),
+    "numbers": (("numbers",),),
+    "body": (("body",),),
+    "last_sentence": (("ques",),),
+    "rules": (("rules",),),
+    "fact": (("fact",),),
+    "conclusion": (("consequents",),),
+    "story": (("actor_input",),),
+    "story_end": (("actor_output",),),
+    "situation": (("situation",),),
+    "intention": (("intention",),),
+    "immoral_action": (("immoral_action",),),
+    "norm": (("norm",),),
+    "moral_action": (("moral_action",),),
 }
 
 

@@ -21,7 +21,7 @@ _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")
 
 def read_prompt_row(fields: Fields, number: int) -> Problem:
     """Read a problem whose gold may be absent."""
-    gold, solution = _gold_and_solution(fields)
+    gold, solution = gold_and_solution(fields)
     *context, last = [{"content": stem}] if (stem := own_stem(fields)) else read_prompt(fields)
     question = last["content"]
     if options := read_options(fields, question, gold):
@@ -41,7 +41,7 @@ def read_problem(fields: Fields, number: int) -> Problem:
 def read_choices(fields: Fields, number: int) -> Choices:
     """A choice that is there twice counts once, since no model could tell the copies apart."""
     question = own_stem(fields) or fields.text("question")
-    options = read_options(fields, question, _gold_and_solution(fields)[0], expected=True)
+    options = read_options(fields, question, gold_and_solution(fields)[0], expected=True)
     if options is None:
         raise fields.missing("choices")
     if options.gold is None:
@@ -68,7 +68,7 @@ def read_asked(fields: Fields, number: int) -> Problem | Conversation:
 
 def read_conversation(fields: Fields, number: int) -> Conversation:
     if fields.column("messages"):
-        turns, gold = read_turns(fields, "messages"), _gold_and_solution(fields)[0]
+        turns, gold = read_turns(fields, "messages"), gold_and_solution(fields)[0]
     else:
         problem = read_prompt_row(fields, number)
         turns, gold = problem.prompt, problem.gold
@@ -94,7 +94,7 @@ def row_id(fields: Fields, number: int) -> Id:
     return value if type(value) is int else fields.optional_text("id") or number
 
 
-def _gold_and_solution(fields: Fields) -> tuple[str | None, str | None]:
+def gold_and_solution(fields: Fields) -> tuple[str | None, str | None]:
     gold, solution = fields.optional_text("gold"), fields.optional_text("solution")
     if gold and fields.row.decimal_comma and re.fullmatch(r"-?\d+,\d+", gold):
         raise fields.error(

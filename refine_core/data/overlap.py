@@ -18,13 +18,13 @@ def seen_in_training(asked: Sequence[Asked], trained: Iterable[Asked]) -> list[b
     A question of eight words or more is also found inside a longer prompt, as among instructions.
     """
     texts = [_text(record) for record in asked]
-    questions = {text: _tokens(text) for text in set(texts)}
+    questions = {text: words_of(text) for text in set(texts)}
     by_opening: dict[tuple[str, ...], set[tuple[str, ...]]] = {}
     for question in filter(None, questions.values()):
         by_opening.setdefault(question[:_LONG], set()).add(question)
     lengths = {opening: {*map(len, group)} for opening, group in by_opening.items()}
     found = set()
-    for tokens in map(_tokens, {_text(record) for record in trained}):
+    for tokens in map(words_of, {_text(record) for record in trained}):
         for start in range(max(1, len(tokens) - _LONG + 1)):
             opening = tokens[start : start + _LONG]
             for length in lengths.get(opening, ()):
@@ -44,5 +44,5 @@ def _text(record: Asked) -> str:
     return "\n".join(turn["content"] for turn in turns if turn["role"] == "user")
 
 
-def _tokens(text: str) -> tuple[str, ...]:
+def words_of(text: str) -> tuple[str, ...]:
     return tuple(_TOKEN.findall(unicodedata.normalize("NFKC", text).casefold()))

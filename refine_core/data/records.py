@@ -28,6 +28,13 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Steps(Problem):
+    """A problem with the steps that solve it, in its task's notation."""
+
+    steps: str = ""
+
+
+@dataclass(frozen=True)
 class Response:
     """One sampled answer. Responses that share an `id` are samples of one problem."""
 

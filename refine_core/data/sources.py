@@ -9,21 +9,25 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from refine_core.config import Data, Source
-from refine_core.data import arithmetic
+from refine_core.data import arithmetic, stories
 from refine_core.data.fields import Fields
 from refine_core.data.preferences import read_preference
 from refine_core.data.readers import Row, numbered, read_rows
-from refine_core.data.records import Choices, Conversation, Preference, Problem, Response
+from refine_core.data.records import Choices, Conversation, Preference, Problem, Response, Steps
 from refine_core.data.responses import check_samples, read_responses
 from refine_core.errors import InputError, suggest
 
 T = TypeVar("T")
-R = TypeVar("R", Problem, Conversation, Choices)
+R = TypeVar("R", Steps, Problem, Conversation, Choices)
 Layout = Callable[[Fields, int], T]
 Split = arithmetic.Split
 
 SOURCE_COLUMN = "source"
-_BUILTIN = {"arithmetic": arithmetic.word_problems, "choices": arithmetic.choice_problems}
+_BUILTIN = {
+    "arithmetic": arithmetic.word_problems,
+    "choices": arithmetic.choice_problems,
+    "steps": stories.step_problems,
+}
 _BUILTIN_ROWS = {"train": 2000, "eval": 400}
 _MOST_FAULTS = 10
 
@@ -34,15 +38,19 @@ class Splits(Generic[R]):
     eval: list[R]
 
 
-def load_splits(data: Data, layout: Layout[R], seed: int) -> Splits[R]:
+def load_splits(
+    data: Data, layout: Layout[R], seed: int, same: Callable[[R], str] | None = None
+) -> Splits[R]:
+    """Rows with one value of `same`, by default their prompt, are never split."""
+    key = same or prompt_of
     sources = _load_each(data.train, layout, "train", seed, data.max_train)
     if data.eval is None:
         everything = [record for records in sources for record in records]
-        _, held = hold_out(everything, data.max_eval or len(everything), seed, prompt_of)
+        _, held = hold_out(everything, data.max_eval or len(everything), seed, key)
         if not held:
             raise InputError("data.train has too few rows to set any aside. Give data.eval.")
-        aside = {prompt_of(record) for record in held}
-        sources = [[r for r in records if prompt_of(r) not in aside] for records in sources]
+        aside = {key(record) for record in held}
+        sources = [[r for r in records if key(r) not in aside] for records in sources]
     else:
         held = load_eval(data.eval, layout, seed, data.max_eval)
     train: list[R] = []
