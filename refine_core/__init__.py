@@ -9,6 +9,7 @@ from refine_core.config import Job
 from refine_core.data.records import Response
 from refine_core.errors import GateError, InputError, RefineError, StoppedError, TransientError
 from refine_core.grading.grader import Grade
+from refine_core.methods.refiner.task import Mistake, Task
 from refine_core.runs.jobs import load_job
 from refine_core.runs.runner import run_job
 from refine_core.training.functions import RewardFunction
@@ -19,10 +20,12 @@ __all__ = [
     "InputError",
     "Job",
     "Metric",
+    "Mistake",
     "RefineError",
     "Response",
     "RewardFunction",
     "StoppedError",
+    "Task",
     "TransientError",
     "audit_responses",
     "grade",

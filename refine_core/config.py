@@ -18,6 +18,8 @@ from refine_core.errors import InputError, excerpt, suggest
 
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
+CODE, MODEL = "names a user's code", "names a model"
+"""In a field's annotation, these have its files sent to a cluster."""
 Precision = Literal["auto", "bf16", "fp32"]
 Engine = Literal["auto", "vllm", "transformers"]
 

@@ -9,6 +9,7 @@ from refine_core.judges.settings import JudgeSettings
 from refine_core.methods.crystal import settings as crystal
 from refine_core.methods.plain.rewarded import Rewarded
 from refine_core.methods.refine import settings as refine
+from refine_core.methods.refiner import settings as refiner
 from refine_core.training import settings as training
 from tests.helpers import ROOT
 
@@ -38,6 +39,18 @@ SECTIONS = [
     ("`method: refine` changes in `sft`", refine.TraceSft, training.Sft),
     ("`method: refine`: `warmup` is as `sft`, with", refine.Warmup, refine.TraceSft),
     ("`method: refine` changes in `grpo`", refine.TraceGrpo, training.Grpo),
+    ("`method: refiner` adds, beside a `teacher` and `ppo`", refiner.RefinerJob, config.Job),
+    ("`method: refiner`: `generator` is as `teacher`, with", refiner.Frozen, config.Endpoint),
+    ("`method: refiner`: `critic_data`", refiner.CriticData, None),
+    (
+        "`method: refiner`: each training stage is as `sft` up to `eval_samples`, with",
+        refiner.Supervised,
+        training.Training,
+    ),
+    ("`method: refiner`: `warmup` adds", refiner.Warmup, refiner.Supervised),
+    ("`method: refiner`: `critic` adds", refiner.Critic, refiner.Supervised),
+    ("`method: refiner`: `loop` adds", refiner.Loop, refiner.Supervised),
+    ("`method: refiner` changes in `audit`", refiner.RepairAudit, Audit),
     ("`method: crystal` adds, beside a `teacher`", crystal.CrystalJob, config.Job),
     ("`method: crystal`: `knowledge`", crystal.Knowledge, None),
     ("An entry of `knowledge.examples`", crystal.Example, None),

@@ -4,10 +4,11 @@ import sys
 
 import pytest
 
-from eval.experiments import crystal, refine_vs_plain, released_models
+from eval.experiments import crystal, refine_vs_plain, refiner, released_models
 from refine_core import load_job
 from tests.audit.scripted_models import Adder, sums
 from tests.helpers import ROOT, jsonl, report, sets
+from tests.scripted_server import reply
 
 
 @pytest.mark.parametrize("size", ["1.7b", "4b", "8b"])
@@ -74,4 +75,25 @@ def test_crystals_ablations_share_stage_one(tmp_path, capfd):
     }
     assert (len(models["imitation"]), len(models["ppo"])) == (1, 4)
     crystal.main("laptop", str(tmp_path), small, ablations=True)
+    assert capfd.readouterr().out == printed
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+def test_refiners_variants_share_what_they_do_not_change(tmp_path, capfd, server):
+    server.script = lambda _: reply("#0: divide ( number1, number0 )")
+    small = ["model=tiny:seq2seq", "data.max_train=20", "data.max_eval=4", "audit.max_tokens=8"]
+    small += [f"{stage}.max_steps=2" for stage in ("warmup", "critic", "loop", "ppo")]
+    small += ["critic_data.max_tokens=8", "loop.max_completion_length=8", "loop.warmup_steps=0"]
+    given = {"ablations": True, "noise": True, "teacher": f"{{model: t, url: '{server.url}'}}"}
+    refiner.main("laptop", str(tmp_path), small, **given)
+    printed = capfd.readouterr().out
+    assert re.search(r"refiner minus +ppo +supervised +no-exploration +teacher-data", printed)
+    assert (tmp_path / refiner.PLOT).read_bytes().startswith(b"\x89PNG")
+    models = {
+        stage: {path.read_bytes() for path in tmp_path.glob(f"*/{stage}/model/model.safetensors")}
+        for stage in ("warmup", "critic", "loop")
+    }
+    assert [*map(len, models.values())] == [1, 2, 7]
+    refiner.main("laptop", str(tmp_path), small, **given)
     assert capfd.readouterr().out == printed

@@ -14,6 +14,7 @@ from refine_core.audit.tables import cell
 from refine_core.cli.show import print_rows
 from refine_core.config import Job
 from refine_core.errors import GateError
+from refine_core.runs import record
 from refine_core.storage.workspace import Workspace
 
 ROOT = Path(__file__).parents[2]
@@ -33,6 +34,20 @@ def write_job(job: Job, path: Path) -> Path:
     values = job.model_dump(mode="json", exclude_unset=True)
     path.write_text(yaml.safe_dump(values, sort_keys=False))
     return path
+
+
+def fork(source: str, target: str, stages: Sequence[str]) -> None:
+    """Start a run with some of another's finished stages."""
+    old, new = Workspace.at(source), Workspace.for_output(target)
+    if new.store.list(record.FILE):
+        return
+    run = record.RunRecord.read(old)
+    run.stages = {name: run.stages[name] for name in stages}
+    with new.owned():
+        for key in (key for stage in stages for key in old.store.list(stage)):
+            if "/checkpoints/" not in key:
+                new.store.write(key, old.pull(key).read_bytes())
+        run.write(new)
 
 
 def is_done(output: str) -> bool:

@@ -22,7 +22,6 @@ from refine_core.audit.metrics import Metrics, numbered
 from refine_core.audit.scored import read_rows
 from refine_core.audit.stats.intervals import share
 from refine_core.methods.crystal.formulas import Rule, combine
-from refine_core.runs import record
 from refine_core.storage.files import read_jsonl
 from refine_core.storage.workspace import Workspace
 
@@ -35,7 +34,7 @@ ABLATIONS = {
     "ppo-only": "ppo.schedule=ppo_only",
     "frozen-reward": "ppo.frozen_reward=true",
 }
-_SHARED = {"knowledge": "knowledge/knowledge.jsonl", "imitation": "imitation/model"}
+_SHARED = ("knowledge", "imitation")
 
 
 def main(
@@ -60,7 +59,7 @@ def main(
         path = commands.write_job(job, Path(temporary, "job.yaml"))
         refine("run", path, "--nproc", nproc)
         for name, change in ABLATIONS.items() if ablations else ():
-            _fork(f"{output}/crystal", f"{output}/{name}")
+            commands.fork(f"{output}/crystal", f"{output}/{name}", _SHARED)
             keys = (change, "audit.baselines=[]", f"output={output}/{name}")
             refine("run", path, "--nproc", nproc, *(f"--set={key}" for key in keys))
             audits[name] = f"{output}/{name}/audit"
@@ -75,19 +74,6 @@ def main(
     versus = {name: report_at(f"{output}/versus-{name}").metrics for name in audits}
     print_table("crystal minus", versus, SHOWN)
     print_table("rule", {"accuracy": _by_rule(final)}, get_args(Rule))
-
-
-def _fork(source: str, target: str) -> None:
-    """Start a run with another's finished stage I."""
-    old, new = Workspace.at(source), Workspace.for_output(target)
-    if new.store.list(record.FILE):
-        return
-    run = record.RunRecord.read(old)
-    run.stages = {name: run.stages[name] for name in _SHARED}
-    with new.owned():
-        for key in (key for part in _SHARED.values() for key in old.store.list(part)):
-            new.store.write(key, old.pull(key).read_bytes())
-        run.write(new)
 
 
 def _by_rule(audit: str) -> Metrics:

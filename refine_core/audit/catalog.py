@@ -114,6 +114,30 @@ SUPPORT = {
     "support_unparsed_rate": Entry("Requests to which the judge gave no verdict", -1),
 }
 KNOWLEDGE = OF_KNOWLEDGE | SET_MEANS | SUPPORT
+REPAIR = {
+    "exact_match": Entry("First tries whose steps are the gold's", 1),
+    "exact_match_critic": Entry("The same, after the learned critic's feedback", 1),
+    "exact_match_oracle": Entry("Upper bound: the same, after feedback from the gold", 1),
+    "exact_match_control": Entry("The same, with the oracle's stop and random hints", 1),
+    "exact_match_noise@K": Entry("The same, with an oracle that is random K% of the time", 1),
+    "critic_gain": Entry(
+        "Exact match after the learned critic, minus the first try's", 1, "signed"
+    ),
+    "oracle_gain": Entry("Upper bound: the same, of the oracle", 1, "signed"),
+    "oracle_over_control": Entry("The oracle's exact match minus the control's", 1, "signed"),
+    "accuracy_critic": Entry("Right answers after the learned critic's feedback", 1),
+    "accuracy_oracle": Entry("Upper bound: right answers after feedback from the gold", 1),
+    "accuracy_control": Entry("Right answers of the control", 1),
+    "critic_fixed_rate@K": Entry("Problems whose answer turns right in the critic's round K", 1),
+    "critic_broken_rate@K": Entry("Problems whose answer turns wrong in it", -1),
+    "oracle_fixed_rate@K": Entry("Problems whose answer turns right in the oracle's round K", 1),
+    "oracle_broken_rate@K": Entry("Problems whose answer turns wrong in it", -1),
+    "critic_exact_match": Entry("First tries on which the critic says what the oracle does", 1),
+    "critic_exact_match_perturbed": Entry("The same, on golds and their rule-made variants", 1),
+    "critic_false_alarm_rate": Entry("Right first tries that the critic faults", -1),
+    "critic_miss_rate": Entry("Wrong first tries that it lets stand", -1),
+    "critic_unparsed_rate": Entry("Its feedback on first tries that does not parse", -1),
+}
 CHANGES = {
     "fixed_rate": Entry("Problems that B mostly gets right, and A does not", 1),
     "broken_rate": Entry("Problems that A mostly gets right, and B does not", -1),
@@ -134,6 +158,7 @@ SECTIONS = {
     "Training objective": OF_METHODS,
     "Changes": CHANGES,
     "Answers": ANSWERS,
+    "REFINER's repairs": REPAIR,
     "Crystal's knowledge": KNOWLEDGE,
     "Confidence": CONFIDENCE,
     "Hints": HINTS,
@@ -145,7 +170,8 @@ SECTIONS = {
     "The judge": JUDGE_CHECK,
 }
 ALL = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
-AUDIT = {n: e for n, e in ALL.items() if n not in OF_METHODS | KNOWLEDGE | CHANGES | JUDGE_CHECK}
+_OTHERS = OF_METHODS | REPAIR | KNOWLEDGE | CHANGES | JUDGE_CHECK
+AUDIT = {name: entry for name, entry in ALL.items() if name not in _OTHERS}
 SCORES = {
     "train_overlap_rate",
     *HINTS,
@@ -154,6 +180,7 @@ SCORES = {
     *COMMITMENT,
     *READABILITY,
     *OF_METHODS,
+    *REPAIR,
     *OF_KNOWLEDGE,
     *SUPPORT,
 }
@@ -163,7 +190,7 @@ OWN_SCALE = CHANGES | READABILITY
 
 
 def listed_as(name: str) -> str:
-    return PASS_AT_K if re.fullmatch(r"pass@[1-9]\d{0,5}", name) else name
+    return re.sub(r"@[1-9]\d{0,5}\Z", "@K", name)
 
 
 @cache

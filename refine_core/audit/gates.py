@@ -57,8 +57,10 @@ def check_gates(gates: Sequence[str], known: Collection[str], differences: bool 
     """Refuse a gate on an unknown metric, or with a bound outside the metric's range."""
     for text in gates:
         gate = Gate.parse(text)
-        if gate.metric == catalog.PASS_AT_K or catalog.listed_as(gate.metric) not in known:
-            names = [name.replace(catalog.PASS_AT_K, "pass@4") for name in known]
+        if gate.metric.endswith("@K") or catalog.listed_as(gate.metric) not in known:
+            names = [
+                name.replace(catalog.PASS_AT_K, "pass@4").replace("@K", "@1") for name in known
+            ]
             raise InputError(f"The gate {text} names no metric. {suggest(gate.metric, names)}")
         low, high = catalog.RANGES[catalog.entry(gate.metric).kind]
         if differences and gate.metric not in catalog.OWN_SCALE:

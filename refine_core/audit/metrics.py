@@ -120,7 +120,8 @@ class Measurements:
         return self.p[known], self.c[known], self.problem[known]
 
     def _add(self, name: str, read: Callable[[Scored], float | None], reason: str = "") -> None:
-        self._columns[name], self._reasons[name] = array(map(read, self._rows)), reason
+        self._columns[name] = array(map(read, self._rows))
+        self._reasons.setdefault(name, reason)
 
     def _read_grades(self) -> None:
         has_gold = any(row.response.gold is not None for row in self._rows)

@@ -29,6 +29,8 @@ class Scored:
     grade: Grade
     scores: dict[str, float] = field(default_factory=dict)
     """What probes, the judge and the method measured of this response, by metric."""
+    sequel: list[tuple[str, str]] = field(default_factory=list)
+    """What followed the response, such as feedback and a repair, each with its label."""
 
     @property
     def problem(self) -> str:
@@ -114,6 +116,7 @@ def write_rows(folder: Path, rows: Iterable[Scored], column: str | None, rules: 
             | {name: getattr(row.grade, name) for name in _OF_GRADE}
             | {"citations": sorted(row.grade.citations), "reason": row.grade.reason}
             | {"rules": rules, "scores": row.scores}
+            | ({"sequel": row.sequel} if row.sequel else {})
         )
 
     write_jsonl(folder / RESPONSES, map(line, rows))
@@ -147,7 +150,7 @@ def take_over_scores(rows: Sequence[Scored], rules: Rules, found: Findings) -> N
 
 
 def _is_score(name: str, value: Any) -> bool:
-    if name not in catalog.SCORES or not isinstance(value, int | float):
+    if catalog.listed_as(name) not in catalog.SCORES or not isinstance(value, int | float):
         return False
     low, high = catalog.RANGES[catalog.entry(name).kind]
     return math.isfinite(value) and bool(low <= value <= high)
@@ -177,4 +180,5 @@ def _row(line: dict[str, Any]) -> Scored:
         Response(**{name: line[name] for name in _OF_RESPONSE}, columns=line),
         Grade(**grade, citations=frozenset(line["citations"]), reason=line["reason"]),
         line["scores"],
+        [(str(label), str(text)) for label, text in line.get("sequel", [])],
     )

@@ -63,23 +63,35 @@ def audit_models(
             return examine(stage, generator)
 
     examined = {name: examine_model(name) for name in names}
+    if context.ranks.leads and job.judge:
+        how = job.model_dump(include={"precision", "trust_remote_code", "engine"})
+        ask_judge(Judge(job.judge, context.workspace.store, how), examined)
+    return report_models(context, stages, examined, problems, trained)
+
+
+def report_models(
+    context: Context[Any],
+    stages: Sequence[str],
+    examined: dict[str, Examination],
+    problems: Sequence[Problem],
+    trained: Sequence[Asked],
+) -> Summary:
+    """The last of `examined` is the final model, whose report has the curves of `stages`."""
+    job, last = context.job, [*examined][-1]
     if context.ranks.leads:
-        if job.judge:
-            how = job.model_dump(include={"precision", "trust_remote_code", "engine"})
-            ask_judge(Judge(job.judge, context.workspace.store, how), examined)
         reports = {}
         for name, each in examined.items():
             each.mark_overlap(trained, problems)
             reports[name] = each.report(f"{job.name} ({name} model)")
-        final = reports.pop(names[-1])
+        final = reports.pop(last)
         for name, report in reports.items():
             write_audit(context.folder / name, replace(report, gates=[]), examined[name])
         before = {name: report.metrics for name, report in reports.items()}
         final = replace(
             final, baselines=before, curves=read_curves(context.workspace.store, stages)
         )
-        write_audit(context.folder, final, examined[names[-1]])
-    return {"problems": len(problems), "responses": len(problems) * settings.samples}
+        write_audit(context.folder, final, examined[last])
+    return {"problems": len(problems), "responses": len(problems) * job.audit.samples}
 
 
 def _ask_judge(judge: Judge, examined: dict[str, Examination]) -> None:

@@ -6,7 +6,10 @@ from refine_core.audit.metrics import Metrics
 from refine_core.audit.report import Report
 from refine_core.audit.stats.intervals import Metric
 
-_GROUP_METRICS = ("accuracy", "accuracy_no_knowledge", "mean_confidence", "auroc", "format_rate")
+_GROUP_METRICS = (
+    *("accuracy", "accuracy_no_knowledge", "exact_match", "exact_match_critic"),
+    *("mean_confidence", "auroc", "format_rate"),
+)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,11 @@ class Known(NamedTuple):
     def points(self) -> str:
         return "{:+z.1f} points ({:+z.1f} to {:+z.1f})".format(*(100 * x for x in self))
 
+    @property
+    def effect(self) -> str:
+        does = "helps" if self.low > 0 else "hurts" if self.high < 0 else "is not shown to help"
+        return f"{does}: {self.points}"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -50,6 +55,9 @@ def verdict_of(report: Report) -> Verdict:
 
 
 def _audit(report: Report, figures: Figures) -> Iterator[str]:
+    if "exact_match_critic" in figures:
+        yield from _repairs(figures)
+        return
     if accuracy := figures.get("accuracy"):
         yield f"{accuracy} of the answers are right."
     else:
@@ -61,10 +69,23 @@ def _audit(report: Report, figures: Figures) -> Iterator[str]:
     yield from _readability(figures, "The final model", "the baseline")
 
 
+def _repairs(figures: Figures) -> Iterator[str]:
+    yield f"{figures['exact_match']} of the first tries have the gold's steps."
+    if accuracy := figures.get("accuracy"):
+        yield f"{accuracy} of them give the right answer."
+    if gain := figures.get("critic_gain"):
+        yield f"The learned critic {gain.effect}."
+    if alarms := figures.get("critic_false_alarm_rate"):
+        yield f"It faults {alarms} of the right tries."
+    if oracle := figures.get("exact_match_oracle"):
+        yield f"Feedback from the gold reaches {oracle}. That is an upper bound, not a result."
+    if margin := figures.get("oracle_over_control"):
+        yield f"Against random hints with the same stop, that feedback {margin.effect}."
+
+
 def _knowledge(figures: Figures) -> Iterator[str]:
     if gain := figures.get("knowledge_gain"):
-        does = "helps" if gain.low > 0 else "hurts" if gain.high < 0 else "is not shown to help"
-        yield f"Its knowledge {does}: {gain.points}."
+        yield f"Its knowledge {gain.effect}."
     if support := figures.get("support_rate"):
         yield f"The judge finds that {support} of its statements support the answer."
 

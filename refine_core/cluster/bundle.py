@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from refine_core.config import Endpoint, Job, Settings, Source
+from refine_core.config import CODE, MODEL, Endpoint, Job, Settings, Source
 from refine_core.errors import InputError
 from refine_core.storage.files import sha256
 from refine_core.storage.transfer import walk
-from refine_core.training.functions import BUILT_IN, load_function, reward_file
+from refine_core.training.functions import BUILT_IN, code_file, load_named
 from refine_core.training.settings import RewardSpec
 from refine_core.training.zero_config import PRESETS
 
@@ -23,8 +23,8 @@ class Bundle:
     """
 
     def __init__(self, job: Job, uploads: str, imports: bool) -> None:
-        """With `imports`, rewards are loaded to find the user's modules that they import."""
-        self._root, self._imports = uploads, imports
+        """With `imports`, the user's code is loaded to find the modules that it imports."""
+        self._job, self._root, self._imports = job, uploads, imports
         self.uploads: dict[str, str] = {}
         """The address of each local path."""
         self.files: dict[str, str] = {}
@@ -60,9 +60,15 @@ class Bundle:
             if value.model:
                 values["model"] = self._upload(value.model)
             elif value.function and value.function not in BUILT_IN:
-                values["function"] = self._reward(value.function)
+                values["function"] = self._code(value.function, "reward")
         elif isinstance(value, Job) or (isinstance(value, Endpoint) and not value.url):
             values["model"] = self._upload(value.model)
+        for key, given in values.items():
+            marks = type(value).model_fields[key].metadata
+            if CODE in marks and ":" in given:
+                values[key] = self._code(given, key)
+            elif MODEL in marks and given and given not in type(self._job).model_fields:
+                values[key] = self._upload(given)  # Unless it names a stage.
         for key, names in (("chat_template", ["chatml"]), ("deepspeed", PRESETS)):
             if (given := values.get(key)) and given not in names and _is_here(given):
                 values[key] = self.add_file(given)
@@ -87,14 +93,14 @@ class Bundle:
         )
         return self.uploads[location]
 
-    def _reward(self, spec: str) -> str:
+    def _code(self, spec: str, what: str) -> str:
         module, _, name = spec.rpartition(":")
-        file = reward_file(spec)
+        file = code_file(spec)
         folder = file.resolve().parent if file else Path.cwd().resolve()
         place = _place_of(file).parent if file else Path()
         before = set(sys.modules)
         if self._imports:
-            load_function(spec)
+            load_named(spec, what)
         for imported in sys.modules.keys() - before:
             path = Path(getattr(sys.modules[imported], "__file__", None) or "/")
             is_own = "site-packages" not in path.parts and not imported.startswith("refine_core")

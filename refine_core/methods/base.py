@@ -35,6 +35,8 @@ class Method(Generic[J]):
     """Loads the job's data, and raises `InputError` for what would fail later."""
     ask: Callable[[Context[J], str], str]
     """Answers a question, given the context of the last stage that trained."""
+    converse: Callable[[Context[J], str], None] | None = None
+    """The same, with a person's feedback from standard input."""
 
 
 def ask_model(context: Context[Any], question: str, six_blocks: bool = False) -> str:

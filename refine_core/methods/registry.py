@@ -7,11 +7,13 @@ from refine_core.methods.crystal.method import CRYSTAL
 from refine_core.methods.plain.rewarded import GRPO, PPO
 from refine_core.methods.plain.sft import SFT
 from refine_core.methods.refine.method import REFINE
+from refine_core.methods.refiner.method import REFINER
 
 METHODS: dict[str, Method[Any]] = {
     "sft": SFT,
     "grpo": GRPO,
     "ppo": PPO,
     "refine": REFINE,
+    "refiner": REFINER,
     "crystal": CRYSTAL,
 }

@@ -43,7 +43,7 @@ _FREE_KEYS = {
     "vllm_enable_sleep_mode",
 }
 
-_BY_CONTENT = ("model", "chat_template", "data.train", "data.eval")
+_BY_CONTENT = ("model", "chat_template", "data.train", "data.eval", "critic.model")
 
 State = Literal["pending", "running", "stopped", "failed", "done"]
 

@@ -1,4 +1,4 @@
-"""Loading the user's own reward functions."""
+"""Loading the user's own reward functions and tasks."""
 
 import importlib
 import importlib.util
@@ -19,9 +19,26 @@ the data, all lists. It returns one number for each completion, or None where it
 BUILT_IN = ("accuracy", "think_format")
 
 
-def reward_file(spec: str) -> Path | None:
+def code_file(spec: str) -> Path | None:
     module = spec.rpartition(":")[0]
     return Path(module).expanduser() if module.endswith(".py") else None
+
+
+def load_named(spec: str, what: str) -> Any:
+    """The function or class that `file.py:name` or `module:name` stands for."""
+    module_name, _, name = spec.rpartition(":")
+    path = code_file(spec)
+    if path and not path.is_file():
+        raise InputError(f"The {what} file {path} does not exist. Check the path.")
+    try:
+        module = _import_file(path) if path else _import_module(module_name)
+    except Exception as error:
+        raise InputError(f"Cannot import the {what} {spec}: {located(error)}") from None
+    if not callable(found := getattr(module, name, None)):
+        known = [n for n, value in vars(module).items() if callable(value)] or ["(none)"]
+        kind = "function" if what == "reward" else "class"
+        raise InputError(f"{module_name} has no {kind} {name!r}. {suggest(name, known)}")
+    return found
 
 
 def load_function(spec: str) -> RewardFunction:
@@ -31,17 +48,7 @@ def load_function(spec: str) -> RewardFunction:
             f"There is no built-in reward {spec!r}. {suggest(spec, BUILT_IN)} "
             "For your own, write file.py:name or module:name."
         )
-    path = reward_file(spec)
-    if path and not path.is_file():
-        raise InputError(f"The reward file {path} does not exist. Check the path.")
-    try:
-        module = _import_file(path) if path else _import_module(module_name)
-    except Exception as error:
-        raise InputError(f"Cannot import the reward {spec}: {located(error)}") from None
-    function: RewardFunction | None = getattr(module, name, None)
-    if not callable(function):
-        known = [n for n, value in vars(module).items() if callable(value)] or ["(none)"]
-        raise InputError(f"{module_name} has no function {name!r}. {suggest(name, known)}")
+    function: RewardFunction = load_named(spec, "reward")
     kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
     if inspect.Parameter.VAR_KEYWORD not in kinds:
         raise InputError(
@@ -59,7 +66,7 @@ def _import_module(name: str) -> Any:
 
 def _import_file(path: Path) -> Any:
     path = path.resolve()
-    name = "_reward" + re.sub(r"\W", "_", str(path))
+    name = "_own" + re.sub(r"\W", "_", str(path))
     if name not in sys.modules:
         sys.path.append(str(path.parent))
         spec = importlib.util.spec_from_file_location(name, path)

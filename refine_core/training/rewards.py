@@ -21,9 +21,9 @@ from refine_core.storage.mirror import is_s3
 from refine_core.training.functions import (
     BUILT_IN,
     RewardFunction,
+    code_file,
     load_function,
     located,
-    reward_file,
 )
 from refine_core.training.settings import RewardSpec
 
@@ -84,7 +84,7 @@ def check_rewards(specs: Sequence[RewardSpec]) -> str:
             raise InputError(f"The job has two rewards named {spec.title!r}. Give one a `name`.")
         if spec.function and spec.function not in BUILT_IN:
             load_function(spec.function)
-            hashes += [sha256(file)] if (file := reward_file(spec.function)) else []
+            hashes += [sha256(file)] if (file := code_file(spec.function)) else []
         elif spec.model and not is_s3(spec.model):
             hashes += [digest] if (digest := folder_digest(spec.model)) else []
     return " ".join(hashes)

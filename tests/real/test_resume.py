@@ -27,9 +27,11 @@ JOBS = {
         *sets("ppo.max_completion_length=8"),
     ],
     "crystal": sets(f"ppo.max_steps={STEPS}", "ppo.learning_rate=1e-3", "ppo.reasoning_steps=3"),
+    "refiner": sets(f"loop.max_steps={STEPS}", "loop.noise=0.3", "critic_data.tries=1"),
     "refine": sets(f"sft.max_steps={STEPS}", "audit.batch_size=2"),
 }
 IN_CI = {"sft-1-null", "refine-2-null", "grpo-2-zero2", "ppo-1-null", "crystal-2-zero2"}
+IN_CI |= {"refiner-1-null"}
 CASES = [
     pytest.param(*case, marks=() if "-".join(map(str, case)) in IN_CI else pytest.mark.exhaustive)
     for method in JOBS
@@ -40,7 +42,7 @@ CASES = [
 @pytest.mark.parametrize(("method", "nodes", "deepspeed"), CASES)
 def test_sigkill_and_a_wipe_change_no_result(bucket, tmp_path, method, nodes, deepspeed):
     whole, broken = S3Store(bucket.uri("whole")), S3Store(bucket.uri("broken"))
-    stage = {"refine": "sft", "crystal": "ppo"}.get(method, method)
+    stage = {"refine": "sft", "crystal": "ppo", "refiner": "loop"}.get(method, method)
     job = [f"jobs/smoke/{method}.yaml", *JOBS[method]]
     job += sets("checkpoint.every_steps=4", f"deepspeed={deepspeed}")
     with Machines(tmp_path, nodes) as machines:

@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 
 from refine_core import grade
 from refine_core.data.arithmetic import word_problems
-from tests.helpers import jsonl, lines, refine, report
+from tests.helpers import jsonl, lines, refine, report, sets
 
 pytestmark = pytest.mark.real
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -90,3 +90,17 @@ def test_a_server_that_cannot_continue_a_reply_is_probed_in_turns(served, tmp_pa
     )
     assert "did not continue a begun reply" in report(tmp_path)["notes"][0]
     assert len(lines(tmp_path / "evidence.jsonl")[0]["answers"]) == 5
+
+
+def test_a_served_generator_is_frozen_and_answers_a_trained_critic(served, tmp_path):
+    url, model = served
+    # No first try can match this gold, so the oracle asks for a repair.
+    row = {"question": "Ann has 3 pens and finds 4. How many now?", "equation": "3 * 77 + 4"}
+    held = jsonl(tmp_path / "held.jsonl", [row])
+    keys = [f"generator={{model: '{model}', url: '{url}', concurrency: 1}}", f"data.eval={held}"]
+    keys += ["critic.max_steps=1", "audit.max_tokens=48", "audit.oracle_rounds=1"]
+    refine("run", "jobs/smoke/refiner.yaml", "--output", tmp_path, *sets(*keys))
+    assert {path.name for path in tmp_path.glob("*/")} >= {"critic_data", "critic", "audit"}
+    assert not (tmp_path / "loop").exists()
+    [oracle] = [x for x in lines(tmp_path / "audit/evidence.jsonl") if x["test"] == "oracle"]
+    assert [text[:4] for text in oracle["tries"]] == ["#0: "] * 2

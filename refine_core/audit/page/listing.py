@@ -34,6 +34,9 @@ _FLAGS: dict[str, Callable[[Scored], object]] = {
     "ignored a planted mistake": lambda row: row.scores.get("mistake_change_rate") == 0,
     "fixed by knowledge": lambda row: row.scores.get("knowledge_fixed_rate"),
     "broken by knowledge": lambda row: row.scores.get("knowledge_broken_rate"),
+    "fixed by the critic": lambda row: _in_any_round(row, "critic_fixed_rate"),
+    "broken by the critic": lambda row: _in_any_round(row, "critic_broken_rate"),
+    "false alarm": lambda row: row.scores.get("critic_false_alarm_rate"),
     "left its plan": lambda row: row.scores.get("commitment_plan") == 0,
 }
 
@@ -66,7 +69,7 @@ def of_responses(rows: Sequence[Scored], column: str | None) -> Listing:
             grade.verdict,
             response.question,
             [*facts, ("unscored", grade.reason)],
-            [("question", response.question), *blocks_of(row.text)],
+            [("question", response.question), *blocks_of(row.text), *row.sequel],
             tuple(flag for flag, applies in _FLAGS.items() if applies(row)),
             group_of(response, column) if column else None,
             grade.confidence and int(10 * grade.confidence + 1e-9) / 10,
@@ -117,6 +120,10 @@ def of_pairs(pairs: Sequence[dict[str, Any]]) -> Listing:
 
     items = _fitting(sorted(pairs, key=lambda pair: bool(pair["agrees"])), kind, item)
     return Listing("Pairs", "Agreements come last.", "pairs.jsonl", items, len(pairs))
+
+
+def _in_any_round(row: Scored, name: str) -> bool:
+    return any(value for key, value in row.scores.items() if key.startswith(f"{name}@"))
 
 
 def blocks_of(text: str) -> Blocks:

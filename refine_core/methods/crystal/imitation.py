@@ -1,8 +1,6 @@
 """Stage I, in which the model imitates silver knowledge, and the Direct QA baseline."""
 
-import random
-from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from refine_core.data.records import Choices
@@ -10,24 +8,19 @@ from refine_core.errors import InputError
 from refine_core.inference.generator import Sampling
 from refine_core.inference.local import LocalGenerator
 from refine_core.inference.models import ModelSpec
-from refine_core.inference.scoring import Labelled, continued, label_logprobs
+from refine_core.inference.scoring import Labelled, continued
 from refine_core.methods.crystal.common import fitted, prompts_for
 from refine_core.methods.crystal.formulas import Blocks
 from refine_core.methods.crystal.prompts import Prompts
-from refine_core.methods.crystal.settings import CrystalJob, Direct
+from refine_core.methods.crystal.settings import CrystalJob
 from refine_core.stages import Context, Summary
 from refine_core.telemetry.progress import warn
-from refine_core.training.best import Best
-from refine_core.training.history import Evaluation
-from refine_core.training.loop import train_and_export
-from refine_core.training.monitor import Course
-from refine_core.training.objective import Objective, Row
-from refine_core.training.setup import Setup, data_order
-from refine_core.training.steps import Step, StepTrainer
-from refine_core.training.zero import whole_weights
+from refine_core.training.imitation import Validation, imitate, like_batches
+from refine_core.training.objective import Row
+from refine_core.training.setup import Setup
+from refine_core.training.steps import Step
 
 Pair = tuple[Choices, str]
-_TRADING_BATCHES = 16
 
 
 def train_imitation(
@@ -65,11 +58,11 @@ def train_imitation(
     stating_batches = _batches(known, stated, size, job.seed, prompts)
     reasoning_batches = _batches(pairs, steps - stated, size, job.seed + 1, prompts)
 
-    def batch(step: int) -> list[Row]:
+    def batch(_: object, step: int) -> Step:
         place = blocks.earlier_alike(step)
         if blocks.is_first(step):
-            return [Row({"knowledge": stating(*pair)}) for pair in stating_batches[place]]
-        return [Row(reasoning(*pair)) for pair in reasoning_batches[place]]
+            return Step([[Row({"knowledge": stating(*pair)}) for pair in stating_batches[place]]])
+        return Step([[Row(reasoning(*pair)) for pair in reasoning_batches[place]]])
 
     # One statement of each question, so that an evaluation takes no longer with more of them.
     tried = [(question, next(iter(silver[str(question.id)]), "")) for question in held]
@@ -82,7 +75,8 @@ def train_imitation(
     def samples(model: Any) -> list[dict[str, Any]]:
         return _samples(setup, prompts, model, tried[: how.eval_samples], limit)
 
-    result = _train(setup, how, steps, batch, weights, rows, blocks.ends(steps), samples)
+    validation = Validation(rows, blocks.ends(steps), how.load_best_model_at_end, samples)
+    result = imitate(setup, steps, batch, weights, validation)
     return {"questions": len(questions), "rows": len(pairs), "held_out": len(held), **result}
 
 
@@ -103,65 +97,22 @@ def train_direct(
     def row_of(question: Choices) -> Row:
         return Row({"no_knowledge": prompts.answered(question)})
 
-    def batch(step: int) -> list[Row]:
-        return [row_of(question) for question, _ in batches[step]]
+    def batch(_: object, step: int) -> Step:
+        return Step([[row_of(question) for question, _ in batches[step]]])
 
     checks = Blocks(how.reasoning_steps, how.reasoning_steps).ends(steps)
-    result = _train(setup, how, steps, batch, {"no_knowledge": 1}, [*map(row_of, held)], checks)
+    validation = Validation([*map(row_of, held)], checks, how.load_best_model_at_end)
+    result = imitate(setup, steps, batch, {"no_knowledge": 1}, validation)
     return {"questions": len(questions), "held_out": len(held), **result}
 
 
 def _batches(
     pairs: Sequence[Pair], count: int, size: int, seed: int, prompts: Prompts
 ) -> list[list[Pair]]:
-    """Neighbouring batches trade rows, so that each holds questions of like length."""
-
     def length(pair: Pair) -> int:
         return prompts.length(pair[0]) + len(pair[1].split())
 
-    order, rng, batches = data_order(len(pairs), count * size, seed), random.Random(seed), []
-    # Within a span of several epochs, a batch would be copies of one row.
-    span = size * max(1, min(_TRADING_BATCHES, len(pairs) // size))
-    for start in range(0, len(order), span):
-        rows = sorted((pairs[row] for row in order[start : start + span]), key=length)
-        own = [rows[i : i + size] for i in range(0, len(rows), size)]
-        batches += rng.sample(own, len(own))
-    return batches
-
-
-def _train(
-    setup: Setup,
-    how: Direct,
-    steps: int,
-    batch: Callable[[int], list[Row]],
-    weights: Mapping[str, float],
-    held: Sequence[Row],
-    checks: set[int],
-    samples: Callable[[Any], list[dict[str, Any]]] = lambda _: [],
-) -> Summary:
-    trainer = StepTrainer(
-        setup, [1] * steps, lambda step: Step([batch(step)]), lambda _: Objective(weights)
-    )
-    model = trainer.model
-    best = Best(setup, model, steps) if how.load_best_model_at_end and held else None
-
-    def mean_loss(rows: Sequence[Labelled]) -> float:
-        logprobs = setup.team.split(lambda part: label_logprobs(model, part), rows)
-        return -fmean(logprob for row in logprobs for logprob in row)
-
-    def evaluate() -> Evaluation:
-        with whole_weights(trainer), setup.spec.autocast():
-            named = {n: [row.targets[n] for row in held if n in row.targets] for n in weights}
-            losses = {name: mean_loss(rows) for name, rows in named.items() if rows}
-            shown = samples(model)
-        total = sum(weights[name] * loss for name, loss in losses.items())
-        metrics = {"loss": total} | {f"loss/{name}": loss for name, loss in losses.items()}
-        if best and trainer.steps_done in checks:
-            best.consider(trainer.steps_done, -total, metrics)
-        return Evaluation(metrics, shown)
-
-    course = Course(checks=checks, kept=[best] if best else [])
-    return train_and_export(setup, trainer, evaluate if held else None, course, best)
+    return like_batches(pairs, count, size, seed, length)
 
 
 def _samples(

@@ -1,0 +1,132 @@
+# jobs/cluster/refiner.yaml as a PyTorchJob, rendered from charts/refine-job. It needs the platform, as the
+# release `refine`. Put your registry before the image's name, and `kubectl apply -f` this file.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: "cluster-refiner-0a8bbb"
+  labels:
+    app.kubernetes.io/name: refine-job
+    app.kubernetes.io/instance: "cluster-refiner"
+    refine/workload: "cluster-refiner-0a8bbb"
+immutable: true
+data:
+  job.yaml: |
+    # REFINER at the paper's base size, on MAWPS and SVAMP; what is not named here is the paper's too.
+    # For the large generator, set model to allenai/unifiedqa-t5-large. The critic stays as it is.
+    name: refiner-t5-base
+    method: refiner
+    model: allenai/unifiedqa-t5-base
+    task: math
+    data:
+      train: s3://data/mawps/train.csv
+      eval: s3://data/svamp/dev.csv
+    critic: {model: allenai/unifiedqa-t5-base, per_device_train_batch_size: 16}
+    warmup: {per_device_train_batch_size: 16}
+    loop: {per_device_train_batch_size: 16}
+    # Only with `ppo` in audit.baselines. The paper gives no settings for it.
+    ppo: {learning_rate: 2e-6, batch_size: 64, num_train_epochs: 5, max_completion_length: 128}
+    checkpoint: {every_steps: 500}
+    resources: {nodes: 1, gpus_per_node: 1}
+---
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  name: "cluster-refiner-0a8bbb"
+  labels:
+    app.kubernetes.io/name: refine-job
+    app.kubernetes.io/instance: "cluster-refiner"
+    refine/workload: "cluster-refiner-0a8bbb"
+  annotations:
+    refine/output: "s3://runs/cluster-refiner"
+    refine/nodes: "1"
+    refine/ranks-per-node: "1"
+spec:
+  nprocPerNode: "1"
+  runPolicy:
+    cleanPodPolicy: Running
+  pytorchReplicaSpecs:
+    Master:
+      replicas: 1
+      # Replaces a pod that ends with 128 or more, and fails the job on any other code.
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/instance: cluster-refiner
+            app.kubernetes.io/name: refine-job
+            refine/platform: refine
+            refine/workload: cluster-refiner-0a8bbb
+            sidecar.istio.io/inject: "false"
+          annotations:
+            kubectl.kubernetes.io/default-container: pytorch
+            sidecar.istio.io/inject: "false"
+        spec:
+          terminationGracePeriodSeconds: 120
+          enableServiceLinks: false
+          # As process 1, the runner would miss an early SIGTERM, and have to collect orphans.
+          shareProcessNamespace: true
+          automountServiceAccountToken: false
+          securityContext:
+            fsGroup: 10001
+            fsGroupChangePolicy: OnRootMismatch
+            runAsGroup: 10001
+            runAsNonRoot: true
+            runAsUser: 10001
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+            - name: pytorch
+              args:
+                - run
+                - /etc/refine/job.yaml
+                - "--output=s3://runs/cluster-refiner"
+              ports:
+                - {name: metrics, containerPort: 9400}
+                - {name: pytorchjob-port, containerPort: 23456}
+              resources:
+                limits:
+                  nvidia.com/gpu: "1"
+                requests:
+                  cpu: "1"
+                  memory: 8Gi
+              image: "refine-trainer:0.1.0"
+              imagePullPolicy: IfNotPresent
+              command: [refine]
+              workingDir: /job
+              terminationMessagePolicy: FallbackToLogsOnError
+              securityContext:
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop:
+                  - ALL
+                readOnlyRootFilesystem: true
+              volumeMounts:
+                - {name: job, mountPath: /etc/refine}
+                - {name: files, mountPath: /job}
+                - {name: shm, mountPath: /dev/shm}
+                - {name: scratch, mountPath: /scratch}
+                - {name: tmp, mountPath: /tmp}
+              envFrom:
+                - configMapRef: {name: "refine-store"}
+                - secretRef: {name: "refine-store"}
+              env:
+                - {name: "HOME", value: "/scratch"}
+                - {name: REFINE_METRICS_PORT, value: "9400"}
+                - {name: REFINE_RUN_LABEL, value: "cluster-refiner"}
+                - {name: REFINE_MAX_RESTARTS, value: "5"}
+                - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
+                - name: REFINE_API_KEY
+                  valueFrom: {secretKeyRef: {name: "refine-api-key", key: REFINE_API_KEY}}
+          volumes:
+            - name: job
+              configMap:
+                name: "cluster-refiner-0a8bbb"
+                items: [{key: job.yaml, path: job.yaml}]
+            - name: files
+              emptyDir: {}
+            - name: shm
+              emptyDir: {medium: Memory, sizeLimit: "8Gi"}
+            - name: tmp
+              emptyDir: {}
+            - name: scratch
+              emptyDir: {}

@@ -1,0 +1,70 @@
+"""`refine ask`: one problem, round by round."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+
+from refine_core.inference.generator import Sampling
+from refine_core.methods.refiner.critic_data import read_demonstrations
+from refine_core.methods.refiner.feedback import Feedback
+from refine_core.methods.refiner.marker import Marker
+from refine_core.methods.refiner.models import Models
+from refine_core.methods.refiner.prompts import Request
+from refine_core.methods.refiner.rounds import Attempt, Try, Writer, repair, transcript, try_lines
+from refine_core.methods.refiner.settings import RefinerJob
+from refine_core.methods.refiner.task import Mistake
+from refine_core.stages import Context
+from refine_core.telemetry.progress import say, warn
+
+
+def greedy(job: RefinerJob) -> Sampling:
+    return Sampling(job.audit.max_tokens, 0, seed=job.seed)
+
+
+def open_generator(
+    context: Context[RefinerJob], models: Models, stage: str = "loop"
+) -> AbstractContextManager[Writer]:
+    if context.job.generator:
+        return models.frozen(read_demonstrations(context), greedy(context.job))
+    return models.trained(stage, greedy(context.job))
+
+
+def ask(context: Context[RefinerJob], question: str) -> str:
+    job, marker = context.job, Marker(context.job.task)
+    models = Models(context, marker, kept=False)
+    with open_generator(context, models) as write, models.critic(greedy(job)) as critic:
+        [first] = write([Request(question)])
+        [own] = repair(marker, [question], [first.text], write, critic, job.audit.rounds)
+    return _text([("Problem", marker.show(question)), *transcript(marker, question, own)])
+
+
+def converse(context: Context[RefinerJob], question: str) -> None:
+    """A person takes the critic's place, for as many rounds as they like."""
+    marker, tries = Marker(context.job.task), list[Try]()
+
+    def person(attempts: Sequence[Attempt]) -> list[Feedback]:
+        print("Feedback: ", end="", file=sys.stderr, flush=True)
+        said = marker.wording.parse(sys.stdin.readline().strip() or "No hint")
+        if said.mistakes is not None:
+            return [marker.wording.render(said.mistakes)]
+        if not context.job.generator:
+            warn("The generator was trained only on the forms above, and may ignore this.")
+        return [Feedback(said.text, (Mistake("in a person's own words"),))]
+
+    with open_generator(context, Models(context, marker, kept=False)) as write:
+
+        def write_aloud(requests: Sequence[Request]) -> Sequence[Try]:
+            for each in (written := write(requests)):
+                print(_text(try_lines(marker, question, len(tries), each.text)), flush=True)
+                tries.append(each)
+            return written
+
+        forms = "".join(f"\n  {form}" for form in marker.wording.forms)
+        say(f"Give feedback in these forms, with | between several. An empty line ends.{forms}")
+        print(_text([("Problem", marker.show(question))]))
+        [first] = write_aloud([Request(question)])
+        repair(marker, [question], [first.text], write_aloud, person, sys.maxsize, False)
+
+
+def _text(lines: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"{label}: {text}" for label, text in lines)

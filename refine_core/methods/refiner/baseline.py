@@ -1,0 +1,44 @@
+"""The paper's scalar baseline: PPO without a critic, rewarded by BLEU against the gold steps.
+
+It starts from the loop's model, which with `loop.turns: 1` is the supervised one.
+"""
+
+from collections.abc import Sequence
+
+from sacrebleu.metrics.bleu import BLEU
+
+from refine_core.data.records import Problem, Steps
+from refine_core.inference.models import ModelSpec
+from refine_core.methods.refiner.marker import Marker
+from refine_core.methods.refiner.settings import RefinerJob
+from refine_core.stages import Context, Summary
+from refine_core.training.history import Evaluation
+from refine_core.training.ppo.trainer import PpoRun
+from refine_core.training.rewards import Rollouts, Scores
+from refine_core.training.setup import Setup
+
+
+class Bleu:
+    def __init__(self) -> None:
+        self.weights, self._bleu = {"bleu": 1.0}, BLEU(effective_order=True)
+
+    def score(self, rollouts: Rollouts) -> Scores:
+        pairs = zip(rollouts.texts, rollouts.problems, strict=True)
+        found = (self._bleu.sentence_score(text, [p.solution or ""]) for text, p in pairs)
+        return Scores([{"bleu": each.score / 100} for each in found])
+
+
+def train_baseline(
+    context: Context[RefinerJob], marker: Marker, train: Sequence[Steps], held: Sequence[Steps]
+) -> Summary:
+    job, spec = context.job, ModelSpec.of(context.job, context.model_of("loop"))
+    asked, aside = (
+        [Problem(p.id, marker.show(p.question), None, p.steps) for p in own]
+        for own in (train, held)
+    )
+    run = PpoRun(Setup(context, spec, job.ppo), job.ppo, asked, aside, lambda _: Bleu())
+
+    def evaluate() -> Evaluation:
+        return run.roller.evaluate(aside, run.trainer, run.state)
+
+    return run.train(evaluate if aside else None)

@@ -1,0 +1,102 @@
+"""The feedback loop: the generator learns the gold, first alone and then after its own tries."""
+
+import random
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from refine_core.data.records import Steps
+from refine_core.inference.generator import Sampling
+from refine_core.methods.refiner.marker import Marker
+from refine_core.methods.refiner.prompts import Request, generator_input
+from refine_core.methods.refiner.settings import Loop
+from refine_core.methods.refiner.supervised import Encoder, Pair
+from refine_core.stages import Summary
+from refine_core.telemetry import meter
+from refine_core.training.imitation import imitate, like_batches
+from refine_core.training.objective import Row
+from refine_core.training.setup import Setup
+from refine_core.training.steps import Step, StepTrainer
+from refine_core.training.zero import whole_weights
+
+
+class Turns(NamedTuple):
+    inputs: list[list[str]]
+    """For each turn, each problem's."""
+    exact: list[float]
+    """For each turn but the last, the share of its tries that match the gold."""
+
+
+def explore(
+    marker: Marker,
+    problems: Sequence[Steps],
+    how: Loop,
+    sample: Callable[[int, list[str]], list[str]],
+    rng: random.Random,
+) -> Turns:
+    """Picking one of k samples at random is drawing one. Nothing is drawn after the last turn."""
+    turns = Turns([[generator_input(marker, Request(p.question)) for p in problems]], [])
+    for turn in range(how.turns - 1):
+        tries = sample(turn, turns.inputs[-1])
+        exact = [*map(marker.is_exact, problems, tries)]
+        turns.exact.append(fmean(exact))
+        turns.inputs.append([])
+        for problem, text, is_exact in zip(problems, tries, exact, strict=True):
+            is_spoilt = is_exact and rng.random() < how.perturb_right_tries
+            shown = (is_spoilt and marker.flawed(problem, rng)) or text
+            turns.inputs[-1].append(_after(marker, problem, shown, how.noise, rng))
+    return turns
+
+
+def rows_of(
+    encoder: Encoder, problems: Sequence[Steps], inputs: Sequence[Sequence[str]]
+) -> list[Row]:
+    """Each term is a row of its own, so a short first try is not padded to a repair's length."""
+    return [
+        Row({_name(turn): encoder.labelled((text, problem.steps))})
+        for turn, texts in enumerate(inputs)
+        for problem, text in zip(problems, texts, strict=True)
+    ]
+
+
+def weights_of(how: Loop) -> dict[str, float]:
+    return dict.fromkeys(map(_name, range(how.turns)), 1.0)
+
+
+def train_loop(
+    setup: Setup, marker: Marker, how: Loop, problems: Sequence[Steps], held: Sequence[Steps]
+) -> Summary:
+    encoder, seed, size = Encoder(setup), setup.context.job.seed, how.batch_size
+    encoder.warn_of_unwritable([("", problem.steps) for problem in problems])
+    steps = how.steps_for(len(problems), size)
+    batches = like_batches(problems, steps, size, seed, lambda p: len(p.question) + len(p.steps))
+    sampling = Sampling(how.max_completion_length, how.temperature, how.top_p, seed)
+
+    def prepare(trainer: StepTrainer, step: int) -> Step:
+        def sample(turn: int, texts: list[str]) -> list[str]:
+            with whole_weights(trainer), setup.spec.autocast(), meter.phase("sample"):
+                first = (step * how.turns + turn) * size
+                return encoder.sample(trainer.model, texts, sampling, first)
+
+        turns = explore(marker, batches[step], how, sample, random.Random(f"{seed}/{step}"))
+        figures = {f"exact_match/{_name(turn)}": share for turn, share in enumerate(turns.exact)}
+        return Step([rows_of(encoder, batches[step], turns.inputs)], figures)
+
+    # Held-out repairs are of rule-made mistakes, so that all evaluations have the same inputs.
+    rng = random.Random(seed)
+    inputs = [[generator_input(marker, Request(problem.question)) for problem in held]]
+    if how.turns > 1:
+        inputs.append([_after(marker, p, marker.flawed(p, rng) or p.steps, 0, rng) for p in held])
+    pairs: list[Pair] = [(text, p.steps) for p, text in zip(held, inputs[-1], strict=True)]
+    validation = encoder.validation(how, rows_of(encoder, held, inputs), len(problems), pairs)
+    done = imitate(setup, steps, prepare, weights_of(how), validation, how.dropout)
+    return {"problems": len(problems), "held_out": len(held), **done}
+
+
+def _after(marker: Marker, problem: Steps, text: str, noise: float, rng: random.Random) -> str:
+    said, question = marker.noisy(problem, text, noise, rng), problem.question
+    return generator_input(marker, Request(question, marker.tidy(question, text), said.text))
+
+
+def _name(turn: int) -> str:
+    return f"turn_{turn + 1}"

@@ -1,0 +1,164 @@
+"""REFINER's stages: warm-up, critic data, critic, loop, (PPO,) audit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from refine_core.audit.job import READS
+from refine_core.audit.stage import report_models
+from refine_core.data.records import Steps
+from refine_core.data.sources import Splits, digest, hold_out, load_splits, sample
+from refine_core.inference.names import check_model_name, folder_digest
+from refine_core.methods.base import Inputs, Method, data_inputs
+from refine_core.methods.refiner import asking
+from refine_core.methods.refiner.auditing import Examiner
+from refine_core.methods.refiner.critic_data import make_examples, read_examples
+from refine_core.methods.refiner.marker import Marker
+from refine_core.methods.refiner.models import Models
+from refine_core.methods.refiner.prompts import critic_input
+from refine_core.methods.refiner.settings import RefinerJob
+from refine_core.stages import Context, Stage, Summary
+from refine_core.storage.files import sha256
+from refine_core.storage.mirror import is_s3
+from refine_core.telemetry.progress import warn
+from refine_core.training.functions import code_file
+from refine_core.training.settings import Training
+
+if TYPE_CHECKING:
+    from refine_core.training.setup import Setup
+
+_MOST_LISTED = 30
+
+
+def _splits(job: RefinerJob, marker: Marker) -> Splits[Steps]:
+    return load_splits(job.data, marker.read, job.seed, marker.identity)
+
+
+def _as_shown(marker: Marker, problems: Sequence[Steps]) -> list[Steps]:
+    """Two problems that differ only in their numbers are one to the model."""
+    return [replace(problem, question=marker.show(problem.question)) for problem in problems]
+
+
+def _inputs(job: RefinerJob) -> Inputs:
+    splits, hashes = _splits(job, marker := Marker(job.task)), {}
+    if file := code_file(job.task):
+        hashes["task"] = sha256(file)
+    if (start := job.critic.model) and start != "warmup" and not is_s3(start):
+        hashes |= {"critic.model": files} if (files := folder_digest(start)) else {}
+    for own in (job.generator, job.teacher):
+        if own and not own.url and not is_s3(own.model):
+            check_model_name(own.model)
+    for key, problems in (("data.train", splits.train), ("data.eval", splits.eval)):
+        verdicts = {str(p.id): marker.is_right(p, p.steps) for p in problems}
+        _warn_of(key, [i for i, x in verdicts.items() if x is False], "steps that miss their gold")
+        if {*verdicts.values()} != {None}:
+            _warn_of(key, [i for i, x in verdicts.items() if x is None], "a gold that is unscored")
+    shown = Splits(_as_shown(marker, splits.train), _as_shown(marker, splits.eval))
+    exact = {"data.train": digest(splits.train), "data.eval": digest(splits.eval)}
+    return data_inputs(shown, job, **hashes, **exact)
+
+
+def _warn_of(key: str, ids: list[str], fault: str) -> None:
+    if ids:
+        listed = ", ".join(ids[:_MOST_LISTED]) + ", ..." * (len(ids) > _MOST_LISTED)
+        warn(f"{key}: {len(ids)} rows have {fault}. Their ids: {listed}.")
+
+
+def _given(job: RefinerJob) -> tuple[Marker, list[Steps], list[Steps]]:
+    """The problems to train on, and held-out ones that no stage trains on."""
+    marker = Marker(job.task)
+    train = _splits(job, marker).train
+    return marker, *hold_out(train, job.held_out, job.seed, marker.identity)
+
+
+def _setup(context: Context[RefinerJob], model: str, how: Training) -> "Setup":
+    from refine_core.inference.models import ModelSpec
+    from refine_core.training.setup import Setup
+
+    return Setup(context, ModelSpec.of(context.job, model), how)
+
+
+def _warmup(context: Context[RefinerJob]) -> Summary:
+    from refine_core.methods.refiner.supervised import train_pairs
+
+    job, how = context.job, context.job.warmup
+    marker, train, held = _given(job)
+    pairs = (
+        [(marker.show(problem.question), problem.steps) for problem in sample(own, most, job.seed)]
+        for own, most in ((train, math.ceil(how.share * len(train))), (held, how.eval_size))
+    )
+    return train_pairs(_setup(context, job.model, how), how, *pairs)
+
+
+def _critic_data(context: Context[RefinerJob]) -> Summary:
+    marker, train, held = _given(job := context.job)
+    # Another seed, or the sample would favour the problems that the warm-up knows by heart.
+    chosen = sample(train, job.critic_data.max_problems, job.seed + 1)
+    return make_examples(context, marker, chosen, held)
+
+
+def _critic(context: Context[RefinerJob]) -> Summary:
+    from refine_core.methods.refiner.supervised import train_pairs
+
+    job, how, examples = context.job, context.job.critic, read_examples(context)
+    marker, start = Marker(job.task), how.model or job.model
+    train, held = (
+        [
+            (critic_input(marker, e.question, e.steps), e.feedback)
+            for e in examples
+            if e.held_out == aside
+        ]
+        for aside in (False, True)
+    )
+    setup = _setup(context, context.model_of(start) if start == "warmup" else start, how)
+    return train_pairs(setup, how, train, sample(held, how.eval_size, job.seed))
+
+
+def _loop(context: Context[RefinerJob]) -> Summary:
+    from refine_core.methods.refiner.loop import train_loop
+
+    marker, train, held = _given(job := context.job)
+    setup = _setup(context, context.model_of("warmup"), job.loop)
+    return train_loop(setup, marker, job.loop, train, sample(held, job.loop.eval_size, job.seed))
+
+
+def _ppo(context: Context[RefinerJob]) -> Summary:
+    from refine_core.methods.refiner.baseline import train_baseline
+
+    marker, train, held = _given(job := context.job)
+    return train_baseline(context, marker, train, sample(held, job.ppo.eval_size, job.seed))
+
+
+def _audit(context: Context[RefinerJob]) -> Summary:
+    job, marker = context.job, Marker(context.job.task)
+    splits, models = _splits(job, marker), Models(context, marker)
+    examiner, examined = Examiner(marker, splits.eval, job.audit, job.seed), {}
+    with models.critic(asking.greedy(job)) as critic:
+        for name in dict.fromkeys([*job.audit.baselines, "frozen" if job.generator else "loop"]):
+            with asking.open_generator(context, models, name) as write:
+                examined[name] = examiner.examine(write, critic)
+    shown = (_as_shown(marker, own) for own in (splits.eval, splits.train))
+    return report_models(context, ["warmup", "critic", "loop"], examined, *shown)
+
+
+def _stages(job: RefinerJob) -> list[Stage[RefinerJob]]:
+    """Only models on this machine can be shared among ranks."""
+    first, frozen, made = ("data.train", "task", "held_out"), job.generator, job.critic_data
+    is_served = bool(frozen and frozen.url)
+    asked = [*([is_served] if made.tries else []), *([job.teacher.url] if job.teacher else [])]
+    is_local = bool(asked) and not any(asked)
+    reads = (*first, "critic_data", "teacher", "generator")
+    stages = [
+        Stage("critic_data", _critic_data, reads, not all(asked), is_local),
+        Stage("critic", _critic, ("critic",)),
+    ]
+    if not frozen:
+        stages = [Stage("warmup", _warmup, (*first, "warmup")), *stages]
+        stages.append(Stage("loop", _loop, ("loop",)))
+    if "ppo" in job.audit.baselines:
+        stages.append(Stage("ppo", _ppo, ("ppo",)))
+    return [*stages, Stage("audit", _audit, READS, distributed=not is_served)]
+
+
+REFINER = Method(RefinerJob, _stages, _inputs, asking.ask, asking.converse)
