@@ -16,7 +16,7 @@ warmup:
     load_best_model_at_end: false
   share: 1
   num_train_epochs: 1
-critic_data: {perturbed: 0, tries: 1, max_problems: 1400, max_tokens: 48}
+critic_data: {perturbed: 2, second_edit: 0, tries: 1, max_problems: 600, max_tokens: 48}
 critic:
   <<: *short
   model: warmup
@@ -24,7 +24,7 @@ critic:
 loop:
   <<: *short
   turns: 2
-  max_steps: 215
+  max_steps: 165
   top_p: 0.9
   max_completion_length: 48
   perturb_right_tries: 1

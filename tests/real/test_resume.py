@@ -30,8 +30,7 @@ JOBS = {
     "refiner": sets(f"loop.max_steps={STEPS}", "loop.noise=0.3", "critic_data.tries=1"),
     "refine": sets(f"sft.max_steps={STEPS}", "audit.batch_size=2"),
 }
-IN_CI = {"sft-1-null", "refine-2-null", "grpo-2-zero2", "ppo-1-null", "crystal-2-zero2"}
-IN_CI |= {"refiner-1-null"}
+IN_CI = {"sft-1-null", "refiner-2-null", "grpo-2-zero2", "ppo-1-null", "crystal-2-zero2"}
 CASES = [
     pytest.param(*case, marks=() if "-".join(map(str, case)) in IN_CI else pytest.mark.exhaustive)
     for method in JOBS

@@ -9,6 +9,7 @@ from refine_core.data.records import Message, Steps
 from refine_core.errors import InputError
 from refine_core.inference.connect import connect
 from refine_core.inference.generator import Sampling
+from refine_core.methods.refiner.feedback import NO_HINT
 from refine_core.methods.refiner.frozen import Demonstration, demonstrations, steps_in
 from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.models import Models
@@ -20,6 +21,7 @@ from refine_core.telemetry import meter
 from refine_core.telemetry.progress import say, warn
 
 STAGE, _EXAMPLES, _DEMONSTRATIONS = "critic_data", "examples.jsonl", "demonstrations.jsonl"
+_MOST_PASSING = 2 / 3
 _SPOIL = (
     "You write flawed solutions for training a checker. Change the right solution as little as you "
     "can, so that the checker's remark becomes true. Reply with the flawed solution alone."
@@ -72,6 +74,12 @@ def make_examples(
     if len(counts) == 1:
         raise InputError(
             "The critic's data has only golds. Raise critic_data.perturbed, or use another teacher."
+        )
+    passing = sum(example.feedback == NO_HINT for example in examples.values())
+    if passing > _MOST_PASSING * len(examples):
+        warn(
+            f"{STAGE}: {passing} of {len(examples)} examples have no mistake, so the critic may "
+            "learn to pass everything. Raise critic_data.perturbed."
         )
     if job.teacher and not counts["teacher"]:
         warn(f"{STAGE}: no reply of the teacher could be used.")

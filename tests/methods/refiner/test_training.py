@@ -116,3 +116,11 @@ def test_the_oracle_labels_what_the_generator_and_the_teacher_write(tmp_path, se
         MATH.show(row["question"]) for row in lines(tmp_path / "critic_data/demonstrations.jsonl")
     }
     assert (bool(held), held & trained, shown <= trained) == (True, set(), True)
+
+
+def test_critic_data_with_few_mistakes_gets_a_warning(tmp_path, server, capsys):
+    server.script = lambda r: reply(program("number0") if r["seed"] < 3 else "I cannot.")
+    keys = {"teacher": {"model": "t", "url": server.url}}
+    how = {"perturbed": 0, "tries": 0, "written": 1}
+    run_stage(tmp_path, "critic_data", critic_data=how, **keys)
+    assert "19 of 22 examples have no mistake" in capsys.readouterr().err
