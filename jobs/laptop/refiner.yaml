@@ -24,7 +24,7 @@ critic:
 loop:
   <<: *short
   turns: 2
-  max_steps: 165
+  max_steps: 215
   top_p: 0.9
   max_completion_length: 48
   perturb_right_tries: 1

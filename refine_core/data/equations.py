@@ -8,7 +8,7 @@ from refine_core.data.programs import DIGITS, SLOT, Program, Step, constant
 
 _NAMES = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
 _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
-_OTHER_SIGNS = str.maketrans("×·÷−", "**/-")
+_OTHER_SIGNS = str.maketrans("×·÷−–", "**/--")
 _LEAF = re.compile(rf"{SLOT.pattern}|{DIGITS}")
 _SIGNED_LEAF = re.compile(rf"{SLOT.pattern}|-?(?:{DIGITS})")
 _UNKNOWN = re.compile(r"\A\s*[A-Za-z]\s*=|=\s*(?:[A-Za-z]|-?[0-9][0-9.,]*)\s*\Z")

@@ -28,7 +28,7 @@ def test_numbers_in_ordinary_text():
     ("equation", "steps"),
     [
         ("x = (3 + 1,000) × 3", "#0: add ( number0, number2 ) | #1: multiply ( #0, number1 )"),
-        ("3 - 3 - 100.0 = -100", "#0: subtract ( number0, number1 ) | #1: subtract ( #0, 100 )"),
+        ("3 – 3 − 100.0 = -100", "#0: subtract ( number0, number1 ) | #1: subtract ( #0, 100 )"),
         ("- 1000 -2", "#0: subtract ( number2, number3 )"),
         ("1000 / -2", "#0: divide ( number2, number3 )"),
         ("-(3 + 007)", "#0: add ( number0, 7 ) | #1: subtract ( 0, #0 )"),
