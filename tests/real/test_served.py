@@ -51,6 +51,7 @@ def test_an_audit_through_the_server_matches_one_of_the_model_itself(served, tmp
     assert sum(a["response"] == b["response"] for a, b in zip(remote, local, strict=True)) >= 2
 
 
+@pytest.mark.exhaustive
 def test_a_served_teacher_writes_traces_that_are_fit_to_train_on(served, tmp_path):
     url, model = served
     easy = [row for row in word_problems("train", 32, 0) if row["level"] == 1]
