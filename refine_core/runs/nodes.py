@@ -43,7 +43,7 @@ class _Link:
                 return message
         return None
 
-    def attend(self, node: int, inbox: "queue.SimpleQueue[Message]") -> None:
+    def attend(self, node: int, inbox: queue.Queue[Message]) -> None:
         silence, ended = seconds(SILENCE), threading.Event()
 
         def listen() -> None:
@@ -73,7 +73,8 @@ class Nodes:
     def __init__(self, place: Placement) -> None:
         self.place = place
         self._links: dict[int, _Link] = {}
-        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        # A SimpleQueue waits for ever if its time-out passes while a signal is being handled.
+        self._inbox: queue.Queue[Message] = queue.Queue()
 
     @property
     def followers(self) -> set[int]:

@@ -4,6 +4,8 @@ import os
 import signal
 import socket
 import subprocess
+import threading
+import time
 
 import psutil
 import pytest
@@ -13,8 +15,10 @@ from eval.machines import Machines
 from refine_core import InputError, TransientError, load_job, run_job
 from refine_core.runs import workers
 from refine_core.runs.launcher import free_port
+from refine_core.runs.nodes import Nodes
 from refine_core.runs.placement import Placement
 from refine_core.runs.worker import explain
+from refine_core.signals import handling
 from tests.helpers import REFINE, ROOT, refine, sets
 
 JOB = ROOT / "jobs/smoke/sft.yaml"
@@ -140,3 +144,16 @@ def test_sigterm_within_the_users_code_is_a_stop_and_not_their_error(tmp_path):
     (tmp_path / "slow.py").write_text("import signal\nsignal.raise_signal(signal.SIGTERM)\n")
     own = sets(f"grpo.rewards={tmp_path / 'slow.py'}:reward", f"output={tmp_path / 'run'}")
     assert "Stopped by SIGTERM" in refine("run", "jobs/smoke/grpo.yaml", *own, code=143).stderr
+
+
+def test_a_wait_ends_though_its_time_runs_out_within_a_signals_handler():
+    nodes = Nodes(Placement())
+    stop = threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    rescue = threading.Timer(10, nodes._inbox.put, [{"kind": "rescue"}])
+    with handling(signal.SIGUSR1, lambda: time.sleep(0.4)):
+        stop.start()
+        rescue.start()
+        received = nodes.receive(0.3)
+        stop.join()
+    rescue.cancel()
+    assert received is None
