@@ -30,8 +30,10 @@ _EVAL_EVERY = 4
 MOST_PROBLEMS = 50_000
 
 
-def word_problems(split: Split, count: int, seed: int) -> list[dict[str, Any]]:
-    """Return `count` different problems, with the levels in turn.
+def word_problems(
+    split: Split, count: int, seed: int, levels: int = len(LEVELS)
+) -> list[dict[str, Any]]:
+    """Return `count` different problems, with the first `levels` in turn.
 
     A calculation belongs to one split whatever its story or the seed, so no evaluation
     problem is a training problem with other names.
@@ -39,16 +41,16 @@ def word_problems(split: Split, count: int, seed: int) -> list[dict[str, Any]]:
     rng = random.Random(f"{split}:{seed}")
     rows: dict[str, dict[str, Any]] = {}
     while len(rows) < count:
-        level = len(rows) % len(LEVELS) + 1
+        level = len(rows) % levels + 1
         question, a, operator, b = _draw(rng, level)
         if split_of(a, operator, b) != split or question in rows:
             continue
-        gold = a + b if operator == "+" else a * b
+        gold = result_of(a, operator, b)
         rows[question] = {
             "id": f"{split}-{len(rows) + 1}",
             "question": question,
             "gold": str(gold),
-            "solution": f"Total = {a} {operator} {b} = {gold}",
+            "solution": solution_of(a, operator, b, gold),
             "level": level,
         }
     return list(rows.values())
@@ -66,6 +68,14 @@ def choice_problems(split: Split, count: int, seed: int) -> list[dict[str, Any]]
         row["choices"] = [str(int(row["gold"]) + offset - right) for offset in offsets]
         row["gold"], row["knowledge"] = offsets.index(right), row.pop("solution")
     return rows
+
+
+def result_of(a: int, operator: str, b: int) -> int:
+    return a + b if operator == "+" else a * b
+
+
+def solution_of(a: int, operator: str, b: int, result: int) -> str:
+    return f"Total = {a} {operator} {b} = {result}"
 
 
 def split_of(a: int, operator: str, b: int) -> Split:

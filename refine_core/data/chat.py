@@ -31,10 +31,10 @@ def read_turns(fields: Fields, field: str) -> list[Message]:
     turns = decoded(fields.value(field))
     if not isinstance(turns, list) or not turns:
         raise fields.error(field, f"expected a list of turns, got {excerpt(turns)}.")
-    return [_turn(fields, field, turn, number) for number, turn in enumerate(turns, start=1)]
+    return [read_turn(fields, field, turn, number) for number, turn in enumerate(turns, start=1)]
 
 
-def _turn(fields: Fields, field: str, turn: Any, number: int) -> Message:
+def read_turn(fields: Fields, field: str, turn: Any, number: int) -> Message:
     if not isinstance(turn, dict):
         raise fields.error(field, f"turn {number} must be an object with `role` and `content`.")
     role = turn.get("role", turn.get("from"))
@@ -100,7 +100,7 @@ def _history(fields: Fields) -> list[Message]:
         raise fields.error("history", "expected a list of [question, answer] pairs.")
     texts = [text for pair in pairs for text in pair]
     return [
-        _turn(fields, "history", {"role": ("user", "assistant")[i % 2], "content": text}, i + 1)
+        read_turn(fields, "history", {"role": ("user", "assistant")[i % 2], "content": text}, i + 1)
         for i, text in enumerate(texts)
     ]
 

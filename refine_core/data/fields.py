@@ -36,6 +36,17 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "first": (("output_1", "output 1"),),
     "second": (("output_2", "output 2"),),
     "label": (("label",),),
+    "chosen_feedback": (("chosen_feedback",),),
+    "rejected_feedback": (("rejected_feedback",),),
+    "scores": (("scores", "rewards", "ratings"),),
+    "ranks": (("ranks",),),
+    "reference": (("reference",),),
+    "summaries": (("summaries",),),
+    "info": (("info",),),
+    "choice": (("choice",),),
+    "votes": (("preference",),),
+    "passages": (("passages",),),
+    "text": (("text",),),
     "steps": (("steps",), ("explanations",)),
     "equation": (("equation",),),
     "numbers": (("numbers",),),
@@ -58,6 +69,11 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, float):
         return math.isnan(value)
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def is_whole_text(value: Any) -> bool:
+    """JSON can hold half of a Unicode character, which no tokenizer takes."""
+    return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
 
 
 class Fields:
@@ -102,7 +118,7 @@ class Fields:
         if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
             raise self.error(field, f"expected text, got {excerpt(value)}. Write it as a string.")
         text = str(value).strip()
-        if re.search("[\ud800-\udfff]", text):
+        if not is_whole_text(text):
             raise self.error(field, "holds half of a Unicode character. Remove the \\ud... escape.")
         return text
 

@@ -80,6 +80,13 @@ def read_conversation(fields: Fields, number: int) -> Conversation:
     return Conversation(row_id(fields, number), tuple(turns), gold, fields.row.values)
 
 
+def read_document(fields: Fields, number: int) -> list[str]:
+    """General text. Corpora that are cut into lines have blank ones, which hold nothing."""
+    if not fields.column("text"):
+        raise fields.missing("text")
+    return [text] if (text := fields.optional_text("text")) else []
+
+
 def worked_answer(problem: Problem) -> str:
     """Return the solution, ending in a boxed answer."""
     if problem.solution is None:

@@ -4,9 +4,9 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from refine_core.data.records import Choices, Conversation, Problem, Response
+from refine_core.data.records import Choices, Conversation, Preference, Problem, Response
 
-Asked = Problem | Conversation | Choices | Response
+Asked = Problem | Conversation | Choices | Preference | Response
 _OPERATORS = set("-+*/^×÷")
 _TOKEN = re.compile(r"\w+|[-+*/^=<>×÷()|]|(?<=\d)!")
 _LONG = 8
@@ -40,7 +40,7 @@ def _text(record: Asked) -> str:
         return record.question
     if isinstance(record, Choices):
         return record.last_question().question
-    turns = record.prompt if isinstance(record, Problem) else record.messages
+    turns = record.messages if isinstance(record, Conversation) else record.prompt
     return "\n".join(turn["content"] for turn in turns if turn["role"] == "user")
 
 

@@ -1,70 +1,156 @@
 """Rows that say which of some answers is better."""
 
-from typing import Any
+from collections import Counter
+from dataclasses import replace
 
+from refine_core.data import comparisons, dialogues, rankings
 from refine_core.data.chat import complete_turns, decoded, read_prompt, read_turns
 from refine_core.data.fields import Fields
-from refine_core.data.layouts import row_id
+from refine_core.data.layouts import gold_and_solution, row_id
 from refine_core.data.records import Answer, Message, Preference
 from refine_core.errors import InputError, excerpt
+from refine_core.telemetry.progress import warn
 
 _RANKS = {"1": (0, 1), "2": (1, 0), "tie": (0, 0)}
+_REMARKS = {
+    "dropped_diverged": "are left out, as their two sides differ before the last turn",
+    "dropped_empty": "are left out, as one of their two answers is empty",
+    "dropped_tied": "are left out, as no answer is better than another",
+    "dropped_same_text": "are left out, as the better and the worse answer are the same",
+    "lost_answers": "lose answers that are empty, or that stand at two ranks",
+    "split_into_pairs": "have votes that fit no ranking, so each pair stands alone",
+}
+_MOST_LISTED = 5
 
 
-def read_preference(fields: Fields, number: int) -> Preference:
-    if fields.column("answers"):
-        answers = _ranked(fields)
-    elif fields.column("chosen"):
-        answers = [Answer(_text(fields, "chosen"), 0), Answer(_text(fields, "rejected"), 1)]
-    elif fields.column("first"):
-        answers = _labelled(fields)
-    else:
-        columns = excerpt(list(fields.row.values), 200)
-        raise InputError(
-            f"{fields.row.place}: no pair among the columns {columns}. Give `chosen` and "
-            "`rejected`; or `output_1`, `output_2` and `label`; or `answers`."
-        )
-    return Preference(row_id(fields, number), tuple(_prompt(fields)), tuple(answers))
+class PreferenceReader:
+    """A layout that remembers the rows that it could not take as they are.
+
+    With `strict`, each record that it gives has a better and a worse answer to learn from.
+    """
+
+    def __init__(self, strict: bool = False) -> None:
+        self._strict = strict
+        self._remarks: dict[tuple[str, str], dict[str, None]] = {}
+        """The places, by source and remark."""
+
+    def __call__(self, fields: Fields, number: int) -> list[Preference]:
+        try:
+            records = _read(fields, number)
+        except dialogues.DivergedError:
+            self._note(fields, "dropped_diverged")
+            return []
+        if len(records) > 1:
+            self._note(fields, "split_into_pairs")
+        if not self._strict:
+            return records
+        usable = [own for own in map(_without_faults, records) if own.pairs]
+        if not usable:
+            self._note(fields, _why_unusable(records))
+        elif len(records) == 1 and usable != records:
+            self._note(fields, "lost_answers")
+        return usable
+
+    def counts(self, path: str) -> dict[str, int]:
+        return {name: len(own) for (source, name), own in self._remarks.items() if source == path}
+
+    def warn(self) -> None:
+        for (source, name), places in self._remarks.items():
+            listed = ", ".join([*places][:_MOST_LISTED]) + ", ..." * (len(places) > _MOST_LISTED)
+            warn(f"{source}: {len(places)} of its rows {_REMARKS[name]} ({listed}).")
+
+    def _note(self, fields: Fields, remark: str) -> None:
+        source, _, place = fields.row.place.rpartition(", ")
+        self._remarks.setdefault((source, remark), {})[place] = None
+
+
+def _without_faults(record: Preference) -> Preference:
+    ranks = Counter(text for text, _ in {(a.text, a.rank) for a in record.answers})
+    return replace(
+        record, answers=tuple(a for a in record.answers if a.text and ranks[a.text] == 1)
+    )
+
+
+def _why_unusable(records: list[Preference]) -> str:
+    if not (pairs := [pair for record in records for pair in record.pairs]):
+        return "dropped_tied"
+    return "dropped_same_text" if all(a.text and b.text for a, b in pairs) else "dropped_empty"
+
+
+def _read(fields: Fields, number: int) -> list[Preference]:
+    id_, columns = row_id(fields, number), fields.row.values
+    reference = fields.optional_text("reference")
+    if comparisons.is_qa_feedback(fields):
+        question, groups = comparisons.read_qa_feedback(fields)
+        # Its gold is a paragraph, which no grader can match.
+        shared = (None, reference or fields.optional_text("gold"), "qa", columns)
+        ids = [f"{id_}.{n + 1}" for n in range(len(groups))] if len(groups) > 1 else [id_]
+        return [
+            Preference(own, (_user(question),), tuple(answers), *shared)
+            for own, answers in zip(ids, groups, strict=True)
+        ]
+    gold, solution = gold_and_solution(fields)
+    prompt, answers, task = _layout(fields)
+    task = task or ("reasoning" if gold else "dialogue" if len(prompt) > 2 else None)
+    return [
+        Preference(id_, tuple(prompt), tuple(answers), gold, reference or solution, task, columns)
+    ]
+
+
+def _layout(fields: Fields) -> tuple[list[Message], list[Answer], str | None]:
+    if fields.column("chosen"):
+        shared, answers = dialogues.read_sides(fields)
+        if not shared:
+            return _prompt(fields), answers, None
+        if shared[0]["role"] == "assistant":  # Both go on from a prompt of their own column.
+            shared = [*_prompt(fields), *shared]
+        task = "dialogue" if dialogues.is_transcript(fields.value("chosen")) else None
+        return dialogues.whole_prompt(fields, "chosen", shared), answers, task
+    if fields.column("summaries"):
+        request, answers = comparisons.read_summaries(fields)
+        return [_user(request)], answers, "summary"
+    if comparisons.is_webgpt(fields):
+        question, answers = comparisons.read_webgpt(fields)
+        return [_user(question)], answers, "qa"
+    answers = _answers(fields)
+    return _prompt(fields), answers, None
+
+
+def _answers(fields: Fields) -> list[Answer]:
+    for field in ("answers", "samples"):
+        if fields.column(field):
+            return rankings.read_listed(fields, field)
+    if fields.column("first"):
+        return _labelled(fields)
+    if answers := rankings.read_columns(fields.row.values):
+        return answers
+    raise InputError(
+        f"{fields.row.place}: no pair among the columns {excerpt(list(fields.row.values), 200)}. "
+        "Give `chosen` and `rejected`; or `output_1`, `output_2` and `label`; or `answers`."
+    )
 
 
 def _prompt(fields: Fields) -> list[Message]:
+    if dialogues.is_transcript(fields.value("question")):
+        return dialogues.read_transcript_prompt(fields, "question")
     if fields.column("question") or fields.column("instruction"):
         return read_prompt(fields)
-    if isinstance(fields.value("chosen"), list) and (turns := read_turns(fields, "chosen")[:-1]):
-        return complete_turns(fields, "chosen", turns, "user")
+    if isinstance(decoded(fields.value("messages")), list):
+        return complete_turns(fields, "messages", read_turns(fields, "messages"), "user")
     if fields.column("input"):
-        return [{"role": "user", "content": fields.text("input")}]
+        return [_user(fields.text("input"))]
     raise fields.missing("question")
 
 
-def _text(fields: Fields, field: str) -> str:
-    """An answer may be empty, or the last turn of a conversation."""
-    if not fields.column(field):
-        raise fields.missing(field)
-    if not isinstance(fields.value(field), list):
-        return fields.optional_text(field) or ""
-    last = read_turns(fields, field)[-1]
-    if last["role"] != "assistant":
-        raise fields.error(field, "must end with a turn of the assistant. Add or remove a turn.")
-    return last["content"]
+def _user(text: str) -> Message:
+    return {"role": "user", "content": text}
 
 
 def _labelled(fields: Fields) -> list[Answer]:
     label = fields.text("label")
     if not (ranks := _RANKS.get(label.lower().removesuffix(".0"))):
         raise fields.error("label", f"{excerpt(label)} names no output. Write 1, 2 or tie.")
-    return [Answer(_text(fields, "first"), ranks[0]), Answer(_text(fields, "second"), ranks[1])]
-
-
-def _ranked(fields: Fields) -> list[Answer]:
-    def is_answer(item: Any) -> bool:
-        is_object = isinstance(item, dict)
-        return is_object and isinstance(item.get("text"), str) and type(item.get("rank")) is int
-
-    items = decoded(fields.value("answers"))
-    if not (isinstance(items, list) and len(items) >= 2 and all(map(is_answer, items))):
-        raise fields.error(
-            "answers",
-            f"expected two or more objects with `text` and a whole `rank`, got {excerpt(items)}.",
-        )
-    return [Answer(item["text"], item["rank"]) for item in items]
+    if not fields.column("second"):
+        raise fields.missing("second")
+    texts = (fields.optional_text(field) or "" for field in ("first", "second"))
+    return [*map(Answer, texts, ranks)]

@@ -94,6 +94,10 @@ class Answer:
     text: str
     rank: int
     """0 is best, and ties are allowed."""
+    feedback: str = ""
+    """What someone wrote about it."""
+    sources: str = ""
+    """What its writer had read, where that differs between the answers."""
 
 
 @dataclass(frozen=True)
@@ -101,3 +105,20 @@ class Preference:
     id: Id
     prompt: tuple[Message, ...]
     answers: tuple[Answer, ...]
+    gold: str | None = None
+    reference: str | None = None
+    """A model answer that is not among the ranked ones."""
+    task: str | None = None
+    """The kind of request, if the layout tells."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def pairs(self) -> list[tuple[Answer, Answer]]:
+        """Each answer with each worse one."""
+        return [(a, b) for a in self.answers for b in self.answers if a.rank < b.rank]
+
+    def last_question(self) -> Problem:
+        *context, last = self.prompt
+        return Problem(
+            self.id, last["content"], self.gold, self.reference, tuple(context), self.columns
+        )

@@ -9,23 +9,25 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from refine_core.config import Data, Source
-from refine_core.data import arithmetic, stories
+from refine_core.data import arithmetic, flaws, stories
 from refine_core.data.fields import Fields
-from refine_core.data.preferences import read_preference
+from refine_core.data.preferences import PreferenceReader
 from refine_core.data.readers import Row, numbered, read_rows
 from refine_core.data.records import Choices, Conversation, Preference, Problem, Response, Steps
 from refine_core.data.responses import check_samples, read_responses
 from refine_core.errors import InputError, suggest
 
 T = TypeVar("T")
-R = TypeVar("R", Steps, Problem, Conversation, Choices)
-Layout = Callable[[Fields, int], T]
+R = TypeVar("R", Steps, Problem, Conversation, Choices, Preference)
+Layout = Callable[[Fields, int], T | list[T]]
+"""Reads a row, given its number. A list stands for any number of records."""
 Split = arithmetic.Split
 
 SOURCE_COLUMN = "source"
 _BUILTIN = {
     "arithmetic": arithmetic.word_problems,
     "choices": arithmetic.choice_problems,
+    "pairs": flaws.pair_problems,
     "steps": stories.step_problems,
 }
 _BUILTIN_ROWS = {"train": 2000, "eval": 400}
@@ -53,13 +55,19 @@ def load_splits(
         sources = [[r for r in records if key(r) not in aside] for records in sources]
     else:
         held = load_eval(data.eval, layout, seed, data.max_eval)
-    train: list[R] = []
-    for source, records in zip(data.train, sources, strict=True):
-        whole, part = divmod(source.weight, 1)
-        train += records * int(whole) + sample(records, round(part * len(records)), seed)
-    if not train:
-        raise InputError("The weights of data.train leave no row. Raise them.")
+    train = weighted(data.train, sources, seed, "data.train")
     return Splits(sample(train, data.max_train, seed), held)
+
+
+def weighted(sources: Sequence[Source], loaded: Sequence[list[T]], seed: int, key: str) -> list[T]:
+    """Each source's records, as many times as its weight says."""
+    mixed: list[T] = []
+    for source, records in zip(sources, loaded, strict=True):
+        whole, part = divmod(source.weight, 1)
+        mixed += records * int(whole) + sample(records, round(part * len(records)), seed)
+    if not mixed:
+        raise InputError(f"The weights of {key} leave no row. Raise them.")
+    return mixed
 
 
 def load_eval(
@@ -71,25 +79,28 @@ def load_eval(
 
 def load_responses(source: Source) -> list[Response]:
     rows = read_rows(source.path)
-    by_row = _parse(rows, source, read_responses)
+    by_row = _parse_rows(rows, source, read_responses)
     check_samples([responses[0] for responses in by_row], [row.place for row in rows])
     return [response for responses in by_row for response in responses]
 
 
 def load_preferences(source: Source) -> list[Preference]:
-    return _parse(_rows(source.path, "eval", 0, None), source, read_preference)
+    reader = PreferenceReader()
+    records: list[Preference] = _parse(_rows(source.path, "eval", 0, None), source, reader)
+    reader.warn()
+    return records
 
 
 def load_training(source: Source, layout: Layout[T], seed: int) -> list[T]:
     return _parse(_rows(source.path, "train", seed, None), source, layout)
 
 
-def prompt_of(record: Problem | Conversation | Choices) -> str:
+def prompt_of(record: Problem | Conversation | Choices | Preference) -> str:
     """What makes two rows the same problem: all that the model is shown."""
     return json.dumps((record if isinstance(record, Problem) else record.last_question()).prompt)
 
 
-def source_of(record: Problem | Choices | Response) -> str | None:
+def source_of(record: Problem | Choices | Preference | Response) -> str | None:
     """The name of its source, if that is one of several."""
     name = record.columns.get(SOURCE_COLUMN)
     return name if isinstance(name, str) and str(record.id).startswith(f"{name}/") else None
@@ -117,7 +128,7 @@ def hold_out(
     return [item for item in items if key(item) not in aside], held
 
 
-def digest(records: Sequence[Problem | Conversation | Choices]) -> str:
+def digest(records: Sequence[Problem | Conversation | Choices | Preference]) -> str:
     """Hash the records in use, so that a file may move or change its encoding."""
     total = hashlib.sha256()
     for record in records:
@@ -131,7 +142,8 @@ def _load_each(
     loaded = []
     names: set[str] = set()
     for source in sources:
-        records = _distinct_ids(_parse(_rows(source.path, split, seed, limit), source, layout))
+        rows = _rows(source.path, split, seed, limit)
+        records: list[R] = _distinct_ids(_parse(rows, source, layout))
         if len(sources) > 1:
             name = source.name or source.path
             if name in names:
@@ -153,6 +165,13 @@ def _distinct_ids(records: list[R]) -> list[R]:
 
 
 def _parse(rows: Sequence[Row], source: Source, layout: Layout[T]) -> list[T]:
+    by_row = _parse_rows(rows, source, layout)
+    if records := [r for own in by_row for r in (own if isinstance(own, list) else [own])]:
+        return records
+    raise InputError(f"{source.path} has no row that can be used. Give another source.")
+
+
+def _parse_rows(rows: Sequence[Row], source: Source, layout: Callable[[Fields, int], T]) -> list[T]:
     """The first few bad rows are named together, unless every row is bad."""
     records, faults = [], []
     for number, row in enumerate(rows, start=1):

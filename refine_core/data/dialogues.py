@@ -1,0 +1,84 @@
+"""A `chosen` and a `rejected` answer: as text, as turns, or as whole transcripts."""
+
+import re
+from itertools import groupby
+
+from refine_core.data.chat import complete_turns, decoded, read_turn, read_turns
+from refine_core.data.fields import Fields
+from refine_core.data.records import Answer, Message
+
+# Without the two line breaks, these words also occur within messages.
+_OPENING = re.compile(r"\n\n(Human|Assistant):")
+_ROLES = {"Human": "user", "Assistant": "assistant"}
+_SIDES = ("chosen", "rejected")
+
+
+class DivergedError(Exception):
+    """The two sides differ before their last turn, so they answer different prompts."""
+
+
+def read_sides(fields: Fields) -> tuple[list[Message], list[Answer]]:
+    """Return the turns that both sides begin with, which may be none, and the two answers."""
+    (*shared, _), (*other, _) = sides = [_side(fields, field) for field in _SIDES]
+    if shared != other:
+        raise DivergedError
+    texts = [turns[-1]["content"] for turns in sides]
+    while is_transcript(fields.value("chosen")) and shared and shared[-1]["role"] == "assistant":
+        begun = shared.pop()["content"]  # The reply opens alike on both sides.
+        texts = [f"{begun}\n\n{text}".strip() for text in texts]
+    said = (fields.optional_text(f"{field}_feedback") or "" for field in _SIDES)
+    answers = [*map(Answer, texts, (0, 1), said)]
+    return shared, answers
+
+
+def is_transcript(value: object) -> bool:
+    return isinstance(value, str) and value.startswith("\n\nHuman:")
+
+
+def read_transcript_prompt(fields: Fields, field: str) -> list[Message]:
+    """A transcript that ends where the assistant is to go on."""
+    turns = _transcript(fields, field)
+    is_open = turns[-1] == {"role": "assistant", "content": ""}
+    return whole_prompt(fields, field, turns[:-1] if is_open else turns)
+
+
+def whole_prompt(fields: Fields, field: str, turns: list[Message]) -> list[Message]:
+    """In a transcript, a speaker may be named twice in a row."""
+    if is_transcript(fields.value(field)):
+        turns = [
+            {"role": role, "content": "\n\n".join(turn["content"] for turn in own)}
+            for role, own in groupby(turns, lambda turn: turn["role"])
+        ]
+    return complete_turns(fields, field, turns, "user")
+
+
+def _side(fields: Fields, field: str) -> list[Message]:
+    """The last turn is the answer, which may be empty."""
+    if not fields.column(field):
+        raise fields.missing(field)
+    value = decoded(fields.value(field))
+    if is_transcript(value):
+        turns = _transcript(fields, field)
+    elif isinstance(value, dict):
+        turns = [read_turn(fields, field, value, 1)]
+    elif isinstance(fields.value(field), list) or _are_turns(value):
+        turns = read_turns(fields, field)
+    else:
+        turns = [{"role": "assistant", "content": fields.optional_text(field) or ""}]
+    if turns[-1]["role"] != "assistant":
+        raise fields.error(field, "must end with a turn of the assistant. Add or remove a turn.")
+    return turns
+
+
+def _are_turns(value: object) -> bool:
+    """An answer may itself be a JSON list."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ({"role", "content"} <= first.keys() or "from" in first)
+
+
+def _transcript(fields: Fields, field: str) -> list[Message]:
+    _, *parts = _OPENING.split(f"\n\n{fields.text(field)}")
+    return [
+        {"role": _ROLES[name], "content": text.strip()}
+        for name, text in zip(parts[::2], parts[1::2], strict=True)
+    ]
