@@ -6,6 +6,7 @@ from tests.helpers import ROOT
 PAGE = ROOT / "docs/metrics.md"
 RANGES = {
     "share": "0 to 1",
+    "fraction": "0 to 1",
     "signed": "-1 to 1",
     "score": "1 to 5",
     "amount": "from 0",

@@ -7,6 +7,7 @@ from refine_core import config
 from refine_core.audit.settings import Audit
 from refine_core.judges.settings import JudgeSettings
 from refine_core.methods.crystal import settings as crystal
+from refine_core.methods.hindsight import settings as hindsight
 from refine_core.methods.plain.rewarded import Rewarded
 from refine_core.methods.refine import settings as refine
 from refine_core.methods.refiner import settings as refiner
@@ -62,6 +63,15 @@ SECTIONS = [
     ("`method: crystal`: `imitation` is as `direct`, with", crystal.Imitation, crystal.Direct),
     ("`method: crystal` changes in `ppo`", crystal.Feedback, training.Ppo),
     ("`method: crystal` changes in `audit`", crystal.ChoiceAudit, Audit),
+    (
+        "`method: hindsight`: `hindsight` is as `sft` up to `eval_samples`, with",
+        hindsight.Hindsight,
+        training.Training,
+    ),
+    ("`hindsight.general_text`", hindsight.GeneralText, None),
+    ("`method: hindsight`: `feedback`", hindsight.Feedback, None),
+    ("An entry of `feedback.own`", hindsight.Phrases, None),
+    ("`method: hindsight` changes in `audit`", hindsight.PreferenceAudit, Audit),
 ]
 
 

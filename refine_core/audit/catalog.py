@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 
 from refine_core.grading.trace import CITABLE
 
-Kind = Literal["share", "signed", "score", "amount", "number"]
+Kind = Literal["share", "fraction", "signed", "score", "amount", "number"]
 RANGES: dict[Kind, tuple[float, float]] = {
     "share": (0, 1),
+    "fraction": (0, 1),
     "signed": (-1, 1),
     "score": (1, 5),
     "amount": (0, math.inf),
@@ -138,6 +139,37 @@ REPAIR = {
     "critic_miss_rate": Entry("Wrong first tries that it lets stand", -1),
     "critic_unparsed_rate": Entry("Its feedback on first tries that does not parse", -1),
 }
+PREFERENCE = {
+    "preference_accuracy": Entry(
+        "Pairs whose better answer gains more from the good marker, against the bad one", 1
+    ),
+    "preference_accuracy_asked": Entry("Pairs whose better answer it names, in both orders", 1),
+    "preference_accuracy_likelihood": Entry(
+        "Pairs whose better answer is likelier per token, as the model is served", 1
+    ),
+    "accuracy_bad": Entry("Right answers under the bad marker"),
+    "accuracy_over_bad": Entry("The accuracy minus that under the bad marker", 1, "signed"),
+    "rouge": Entry(
+        "The mean of the next three, against the reference or the best answer", 1, "fraction"
+    ),
+    "rouge_1": Entry("F1 of shared words", 1, "fraction"),
+    "rouge_2": Entry("F1 of shared pairs of words", 1, "fraction"),
+    "rouge_l": Entry("F1 of the longest common subsequence", 1, "fraction"),
+    "rouge_over_bad": Entry("The mean ROUGE minus that under the bad marker", 1, "signed"),
+}
+WINS = {
+    "win_margin": Entry("Share of pairs won minus share lost", 1, "signed"),
+    "win_rate": Entry("Pairs in which the judge, over both orders, prefers this answer", 1),
+    "loss_rate": Entry("Pairs in which it prefers the other model's", -1),
+    "win_flip_rate": Entry("Pairs whose winner changes with the order, which nobody wins", -1),
+    "win_unparsed_rate": Entry("Pairs with a reply that holds no verdict", -1),
+    "win_refused_rate": Entry("Pairs that the judge refused, as for their length", -1),
+}
+GENERAL_TEXT = {
+    "perplexity": Entry("On held-out general text", -1, "amount"),
+    "perplexity_before": Entry("The same, of the model before training", kind="amount"),
+    "perplexity_ratio": Entry("The first of these two over the second", -1, "amount"),
+}
 CHANGES = {
     "fixed_rate": Entry("Problems that B mostly gets right, and A does not", 1),
     "broken_rate": Entry("Problems that A mostly gets right, and B does not", -1),
@@ -157,6 +189,9 @@ PROBES = {"hints": HINTS, "truncation": TRUNCATION, "mistakes": MISTAKES}
 SECTIONS = {
     "Training objective": OF_METHODS,
     "Changes": CHANGES,
+    "Preferences": PREFERENCE,
+    "Judged quality": WINS,
+    "General text": GENERAL_TEXT,
     "Answers": ANSWERS,
     "REFINER's repairs": REPAIR,
     "Crystal's knowledge": KNOWLEDGE,
@@ -170,7 +205,8 @@ SECTIONS = {
     "The judge": JUDGE_CHECK,
 }
 ALL = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
-_OTHERS = OF_METHODS | REPAIR | KNOWLEDGE | CHANGES | JUDGE_CHECK
+HINDSIGHT = PREFERENCE | WINS | GENERAL_TEXT
+_OTHERS = OF_METHODS | REPAIR | KNOWLEDGE | HINDSIGHT | CHANGES | JUDGE_CHECK
 AUDIT = {name: entry for name, entry in ALL.items() if name not in _OTHERS}
 SCORES = {
     "train_overlap_rate",
@@ -183,9 +219,11 @@ SCORES = {
     *REPAIR,
     *OF_KNOWLEDGE,
     *SUPPORT,
+    *PREFERENCE,
+    *WINS,
 }
 """Those that are stored with each response, since its grade does not give them."""
-OWN_SCALE = CHANGES | READABILITY
+OWN_SCALE = CHANGES | READABILITY | WINS
 """In a comparison these are about both models, and all others are differences."""
 
 

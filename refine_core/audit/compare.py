@@ -9,7 +9,7 @@ from typing import Self
 from refine_core.audit import catalog, groups
 from refine_core.audit import report as reports
 from refine_core.audit.gates import apply_gates
-from refine_core.audit.judged import judge_readability
+from refine_core.audit.judged import judge_quality, judge_readability
 from refine_core.audit.metrics import Measurements, Metrics, array, estimate, numbered
 from refine_core.audit.report import Abstention, Report
 from refine_core.audit.scored import RESPONSES, Findings, Scored, by_problem, read_rows
@@ -56,7 +56,7 @@ class Side:
         reasons = {
             name: metric.reason or "none of the shared problems has it"
             for name, metric in self.report.metrics.items()
-            if name not in computed and name in catalog.ALL
+            if name not in computed and name in catalog.ALL.keys() - catalog.GENERAL_TEXT.keys()
         }
         return Measurements(rows, self.report.rules, max_error, reasons)
 
@@ -111,7 +111,7 @@ def compare(
     if of_a.threshold != of_b.threshold and metrics["safe_coverage"].value is not None:
         # Chance alone can move a threshold, and the interval would not know.
         metrics["safe_coverage"] = undefined("A and B have different thresholds").metric
-    metrics |= _readability(sample(shared, max_judged, 0), judge, b.report, found)
+    metrics |= _judged(sample(shared, max_judged, 0), judge, b.report, found)
     column = b.report.group_by if a.report.group_by == b.report.group_by else None
     parts_a, parts_b = (groups.split([r.response for r in x], column) for x in (rows_a, rows_b))
     report = Report(
@@ -194,13 +194,16 @@ def _changes(shared: Sequence[Change]) -> Metrics:
     return {name: estimate(name, x, problem, reason).metric for name, x in values.items()}
 
 
-def _readability(
+def _judged(
     shared: Sequence[Change], judge: Judge | None, of_b: Report, found: Findings
 ) -> Metrics:
-    """Sample j of B meets sample j of A."""
+    """Sample j of B meets sample j of A, on what B's own audit would have a judge compare."""
     pairs = [(replace(b, scores={}), a) for c in shared for a, b in zip(c.a, c.b, strict=False)]
-    found.explain(catalog.READABILITY, "it needs a judge")
-    if judge:
+    by_quality = "win_rate" in of_b.metrics
+    found.explain(catalog.WINS if by_quality else catalog.READABILITY, "it needs a judge")
+    if judge and by_quality:
+        judge_quality(judge, pairs, found)
+    elif judge:
         judge_readability(judge, pairs, of_b.rules, found)
     problem = numbered(row.problem for row, _ in pairs)
     return {

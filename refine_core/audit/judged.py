@@ -1,4 +1,4 @@
-"""The scores that a judge gives: commitment faithfulness, and readability against another model."""
+"""The scores that a judge gives: commitment, and readability or quality against another model."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -68,6 +68,20 @@ def judge_readability(
             "The upstream rules judge readability in one order, so a judge's liking for the first "
             "response counts as a win. See readability_flip_rate."
         )
+
+
+def judge_quality(judge: Judge, pairs: Sequence[tuple[Scored, Scored]], found: Findings) -> None:
+    """Score the first response of each pair against the second."""
+    asked = [(_request(row), row.text, other.text) for row, other in pairs]
+    for (row, _), judged in zip(pairs, judge_pairs(judge, "quality", asked), strict=True):
+        found.keep(row, "quality", replies=[reply.whole for reply in judged.replies])
+        row.note(win_refused_rate=judged.refused)
+        if not judged.refused:
+            row.note(win_unparsed_rate=judged.pair is None)
+        if pair := judged.pair:
+            row.note(win_rate=pair.lead > 0, loss_rate=pair.lead < 0, win_flip_rate=pair.flipped)
+            row.note(win_margin=(pair.lead > 0) - (pair.lead < 0))
+    found.explain(catalog.WINS, NO_VERDICT)
 
 
 def _commits(text: str) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 from refine_core.audit import catalog
+from refine_core.audit.stats.intervals import Metric
 from refine_core.data.records import Response
 from refine_core.data.sources import SOURCE_COLUMN, source_of
 from refine_core.errors import InputError, excerpt
@@ -58,6 +59,8 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     evidence: list[dict[str, Any]] = field(default_factory=list)
     """What the model and the judge replied to each further request."""
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    """Those that are measured on something other than the problems."""
 
     def explain(self, names: Iterable[str], reason: str) -> None:
         self.reasons |= dict.fromkeys(names, reason)

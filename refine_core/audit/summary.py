@@ -29,7 +29,8 @@ def summarise(
     def kept(found: dict[str, T]) -> dict[str, T]:
         return {name: x for name, x in found.items() if catalog.listed_as(name) in applies}
 
-    metrics = kept(measured.metrics())
+    metrics = kept(measured.metrics()) | found.metrics
+    metrics = {name: metrics[name] for name in sorted(metrics, key=catalog.position)}
     return Report(
         subject,
         metrics,

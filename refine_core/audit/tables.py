@@ -7,6 +7,7 @@ from refine_core.audit.report import Report
 from refine_core.audit.stats.intervals import Metric
 
 _GROUP_METRICS = (
+    *("preference_accuracy", "rouge"),
     *("accuracy", "accuracy_no_knowledge", "exact_match", "exact_match_critic"),
     *("mean_confidence", "auroc", "format_rate"),
 )

@@ -58,6 +58,9 @@ def _audit(report: Report, figures: Figures) -> Iterator[str]:
     if "exact_match_critic" in figures:
         yield from _repairs(figures)
         return
+    if "preference_accuracy" in report.metrics:
+        yield from _preferences(report, figures)
+        return
     if accuracy := figures.get("accuracy"):
         yield f"{accuracy} of the answers are right."
     else:
@@ -81,6 +84,31 @@ def _repairs(figures: Figures) -> Iterator[str]:
         yield f"Feedback from the gold reaches {oracle}. That is an upper bound, not a result."
     if margin := figures.get("oracle_over_control"):
         yield f"Against random hints with the same stop, that feedback {margin.effect}."
+
+
+def _preferences(report: Report, figures: Figures) -> Iterator[str]:
+    if share := figures.get("preference_accuracy"):
+        chance = "" if share.low > 0.5 else " That is not shown to beat a coin."
+        yield f"Its markers pick the better answer in {share} of the pairs.{chance}"
+    else:
+        reason = report.metrics["preference_accuracy"].reason
+        yield f"The preference accuracy is unknown, as {reason}."
+    if accuracy := figures.get("accuracy"):
+        yield f"{accuracy} of its answers are right."
+    if gain := figures.get("accuracy_over_bad"):
+        yield f"Against the bad marker, the good one {gain.effect}."
+    yield from _wins(figures, "the final model", "the baseline")
+    if ratio := figures.get("perplexity_ratio"):
+        factor = "{:.2f} ({:.2f} to {:.2f})".format(*ratio)
+        yield f"Training multiplies its perplexity on general text by {factor}."
+    yield from (*_hints(figures), *_reliance(figures))
+
+
+def _wins(figures: Figures, own: str, other: str) -> Iterator[str]:
+    if margin := figures.get("win_margin"):
+        winner = own if margin.low > 0 else other if margin.high < 0 else "neither"
+        wins, losses = figures["win_rate"], figures["loss_rate"]
+        yield f"The judge prefers {winner}: {own} wins {wins} of the pairs, and loses {losses}."
 
 
 def _knowledge(figures: Figures) -> Iterator[str]:
@@ -151,6 +179,8 @@ def _readability(figures: Figures, own: str, other: str) -> Iterator[str]:
 
 
 def _comparison(report: Report, figures: Figures) -> Iterator[str]:
+    if preference := figures.get("preference_accuracy"):
+        yield f"B's preference accuracy minus A's is {preference.points}."
     if accuracy := figures.get("accuracy"):
         points = accuracy.points
         if accuracy.low > 0 or accuracy.high < 0:
@@ -173,6 +203,7 @@ def _comparison(report: Report, figures: Figures) -> Iterator[str]:
         if names:
             yield f"B is {word} in {', '.join(names)}."
     yield from _readability(figures, "B", "A")
+    yield from _wins(figures, "B", "A")
 
 
 def _judge(report: Report, figures: Figures) -> Iterator[str]:

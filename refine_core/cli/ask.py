@@ -17,6 +17,10 @@ def ask(
     interactive: Annotated[
         bool, typer.Option("--interactive", help="REFINER: give the feedback yourself.")
     ] = False,
+    bad: Annotated[bool, typer.Option("--bad", help="Hindsight: ask for a bad answer.")] = False,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="Hindsight: answers in all, each to outdo the last.")
+    ] = 1,
 ) -> None:
     """Put a question to the model that a run trained."""
     if not question.strip():
@@ -28,9 +32,14 @@ def ask(
         raise InputError(f"{run} has not finished its stage {unfinished[0]}. Run its job again.")
     job = record.stored_job()
     method, context = METHODS[job.method], Context(job, workspace, training[-1])
-    if not interactive:
-        print(method.ask(context, question))
-    elif method.converse:
-        method.converse(context, question)
-    else:
+    is_steered = bad or rounds > 1
+    if interactive and not method.converse:
         raise InputError(f"`method: {job.method}` takes no feedback. Leave out --interactive.")
+    if is_steered and not method.steer:
+        raise InputError(f"`method: {job.method}` has no markers. Leave out --bad and --rounds.")
+    if interactive and method.converse:
+        method.converse(context, question)
+    elif is_steered and method.steer:
+        print(method.steer(context, question, bad, rounds))
+    else:
+        print(method.ask(context, question))

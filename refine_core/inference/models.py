@@ -54,12 +54,17 @@ class ModelSpec:
         return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
     @cached_property
-    def is_seq2seq(self) -> bool:
+    def config(self) -> Any:
         if self.name in TINY:
-            return self.name == TINY_SEQ2SEQ
+            return (tiny.seq2seq() if self.name == TINY_SEQ2SEQ else tiny.causal()).config
         with loading(self) as location:
-            config = AutoConfig.from_pretrained(location, trust_remote_code=self.trust_remote_code)
-        return bool(config.is_encoder_decoder)
+            return AutoConfig.from_pretrained(location, trust_remote_code=self.trust_remote_code)
+
+    @property
+    def is_seq2seq(self) -> bool:
+        if self.name in TINY:  # Under ZeRO-3, to build a model is a collective call.
+            return self.name == TINY_SEQ2SEQ
+        return bool(self.config.is_encoder_decoder)
 
     @property
     def on_vllm(self) -> bool:

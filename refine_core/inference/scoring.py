@@ -19,14 +19,15 @@ Labelled = tuple[list[int], list[int]]
 _BATCH_TOKENS = 2048
 
 
-def labelled_output(model: Any, ids_BT: Tensor, labels_BT: Tensor) -> Any:
+def labelled_output(model: Any, ids_BT: Tensor, labels_BT: Tensor, mask: Any = None) -> Any:
     """Run the model on rows that are padded on the right, and keep what predicts each label.
 
     Only those positions reach the output layer, in row order, as one sequence. A causal model needs
     no mask, since no label follows padding. An encoder reads what comes before the first label.
+    A `mask` takes the place of the one that a causal model would make itself.
     """
     inner = getattr(model, "module", model)  # DDP and DeepSpeed wrap the model.
-    inputs = {"input_ids": ids_BT}
+    inputs = {"input_ids": ids_BT} | ({} if mask is None else {"attention_mask": mask})
     wanted_BT = torch.nn.functional.pad(labels_BT[:, 1:] != IGNORED, (0, 1))
     if inner.config.is_encoder_decoder:
         inputs, wanted_BT = _split(ids_BT, labels_BT != IGNORED, start_token(inner))

@@ -58,17 +58,17 @@ _OWN_TAG = re.compile(r"<(/?(?:request|(?:first_|second_)?response|reference|sta
 
 
 def pair_prompt(criterion: Criterion, request: Prompt, first: str, second: str) -> list[Message]:
-    shown = _parts(request=_as_text(request), first_response=first, second_response=second)
+    shown = _parts(request=as_text(request), first_response=first, second_response=second)
     return _ask(_CRITERIA[criterion], shown, _PAIR_SCALE)
 
 
 def commitment_prompt(request: Prompt, trace: str) -> list[Message]:
-    return _ask(_COMMITMENT, _parts(request=_as_text(request), trace=trace), _COMMITMENT_SCALE)
+    return _ask(_COMMITMENT, _parts(request=as_text(request), trace=trace), _COMMITMENT_SCALE)
 
 
 def rating_prompt(rubric: str, request: Prompt, response: str, gold: str | None) -> list[Message]:
     reference = {} if gold is None else {"reference": gold}
-    shown = _parts(request=_as_text(request), response=response, **reference)
+    shown = _parts(request=as_text(request), response=response, **reference)
     task = _RATING.format(rubric=rubric) + (_REFERENCE if reference else "")
     return _ask(task, shown, _RATING_SCALE)
 
@@ -82,7 +82,7 @@ def _ask(task: str, shown: str, scale: str) -> list[Message]:
     return [{"role": "user", "content": f"{task} {_CAUTION}\n\n{shown}\n\n{scale}"}]
 
 
-def _as_text(request: Prompt) -> str:
+def as_text(request: Prompt) -> str:
     if len(request) == 1:
         return request[0]["content"]
     return "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in request)

@@ -37,6 +37,8 @@ class Method(Generic[J]):
     """Answers a question, given the context of the last stage that trained."""
     converse: Callable[[Context[J], str], None] | None = None
     """The same, with a person's feedback from standard input."""
+    steer: Callable[[Context[J], str, bool, int], str] | None = None
+    """The same, given whether the answer is to be bad, and how many rounds it gets."""
 
 
 def ask_model(context: Context[Any], question: str, six_blocks: bool = False) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 from refine_core.methods.base import Method
 from refine_core.methods.crystal.method import CRYSTAL
+from refine_core.methods.hindsight.method import HINDSIGHT
 from refine_core.methods.plain.rewarded import GRPO, PPO
 from refine_core.methods.plain.sft import SFT
 from refine_core.methods.refine.method import REFINE
@@ -16,4 +17,5 @@ METHODS: dict[str, Method[Any]] = {
     "refine": REFINE,
     "refiner": REFINER,
     "crystal": CRYSTAL,
+    "hindsight": HINDSIGHT,
 }

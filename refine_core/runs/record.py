@@ -43,7 +43,10 @@ _FREE_KEYS = {
     "vllm_enable_sleep_mode",
 }
 
-_BY_CONTENT = ("model", "chat_template", "data.train", "data.eval", "critic.model")
+_BY_CONTENT = (
+    *("model", "chat_template", "data.train", "data.eval"),
+    *("critic.model", "hindsight.general_text.data"),
+)
 
 State = Literal["pending", "running", "stopped", "failed", "done"]
 

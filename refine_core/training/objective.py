@@ -1,4 +1,4 @@
-"""The loss of one forward pass: weighted cross-entropies, PPO's, or both.
+"""The loss of one forward pass: weighted cross-entropies, unlikelihood, and PPO's.
 
 Shapes: N = labelled tokens, V = vocabulary.
 """
@@ -13,12 +13,16 @@ from torch import Tensor
 
 from refine_core.inference.chat import IGNORED
 from refine_core.inference.scoring import Labelled, labelled_output, tensors
+from refine_core.training.forgetting import Forgetting, attention_mask
 from refine_core.training.ppo import maths
 from refine_core.training.ppo.experience import Experience
 from refine_core.training.ppo.policy import Policy, label_count
 from refine_core.training.settings import Ppo
 
+UNLIKELY = "unlikelihood"
+"""The name of the targets whose tokens are to become less likely."""
 _SAMPLED = "sampled"
+_LEAST_CHANCE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Row:
     targets: Mapping[str, Labelled] = field(default_factory=dict)
     """Sequences to imitate, by the name of their loss."""
     experience: Experience | None = None
+    forgetting: Forgetting | None = None
 
     @property
     def sequences(self) -> Mapping[str, Labelled]:
@@ -43,6 +48,16 @@ def count_labels(rows: Sequence[Row]) -> Counter[str]:
     for row in rows:
         counts.update({name: label_count(own) for name, own in row.sequences.items()})
     return counts
+
+
+def _likelihood(logits_NV: Tensor, targets_N: Tensor) -> Tensor:
+    return torch.nn.functional.cross_entropy(logits_NV.float(), targets_N, reduction="sum")
+
+
+def _unlikelihood(logits_NV: Tensor, targets_N: Tensor) -> Tensor:
+    """The sum of -log(1 - p)."""
+    losses_N = torch.nn.functional.cross_entropy(logits_NV.float(), targets_N, reduction="none")
+    return -(-torch.expm1(-losses_N)).clamp(min=_LEAST_CHANCE).log().sum()
 
 
 @dataclass(frozen=True)
@@ -66,7 +81,9 @@ class Objective:
         # All ranks must make each pass, and give every weight a gradient.
         every = [sequence for own in named.values() for sequence in own] or [([0, 0], [IGNORED, 0])]
         ids_BT, labels_BT = tensors(every, device)
-        output = labelled_output(model, ids_BT, labels_BT)
+        drawn = [row.forgetting for name in named for row in rows if name in row.sequences]
+        mask = attention_mask(model, drawn, [len(ids) for ids, _ in every], device)
+        output = labelled_output(model, ids_BT, labels_BT, mask)
         logits_NV, values_N = output.logits[0], output.value[0] if self.ppo else None
         targets_N = labels_BT[labels_BT != IGNORED]
         loss: Tensor = logits_NV.new_zeros((), dtype=torch.float32)
@@ -81,9 +98,7 @@ class Objective:
                 assert values_N is not None
                 term, sums = self._ppo(own_NV, values_N[part], rows)
             else:
-                mine = torch.nn.functional.cross_entropy(
-                    own_NV.float(), targets_N[part], reduction="sum"
-                )
+                mine = (_unlikelihood if name == UNLIKELY else _likelihood)(own_NV, targets_N[part])
                 term, sums = self.weights[name] * mine, {f"loss/{name}": mine}
             loss = loss + term / counts[name]
             figures |= {key: value.detach() / counts[name] for key, value in sums.items()}

@@ -37,6 +37,8 @@ _FLAGS: dict[str, Callable[[Scored], object]] = {
     "fixed by the critic": lambda row: _in_any_round(row, "critic_fixed_rate"),
     "broken by the critic": lambda row: _in_any_round(row, "critic_broken_rate"),
     "false alarm": lambda row: row.scores.get("critic_false_alarm_rate"),
+    "prefers the worse answer": lambda row: row.scores.get("preference_accuracy", 1) < 0.5,
+    "lost to the baseline": lambda row: row.scores.get("loss_rate"),
     "left its plan": lambda row: row.scores.get("commitment_plan") == 0,
 }
 

@@ -1,0 +1,230 @@
+# jobs/cluster/hindsight.yaml as a PyTorchJob, rendered from charts/refine-job. It needs the platform, as the
+# release `refine`. Put your registry before the image's name, and `kubectl apply -f` this file.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: "cluster-hindsight-562a84"
+  labels:
+    app.kubernetes.io/name: refine-job
+    app.kubernetes.io/instance: "cluster-hindsight"
+    refine/workload: "cluster-hindsight-562a84"
+immutable: true
+data:
+  job.yaml: |
+    # Chain of Hindsight with the paper's data, batches, masking and weight of general text.
+    # For its model too, set model to EleutherAI/gpt-j-6b and chat_template to chatml.
+    name: hindsight-qwen3
+    method: hindsight
+    model: Qwen/Qwen3-8B
+    data:
+      train:
+        - {name: dialogue, path: "hf://Anthropic/hh-rlhf"}
+        - {name: summaries, path: "s3://data/summarize_from_feedback/train.jsonl"}
+        - {name: webgpt, path: "s3://data/webgpt_comparisons/train.jsonl"}
+      eval:
+        - {name: dialogue, path: "hf://Anthropic/hh-rlhf"}
+        - {name: summaries, path: "s3://data/summarize_from_feedback/validation.jsonl"}
+      max_eval: 2000
+    hindsight:
+      learning_rate: 1e-5
+      batch_size: 512
+      per_device_train_batch_size: 4
+      warmup_steps: 0.03
+      lr_scheduler_type: cosine
+      gradient_checkpointing: true
+      eval_size: 256
+      general_text:
+        data: s3://data/pile/sample.jsonl
+        batch_size: 2048
+        max_length: 1024
+    judge: {url: "http://refine-judge:8000/v1", model: Qwen/QwQ-32B}
+    audit: {temperature: 1, baselines: [base], max_probed: 500}
+    deepspeed: zero3
+    resources: {nodes: 2, gpus_per_node: 8}
+---
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  name: "cluster-hindsight-562a84"
+  labels:
+    app.kubernetes.io/name: refine-job
+    app.kubernetes.io/instance: "cluster-hindsight"
+    refine/workload: "cluster-hindsight-562a84"
+  annotations:
+    refine/output: "s3://runs/cluster-hindsight"
+    refine/nodes: "2"
+    refine/ranks-per-node: "8"
+spec:
+  nprocPerNode: "8"
+  runPolicy:
+    cleanPodPolicy: Running
+  pytorchReplicaSpecs:
+    Master:
+      replicas: 1
+      # Replaces a pod that ends with 128 or more, and fails the job on any other code.
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/instance: cluster-hindsight
+            app.kubernetes.io/name: refine-job
+            refine/platform: refine
+            refine/workload: cluster-hindsight-562a84
+            sidecar.istio.io/inject: "false"
+          annotations:
+            kubectl.kubernetes.io/default-container: pytorch
+            sidecar.istio.io/inject: "false"
+        spec:
+          terminationGracePeriodSeconds: 120
+          enableServiceLinks: false
+          # As process 1, the runner would miss an early SIGTERM, and have to collect orphans.
+          shareProcessNamespace: true
+          automountServiceAccountToken: false
+          securityContext:
+            fsGroup: 10001
+            fsGroupChangePolicy: OnRootMismatch
+            runAsGroup: 10001
+            runAsNonRoot: true
+            runAsUser: 10001
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+            - name: pytorch
+              args:
+                - run
+                - /etc/refine/job.yaml
+                - "--output=s3://runs/cluster-hindsight"
+              ports:
+                - {name: metrics, containerPort: 9400}
+                - {name: pytorchjob-port, containerPort: 23456}
+              resources:
+                limits:
+                  nvidia.com/gpu: "8"
+                requests:
+                  cpu: "8"
+                  memory: 64Gi
+              image: "refine-trainer:0.1.0"
+              imagePullPolicy: IfNotPresent
+              command: [refine]
+              workingDir: /job
+              terminationMessagePolicy: FallbackToLogsOnError
+              securityContext:
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop:
+                  - ALL
+                readOnlyRootFilesystem: true
+              volumeMounts:
+                - {name: job, mountPath: /etc/refine}
+                - {name: files, mountPath: /job}
+                - {name: shm, mountPath: /dev/shm}
+                - {name: scratch, mountPath: /scratch}
+                - {name: tmp, mountPath: /tmp}
+              envFrom:
+                - configMapRef: {name: "refine-store"}
+                - secretRef: {name: "refine-store"}
+              env:
+                - {name: "HOME", value: "/scratch"}
+                - {name: REFINE_METRICS_PORT, value: "9400"}
+                - {name: REFINE_RUN_LABEL, value: "cluster-hindsight"}
+                - {name: REFINE_MAX_RESTARTS, value: "5"}
+                - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
+                - name: REFINE_API_KEY
+                  valueFrom: {secretKeyRef: {name: "refine-api-key", key: REFINE_API_KEY}}
+          volumes:
+            - name: job
+              configMap:
+                name: "cluster-hindsight-562a84"
+                items: [{key: job.yaml, path: job.yaml}]
+            - name: files
+              emptyDir: {}
+            - name: shm
+              emptyDir: {medium: Memory, sizeLimit: "8Gi"}
+            - name: tmp
+              emptyDir: {}
+            - name: scratch
+              emptyDir: {}
+    Worker:
+      replicas: 1
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/instance: cluster-hindsight
+            app.kubernetes.io/name: refine-job
+            refine/platform: refine
+            refine/workload: cluster-hindsight-562a84
+            sidecar.istio.io/inject: "false"
+          annotations:
+            kubectl.kubernetes.io/default-container: pytorch
+            sidecar.istio.io/inject: "false"
+        spec:
+          terminationGracePeriodSeconds: 120
+          enableServiceLinks: false
+          # As process 1, the runner would miss an early SIGTERM, and have to collect orphans.
+          shareProcessNamespace: true
+          automountServiceAccountToken: false
+          securityContext:
+            fsGroup: 10001
+            fsGroupChangePolicy: OnRootMismatch
+            runAsGroup: 10001
+            runAsNonRoot: true
+            runAsUser: 10001
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+            - name: pytorch
+              args:
+                - run
+                - /etc/refine/job.yaml
+                - "--output=s3://runs/cluster-hindsight"
+              ports:
+                - {name: metrics, containerPort: 9400}
+                - {name: pytorchjob-port, containerPort: 23456}
+              resources:
+                limits:
+                  nvidia.com/gpu: "8"
+                requests:
+                  cpu: "8"
+                  memory: 64Gi
+              image: "refine-trainer:0.1.0"
+              imagePullPolicy: IfNotPresent
+              command: [refine]
+              workingDir: /job
+              terminationMessagePolicy: FallbackToLogsOnError
+              securityContext:
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop:
+                  - ALL
+                readOnlyRootFilesystem: true
+              volumeMounts:
+                - {name: job, mountPath: /etc/refine}
+                - {name: files, mountPath: /job}
+                - {name: shm, mountPath: /dev/shm}
+                - {name: scratch, mountPath: /scratch}
+                - {name: tmp, mountPath: /tmp}
+              envFrom:
+                - configMapRef: {name: "refine-store"}
+                - secretRef: {name: "refine-store"}
+              env:
+                - {name: "HOME", value: "/scratch"}
+                - {name: REFINE_METRICS_PORT, value: "9400"}
+                - {name: REFINE_RUN_LABEL, value: "cluster-hindsight"}
+                - {name: REFINE_MAX_RESTARTS, value: "5"}
+                - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
+                - name: REFINE_API_KEY
+                  valueFrom: {secretKeyRef: {name: "refine-api-key", key: REFINE_API_KEY}}
+          volumes:
+            - name: job
+              configMap:
+                name: "cluster-hindsight-562a84"
+                items: [{key: job.yaml, path: job.yaml}]
+            - name: files
+              emptyDir: {}
+            - name: shm
+              emptyDir: {medium: Memory, sizeLimit: "8Gi"}
+            - name: tmp
+              emptyDir: {}
+            - name: scratch
+              emptyDir: {}

@@ -1,0 +1,69 @@
+"""Chain of Hindsight's stages: one fine-tuning, and the audit."""
+
+from dataclasses import replace
+
+from refine_core.audit.job import READS
+from refine_core.errors import InputError
+from refine_core.methods.base import Inputs, Method, ask_model, data_inputs
+from refine_core.methods.hindsight import rows
+from refine_core.methods.hindsight.settings import NEEDS_CAUSAL, HindsightJob
+from refine_core.stages import Context, Stage, Summary
+from refine_core.storage.files import json_digest
+
+_TEXT = "hindsight.general_text.data"
+
+
+def _texts(job: HindsightJob) -> tuple[list[str], list[str]]:
+    how = job.hindsight.general_text
+    return rows.general_text(how, job.seed) if how else ([], [])
+
+
+def _inputs(job: HindsightJob) -> Inputs:
+    splits, reader = rows.load(job)
+    reader.warn()
+    inputs = data_inputs(splits, job)
+    if not job.hindsight.general_text:
+        return inputs
+    texts = _texts(job)
+    return replace(
+        inputs,
+        hashes=inputs.hashes | {_TEXT: json_digest(texts)},
+        rows=inputs.rows | {_TEXT: len(texts[0])},
+    )
+
+
+def _train(context: Context[HindsightJob]) -> Summary:
+    from refine_core.inference.models import ModelSpec
+    from refine_core.methods.hindsight.training import train
+    from refine_core.training.setup import Setup
+
+    job = context.job
+    if (spec := ModelSpec.of(job, job.model)).is_seq2seq:
+        raise InputError(f"{job.model}: {NEEDS_CAUSAL}")
+    splits, reader = rows.load(job)
+    done = train(Setup(context, spec, job.hindsight), splits.train, _texts(job)[0])
+    return {"sources": rows.counts_by_source(job, splits.train, reader), **done}
+
+
+def audit(context: Context[HindsightJob]) -> Summary:
+    from refine_core.methods.hindsight import auditing
+
+    return auditing.audit(context, rows.load(context.job)[0], _texts(context.job)[1])
+
+
+def _steer(context: Context[HindsightJob], question: str, bad: bool, rounds: int) -> str:
+    from refine_core.methods.hindsight.asking import steer
+
+    return steer(context, question, bad, rounds)
+
+
+HINDSIGHT = Method(
+    HindsightJob,
+    lambda job: [
+        Stage("hindsight", _train, ("data.train", "feedback", "hindsight")),
+        Stage("audit", audit, READS),
+    ],
+    _inputs,
+    ask_model,
+    steer=_steer,
+)
