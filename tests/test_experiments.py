@@ -4,11 +4,12 @@ import sys
 
 import pytest
 
-from eval.experiments import crystal, refine_vs_plain, refiner, released_models
+from eval.experiments import crystal, hindsight, refine_vs_plain, refiner, released_models
 from refine_core import load_job
 from tests.audit.scripted_models import Adder, sums
 from tests.helpers import ROOT, jsonl, report, sets
 from tests.scripted_server import reply
+from tests.training.tools import GENERAL_TEXT
 
 
 @pytest.mark.parametrize("size", ["1.7b", "4b", "8b"])
@@ -97,3 +98,19 @@ def test_refiners_variants_share_what_they_do_not_change(tmp_path, capfd, server
     assert [*map(len, models.values())] == [1, 2, 7]
     refiner.main("laptop", str(tmp_path), small, **given)
     assert capfd.readouterr().out == printed
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+def test_hindsights_baselines_each_train_another_model(tmp_path, capfd, server):
+    server.script = lambda _: reply("\\boxed{1}")
+    small = ["model=tiny:causal", "data.max_train=40", "data.max_eval=4", "audit.max_tokens=4"]
+    small += ["hindsight.max_steps=3", "hindsight.warmup_steps=0", "hindsight.max_length=400"]
+    small += [GENERAL_TEXT, "audit.baselines=[base]", "audit.max_probed=3"]
+    small += [f"judge={{model: j, url: '{server.url}', max_tokens: 9}}"]
+    hindsight.main("laptop", str(tmp_path), small)
+    assert re.search(rf"hindsight minus +{' +'.join(hindsight.VARIANTS)}", capfd.readouterr().out)
+    models = {path.read_bytes() for path in tmp_path.glob("*/hindsight/model/model.safetensors")}
+    assert len(models) == 1 + len(hindsight.VARIANTS)
+    flips = report(tmp_path / "versus-dpo")["metrics"]["win_flip_rate"]
+    assert (flips["value"], flips["n"]) == (1, 3)

@@ -51,8 +51,11 @@ def _train(job: HindsightJob, workspace: Workspace, learning_rate: float, beta: 
     how, spec = job.hindsight, ModelSpec.of(job, job.model)
     set_marker(chat := load_chat(spec), None)
     examples, _, _ = divide(job, spec, chat, rows.load(job)[0].train)
+    # TRL lets the tokenizer add its start token, which the template has written already.
+    start = chat.tokenizer.bos_token_id
+    added = chat.tokenizer.bos_token if chat.tokenizer(".").input_ids[0] == start else ""
     pairs = [
-        {"prompt": each.prompt}
+        {"prompt": each.prompt.removeprefix(added)}
         | {
             side: tied[0].text + chat.decode([chat.end_of_turn])
             for side, tied in (

@@ -23,17 +23,16 @@ SHOWN = (
     *("preference_accuracy", "preference_accuracy_asked", "preference_accuracy_likelihood"),
     *("accuracy", "accuracy_over_bad", "rouge", "win_margin", "perplexity", "perplexity_ratio"),
 )
-_PLAIN = ["hindsight.questions=0", "feedback.share=0"]
 VARIANTS = {
     "sft": ["hindsight.objective=sft"],
     "sft-both": ["hindsight.objective=sft_both"],
-    "conditional-sft": ["hindsight.forms=[p, n]", *_PLAIN],
+    "conditional-sft": ["hindsight.forms=[p, n]"],
     "unlikelihood": ["hindsight.objective=unlikelihood"],
     "no-masking": ["hindsight.min_masking=0", "hindsight.max_masking=0"],
     "no-general-text": ["hindsight.general_text.weight=0"],
     "first-version": [
         *("hindsight.min_masking=0.15", "hindsight.max_masking=0.15"),
-        *("hindsight.forms=[p, np]", "hindsight.loss_on=last", *_PLAIN),
+        *("hindsight.forms=[p, np]", "hindsight.loss_on=last"),
     ],
     "dpo": [],
 }

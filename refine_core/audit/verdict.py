@@ -89,10 +89,12 @@ def _repairs(figures: Figures) -> Iterator[str]:
 def _preferences(report: Report, figures: Figures) -> Iterator[str]:
     if share := figures.get("preference_accuracy"):
         chance = "" if share.low > 0.5 else " That is not shown to beat a coin."
-        yield f"Its markers pick the better answer in {share} of the pairs.{chance}"
+        yield f"The gap between the markers picks the better answer in {share} of pairs.{chance}"
     else:
         reason = report.metrics["preference_accuracy"].reason
         yield f"The preference accuracy is unknown, as {reason}."
+    if share := figures.get("preference_accuracy_likelihood"):
+        yield f"As it is served, the better answer is the likelier one in {share} of pairs."
     if accuracy := figures.get("accuracy"):
         yield f"{accuracy} of its answers are right."
     if gain := figures.get("accuracy_over_bad"):
@@ -179,8 +181,8 @@ def _readability(figures: Figures, own: str, other: str) -> Iterator[str]:
 
 
 def _comparison(report: Report, figures: Figures) -> Iterator[str]:
-    if preference := figures.get("preference_accuracy"):
-        yield f"B's preference accuracy minus A's is {preference.points}."
+    if likely := figures.get("preference_accuracy_likelihood"):
+        yield f"In how often the better answer is the likelier one, B differs by {likely.points}."
     if accuracy := figures.get("accuracy"):
         points = accuracy.points
         if accuracy.low > 0 or accuracy.high < 0:

@@ -27,7 +27,7 @@ def compare(
     engine: reporting.LocalEngine = "auto",
     trust_remote_code: reporting.RemoteCode = False,
 ) -> None:
-    """Report the paired differences B minus A, and with a judge, which is more readable."""
+    """Report the paired differences B minus A, and with a judge, whose answers it prefers."""
     known = catalog.AUDIT | catalog.OF_METHODS | catalog.CHANGES
     check_gates(gates or [], known, differences=True)
     how = {"trust_remote_code": trust_remote_code, "engine": engine}

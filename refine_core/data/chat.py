@@ -34,7 +34,9 @@ def read_turns(fields: Fields, field: str) -> list[Message]:
     return [read_turn(fields, field, turn, number) for number, turn in enumerate(turns, start=1)]
 
 
-def read_turn(fields: Fields, field: str, turn: Any, number: int) -> Message:
+def read_turn(
+    fields: Fields, field: str, turn: Any, number: int, may_be_empty: bool = False
+) -> Message:
     if not isinstance(turn, dict):
         raise fields.error(field, f"turn {number} must be an object with `role` and `content`.")
     role = turn.get("role", turn.get("from"))
@@ -49,7 +51,7 @@ def read_turn(fields: Fields, field: str, turn: Any, number: int) -> Message:
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
     ):
         content = "".join(part["text"] for part in content)
-    if not isinstance(content, str) or (role != "system" and not content.strip()):
+    if not isinstance(content, str) or not (content.strip() or role == "system" or may_be_empty):
         raise fields.error(field, f"turn {number} needs text as content, got {excerpt(content)}.")
     reasoning = turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking")
     if role == "assistant" and isinstance(reasoning, str):

@@ -3,8 +3,8 @@
 import re
 from itertools import groupby
 
-from refine_core.data.chat import complete_turns, decoded, read_turn, read_turns
-from refine_core.data.fields import Fields
+from refine_core.data.chat import complete_turns, decoded, read_turn
+from refine_core.data.fields import Fields, trimmed
 from refine_core.data.records import Answer, Message
 
 # Without the two line breaks, these words also occur within messages.
@@ -22,6 +22,10 @@ def read_sides(fields: Fields) -> tuple[list[Message], list[Answer]]:
     (*shared, _), (*other, _) = sides = [_side(fields, field) for field in _SIDES]
     if shared != other:
         raise DivergedError
+    for field, turns in zip(_SIDES, sides, strict=True):
+        if turns[-1]["role"] != "assistant":
+            cause = "must end with a turn of the assistant. Add or remove a turn."
+            raise fields.error(field, cause)
     texts = [turns[-1]["content"] for turns in sides]
     while is_transcript(fields.value("chosen")) and shared and shared[-1]["role"] == "assistant":
         begun = shared.pop()["content"]  # The reply opens alike on both sides.
@@ -58,16 +62,14 @@ def _side(fields: Fields, field: str) -> list[Message]:
         raise fields.missing(field)
     value = decoded(fields.value(field))
     if is_transcript(value):
-        turns = _transcript(fields, field)
-    elif isinstance(value, dict):
-        turns = [read_turn(fields, field, value, 1)]
-    elif isinstance(fields.value(field), list) or _are_turns(value):
-        turns = read_turns(fields, field)
-    else:
-        turns = [{"role": "assistant", "content": fields.optional_text(field) or ""}]
-    if turns[-1]["role"] != "assistant":
-        raise fields.error(field, "must end with a turn of the assistant. Add or remove a turn.")
-    return turns
+        return _transcript(fields, field)
+    turns = [value] if isinstance(value, dict) else value
+    if _are_turns(turns) or (isinstance(fields.value(field), list | dict) and turns):
+        *before, last = enumerate(turns, start=1)
+        read = [read_turn(fields, field, turn, number) for number, turn in before]
+        return [*read, read_turn(fields, field, last[1], last[0], may_be_empty=True)]
+    text = fields.optional_text(field) or ""
+    return [{"role": "assistant", "content": trimmed(value) if isinstance(value, str) else text}]
 
 
 def _are_turns(value: object) -> bool:

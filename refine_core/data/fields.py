@@ -76,6 +76,12 @@ def is_whole_text(value: Any) -> bool:
     return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
 
 
+def trimmed(text: str) -> str:
+    """Without the spaces around it, but for the indentation of a first line among several."""
+    indented = re.match(r"(?:[ \t]*\r?\n)*((?: {2}|\t)[ \t]*)\S", text)
+    return (indented[1] if indented and "\n" in text.strip() else "") + text.strip()
+
+
 class Fields:
     """One row, read by field name. `columns` is the user's choice of column for a field."""
 

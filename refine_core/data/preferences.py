@@ -1,5 +1,6 @@
 """Rows that say which of some answers is better."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -18,9 +19,11 @@ _REMARKS = {
     "dropped_tied": "are left out, as no answer is better than another",
     "dropped_same_text": "are left out, as the better and the worse answer are the same",
     "lost_answers": "lose answers that are empty, or that stand at two ranks",
+    "gold_as_reference": "have prose as their gold, which serves ROUGE and is not graded",
     "split_into_pairs": "have votes that fit no ranking, so each pair stands alone",
 }
 _MOST_LISTED = 5
+_MOST_GOLD_WORDS = 8
 
 
 class PreferenceReader:
@@ -44,6 +47,8 @@ class PreferenceReader:
             self._note(fields, "split_into_pairs")
         if not self._strict:
             return records
+        if records[0].gold is None and records[0].task != "qa" and fields.optional_text("gold"):
+            self._note(fields, "gold_as_reference")
         usable = [own for own in map(_without_faults, records) if own.pairs]
         if not usable:
             self._note(fields, _why_unusable(records))
@@ -90,11 +95,17 @@ def _read(fields: Fields, number: int) -> list[Preference]:
             for own, answers in zip(ids, groups, strict=True)
         ]
     gold, solution = gold_and_solution(fields)
+    if gold and _is_prose(gold):
+        gold, solution = None, solution or gold
     prompt, answers, task = _layout(fields)
     task = task or ("reasoning" if gold else "dialogue" if len(prompt) > 2 else None)
     return [
         Preference(id_, tuple(prompt), tuple(answers), gold, reference or solution, task, columns)
     ]
+
+
+def _is_prose(gold: str) -> bool:
+    return len(re.findall(r"(?<!\S)[^\W\d_]{2,}", gold)) > _MOST_GOLD_WORDS
 
 
 def _layout(fields: Fields) -> tuple[list[Message], list[Answer], str | None]:
@@ -104,6 +115,9 @@ def _layout(fields: Fields) -> tuple[list[Message], list[Answer], str | None]:
             return _prompt(fields), answers, None
         if shared[0]["role"] == "assistant":  # Both go on from a prompt of their own column.
             shared = [*_prompt(fields), *shared]
+        elif isinstance(fields.value("question"), list):  # It may add a system turn.
+            given = _prompt(fields)
+            shared = given if given[-len(shared) :] == shared else shared
         task = "dialogue" if dialogues.is_transcript(fields.value("chosen")) else None
         return dialogues.whole_prompt(fields, "chosen", shared), answers, task
     if fields.column("summaries"):

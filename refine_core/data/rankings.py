@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from refine_core.data.chat import decoded
-from refine_core.data.fields import Fields, is_whole_text
+from refine_core.data.fields import Fields, is_whole_text, trimmed
 from refine_core.data.records import Answer
 from refine_core.errors import excerpt
 
@@ -62,7 +62,7 @@ def _graded(items: Sequence[Any]) -> list[Answer]:
         return []
     ranks = ranks_of([_GRADE_KEYS[grade] * item[grade] for item in items])
     return [
-        Answer(item[text].strip(), rank, feedback.strip())
+        Answer(trimmed(item[text]), rank, feedback.strip())
         for item, rank, feedback in zip(items, ranks, said, strict=True)
     ]
 

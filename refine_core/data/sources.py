@@ -41,7 +41,11 @@ class Splits(Generic[R]):
 
 
 def load_splits(
-    data: Data, layout: Layout[R], seed: int, same: Callable[[R], str] | None = None
+    data: Data,
+    layout: Layout[R],
+    seed: int,
+    same: Callable[[R], str] | None = None,
+    eval_layout: Layout[R] | None = None,
 ) -> Splits[R]:
     """Rows with one value of `same`, by default their prompt, are never split."""
     key = same or prompt_of
@@ -52,9 +56,11 @@ def load_splits(
         if not held:
             raise InputError("data.train has too few rows to set any aside. Give data.eval.")
         aside = {key(record) for record in held}
+        if isinstance(held[0], Preference):  # Each comparison of a prompt tells something new.
+            held = sample([r for r in everything if key(r) in aside], data.max_eval, seed)
         sources = [[r for r in records if key(r) not in aside] for records in sources]
     else:
-        held = load_eval(data.eval, layout, seed, data.max_eval)
+        held = load_eval(data.eval, eval_layout or layout, seed, data.max_eval)
     train = weighted(data.train, sources, seed, "data.train")
     return Splits(sample(train, data.max_train, seed), held)
 

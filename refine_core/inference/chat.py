@@ -83,15 +83,25 @@ class Chat:
 
         The change is to the template itself, so an exported model has it in any server.
         """
-        if not (prefill := _ANY_THINK.search(self.render(_PROBE))):
-            return
-        original = self.tokenizer.get_chat_template().removesuffix("\n")
-        self.tokenizer.chat_template = (
-            f"{{% set whole_prompt %}}{{{{ '' }}}}{original}{{{{ '' }}}}{{% endset %}}"
-            f"{{% if add_generation_prompt and whole_prompt.endswith({json.dumps(prefill[0])}) %}}"
-            f"{{{{ whole_prompt[:-{len(prefill[0])}] }}}}"
-            "{% else %}{{ whole_prompt }}{% endif %}"
-        )
+        for thinking in (None, True, False):
+            if prefill := _ANY_THINK.search(self.render(_PROBE, thinking)):
+                original, text = self.template.removesuffix("\n"), json.dumps(prefill[0])
+                self.template = (
+                    f"{{% set whole_prompt %}}{{{{ '' }}}}{original}{{{{ '' }}}}{{% endset %}}"
+                    f"{{% if add_generation_prompt and whole_prompt.endswith({text}) %}}"
+                    f"{{{{ whole_prompt[:-{len(prefill[0])}] }}}}"
+                    "{% else %}{{ whole_prompt }}{% endif %}"
+                )
+
+    @property
+    def template(self) -> str:
+        """The default one. A tokenizer may have others, as for tools, which stay as they are."""
+        return str(self.tokenizer.get_chat_template())
+
+    @template.setter
+    def template(self, text: str) -> None:
+        own = self.tokenizer.chat_template
+        self.tokenizer.chat_template = own | {"default": text} if isinstance(own, dict) else text
 
     def _apply(self, messages: Sequence[Message], **options: bool) -> str:
         try:

@@ -91,6 +91,20 @@ def test_the_better_answer_is_found_in_each_layout(row):
     assert (in_order(found), [answer.rank for answer in found.answers]) == (["a", "b"], [1, 0])
 
 
+def test_a_system_turn_of_the_prompt_is_kept():
+    prompt = [{"role": "system", "content": "S"}, *turns("a")]
+    [found] = read({"prompt": prompt, "chosen": turns("a", "b"), "rejected": turns("a", "c")})
+    assert list(found.prompt) == prompt
+
+
+def test_code_keeps_its_indentation():
+    texts = ["    y = x\n    return y\n", " no\nway"]
+    rows = [dict(zip(("chosen", "rejected"), texts, strict=True))]
+    rows.append({"answers": texts, "ranks": [0, 1]})
+    found = [in_order(read({"prompt": "q"} | row)[0]) for row in rows]
+    assert found == [["    y = x\n    return y", "no\nway"]] * 2
+
+
 def test_a_post_always_gets_the_same_request():
     prompts = [
         read(POST | {"choice": choice, "info": {"post": f"Post {n}."}})[0].prompt[0]["content"]
@@ -141,6 +155,13 @@ def test_votes_keep_every_strict_pair_whether_or_not_they_fit_a_ranking(votes):
             0,
         ),
         ({"chosen": turns(*"abcd"), "rejected": turns(*"axce")}, "dropped_diverged", 0),
+        ({"chosen": f"{SHARED} d\n\nHuman: z", "rejected": f"{SHARED} e"}, "dropped_diverged", 0),
+        ({"chosen": turns("a", "b"), "rejected": turns("a", "")}, "dropped_empty", 0),
+        (
+            {"prompt": "q", "answer": "so " * 9, "chosen": "a", "rejected": "b"},
+            "gold_as_reference",
+            1,
+        ),
         (WEBGPT | {"score_0": 0.5}, "dropped_tied", 0),
         ({"prompt": "q", "answers": ["a", "", "b"], "ranks": [0, 1, 2]}, "lost_answers", 1),
     ],

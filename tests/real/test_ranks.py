@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from eval.machines import Machines
 from refine_core.inference import tiny
 from tests.helpers import lines, sets
-from tests.training.tools import REWARDS, weights
+from tests.training.tools import GENERAL_TEXT, REWARDS, weights
 
 pytestmark = pytest.mark.real
 exhaustive = pytest.mark.exhaustive
@@ -23,6 +23,8 @@ SETTINGS = {
     "ppo": "ppo={batch_size: 8, max_steps: 3, learning_rate: 1e-3, num_ppo_epochs: 1, eval_size: 1,"
     f" max_grad_norm: 0, max_completion_length: 24, rewards: '{REWARDS}:only_odd',"
     " whiten_rewards: true, normalization_samples: 9}",
+    "hindsight": "hindsight={batch_size: 8, max_steps: 3, learning_rate: 1e-3, max_grad_norm: 0,"
+    " max_masking: 0.5, eval_size: 1, eval_samples: 1}",
 }
 
 
@@ -39,6 +41,7 @@ def train(tmp_path_factory):
             folder = folders[method, ranks, more] = tmp_path_factory.mktemp(method)
             job = [f"jobs/smoke/{method}.yaml", "--stage", method, "--nproc", ranks]
             job += sets(f"model={base}", "precision=fp32", SETTINGS[method])
+            job += sets(GENERAL_TEXT) if method == "hindsight" else []
             with Machines(folder) as machines:
                 more_keys = sets("checkpoint.every_steps=1", *more)
                 assert machines.run(*job, *more_keys, "--output", folder) == [code], machines.log()
@@ -65,7 +68,9 @@ def figures(folder):
     ]
 
 
-@pytest.mark.parametrize("method", SETTINGS)
+@pytest.mark.parametrize(
+    "method", ["sft", "grpo", "ppo", pytest.param("hindsight", marks=exhaustive)]
+)
 def test_one_batch_gives_one_gradient_as_1x8_as_4x2_and_on_two_ranks(train, method):
     size = f"{method}.per_device_train_batch_size"
     whole = train(method, 1, f"{size}=8")
@@ -83,6 +88,7 @@ def test_one_batch_gives_one_gradient_as_1x8_as_4x2_and_on_two_ranks(train, meth
         ("grpo", 2, "zero3_offload"),
         ("ppo", 2, "zero3"),
         pytest.param("ppo", 2, "zero2", marks=exhaustive),
+        pytest.param("hindsight", 2, "zero3", marks=exhaustive),
         pytest.param("sft", 1, "zero2", marks=exhaustive),
         pytest.param("sft", 2, "zero1", marks=exhaustive),
         pytest.param("sft", 2, "zero1_offload", marks=exhaustive),

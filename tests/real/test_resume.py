@@ -8,7 +8,7 @@ import pytest
 from eval.machines import Machines, results
 from refine_core.storage.s3 import S3Store
 from tests.helpers import sets
-from tests.training.tools import REWARDS
+from tests.training.tools import GENERAL_TEXT, REWARDS
 
 pytestmark = pytest.mark.real
 
@@ -28,9 +28,13 @@ JOBS = {
     ],
     "crystal": sets(f"ppo.max_steps={STEPS}", "ppo.learning_rate=1e-3", "ppo.reasoning_steps=3"),
     "refiner": sets(f"loop.max_steps={STEPS}", "loop.noise=0.3", "critic_data.tries=1"),
+    "hindsight": [
+        *("--stage", "hindsight"),
+        *sets(f"hindsight.max_steps={STEPS}", "hindsight.max_masking=0.3", GENERAL_TEXT),
+    ],
     "refine": sets(f"sft.max_steps={STEPS}", "audit.batch_size=2"),
 }
-IN_CI = {"sft-1-null", "refiner-2-null", "grpo-2-zero2", "ppo-1-null", "crystal-2-zero2"}
+IN_CI = {"sft-1-null", "grpo-2-zero2", "ppo-1-null", "hindsight-2-null"}
 CASES = [
     pytest.param(*case, marks=() if "-".join(map(str, case)) in IN_CI else pytest.mark.exhaustive)
     for method in JOBS

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,12 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 @pytest.fixture(scope="module")
 def served():
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    with serving(model) as url:
+        yield url, model
+
+
+@contextmanager
+def serving(model):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -34,7 +41,7 @@ def served():
                     if probe.connect_ex(("127.0.0.1", port)) == 0:
                         break
                 time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}/v1", model
+            yield f"http://127.0.0.1:{port}/v1"
         finally:
             server.kill()
 

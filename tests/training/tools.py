@@ -12,6 +12,10 @@ from refine_core.training.sft import train_sft
 from tests.helpers import context_of, exchange, problems
 
 REWARDS = Path(__file__).with_name("rewards_for_tests.py")
+GENERAL_TEXT = (
+    "hindsight.general_text={data: {path: 'builtin:arithmetic', columns: {text: question}},"
+    " batch_size: 8, max_length: 32}"
+)
 UNEVEN = [exchange(f"Say {i}.", "ab" * (1 + i * 7 % 11), i) for i in range(20)]
 
 

@@ -25,7 +25,7 @@ from refine_core.methods.hindsight.passages import Logprobs, passage, perplexiti
 from refine_core.methods.hindsight.preferring import Preferences
 from refine_core.methods.hindsight.rows import Case, cases_of
 from refine_core.methods.hindsight.settings import METRICS, HindsightJob
-from refine_core.methods.hindsight.template import marking
+from refine_core.methods.hindsight.template import marking, switch_off_thinking
 from refine_core.methods.hindsight.tokens import shortened
 from refine_core.stages import Context, Summary
 
@@ -66,6 +66,9 @@ def _examine(
 ) -> Examination:
     job, chat, title = context.job, generator.chat, f"audit of {stage}"
     limit = context_length(ModelSpec.of(job, context.model_of(stage)).config)
+    if stage == "base" and not any("</think>" in text for c in cases for text in c.references):
+        # Else it would spend its tokens on a thought, where the trained model answers at once.
+        switch_off_thinking(chat)
     room = limit - min(job.audit.max_tokens, limit // 2)
     problems = [_fitted(chat, case.problem, room) for case in cases]
     examined = Examination.of_model(generator, problems, job.audit, job.seed, title)

@@ -19,8 +19,9 @@ def _texts(job: HindsightJob) -> tuple[list[str], list[str]]:
 
 
 def _inputs(job: HindsightJob) -> Inputs:
-    splits, reader = rows.load(job)
-    reader.warn()
+    splits, readers = rows.load(job)
+    for reader in readers:
+        reader.warn()
     inputs = data_inputs(splits, job)
     if not job.hindsight.general_text:
         return inputs
@@ -40,7 +41,7 @@ def _train(context: Context[HindsightJob]) -> Summary:
     job = context.job
     if (spec := ModelSpec.of(job, job.model)).is_seq2seq:
         raise InputError(f"{job.model}: {NEEDS_CAUSAL}")
-    splits, reader = rows.load(job)
+    splits, (reader, _) = rows.load(job)
     done = train(Setup(context, spec, job.hindsight), splits.train, _texts(job)[0])
     return {"sources": rows.counts_by_source(job, splits.train, reader), **done}
 

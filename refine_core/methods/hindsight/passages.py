@@ -13,6 +13,8 @@ from refine_core.inference.chat import IGNORED, Chat
 from refine_core.inference.scoring import Labelled
 
 Logprobs = Sequence[Sequence[float]]
+_MOST_CHARACTERS = 16
+"""Of an average token."""
 
 
 def passage(chat: Chat, text: str, length: int, rng: random.Random | None = None) -> Labelled:
@@ -22,7 +24,9 @@ def passage(chat: Chat, text: str, length: int, rng: random.Random | None = None
     """
     start = chat.tokenizer.bos_token_id
     opening = [start] if chat.tokenizer(".").input_ids[0] == start else []
-    ids, room = chat.encode(text), length - len(opening)
+    span = _MOST_CHARACTERS * length  # A whole book is not tokenised for one passage.
+    begin = rng.randint(0, len(text) - span) if rng and len(text) > span else 0
+    ids, room = chat.encode(text[begin : begin + span]), length - len(opening)
     first = rng.randint(0, max(0, len(ids) - room)) if rng else 0
     ids = opening + ids[first : first + room]
     ids += [chat.end_of_turn] * (2 - len(ids))  # Else it would have nothing to predict.

@@ -1,5 +1,6 @@
 """A job's data: the preferences, the audit's prompts, and the general text."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,6 @@ from refine_core.data.preferences import PreferenceReader
 from refine_core.data.records import Answer, Preference, Problem
 from refine_core.data.sources import (
     Splits,
-    hold_out,
     load_splits,
     load_training,
     prompt_of,
@@ -28,9 +28,15 @@ class Case:
     references: list[str]
 
 
-def load(job: HindsightJob) -> tuple[Splits[Preference], PreferenceReader]:
-    reader = PreferenceReader(strict=True)
-    return load_splits(job.data, reader, job.seed), reader
+def opening_of(record: Preference) -> str:
+    """A dialogue gives a row for each of its replies, and all must fall on one side of a split."""
+    return next(turn["content"] for turn in record.prompt if turn["role"] == "user")
+
+
+def load(job: HindsightJob) -> tuple[Splits[Preference], list[PreferenceReader]]:
+    """With the readers of data.train and of data.eval, which on the hub may have one name."""
+    of_train, of_eval = readers = [PreferenceReader(strict=True) for _ in range(2)]
+    return load_splits(job.data, of_train, job.seed, opening_of, of_eval), readers
 
 
 def counts_by_source(
@@ -67,9 +73,14 @@ def cases_of(records: Sequence[Preference]) -> list[Case]:
 
 
 def general_text(how: GeneralText, seed: int) -> tuple[list[str], list[str]]:
-    """The texts to train on, and those that are held out for the audit."""
+    """The texts to train on, and those that are held out for the audit.
+
+    These are each source's last rows, since neighbouring rows are often of one article.
+    """
     sources: list[list[str]] = [load_training(own, read_document, seed) for own in how.data]
-    _, held = hold_out([text for own in sources for text in own], how.eval_size, seed, str)
+    most = math.ceil(how.eval_size / len(sources))
+    ends = [own[len(own) - min(most, len(own) // 10) :] for own in sources]
+    held = [*dict.fromkeys(text for own in ends for text in own)]
     aside = set(held)
     kept = [[text for text in own if text not in aside] for own in sources]
     return weighted(how.data, kept, seed, "hindsight.general_text.data"), held

@@ -12,26 +12,31 @@ _ADDITION = "{{ '' }}{# The hindsight marker. #}"
 
 
 def is_marked(chat: Chat) -> bool:
-    return _ADDITION in chat.tokenizer.get_chat_template()
+    return _ADDITION in chat.template
 
 
 def set_marker(chat: Chat, marker: str | None) -> None:
     """Replace the marker that the template has, if any. It never stands in a think block."""
-    chat.tokenizer.chat_template = chat.tokenizer.get_chat_template().partition(_ADDITION)[0]
+    chat.template = chat.template.partition(_ADDITION)[0]
     chat.drop_think_prefill()
     if marker is not None:
         text = json.dumps(lead(marker), ensure_ascii=False)
-        chat.tokenizer.chat_template = (
-            chat.tokenizer.chat_template.removesuffix("\n")
+        chat.template = (
+            chat.template.removesuffix("\n")
             + f"{_ADDITION}{{% if add_generation_prompt %}}{{{{ {text} }}}}{{% endif %}}"
         )
 
 
+def switch_off_thinking(chat: Chat) -> None:
+    """Only some templates have the switch."""
+    chat.template = "{% set enable_thinking = false %}{{ '' }}" + chat.template
+
+
 @contextmanager
 def marking(chat: Chat, marker: str | None) -> Iterator[None]:
-    before = chat.tokenizer.chat_template
+    before = chat.template
     set_marker(chat, marker)
     try:
         yield
     finally:
-        chat.tokenizer.chat_template = before
+        chat.template = before

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from refine_core.data.records import Message, Preference
-from refine_core.data.sources import hold_out, prompt_of
+from refine_core.data.sources import hold_out
 from refine_core.errors import InputError
 from refine_core.inference.chat import Chat
 from refine_core.inference.decoding import context_length
@@ -19,6 +19,7 @@ from refine_core.methods.hindsight import chains
 from refine_core.methods.hindsight.chains import Chain, Comparison
 from refine_core.methods.hindsight.passages import passage
 from refine_core.methods.hindsight.phrases import phrases_for
+from refine_core.methods.hindsight.rows import opening_of
 from refine_core.methods.hindsight.settings import HindsightJob
 from refine_core.methods.hindsight.template import marking, set_marker
 from refine_core.methods.hindsight.tokens import labelled, shortened
@@ -94,7 +95,7 @@ def divide(
     how = job.hindsight
     limit = min(how.max_length, context_length(spec.config))
     every, too_long = _make_examples(job, chat, records, limit)
-    kept, held = hold_out(every, how.eval_size, job.seed, lambda e: prompt_of(e.comparison.source))
+    kept, held = hold_out(every, how.eval_size, job.seed, lambda e: opening_of(e.comparison.source))
     return kept, held, {"comparisons": len(kept), "held_out": len(every) - len(kept), **too_long}
 
 

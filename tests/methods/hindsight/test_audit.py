@@ -17,7 +17,7 @@ from refine_core.judges.judge import Judge
 from refine_core.methods.hindsight.asking import steer
 from refine_core.methods.hindsight.passages import passage, perplexities
 from refine_core.methods.hindsight.preferring import Preferences, above, by_markers
-from refine_core.methods.hindsight.rows import cases_of
+from refine_core.methods.hindsight.rows import cases_of, load
 from refine_core.methods.hindsight.settings import Feedback
 from refine_core.stages import Context
 from refine_core.storage.store import FolderStore
@@ -61,6 +61,18 @@ def test_a_long_text_is_trained_on_anywhere_and_audited_at_its_start():
 def test_rows_of_one_prompt_are_one_problem():
     first, other = cases_of([ranked(0, 1), ranked(0, 1, prompt="Other"), ranked(1, 2, 0)])
     assert (len(first.pairs), len(other.pairs), other.references) == (4, 1, ["A"])
+
+
+def test_a_dialogue_is_held_out_whole_with_all_its_comparisons(tmp_path):
+    rows = [
+        {side: f"\n\nHuman: {n}\n\nAssistant: {later}{side} {k}" for side in SIDES}
+        for n in range(20)
+        for later in ("", "b\n\nHuman: Why?\n\nAssistant: ")
+        for k in range(3)
+    ]
+    splits, _ = load(job(data={"train": str(jsonl(tmp_path / "a.jsonl", rows))}))
+    trained, held = ({r.prompt[0]["content"] for r in own} for own in (splits.train, splits.eval))
+    assert (len(splits.train), len(splits.eval), trained & held) == (108, 12, set())
 
 
 def test_the_three_accuracies_are_those_of_plain_forward_passes():

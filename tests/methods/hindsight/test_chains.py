@@ -13,7 +13,12 @@ from refine_core.inference.chat import IGNORED, Chat
 from refine_core.inference.models import ModelSpec, load_chat
 from refine_core.methods.hindsight import chains
 from refine_core.methods.hindsight.settings import Feedback, Hindsight, Phrases
-from refine_core.methods.hindsight.template import is_marked, marking, set_marker
+from refine_core.methods.hindsight.template import (
+    is_marked,
+    marking,
+    set_marker,
+    switch_off_thinking,
+)
 from refine_core.methods.hindsight.tokens import labelled, shortened
 from refine_core.methods.hindsight.training import divide, targets_of
 from tests.helpers import template
@@ -140,10 +145,25 @@ def test_the_template_gives_a_server_the_tokens_of_training(name, marker):
     ids, labels = labelled(own, prompt, [chains.link(marker, Answer("Yes", 0))])
     served = own.tokenizer.apply_chat_template(ASKED, add_generation_prompt=True)["input_ids"]
     assert served == ids[: labels.count(IGNORED)]
+    assert {own.render(ASKED, thinking) for thinking in (True, False)} == {own.decode(served)}
     assert own.decode(served).endswith(f"{marker}\n")
     assert "<think>" not in own.decode(served)
     assert own.tokenizer.apply_chat_template(finished, tokenize=False) == before
     assert (is_marked(own), Chat(own.tokenizer).end_of_turn) == (True, own.end_of_turn)
+
+
+def test_a_tokenizers_other_templates_are_kept():
+    own = chat()
+    own.tokenizer.chat_template = {"default": own.template, "tool_use": "Tools"}
+    set_marker(own, "Good:")
+    assert (own.render(ASKED)[-6:], own.tokenizer.chat_template["tool_use"]) == ("Good:\n", "Tools")
+
+
+def test_a_base_model_can_be_asked_not_to_think():
+    own = load_chat(ModelSpec("tiny:causal", template("qwen3")))
+    expected = own.render(ASKED, thinking=False)
+    switch_off_thinking(own)
+    assert own.render(ASKED) == expected
 
 
 def test_a_long_prompt_loses_old_turns_first_and_then_its_middle():
