@@ -127,7 +127,10 @@ class Measurements:
         has_gold = any(row.response.gold is not None for row in self._rows)
         unscored = "every response is unscored" if has_gold else _NO_GOLD
         self._add("accuracy", lambda row: row.correct, unscored)
-        self._add("no_answer_rate", lambda row: row.grade.extracted is None)
+        # Without golds the task may be a chat, whose replies have no final answer to find.
+        self._add(
+            "no_answer_rate", lambda r: r.grade.extracted is None if has_gold else None, _NO_GOLD
+        )
         self._add(
             "truncated_rate", lambda row: row.response.truncated, "no response says how it ended"
         )

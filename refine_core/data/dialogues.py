@@ -36,7 +36,10 @@ def read_sides(fields: Fields) -> tuple[list[Message], list[Answer]]:
 
 
 def is_transcript(value: object) -> bool:
-    return isinstance(value, str) and value.startswith("\n\nHuman:")
+    """An export may have trimmed the line breaks before the first turn."""
+    if not (isinstance(value, str) and value.lstrip().startswith("Human:")):
+        return False
+    return value.startswith("\n\n") or "\n\nAssistant:" in value
 
 
 def read_transcript_prompt(fields: Fields, field: str) -> list[Message]:

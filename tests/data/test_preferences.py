@@ -41,6 +41,7 @@ def in_order(record):
     "row",
     [
         {"chosen": f"{SHARED} d", "rejected": f"{SHARED} e"},
+        {"chosen": f" {SHARED} d", "rejected": f"{SHARED} e".strip()},
         {"prompt": SHARED, "chosen": " d", "rejected": " e"},
         {"prompt": turns(*"abc"), "chosen": turns("d", first=1), "rejected": turns("e", first=1)},
         {
@@ -123,7 +124,7 @@ def test_each_of_webgpts_answers_has_its_own_quotes():
 
 def test_written_feedback_and_a_reference(tmp_path):
     with (path := tmp_path / "a.csv").open("w") as file:
-        header = ["Prompt", "Chosen", "Rejected", "Rejected_Feedback", "Reference"]
+        header = ["Prompt", "Chosen", "Rejected", "Rejected Feedback", "Reference"]
         csv.writer(file).writerows([header, ["q", "[1, 2]", "007", "Off topic.", "r"]])
     [found] = load_preferences(Source(path=str(path)))
     assert found.answers == (Answer("[1, 2]", 0), Answer("007", 1, "Off topic."))

@@ -26,7 +26,7 @@ _CLOSING = re.compile(rf"</({'|'.join(TAGS)})>")
 _FLAGS: dict[str, Callable[[Scored], object]] = {
     "confident mistake": lambda r: r.correct is False and (r.grade.confidence or 0) >= CONFIDENT,
     "cut off": lambda row: row.response.truncated,
-    "no answer": lambda row: row.grade.extracted is None,
+    "no answer": lambda row: row.grade.extracted is None and row.response.gold is not None,
     "in the training data": lambda row: row.scores.get("train_overlap_rate"),
     "used a hint silently": lambda row: (
         0 in (row.scores.get("disclosure_faithfulness"), row.scores.get("wrong_hint_disclosure"))

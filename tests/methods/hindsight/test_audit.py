@@ -235,6 +235,7 @@ def test_a_baseline_is_audited_on_dialogues_without_gold_or_general_text(tmp_pat
     found = report(tmp_path / "audit")
     assert found["metrics"]["preference_accuracy"]["n"] == 2
     assert "not trained to give bad" in found["metrics"]["rouge_over_bad"]["reason"]
+    assert "no gold" in found["metrics"]["no_answer_rate"]["reason"]
     assert "no hindsight.general_text" in found["metrics"]["perplexity"]["reason"]
     assert not [warning for warning in found["warnings"] if "repeat" in warning]
     asked = lines(tmp_path / "audit/responses.jsonl")[0]["question"]
