@@ -52,8 +52,7 @@ def _train(job: HindsightJob, workspace: Workspace, learning_rate: float, beta: 
     set_marker(chat := load_chat(spec), None)
     examples, _, _ = divide(job, spec, chat, rows.load(job)[0].train)
     # TRL lets the tokenizer add its start token, which the template has written already.
-    start = chat.tokenizer.bos_token_id
-    added = chat.tokenizer.bos_token if chat.tokenizer(".").input_ids[0] == start else ""
+    added = chat.decode(chat.opening())
     pairs = [
         {"prompt": each.prompt.removeprefix(added)}
         | {

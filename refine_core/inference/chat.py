@@ -46,6 +46,11 @@ class Chat:
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
+    def opening(self) -> list[int]:
+        """The start token, if the tokenizer puts one before a text."""
+        start = self.tokenizer.bos_token_id
+        return [start] if self.tokenizer(".").input_ids[0] == start else []
+
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are kept, since `</think>` is one in some vocabularies."""
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))

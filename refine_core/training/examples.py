@@ -39,7 +39,12 @@ def make_examples(
     fix = f"The longest has {longest} tokens; raise {stage}.max_length, now {limit}."
     if not examples:
         raise InputError(f"{stage}: every row is too long to learn from. {fix}")
+    return examples, warn_of_length(stage, "rows", counts, fix)
+
+
+def warn_of_length(stage: str, what: str, counts: Counter[str], fix: str) -> dict[str, int]:
+    """Return the counts that are not zero."""
     if faults := +counts:
         listing = ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in faults.items())
-        warn(f"{stage}: some rows are too long ({listing}). {fix}")
-    return examples, dict(faults)
+        warn(f"{stage}: some {what} are too long ({listing}). {fix}")
+    return dict(faults)

@@ -22,8 +22,7 @@ def passage(chat: Chat, text: str, length: int, rng: random.Random | None = None
 
     It begins as the model's own texts do, with a start token if its tokenizer adds one.
     """
-    start = chat.tokenizer.bos_token_id
-    opening = [start] if chat.tokenizer(".").input_ids[0] == start else []
+    opening = chat.opening()
     span = _MOST_CHARACTERS * length  # A whole book is not tokenised for one passage.
     begin = rng.randint(0, len(text) - span) if rng and len(text) > span else 0
     ids, room = chat.encode(text[begin : begin + span]), length - len(opening)

@@ -24,8 +24,9 @@ from refine_core.methods.hindsight.settings import HindsightJob
 from refine_core.methods.hindsight.template import marking, set_marker
 from refine_core.methods.hindsight.tokens import labelled, shortened
 from refine_core.stages import Summary
-from refine_core.telemetry.progress import Progress, warn
+from refine_core.telemetry.progress import Progress
 from refine_core.training import forgetting
+from refine_core.training.examples import warn_of_length
 from refine_core.training.forgetting import Forgetting
 from refine_core.training.imitation import Validation, imitate, like_batches
 from refine_core.training.objective import UNLIKELY, Row
@@ -82,10 +83,7 @@ def _make_examples(
     fix = f"A chain has at most {limit} tokens; see hindsight.max_length."
     if not examples:
         raise InputError(f"hindsight: every comparison is too long to learn from. {fix}")
-    if faults := +counts:
-        listing = ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in faults.items())
-        warn(f"hindsight: some comparisons are too long ({listing}). {fix}")
-    return examples, dict(faults)
+    return examples, warn_of_length("hindsight", "comparisons", counts, fix)
 
 
 def divide(
