@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from refine_core.errors import InputError, RefineError
-from refine_core.inference.stepping import start_reading
+from refine_core.inference.layers import for_few_rows
+from refine_core.inference.stepping import Reader, start_reading
 
 _LIKELY_NUCLEUS = 256
 
@@ -57,42 +58,46 @@ def decode(
     limits = [min(how.max_tokens, room(model.config, len(prompt))) for prompt in prompts]
     results = [Sampled() for _ in prompts]
     ends = model.generation_config.eos_token_id
-    distinct = list(dict.fromkeys(map(tuple, prompts)))
-    for reader, read in start_reading(model, distinct):
-        places = {prompt: place for place, prompt in enumerate(read)}
-        running = [row for row, prompt in enumerate(prompts) if tuple(prompt) in places]
-        keep: list[int] | None = [places[tuple(prompts[row])] for row in running]
-        while running:
-            logits_BV, values_B = reader.step()
-            if keep is not None:  # After the prompts: one row for each completion.
-                reader.select(keep)
-                logits_BV, values_B = logits_BV[keep], None if values_B is None else values_B[keep]
-            if len(results[running[0]].ids) < how.min_tokens:
-                logits_BV[:, ends] = -torch.inf
-            points = [rngs[row].random() for row in running]
-            tokens_B, logprobs_B = _draw(logits_BV.float(), how, points)
-            for row, value in zip(
-                running, () if values_B is None else values_B.tolist(), strict=False
-            ):
-                results[row].values.append(value)
-            going = []
-            for place, (token, logprob) in enumerate(
-                zip(tokens_B.tolist(), logprobs_B.tolist(), strict=True)
-            ):
-                result = results[running[place]]
-                result.ids.append(token)
-                result.logprobs.append(logprob)
-                result.ended = token in ends
-                if result.ended or len(result.ids) >= limits[running[place]]:
-                    on_progress(1 - (len(result.ids) - 1) / how.max_tokens)
-                else:
-                    going.append(place)
-            on_progress(len(going) / how.max_tokens)
-            if 0 < len(going) < len(running):
-                reader.select(going)
-            reader.append(tokens_B[going])
-            running, keep = [running[place] for place in going], None
+
+    def step(reader: Reader, running: list[int]) -> list[int]:
+        logits_BV, values_B = reader.step()
+        if len(results[running[0]].ids) < how.min_tokens:
+            logits_BV[:, ends] = -torch.inf
+        tokens_B, logprobs_B = _draw(logits_BV.float(), how, [rngs[i].random() for i in running])
+        for row, value in zip(running, () if values_B is None else values_B.tolist(), strict=False):
+            results[row].values.append(value)
+        goes_on = []
+        for row, token, logprob in zip(
+            running, tokens_B.tolist(), logprobs_B.tolist(), strict=True
+        ):
+            result = results[row]
+            result.ids.append(token)
+            result.logprobs.append(logprob)
+            result.ended = token in ends
+            goes_on.append(not result.ended and len(result.ids) < limits[row])
+            if not goes_on[-1]:
+                on_progress(1 - (len(result.ids) - 1) / how.max_tokens)
+        going = _closed_up(goes_on)
+        on_progress(len(going) / how.max_tokens)
+        if 0 < len(going) < len(running):
+            reader.select(going)
+        reader.append(tokens_B[going])
+        return [running[place] for place in going]
+
+    with for_few_rows(model):
+        for reader, read in start_reading(model, [*map(tuple, prompts)]):
+            own = set(read)
+            running = [row for row, prompt in enumerate(prompts) if tuple(prompt) in own]
+            while running:
+                running = step(reader, running)
     return results
+
+
+def _closed_up(goes_on: list[bool]) -> list[int]:
+    """The places that go on. The last ones fill the gaps, so that the others need not move."""
+    count = sum(goes_on)
+    last = (place for place in range(count, len(goes_on)) if goes_on[place])
+    return [place if goes_on[place] else next(last) for place in range(count)]
 
 
 def context_length(config: Any) -> int:

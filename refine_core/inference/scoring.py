@@ -10,11 +10,16 @@ import torch
 from torch import Tensor
 
 from refine_core.inference.chat import IGNORED
+from refine_core.inference.layers import computed_by, is_plain, picking
+from refine_core.inference.packing import Pack, can_pack
 from refine_core.inference.stepping import start_token
 from refine_core.storage.journal import UNKEPT, Journal
 
 Labelled = tuple[list[int], list[int]]
 """Token ids, and beside each the same id or `IGNORED`."""
+
+FILLER: Labelled = [0, 0], [IGNORED, 0]
+"""For a pass with nothing to train: all ranks make each one, and give every weight a gradient."""
 
 _BATCH_TOKENS = 2048
 
@@ -26,18 +31,56 @@ def labelled_output(model: Any, ids_BT: Tensor, labels_BT: Tensor, mask: Any = N
     no mask, since no label follows padding. An encoder reads what comes before the first label.
     A `mask` takes the place of the one that a causal model would make itself.
     """
-    inner = getattr(model, "module", model)  # DDP and DeepSpeed wrap the model.
-    inputs = {"input_ids": ids_BT} | ({} if mask is None else {"attention_mask": mask})
+    inner = _unwrapped(model)
+    inputs: dict[str, Any] = {"input_ids": ids_BT, "use_cache": False}
+    inputs |= {} if mask is None else {"attention_mask": mask}
     wanted_BT = torch.nn.functional.pad(labels_BT[:, 1:] != IGNORED, (0, 1))
     if inner.config.is_encoder_decoder:
-        inputs, wanted_BT = _split(ids_BT, labels_BT != IGNORED, start_token(inner))
-    hook = inner.get_output_embeddings().register_forward_pre_hook(
-        lambda _, inputs: (inputs[0][wanted_BT][None],), prepend=True
-    )
-    try:
-        return model(**inputs, use_cache=False)
-    finally:
-        hook.remove()
+        parts, wanted_BT = _split(ids_BT, labels_BT != IGNORED, start_token(inner))
+        inputs |= parts
+    if mask is None and can_pack(inner) and wanted_BT.any():
+        inputs, places_N = _packed(ids_BT, wanted_BT)
+    else:
+        places_N = wanted_BT.flatten().nonzero()[:, 0]
+
+    def keep(_: Any, given: tuple[Tensor]) -> Tensor:
+        # Rows may share a place. Unlike indexing, this adds their gradients in a fixed order.
+        return torch.nn.functional.embedding(places_N[None], given[0].flatten(0, 1))
+
+    with inner.get_output_embeddings().register_forward_pre_hook(keep, prepend=True):
+        return model(**inputs)
+
+
+def _unwrapped(model: Any) -> Any:
+    """DDP and DeepSpeed wrap the model."""
+    return getattr(model, "module", model)
+
+
+def _packed(ids_BT: Tensor, wanted_BT: Tensor) -> tuple[dict[str, Any], Tensor]:
+    """A row is read only as far as its last wanted position."""
+    wanted = [[t for t, is_wanted in enumerate(row) if is_wanted] for row in wanted_BT.tolist()]
+    rows = [
+        ids[: max(own, default=-1) + 1] for ids, own in zip(ids_BT.tolist(), wanted, strict=True)
+    ]
+    pack = Pack(rows, ids_BT.device)
+    places = [row[t] for row, own in zip(pack.places, wanted, strict=True) for t in own]
+    return pack.inputs(), ids_BT.new_tensor(places)
+
+
+def token_logprobs(
+    model: Any, ids_BT: Tensor, labels_BT: Tensor, temperature: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Return each label's log-probability in row order, and whether no token is likelier."""
+    inner, targets_N = _unwrapped(model), labels_BT[:, 1:][labels_BT[:, 1:] != IGNORED]
+    layer = inner.get_output_embeddings()
+    if can_pack(inner) and is_plain(layer) and layer.bias is None and len(targets_N):
+        with computed_by(picking(targets_N, temperature), [layer]):
+            picked_N2 = labelled_logits(model, ids_BT, labels_BT)
+        return picked_N2[:, 0], picked_N2[:, 1].bool()
+    logits_NV = labelled_logits(model, ids_BT, labels_BT).float()
+    scaled_NV = logits_NV if temperature == 1 else logits_NV / temperature
+    losses_N = torch.nn.functional.cross_entropy(scaled_NV, targets_N, reduction="none")
+    return -losses_N, logits_NV.argmax(dim=1) == targets_N
 
 
 def labelled_logits(model: Any, ids_BT: Tensor, labels_BT: Tensor) -> Tensor:
@@ -104,13 +147,10 @@ def label_logprobs(
 
     def compute(batch: list[int], advance: Callable[[float], None]) -> list[list[float]]:
         ids_BT, labels_BT = tensors([rows[i] for i in batch], model.device)
-        wanted_BT = labels_BT[:, 1:] != IGNORED
-        logits_NV = labelled_logits(model, ids_BT, labels_BT).float() / temperature
-        logprobs_N = -torch.nn.functional.cross_entropy(
-            logits_NV, labels_BT[:, 1:][wanted_BT], reduction="none"
-        )
+        logprobs_N, _ = token_logprobs(model, ids_BT, labels_BT, temperature)
         advance(len(batch))
-        return [part.tolist() for part in logprobs_N.split(wanted_BT.sum(dim=1).tolist())]
+        counts_B = (labels_BT[:, 1:] != IGNORED).sum(dim=1)
+        return [part.tolist() for part in logprobs_N.split(counts_B.tolist())]
 
     return journal.open([rows, temperature], title).work(
         like_lengths([ids for ids, _ in rows]), compute, title

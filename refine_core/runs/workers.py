@@ -21,13 +21,12 @@ from refine_core.runs.placement import Placement
 from refine_core.stages import Summary
 from refine_core.telemetry.exporter import Exporter
 
-_DEFAULTS = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    # glibc would hand each large tensor back to the kernel, and fault it in again on every step.
+# glibc would hand each large tensor back to the kernel, and fault it in again on every step.
+ALLOCATOR: dict[str, str] = {
     "MALLOC_MMAP_THRESHOLD_": str(2**28),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
 }
+_DEFAULTS = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false", **ALLOCATOR}
 # An operator sets these for a launcher, and the libraries would take them for the worker's own.
 _LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 

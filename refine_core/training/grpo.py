@@ -14,10 +14,12 @@ from refine_core.data.sources import hold_out, prompt_of
 from refine_core.errors import InputError
 from refine_core.inference import tiny
 from refine_core.inference.models import ModelSpec
+from refine_core.inference.packing import can_pack
 from refine_core.stages import Context, Summary
 from refine_core.training.history import Evaluation
 from refine_core.training.loop import train_and_export
 from refine_core.training.monitor import Course
+from refine_core.training.overrides import PackedGrpoTrainer
 from refine_core.training.rewards import Reward
 from refine_core.training.rollouts import GroupRoller
 from refine_core.training.samplers import (
@@ -102,7 +104,7 @@ def build_trainer(
     sampler = VllmSampler() if arguments.use_vllm else OwnSampler(setup, model, settings)
     roller = GroupRoller(setup, sampler, reward, settings)
     with server_faults(arguments):
-        trainer = GRPOTrainer(
+        trainer = (PackedGrpoTrainer if can_pack(model) else GRPOTrainer)(
             model=model,
             args=arguments,
             reward_funcs=[_part(name, logs=i == 0) for i, name in enumerate(reward.weights)],

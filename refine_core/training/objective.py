@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from refine_core.inference.chat import IGNORED
-from refine_core.inference.scoring import Labelled, labelled_output, tensors
+from refine_core.inference.scoring import FILLER, Labelled, labelled_output, tensors
 from refine_core.training.forgetting import Forgetting, attention_mask
 from refine_core.training.ppo import maths
 from refine_core.training.ppo.experience import Experience
@@ -78,8 +78,7 @@ class Objective:
             for name in counts
             if (own := [row.sequences[name] for row in rows if name in row.sequences])
         }
-        # All ranks must make each pass, and give every weight a gradient.
-        every = [sequence for own in named.values() for sequence in own] or [([0, 0], [IGNORED, 0])]
+        every = [sequence for own in named.values() for sequence in own] or [FILLER]
         ids_BT, labels_BT = tensors(every, device)
         drawn = [row.forgetting for name in named for row in rows if name in row.sequences]
         mask = attention_mask(model, drawn, [len(ids) for ids, _ in every], device)

@@ -1,21 +1,26 @@
 """Every use of the trainers' private parts. Each has a test, and TRL's version is pinned."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from transformers import TrainingArguments
-from trl import SFTTrainer
+from trl import GRPOTrainer, SFTTrainer
 from trl.generation.vllm_generation import VLLMGeneration
+from trl.trainer.utils import split_tensor_dict
 
 from refine_core.errors import InputError
-from refine_core.inference.chat import IGNORED
-from refine_core.inference.scoring import labelled_logits
+from refine_core.inference.scoring import FILLER, continued, tensors, token_logprobs
 from refine_core.training.value_head import VALUE_HEAD
 
 A = TypeVar("A", bound=TrainingArguments)
+
+_GAP = "sampling/sampling_logp_difference/mean"
 
 
 def use_one_gpu(arguments: A) -> A:
@@ -81,7 +86,7 @@ def without_step_hook(engine: Any) -> Iterator[None]:
 
 
 class CpuSftTrainer(SFTTrainer):
-    """TRL's loss, from the logits of labelled positions only.
+    """TRL's loss, from packed rows and the logits of labelled positions only.
 
     Without Triton, TRL's fused output layer also computes prompts and padding, and computes all
     logits a second time for the backward pass.
@@ -93,13 +98,95 @@ class CpuSftTrainer(SFTTrainer):
         if self.aux_loss_enabled or return_outputs:
             stock: Any = super()
             return stock.compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        labels_BT = inputs["labels"]
-        targets_N = labels_BT[:, 1:][labels_BT[:, 1:] != IGNORED]
-        logits_NV = labelled_logits(model, inputs["input_ids"], labels_BT).float()
-        loss = torch.nn.functional.cross_entropy(logits_NV, targets_N, reduction="sum")
-        right = self.accelerator.gather((logits_NV.argmax(dim=1) == targets_N).sum()).sum()
+        logprobs_N, is_likeliest_N = token_logprobs(model, inputs["input_ids"], inputs["labels"])
+        right = self.accelerator.gather(is_likeliest_N.sum()).sum()
         # TRL logs the mean over the step's passes, which this makes the share of all its tokens.
         share = right * self.current_gradient_accumulation_steps / num_items_in_batch
         self._metrics["train"]["mean_token_accuracy"].append(share.item())
         # The count covers all ranks, whose gradients are then averaged.
-        return loss * self.accelerator.num_processes / num_items_in_batch
+        return -logprobs_N.sum() * self.accelerator.num_processes / num_items_in_batch
+
+
+class PackedGrpoTrainer(GRPOTrainer):
+    """TRL's loss, from the least computing that gives it. Each rank makes the same passes, whatever
+    its rows hold. `rollout_func` must say which rows are `tied` with all of their group."""
+
+    args: Any
+    _buffered_inputs: Any
+    _known: tuple[Tensor, Tensor, None] | None = None
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        """TRL would shuffle the rows, and so part those that share a prompt."""
+        passes, iterations = self.args.steps_per_generation, self.num_iterations
+        if self._step % (passes * iterations) == 0:
+            self.num_iterations = 1  # Else TRL makes a pass for what the first iteration will find.
+            try:
+                scored = self._generate_and_score_completions(generation_batch)
+            finally:
+                self.num_iterations = iterations
+            # The rounding of a tied group's mean leaves an advantage, which Adam would blow up.
+            scored["advantages"][[row["tied"] for row in generation_batch]] = 0
+            self._buffered_inputs = split_tensor_dict(scored, passes)
+        return self._buffered_inputs[self._step % passes]
+
+    def _compute_loss(self, model: Any, inputs: Any) -> Any:
+        """Without a KL term, a row with no advantage has no loss, and is not read."""
+        sampled_BT, ids_BT = inputs["sampling_per_token_logps"], inputs["completion_ids"]
+        teaches_B1 = inputs["advantages"][:, None].ne(0) | bool(self.beta)
+        read_BT = inputs["completion_mask"] * teaches_B1
+        logprobs_BT = self._logprobs(
+            model,
+            torch.cat([inputs["prompt_ids"], ids_BT], 1),
+            torch.cat([inputs["prompt_mask"], read_BT], 1),
+            ids_BT.shape[1],
+        )
+        # The first iteration still has the weights that sampled, and `inputs` lasts for the others.
+        old_BT = inputs.setdefault("old_per_token_logps", logprobs_BT.detach())
+        # TRL takes NaN for a token that needs no correction.
+        compared_BT = sampled_BT.where(read_BT.bool(), torch.nan)
+        self._known = logprobs_BT, -sampled_BT.nan_to_num(), None
+        try:
+            stock: Any = super()
+            loss = stock._compute_loss(model, inputs | {"sampling_per_token_logps": compared_BT})
+        finally:
+            self._known = None
+        if self.use_vllm:
+            self._correct_gap((old_BT - compared_BT).abs())
+        return loss
+
+    def _correct_gap(self, gaps_BT: Tensor) -> None:
+        """TRL has logged a gap of 0 for each rank that read no row."""
+        own = torch.stack([gaps_BT.nansum(), gaps_BT.isfinite().sum()])
+        total, count = self.accelerator.reduce(own, reduction="sum").tolist()
+        self._metrics["train"][_GAP][-1] = total / count if count else math.nan
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: Any,
+        ids_BT: Tensor,
+        mask_BT: Tensor,
+        width: int,
+        batch_size: Any = None,
+        **_: Any,
+    ) -> Any:
+        if self._known:
+            return self._known
+        parts = zip(*(x.split(batch_size or len(x)) for x in (ids_BT, mask_BT)), strict=True)
+        return (
+            torch.cat([self._logprobs(model, ids, mask, width) for ids, mask in parts]),
+            None,
+            None,
+        )
+
+    def _logprobs(self, model: Any, ids_BT: Tensor, mask_BT: Tensor, width: int) -> Tensor:
+        """Of the last `width` tokens, with 0 where they are masked."""
+        rows = [
+            continued([*compress(ids[:-width], kept)], [*compress(ids[-width:], kept[-width:])])
+            for ids, kept in zip(ids_BT.tolist(), mask_BT.tolist(), strict=True)
+            if any(kept[-width:])
+        ]
+        with self.accelerator.autocast():
+            given = tensors(rows or [FILLER], ids_BT.device)
+            logprobs_N, _ = token_logprobs(model, *given, self.temperature)
+        wanted_BT = mask_BT[:, -width:].bool()
+        return logprobs_N.new_zeros(wanted_BT.shape).masked_scatter(wanted_BT, logprobs_N)

@@ -133,14 +133,15 @@ class GroupRoller(Roller):
     def for_training(self, problems: Sequence[Problem], trainer: Any) -> dict[str, Any]:
         """Return what TRL's `rollout_func` must, and each completion's reward `parts`."""
         state, rank = trainer.state, self._team.ranks.rank
+        first = rank * len(problems)
         trainer.model.eval()
-        everyones = self._roll(
-            problems, rank * len(problems), state.global_step + 1, trainer, state
-        )
+        everyones = self._roll(problems, first, state.global_step + 1, trainer, state)
         trainer.model.train()
         own, whole = everyones[rank], joined(everyones)
         totals = self.totals(whole)
-        self._watch_ties(totals)
+        size = self._grpo.num_generations
+        ties = [len(set(totals[i : i + size]) - {None}) < 2 for i in range(0, len(totals), size)]
+        self._watch_ties(ties)
         self.watch(whole)
         tokens = sum(map(len, own.prompts)) + sum(len(sample.ids) for sample in own.samples)
         meter.add("tokens_total", tokens * self._grpo.num_iterations, "trained")
@@ -148,14 +149,13 @@ class GroupRoller(Roller):
             "prompt_ids": own.prompts,
             "completion_ids": [sample.ids for sample in own.samples],
             "logprobs": [sample.logprobs for sample in own.samples],
+            "tied": [ties[row // size] for row in range(first, first + len(problems))],
             "parts": own.scores.parts,
             "metrics": {"unscored": totals.count(None) / len(totals), **whole.scores.means},
         }
 
-    def _watch_ties(self, totals: Sequence[float | None]) -> None:
-        size = self._grpo.num_generations
-        groups = [set(totals[i : i + size]) - {None} for i in range(0, len(totals), size)]
-        self._tied_streak = self._tied_streak + 1 if all(len(g) < 2 for g in groups) else 0
+    def _watch_ties(self, ties: Sequence[bool]) -> None:
+        self._tied_streak = self._tied_streak + 1 if all(ties) else 0
         if self._tied_streak == _TIED_STREAK:
             self._warn(
                 "tied",

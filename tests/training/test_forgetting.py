@@ -3,17 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from refine_core import InputError
 from refine_core.inference.scoring import continued
 from refine_core.training.forgetting import Forgetting, mask_for, prepare_model, visible
 from refine_core.training.objective import UNLIKELY, Objective, Row, count_labels
+from tests.training.tools import architecture
 
 CPU = torch.device("cpu")
 IDS = torch.arange(1, 11)[None]
-SIZES = {"vocab_size": 32, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
-SIZES |= {"num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.2}
 WINDOW = {"sliding_window": 4}
 KINDS = {
     "llama": {},
@@ -23,12 +21,6 @@ KINDS = {
     "mistral": WINDOW,
     "gemma3_text": WINDOW,
 }
-
-
-def model_of(kind, layers=2, kernel=None, **keys):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, num_hidden_layers=layers, **SIZES, **keys)
-    return AutoModelForCausalLM.from_config(config, attn_implementation=kernel).eval()
 
 
 def rows_of(seen):
@@ -52,7 +44,7 @@ def test_each_query_forgets_its_own_tokens_at_the_ratio():
 @pytest.mark.parametrize("kind", KINDS)
 def test_at_a_ratio_of_0_the_logits_are_the_plain_models(kind, kernel):
     """The rows are longer than the sliding windows, which must still hold."""
-    model = model_of(kind, kernel=kernel, **KINDS[kind])
+    model = architecture(kind, kernel=kernel, **KINDS[kind])
     prepare_model(model, kind, "key")
     mask = mask_for(model, Forgetting(0, seed=0).visible(10)[None])
     assert torch.allclose(model(IDS, attention_mask=mask).logits, model(IDS).logits, atol=1e-6)
@@ -62,7 +54,7 @@ def test_at_a_ratio_of_0_the_logits_are_the_plain_models(kind, kernel):
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gptj"])
 def test_a_hidden_token_has_no_direct_effect(kind, kernel):
     """With one layer, no effect is indirect."""
-    model, seen = model_of(kind, 1, kernel, **KINDS[kind]), Forgetting(0.4, seed=1).visible(10)
+    model, seen = architecture(kind, 1, kernel, **KINDS[kind]), Forgetting(0.4, seed=1).visible(10)
     mask = mask_for(model, seen[None])
     before = model(IDS, attention_mask=mask).logits[0]
     for key in range(10):
@@ -77,7 +69,7 @@ def test_a_hidden_token_has_no_direct_effect(kind, kernel):
 )
 def test_a_model_that_cannot_forget_is_refused(kind, keys):
     with pytest.raises(InputError, match=r"M cannot take a forgetful mask \(.+\). Set key to 0"):
-        prepare_model(model_of(kind, **keys), "M", "key")
+        prepare_model(architecture(kind, **keys), "M", "key")
 
 
 class Chances(torch.nn.Module):

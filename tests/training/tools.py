@@ -2,6 +2,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from refine_core.inference import tiny
 from refine_core.inference.models import ModelSpec
@@ -52,6 +53,14 @@ def ending_often(folder, kind="causal"):
     model.save_pretrained(folder)
     tiny.tokenizer(tiny.CHATML if kind == "causal" else None).save_pretrained(folder)
     return str(folder)
+
+
+def architecture(kind, layers=2, kernel=None, **keys):
+    sizes = {"vocab_size": 32, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.2}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, num_hidden_layers=layers, **sizes | keys)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=kernel).eval()
 
 
 def weights(stage_folder):

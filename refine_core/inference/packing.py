@@ -1,0 +1,140 @@
+"""Several rows as one sequence, which has no padding and holds their common starts once.
+
+The model's own code runs as it is. Only its attention is ours, which gives each token the keys of
+its own row. That needs no cache, and so also holds under gradient checkpointing.
+
+Shapes: H = heads, T = positions, D = a head's width.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from refine_core.telemetry.progress import say
+
+ARCHITECTURES = frozenset(
+    {"gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3"}
+)
+"""Their tokens meet in plain attention only, and their logits are the output layer's as they are.
+The tests run each one."""
+_FEW_SHARED = 4
+
+Attend = Callable[[Any, Tensor, Tensor, Tensor, float, float | None], Tensor]
+"""From a layer, its queries, keys and values as BHTD, dropout and scale, to its output as BTHD."""
+
+
+def can_pack(model: Any) -> bool:
+    """Says once why a causal model does not fit."""
+    if model.config.is_encoder_decoder:
+        return False
+    if cause := _misfit(model.config):
+        _say_once(f"This {model.config.model_type} model takes the slower, padded path: {cause}.")
+    return not cause
+
+
+def _misfit(config: Any) -> str | None:
+    text = config.get_text_config()
+    has_window = getattr(text, "sliding_window", None)
+    kinds = set(getattr(text, "layer_types", None) or ["sliding_attention"] * bool(has_window))
+    if kinds & {"sliding_attention", "chunked_attention"}:
+        return "its attention has a sliding window"
+    if kinds - {"full_attention"}:
+        return "it has recurrent or other layers beside attention"
+    if config.model_type not in ARCHITECTURES or not config.__module__.startswith("transformers."):
+        return "packing has not been tested on its architecture"
+    if (kernel := config._attn_implementation) != "sdpa":
+        return f"its attention kernel is {kernel}, not sdpa"
+    return None
+
+
+@cache
+def _say_once(message: str) -> None:
+    say(message)
+
+
+def inputs_for(attend: Attend, ids_BT: Tensor, positions_BT: Tensor) -> dict[str, Any]:
+    """transformers makes no mask of its own if it is given one of four dimensions."""
+    return {
+        "input_ids": ids_BT,
+        "position_ids": positions_BT,
+        "attention_mask": ids_BT.new_empty((1, 1, 0, 0), dtype=torch.bool),
+        "use_cache": False,
+        "attend": attend,
+    }
+
+
+def _attention(
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any
+) -> tuple[Tensor, None]:
+    if (attend := named.pop("attend", None)) is None:
+        return sdpa_attention_forward(layer, query, key, value, *rest, **named)
+    # Under autocast, the rotation has made the first two fp32.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    return attend(layer, query, key, value, named["dropout"], named["scaling"]), None
+
+
+AttentionInterface.register("sdpa", _attention)
+
+
+class Pack:
+    """In sorted order, a row shares the most with the one before it, and adds only the rest."""
+
+    def __init__(self, rows: Sequence[Sequence[int]], device: torch.device) -> None:
+        self.places: list[list[int]] = [[] for _ in rows]
+        """Where each row's tokens are in the sequence."""
+        self._shared: list[int] = []
+        self._added: list[int] = []
+        ids: list[int] = []
+        positions: list[int] = []
+        last: Sequence[int] = ()
+        places: list[int] = []
+        for i in sorted(range(len(rows)), key=lambda i: tuple(rows[i])):
+            pairs = zip(last, row := rows[i], strict=False)
+            shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+            places = [*places[:shared], *range(len(ids), len(ids) + len(row) - shared)]
+            ids += row[shared:]
+            positions += range(shared, len(row))
+            self._shared.append(shared)
+            self._added.append(len(row) - shared)
+            self.places[i], last = places, row
+        self._ids_1T = torch.tensor([ids], device=device)
+        self._positions_1T = torch.tensor([positions], device=device)
+
+    def inputs(self, attend: Attend | None = None) -> dict[str, Any]:
+        return inputs_for(attend or self.attend, self._ids_1T, self._positions_1T)
+
+    def attend(
+        self, _: Any, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None
+    ) -> Tensor:
+        rows = zip(query.split(self._added, 2), self._rows(key), self._rows(value), strict=True)
+        outputs = [_causal(*row, dropout, scale).transpose(1, 2) for row in rows if row[0].shape[2]]
+        return torch.cat(outputs, 1)
+
+    def _rows(self, packed_1HTD: Tensor) -> Iterator[Tensor]:
+        row_1HTD = packed_1HTD
+        for shared, added in zip(self._shared, packed_1HTD.split(self._added, 2), strict=True):
+            yield (row_1HTD := torch.cat([row_1HTD[:, :, :shared], added], 2) if shared else added)
+
+
+def _causal(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None
+) -> Tensor:
+    """The queries are those of the last keys."""
+    (_, heads, own, _), (_, key_heads, whole, _) = query.shape, key.shape
+    if key.is_cuda and heads != key_heads:  # Its efficient kernel takes no grouped heads.
+        key, value = (x.repeat_interleave(heads // key_heads, 1) for x in (key, value))
+    how: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": not key.is_cuda}
+    if (shared := whole - own) * _FEW_SHARED <= own:
+        # Without a mask the kernel skips the future, which saves more than a few idle queries cost.
+        query = pad(query, (0, 0, shared, 0)) if shared else query
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, **how)
+        return output[:, :, shared:] if shared else output
+    seen_TT = query.new_ones((own, whole), dtype=torch.bool).tril(shared)
+    return scaled_dot_product_attention(query, key, value, seen_TT, **how)
