@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH_ARGS ?=
 # Extra arguments for pytest.
 PYTEST_ARGS ?=
+# Extra arguments for `make bench`, such as `all` or `--data FILE`.
+BENCH_ARGS ?=
 # For `make images`: docker, podman or buildah, further arguments for it, and the images' names.
 BUILDER ?= docker
 BUILD_ARGS ?=
@@ -11,7 +13,7 @@ TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 BIN := .venv/bin
 IMAGE := $(if $(REGISTRY),$(REGISTRY)/)refine
 
-.PHONY: setup demo test test-real test-exhaustive test-cluster lint images image-cpu \
+.PHONY: setup demo bench test test-real test-exhaustive test-cluster lint images image-cpu \
 	push-images gpu-pins
 
 setup: .venv/.installed
@@ -26,6 +28,9 @@ setup: .venv/.installed
 
 demo: setup
 	$(BIN)/refine demo
+
+bench: setup
+	$(BIN)/python -m eval.benchmarks.speed $(BENCH_ARGS)
 
 test: setup
 	$(BIN)/pytest -n 2 -m 'not real and not gpu and not cluster' $(PYTEST_ARGS)

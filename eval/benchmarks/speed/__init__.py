@@ -1,0 +1,1 @@
+"""The time and memory of a training step, beside those of stock TRL."""

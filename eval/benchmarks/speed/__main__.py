@@ -1,0 +1,111 @@
+"""Run our training step and stock TRL's in turns, each in a new process, and compare them.
+
+Both get the same model, prompts, lengths and precision. TRL runs once as it is, and once with the
+allocator settings that our launcher makes. The last line is JSON, with the first case's `speedup`
+and `memory_ratio` against TRL as it is: the medians over the rounds.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import asdict, replace
+from statistics import median
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from eval.benchmarks.speed.cases import CASES, Case, exchanges
+from refine_core.errors import InputError, RefineError
+from refine_core.inference.models import ModelSpec, load_chat
+from refine_core.runs.workers import ALLOCATOR
+
+_PHASES = ("sample", "update", "optimiser")
+Pairs = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A trainer's setting.")]
+
+
+def run_side(order: dict[str, Any], tuned: bool) -> dict[str, Any]:
+    environment = {name: value for name, value in os.environ.items() if name not in ALLOCATOR}
+    environment.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    done = subprocess.run(
+        [sys.executable, "-m", "eval.benchmarks.speed.sides"],
+        input=json.dumps(order),
+        env=environment | (ALLOCATOR if tuned else {}),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        raise RefineError(f"{done.stderr}\nThe side {order['side']} ended with {done.returncode}.")
+    found: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+    return found | {"seconds": sum(found["phases"].values())}
+
+
+def compare(order: dict[str, Any], settings: dict[str, Any], rounds: int, tuned: int) -> Any:
+    other = "padded" if order["case"]["method"] == "ppo" else "trl"
+    print(f"{'':12}", *(f"{x:>9}" for x in (*_PHASES, "seconds", "GB", "tokens", "of limit")))
+    found: dict[str, list[Any]] = {}
+    for done in range(rounds):
+        turns = [("ours", "ours", True), (other, other, other == "padded")]
+        turns += [("trl, tuned", "trl", True)] if other == "trl" and done < tuned else []
+        for title, side, is_tuned in turns:
+            own = settings["trl" if side == "trl" else "ours"]
+            run = run_side(order | {"side": side, "settings": own}, is_tuned)
+            found.setdefault(title, []).append(run)
+            cells = [*(run["phases"].get(phase, 0) for phase in _PHASES), run["seconds"], run["gb"]]
+            share = run["limit"] / run["seconds"]
+            row = [*(f"{x:9.2f}" for x in cells), f"{run['tokens']:9}", f"{share:9.0%}"]
+            print(f"{title:12}", *row, flush=True)
+    ours = found["ours"]
+    result = {"baseline": other, "device": ours[0]["device"], **ratios(ours, found[other])}
+    return result | ({"tuned": ratios(ours, found["trl, tuned"])} if "trl, tuned" in found else {})
+
+
+def ratios(ours: list[Any], theirs: list[Any]) -> dict[str, float]:
+    pairs = [*zip(ours, theirs, strict=False)]
+    return {
+        "speedup": round(median(b["seconds"] / a["seconds"] for a, b in pairs), 3),
+        "memory_ratio": round(median(a["gb"] / b["gb"] for a, b in pairs), 3),
+    }
+
+
+def _case(name: str, new_tokens: int | None) -> Case:
+    if name not in CASES:
+        raise InputError(f"There is no case {name}. Choose from all, {', '.join(CASES)}.")
+    return replace(CASES[name], new_tokens=new_tokens) if new_tokens else CASES[name]
+
+
+def _settings(pairs: list[str] | None) -> dict[str, Any]:
+    return {key: yaml.safe_load(text) for key, _, text in (p.partition("=") for p in pairs or ())}
+
+
+def main(
+    cases: Annotated[list[str] | None, typer.Argument(help=f"all, {', '.join(CASES)}")] = None,
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    data: Annotated[str | None, typer.Option(help="Problems, in place of built-in ones.")] = None,
+    rounds: Annotated[int, typer.Option(min=1)] = 3,
+    tuned_rounds: Annotated[int, typer.Option(min=0, help="Those with tuned TRL as well.")] = 1,
+    steps: Annotated[int, typer.Option(min=1, help="In each process.")] = 1,
+    new_tokens: Annotated[int | None, typer.Option(min=2, help="In place of the case's.")] = None,
+    ours: Pairs = None,
+    trl: Pairs = None,
+) -> None:
+    names = [*CASES] if cases == ["all"] else cases or ["standard"]
+    settings, results = {"ours": _settings(ours), "trl": _settings(trl)}, {}
+    try:
+        chosen, spec = {name: _case(name, new_tokens) for name in names}, ModelSpec(model)
+        tokenizer, precision = load_chat(spec).tokenizer, "bf16" if spec.bf16 else "fp32"
+        for name, case in chosen.items():
+            order: dict[str, Any] = {"model": model, "precision": precision, "steps": steps}
+            order |= {"case": asdict(case), "exchanges": exchanges(case, tokenizer, data)}
+            print(f"{name}, in {precision}: {case}")
+            results[name] = compare(order, settings, rounds, tuned_rounds)
+    except RefineError as error:
+        print(error, file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    print(json.dumps({**results[names[0]], "precision": precision, "cases": results}))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,225 @@
+"""One side's step, in a process of its own: ours, or stock TRL's.
+
+Standard input has the order, and the last line of standard output the findings, both as JSON.
+"""
+
+import json
+import resource
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback
+
+from eval.benchmarks.speed.cases import Case, alternating
+
+_LEARNING_RATE = 1e-6
+_PPO_EPOCHS = 2
+
+
+class Watch(TrainerCallback):
+    """Times the steps, which start with the optimiser's state in memory as any later step does."""
+
+    def __init__(self) -> None:
+        self.seconds: Any = Counter()
+        self.rows: list[tuple[tuple[int, ...], int]] = []
+        """Each one's prompt, and the length of its answer."""
+        self.weights = (0, 0)
+        self._since = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        model, optimizer = kwargs["model"], kwargs["optimizer"]
+        for weight in model.parameters():
+            weight.grad = torch.zeros_like(weight)
+        optimizer.step()
+        optimizer.zero_grad()
+        output = model.get_output_embeddings().weight.numel()
+        self.weights = (model.base_model.num_parameters(exclude_embeddings=True), output)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._lap()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._lap("update")
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._lap("optimiser")
+
+    @contextmanager
+    def sampling(self, owner: Any, name: str, rows_of: Any) -> Iterator[None]:
+        sample = getattr(owner, name)
+
+        def timed(*given: Any) -> Any:
+            self._lap("update")
+            found = sample(*given)
+            self._lap("sample")
+            self.rows += [(tuple(prompt), len(ids)) for prompt, ids in rows_of(given, found)]
+            return found
+
+        with patch.object(owner, name, timed):
+            yield
+
+    def _lap(self, phase: str | None = None) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        before, self._since = self._since, time.perf_counter()
+        if phase:
+            self.seconds[phase] += self._since - before
+
+
+def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
+    from refine_core.data.records import Conversation, Problem
+    from refine_core.inference.models import ModelSpec
+    from refine_core.runs.jobs import parse_job
+    from refine_core.stages import Context
+    from refine_core.storage.workspace import Workspace
+    from refine_core.training import grpo
+    from refine_core.training.ppo.trainer import train_ppo
+    from refine_core.training.rewards import WeightedRewards
+    from refine_core.training.samplers import OwnSampler
+    from refine_core.training.sft import train_sft
+
+    how = {"batch_size": case.rows, "max_steps": order["steps"], "eval_size": 0}
+    how |= {"learning_rate": _LEARNING_RATE}
+    least = 0 if case.ends else case.new_tokens
+    if case.method != "sft":
+        how |= {"max_completion_length": case.new_tokens}
+        how |= {"rewards": f"{alternating.__module__}:alternating"}
+        how |= {"num_generations": case.samples} if case.method == "grpo" else {}
+    if case.method == "ppo":
+        how |= {"num_ppo_epochs": _PPO_EPOCHS, "min_completion_length": least - 1}
+    values = {"name": "benchmark", "method": case.method, case.method: how | order["settings"]}
+    values |= {"model": order["model"], "precision": order["precision"], "engine": "transformers"}
+    job: Any = parse_job(values | {"data": {"train": "builtin:arithmetic"}}, "the benchmark")
+    Path(folder, case.method).mkdir()
+    given = Context(job, Workspace.at(folder), case.method), ModelSpec.of(job, job.model)
+    settings, pairs = getattr(job, case.method), [*enumerate(order["exchanges"])]
+    with (
+        patch("refine_core.training.loop._export"),
+        patch.object(grpo, "OwnSampler", partial(OwnSampler, min_tokens=least)),
+        watch.sampling(
+            OwnSampler, "sample", lambda a, b: zip(a[2], (s.ids for s in b), strict=True)
+        ),
+    ):
+        if case.method == "sft":
+            train_sft(*given, [Conversation(i, (*_turns(*pair),)) for i, pair in pairs], settings)
+            return
+        train: Any = grpo.train_grpo if case.method == "grpo" else train_ppo
+        problems = [Problem(i, question, None) for i, (question, _) in pairs]
+        train(*given, problems, WeightedRewards(settings.rewards), settings)
+
+
+def run_padded(case: Case, order: Any, folder: str, watch: Watch) -> None:
+    """TRL has no PPO, so its baseline is our own as it runs for a model that cannot be packed."""
+    with patch("refine_core.inference.packing._misfit", lambda _: "it is the baseline"):
+        run_ours(case, order, folder, watch)
+
+
+def run_trl(case: Case, order: Any, folder: str, watch: Watch) -> None:
+    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+
+    on_cpu = not torch.cuda.is_available()
+    how: dict[str, Any] = {
+        "output_dir": folder,
+        "max_steps": order["steps"],
+        "learning_rate": _LEARNING_RATE,
+        "bf16": order["precision"] == "bf16",
+        "use_cpu": on_cpu,
+        "dataloader_pin_memory": not on_cpu,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        # TRL's default is on, which costs it a third more time.
+        "activation_checkpointing": False,
+        "per_device_train_batch_size": min(case.rows, 4),
+    }
+    how |= {"pad_to_multiple_of": None} if on_cpu else {}
+    how |= order["settings"]
+    how["gradient_accumulation_steps"] = case.rows // how["per_device_train_batch_size"]
+    turns = [_turns(*pair) for pair in order["exchanges"]]
+    parts: Any = {
+        "model": AutoModelForCausalLM.from_pretrained(order["model"], dtype=torch.float32),
+        "processing_class": AutoTokenizer.from_pretrained(order["model"]),
+    }
+    if case.method == "sft":
+        rows = Dataset.from_list([{"prompt": [q], "completion": [a]} for q, a in turns])
+        how.setdefault("train_sampling_strategy", "group_by_length")
+        SFTTrainer(args=SFTConfig(**how), train_dataset=rows, **parts).train()
+        return
+    how |= {"num_generations": case.samples, "max_completion_length": case.new_tokens}
+    how["generation_kwargs"] = {} if case.ends else {"min_new_tokens": case.new_tokens}
+    parts |= {"train_dataset": Dataset.from_list([{"prompt": [q]} for q, _ in turns])}
+    with watch.sampling(GRPOTrainer, "_generate", lambda _, b: zip(b[0], b[1], strict=True)):
+        GRPOTrainer(args=GRPOConfig(**how), reward_funcs=alternating, **parts).train()
+
+
+def _turns(question: str, solution: str) -> list[Any]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": solution}]
+
+
+def least_operations(case: Case, order: Any, watch: Watch) -> float:
+    """Of the products with the weights, if each prompt is read once. Attention is not counted."""
+    rows, steps = watch.rows, order["steps"]
+    if case.method == "sft":
+        render: Any = partial(
+            AutoTokenizer.from_pretrained(order["model"]).apply_chat_template, return_dict=False
+        )
+        for turns in (_turns(*pair) for pair in order["exchanges"] * steps):
+            prompt = render(turns[:1], add_generation_prompt=True)
+            rows.append((tuple(prompt), len(render(turns)) - len(prompt)))
+    starts = {prompt[:end] for prompt, _ in rows for end in range(1, len(prompt))}
+    (body, output), written = watch.weights, sum(length for _, length in rows) / steps
+    # A backward pass costs two forward ones. PPO samples, and asks its reference.
+    passes = {"sft": 3, "grpo": 4, "ppo": 2 + 3 * _PPO_EPOCHS}[case.method]
+    return float(2 * passes * (body * (len(starts) + written) + output * written))
+
+
+def peak_rate(precision: str) -> float:
+    """Operations a second, in the fastest of some large products."""
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 1536)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    left, right, times = *torch.randn(2, size, size, device=device).to(dtype), []
+    for _ in range(10):
+        started = time.perf_counter()
+        (left @ right)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+def measure(order: Any) -> dict[str, Any]:
+    case, watch, train = Case(**order["case"]), Watch(), Trainer.train
+
+    def watched(trainer: Any, *given: Any) -> Any:
+        trainer.add_callback(watch)
+        return train(trainer, *given)
+
+    with TemporaryDirectory() as folder, patch.object(Trainer, "train", watched):
+        run = {"ours": run_ours, "padded": run_padded, "trl": run_trl}[order["side"]]
+        run(case, order, folder, watch)
+    if on_gpu := torch.cuda.is_available():
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    limit = least_operations(case, order, watch) / peak_rate(order["precision"])
+    return {
+        "phases": {name: seconds / order["steps"] for name, seconds in watch.seconds.items()},
+        "gb": peak / 1e9,
+        "tokens": sum(length for _, length in watch.rows) // order["steps"],
+        "limit": limit,
+        "device": torch.cuda.get_device_name()
+        if on_gpu
+        else f"{torch.get_num_threads()} CPU cores",
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(json.load(sys.stdin))))
