@@ -208,6 +208,7 @@ ALL = {name: entry for section in SECTIONS.values() for name, entry in section.i
 HINDSIGHT = PREFERENCE | WINS | GENERAL_TEXT
 _OTHERS = OF_METHODS | REPAIR | KNOWLEDGE | HINDSIGHT | CHANGES | JUDGE_CHECK
 AUDIT = {name: entry for name, entry in ALL.items() if name not in _OTHERS}
+COMPARED = {name: entry for name, entry in ALL.items() if name not in GENERAL_TEXT | JUDGE_CHECK}
 SCORES = {
     "train_overlap_rate",
     *HINTS,

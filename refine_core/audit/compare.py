@@ -56,7 +56,7 @@ class Side:
         reasons = {
             name: metric.reason or "none of the shared problems has it"
             for name, metric in self.report.metrics.items()
-            if name not in computed and name in catalog.ALL.keys() - catalog.GENERAL_TEXT.keys()
+            if name not in computed and name in catalog.COMPARED
         }
         return Measurements(rows, self.report.rules, max_error, reasons)
 

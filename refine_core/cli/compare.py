@@ -28,8 +28,7 @@ def compare(
     trust_remote_code: reporting.RemoteCode = False,
 ) -> None:
     """Report the paired differences B minus A, and with a judge, whose answers it prefers."""
-    known = catalog.AUDIT | catalog.OF_METHODS | catalog.CHANGES
-    check_gates(gates or [], known, differences=True)
+    check_gates(gates or [], catalog.COMPARED, differences=True)
     how = {"trust_remote_code": trust_remote_code, "engine": engine}
     judging = reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)
     first, second = comparing.Side.read(a), comparing.Side.read(b)

@@ -290,7 +290,8 @@ def test_a_mixed_job_from_its_data_to_its_answers(tmp_path, server):
     assert (value["support_rate"], value["support_unparsed_rate"]) == (0.2, 0)
     assert "states no knowledge" in final["baselines"]["direct"]["knowledge_gain"]["reason"]
 
-    refine("compare", run / "audit/direct", run, "--output", tmp_path / "versus")
+    gate = "--gate=mean_accuracy>=-1"
+    refine("compare", run / "audit/direct", run, "--output", tmp_path / "versus", gate)
     versus = report(tmp_path / "versus")["metrics"]
     expected = value["mean_accuracy"] - final["baselines"]["direct"]["mean_accuracy"]["value"]
     assert versus["mean_accuracy"]["value"] == pytest.approx(expected)
