@@ -17,6 +17,7 @@ import typer
 import yaml
 
 from eval.benchmarks.speed.cases import CASES, Case, exchanges
+from refine_core.config import Precision
 from refine_core.errors import InputError, RefineError
 from refine_core.inference.models import ModelSpec, load_chat
 from refine_core.runs.workers import ALLOCATOR
@@ -27,11 +28,12 @@ Pairs = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A tr
 
 def run_side(order: dict[str, Any], tuned: bool) -> dict[str, Any]:
     environment = {name: value for name, value in os.environ.items() if name not in ALLOCATOR}
+    environment |= ALLOCATOR if tuned else {}
     environment.setdefault("CUDA_VISIBLE_DEVICES", "0")
     done = subprocess.run(
         [sys.executable, "-m", "eval.benchmarks.speed.sides"],
         input=json.dumps(order),
-        env=environment | (ALLOCATOR if tuned else {}),
+        env=environment,
         capture_output=True,
         text=True,
         check=False,
@@ -84,6 +86,7 @@ def main(
     cases: Annotated[list[str] | None, typer.Argument(help=f"all, {', '.join(CASES)}")] = None,
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     data: Annotated[str | None, typer.Option(help="Problems, in place of built-in ones.")] = None,
+    precision: Precision = "auto",
     rounds: Annotated[int, typer.Option(min=1)] = 3,
     tuned_rounds: Annotated[int, typer.Option(min=0, help="Those with tuned TRL as well.")] = 1,
     steps: Annotated[int, typer.Option(min=1, help="In each process.")] = 1,
@@ -94,17 +97,18 @@ def main(
     names = [*CASES] if cases == ["all"] else cases or ["standard"]
     settings, results = {"ours": _settings(ours), "trl": _settings(trl)}, {}
     try:
-        chosen, spec = {name: _case(name, new_tokens) for name in names}, ModelSpec(model)
-        tokenizer, precision = load_chat(spec).tokenizer, "bf16" if spec.bf16 else "fp32"
+        chosen = {name: _case(name, new_tokens) for name in names}
+        spec = ModelSpec(model, precision=precision)
+        tokenizer, used = load_chat(spec).tokenizer, "bf16" if spec.bf16 else "fp32"
         for name, case in chosen.items():
-            order: dict[str, Any] = {"model": model, "precision": precision, "steps": steps}
+            order: dict[str, Any] = {"model": model, "precision": used, "steps": steps}
             order |= {"case": asdict(case), "exchanges": exchanges(case, tokenizer, data)}
-            print(f"{name}, in {precision}: {case}")
+            print(f"{name}, in {used}: {case}")
             results[name] = compare(order, settings, rounds, tuned_rounds)
     except RefineError as error:
         print(error, file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
-    print(json.dumps({**results[names[0]], "precision": precision, "cases": results}))
+    print(json.dumps({**results[names[0]], "precision": used, "cases": results}))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,48 @@
+"""`make bench` gives both sides the same work. How long they take is not tested."""
+
+import json
+
+import pytest
+import typer
+
+from eval.benchmarks.speed import __main__ as bench
+from eval.benchmarks.speed import sides
+from eval.benchmarks.speed.cases import CASES, exchanges
+from refine_core.inference import tiny
+from tests.helpers import jsonl
+from tests.training.tools import ending_often
+
+
+@pytest.mark.parametrize(("case", "tokens"), [("standard", 32 * 4), ("ppo", 8 * 4), ("sft", None)])
+def test_both_sides_train_on_as_many_tokens(tmp_path, monkeypatch, capsys, case, tokens):
+    found = []
+
+    def in_this_process(order, tuned):
+        found.append(sides.measure(order) | {"seconds": 1 + len(found)})
+        return found[-1]
+
+    monkeypatch.setattr(bench, "run_side", in_this_process)
+    monkeypatch.setattr(sides, "peak_rate", lambda _: 1e9)
+    how = {"precision": "fp32", "rounds": 1, "tuned_rounds": 0, "new_tokens": 4}
+    bench.main([case], ending_often(tmp_path), **how)
+    ours, theirs = found
+    assert ours["tokens"] == theirs["tokens"] == (tokens or ours["tokens"]) > 0
+    assert ours["limit"] == pytest.approx(theirs["limit"], rel=0.01)
+    assert ours["phases"].keys() == theirs["phases"].keys()
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["speedup"] == 2
+
+
+def test_the_figures_are_medians_of_pairs():
+    ours = [{"seconds": seconds, "gb": 1} for seconds in (1, 2, 10)]
+    theirs = [{"seconds": seconds, "gb": gb} for seconds, gb in ((3, 2), (8, 4), (10, 5))]
+    assert bench.ratios(ours, theirs) == {"speedup": 3, "memory_ratio": 0.25}
+
+
+def test_it_takes_a_data_file_that_has_enough_rows(tmp_path, capsys):
+    rows = [{"question": f"What is {i} + 1?", "answer": str(i + 1)} for i in range(4)]
+    data = str(jsonl(tmp_path / "rows.jsonl", rows))
+    asked = {question for question, _ in exchanges(CASES["standard"], tiny.tokenizer(), data)}
+    assert asked == {row["question"] for row in rows}
+    with pytest.raises(typer.Exit):
+        bench.main(["sft"], "tiny:causal", data)
+    assert "has 4 rows. Give at least 16" in capsys.readouterr().err
