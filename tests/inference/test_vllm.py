@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 from types import SimpleNamespace
@@ -21,6 +22,8 @@ from refine_core.training.grpo import train_grpo
 from refine_core.training.rewards import WeightedRewards
 from tests.helpers import context_of, job_of, lines, problems
 from tests.inference import standin_vllm
+from tests.training import tools
+from tests.training.test_resume import JOB, stop_after
 from tests.training.tools import ppo
 
 PROMPTS = [problem.prompt for problem in problems(5)]
@@ -110,6 +113,24 @@ def test_ppo_samples_with_the_weights_of_its_step_less_the_value_head(
     assert engines[0].loads == 4
     assert max(row.get("sampling/sampling_logp_difference/mean", 0) for row in logged) < 1e-4
     assert abs(logged[0]["kl"]) < 1e-5 < abs(logged[-1]["kl"])
+
+
+@pytest.mark.parametrize("train", [tools.grpo, ppo], ids=["grpo", "ppo"])
+def test_a_new_engine_gets_the_resumed_weights(engines, model, tmp_path, monkeypatch, train):
+    settings = {"job": JOB | {"model": model, "engine": "vllm"}, "reward": "low_bytes"}
+    settings |= {"learning_rate": 1e-2, "max_steps": 3, "eval_size": 0}
+
+    def gap_of_the_last_step(folder):
+        train(folder, **settings)
+        last = lines(folder / train.__name__ / "metrics.jsonl")[-1]
+        return last["sampling/sampling_logp_difference/mean"]
+
+    stop_after(monkeypatch, 3, train, tmp_path / "fresh", **settings)
+    shutil.copytree(tmp_path / "fresh", tmp_path / "stale")
+    assert gap_of_the_last_step(tmp_path / "fresh") < 1e-4
+    assert [engine.loads for engine in engines] == [3, 1]
+    monkeypatch.setattr(standin_vllm.Llm, "load_weights", lambda *_: None)
+    assert gap_of_the_last_step(tmp_path / "stale") > 0.05
 
 
 def test_a_small_gap_for_each_token_does_not_add_up_against_long_answers(

@@ -76,7 +76,7 @@ class Recorder(TrainerCallback):
         generator = torch.Generator().manual_seed(len(self.gradients))
         for weight in model.parameters():
             if weight.requires_grad:
-                weight.data += 0.01 * torch.randn(weight.shape, generator=generator)
+                weight.data += 0.01 * torch.randn(weight.shape, generator=generator).to(weight)
 
 
 def base_model(folder, kind):

@@ -5,7 +5,13 @@ from eval.machines import Machines
 from refine_core.inference import tiny
 from refine_core.inference.names import has_vllm
 from tests.helpers import lines, refine, sets
-from tests.training.tools import grpo, ppo, sft, weights
+from tests.inference.test_packing import (
+    FITTING,
+    assert_greedy_is_generates,
+    assert_scores_are_the_plain_models,
+)
+from tests.training.parity import SOME, gaps
+from tests.training.tools import REWARDS, architecture, grpo, ppo, sft, weights
 
 pytestmark = [
     pytest.mark.gpu,
@@ -59,3 +65,40 @@ def test_vllm_samples_for_training_and_for_the_audit(tmp_path, sleeps):
     for folder in ("audit", "audit/base"):
         verdicts = [row["verdict"] for row in lines(tmp_path / folder / "responses.jsonl")]
         assert verdicts.count("correct") > 5
+
+
+@pytest.mark.skipif(not has_vllm(), reason="vLLM is not installed")
+@pytest.mark.parametrize("lora", ["null", "{}"], ids=["full", "lora"])
+@pytest.mark.parametrize(("method", "penalty"), [("grpo", "beta"), ("ppo", "kl_coef")])
+def test_vllm_has_the_weights_of_each_step_and_of_a_resumed_run(tmp_path, method, penalty, lora):
+    """The rate is so high that weights of another step would give other probabilities."""
+    own = [f"rewards=['{REWARDS}:digits']", f"lora={lora}", "max_steps=12", f"{penalty}=1e-6"]
+    own += [f"learning_rate={3e-4 if lora == 'null' else 3e-3}", "max_completion_length=32"]
+    job = [f"jobs/laptop/{method}.yaml", "--output", tmp_path / "run"]
+    job += sets("model=HuggingFaceTB/SmolLM2-135M-Instruct", "engine=vllm", "data.max_eval=4")
+    job += sets("checkpoint.every_steps=4", *(f"{method}.{setting}" for setting in own))
+    with Machines(tmp_path) as machines:
+        machines.start(*job)
+        saved = tmp_path / "run" / method / "checkpoints/step-4"
+        assert machines.until(saved.exists), machines.log()
+        machines.runners[0].terminate()
+        assert machines.wait() == [143]
+        assert machines.run(*job) == [0], machines.log()
+        assert f"{method}: resuming after step" in machines.log()
+    logged = lines(tmp_path / "run" / method / "metrics.jsonl")
+    apart = [row["sampling/sampling_logp_difference/mean"] for row in logged]
+    assert (len(apart), max(apart) < 0.05) == (12, True)
+    assert max(row["kl"] for row in logged[:5]) > 0.25
+
+
+@pytest.mark.parametrize("kind", FITTING)
+def test_a_packed_model_is_as_right_on_cuda(kind):
+    with torch.device("cuda"):
+        model = architecture(kind, **FITTING[kind])
+        assert_greedy_is_generates(model)
+        assert_scores_are_the_plain_models(model)
+
+
+@pytest.mark.parametrize("case", SOME, ids="-".join)
+def test_loss_and_gradient_are_trls_on_cuda(tmp_path, case):
+    assert max(gaps(tmp_path, case)) < 1e-4
