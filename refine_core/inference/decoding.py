@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from refine_core.errors import InputError, RefineError
-from refine_core.inference.layers import for_few_rows
+from refine_core.inference.layers import for_sampling
 from refine_core.inference.stepping import Reader, start_reading
 
 _LIKELY_NUCLEUS = 256
@@ -84,7 +84,7 @@ def decode(
         reader.append(tokens_B[going])
         return [running[place] for place in going]
 
-    with for_few_rows(model):
+    with for_sampling(model):
         for reader, read in start_reading(model, [*map(tuple, prompts)]):
             own = set(read)
             running = [row for row, prompt in enumerate(prompts) if tuple(prompt) in own]

@@ -25,6 +25,8 @@ ARCHITECTURES = frozenset(
 """Their tokens meet in plain attention only, and their logits are the output layer's as they are.
 The tests run each one."""
 _FEW_SHARED = 4
+_SHORT_ROW = 384
+"""Up to this length, a CPU's attention is faster in fp32 than in bf16."""
 
 Attend = Callable[[Any, Tensor, Tensor, Tensor, float, float | None], Tensor]
 """From a layer, its queries, keys and values as BHTD, dropout and scale, to its output as BTHD."""
@@ -128,6 +130,9 @@ def _causal(
 ) -> Tensor:
     """The queries are those of the last keys."""
     (_, heads, own, _), (_, key_heads, whole, _) = query.shape, key.shape
+    if query.is_cpu and query.dtype == torch.bfloat16 and whole <= _SHORT_ROW:
+        with torch.autocast("cpu", enabled=False):
+            return _causal(query.float(), key.float(), value.float(), dropout, scale).to(query)
     if key.is_cuda and heads != key_heads:  # Its efficient kernel takes no grouped heads.
         key, value = (x.repeat_interleave(heads // key_heads, 1) for x in (key, value))
     how: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": not key.is_cuda}

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from refine_core.inference.chat import IGNORED
-from refine_core.inference.layers import computed_by, is_plain, picking
+from refine_core.inference.layers import computed_by, for_training, is_plain
 from refine_core.inference.packing import Pack, can_pack
+from refine_core.inference.picking import picking
 from refine_core.inference.stepping import start_token
 from refine_core.storage.journal import UNKEPT, Journal
 
@@ -47,7 +48,8 @@ def labelled_output(model: Any, ids_BT: Tensor, labels_BT: Tensor, mask: Any = N
         # Rows may share a place. Unlike indexing, this adds their gradients in a fixed order.
         return torch.nn.functional.embedding(places_N[None], given[0].flatten(0, 1))
 
-    with inner.get_output_embeddings().register_forward_pre_hook(keep, prepend=True):
+    last = inner.get_output_embeddings()
+    with last.register_forward_pre_hook(keep, prepend=True), for_training(inner):
         return model(**inputs)
 
 

@@ -21,10 +21,12 @@ from refine_core.runs.placement import Placement
 from refine_core.stages import Summary
 from refine_core.telemetry.exporter import Exporter
 
-# glibc would hand each large tensor back to the kernel, and fault it in again on every step.
 ALLOCATOR: dict[str, str] = {
+    # glibc would hand each large tensor back to the kernel, and fault it in again on every step.
     "MALLOC_MMAP_THRESHOLD_": str(2**28),
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    # Huge pages, and no cache of small blocks: those keep freed tensors from merging.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0",
 }
 _DEFAULTS = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false", **ALLOCATOR}
 # An operator sets these for a launcher, and the libraries would take them for the worker's own.

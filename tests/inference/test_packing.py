@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from refine_core.inference import caching, layers, packing, stepping
+from refine_core.inference import caching, packing, picking, stepping
 from refine_core.inference.decoding import Decoding, decode
 from refine_core.inference.packing import ARCHITECTURES, Pack, can_pack
 from refine_core.inference.scoring import continued, tensors, token_logprobs
@@ -63,7 +63,8 @@ def assert_scores_are_the_plain_models(model):
 def test_a_packed_model_samples_and_scores_as_it_does_alone(kind, monkeypatch):
     monkeypatch.setattr(caching, "_ROOM", 3)
     monkeypatch.setattr(stepping, "_PACK_TOKENS", 16)
-    monkeypatch.setattr(layers, "_CHUNK_TOKENS", 16)
+    monkeypatch.setattr(picking, "_CPU_PART", 5)
+    monkeypatch.setattr(picking, "_KEPT_LOGITS", 500)
     model = architecture(kind, **FITTING[kind])
     assert can_pack(model)
     assert_greedy_is_generates(model)
