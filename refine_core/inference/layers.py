@@ -1,7 +1,7 @@
 """Cheaper ways to compute a linear layer, which stand in for its own for a while."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -42,11 +42,13 @@ def _cast_layers(model: Any) -> list[Any]:
 def for_sampling(model: Any) -> AbstractContextManager[None]:
     """Autocast would cast a frozen weight anew for each token. And in fp32, a CPU multiplies a few
     rows by a weight far faster with the weight on the left."""
+    if model.device.type != "cpu":  # A GPU may have no room for a second copy of the weights.
+        return nullcontext()
     if layers := _cast_layers(model):
         copy = cache(lambda layer: layer.weight.to(computing_type(layer)))
         frozen = (layer for layer in layers if not layer.weight.requires_grad)
         return computed_by(lambda layer, states: linear(states, copy(layer), layer.bias), frozen)
-    plain = filter(is_plain, model.modules() if model.device.type == "cpu" else ())
+    plain = filter(is_plain, model.modules())
     return computed_by(_weight_first, (x for x in plain if x.weight.dtype == torch.float32))
 
 

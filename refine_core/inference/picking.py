@@ -23,7 +23,8 @@ def picking(targets_N: Tensor, temperature: float) -> Callable[[Any, Tensor], Te
     def forward(layer: Any, states_1ND: Tensor) -> Tensor:
         apply: Any = _Picked.apply
         states_ND = states_1ND[0].to(computing_type(layer))
-        picked_N2: Tensor = apply(states_ND, layer.weight, targets_N, temperature)
+        room = _KEPT_LOGITS if torch.is_grad_enabled() else 0
+        picked_N2: Tensor = apply(states_ND, layer.weight, targets_N, temperature, room)
         return picked_N2[None]
 
     return forward
@@ -35,12 +36,17 @@ class _Picked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, temperature: float
+        ctx: Any,
+        states_ND: Tensor,
+        weight_VD: Tensor,
+        targets_N: Tensor,
+        temperature: float,
+        room: int,
     ) -> Tensor:
         ctx.kept, own, best, totals = {}, [], [], []
         for part, places_N1, is_here_N1 in _parts(targets_N, len(weight_VD)):
             logits_NP = states_ND @ weight_VD[part].to(states_ND.dtype).T
-            if any(ctx.needs_input_grad) and part.stop * len(targets_N) <= _KEPT_LOGITS:
+            if any(ctx.needs_input_grad) and part.stop * len(targets_N) <= room:
                 ctx.kept[part.start] = logits_NP
             own.append(logits_NP.gather(1, places_N1) * is_here_N1)
             best.append(logits_NP.amax(1, keepdim=True).float())
@@ -54,7 +60,7 @@ class _Picked(torch.autograd.Function):
         return torch.cat([(own_N1 - best_N1) / temperature - total_N1.log(), own_N1 == best_N1], 1)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         states_ND, weight_VD, targets_N, best_N1, total_N1 = ctx.saved_tensors
         scale_N1 = gradients[0][:, :1] / ctx.temperature
         for_states_ND = torch.zeros_like(states_ND, dtype=torch.float32)
@@ -68,7 +74,7 @@ class _Picked(torch.autograd.Function):
             for_states_ND += slopes_NP @ weight_PD
             if for_weight_VD is not None:
                 for_weight_VD[part] = slopes_NP.T @ states_ND
-        return for_states_ND, for_weight_VD, None, None
+        return for_states_ND, for_weight_VD, None, None, None
 
 
 def _parts(targets_N: Tensor, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
