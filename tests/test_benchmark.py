@@ -26,10 +26,22 @@ def test_both_sides_train_on_as_many_tokens(tmp_path, monkeypatch, capsys, case,
     how = {"precision": "fp32", "rounds": 1, "tuned_rounds": 0, "new_tokens": 4}
     bench.main([case], ending_often(tmp_path), **how)
     ours, theirs = found
-    assert ours["tokens"] == theirs["tokens"] == (tokens or ours["tokens"]) > 0
-    assert ours["limit"] == pytest.approx(theirs["limit"], rel=0.01)
+    assert ours["tokens"] == (tokens or ours["tokens"]) > 0
+    assert ours["tokens"] == pytest.approx(theirs["tokens"], abs=0 if tokens else 16)
+    assert ours["limit"] == pytest.approx(theirs["limit"], rel=0.02)
     assert ours["phases"].keys() == theirs["phases"].keys()
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["speedup"] == 2
+
+
+def test_sides_that_did_unequal_work_are_not_compared(monkeypatch, capsys):
+    def scripted(order, tuned):
+        tokens = {"ours": 100, "trl": 200}[order["side"]]
+        return {"phases": {}, "seconds": 1, "gb": 1, "limit": 1, "tokens": tokens}
+
+    monkeypatch.setattr(bench, "run_side", scripted)
+    with pytest.raises(typer.Exit):
+        bench.main(["standard"], "tiny:causal")
+    assert "unequal tokens" in capsys.readouterr().err
 
 
 def test_the_figures_are_medians_of_pairs():

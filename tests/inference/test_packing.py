@@ -36,7 +36,7 @@ def assert_greedy_is_generates(model):
     model.generation_config.eos_token_id = [0, 11, 22]
     sampled = decode(model, PROMPTS, Decoding(14, 0), [random.Random(0)] * len(PROMPTS))
     for prompt, sample in zip(PROMPTS, sampled, strict=True):
-        ids = torch.tensor([prompt])
+        ids = torch.tensor([prompt], device=model.device)
         alone = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=14)
         assert sample.ids == alone[0, len(prompt) :].tolist()
 
@@ -51,7 +51,7 @@ def assert_scores_are_the_plain_models(model):
     found, is_likeliest = token_logprobs(model, ids, labels, 0.7)
     assert found.tolist() == pytest.approx(plain.tolist(), abs=1e-4)
     assert is_likeliest.tolist() == (logits.argmax(1) == targets).tolist()
-    weights = torch.randn(len(targets))
+    weights = torch.randn(len(targets), device=model.device)
     ours, theirs = (
         torch.cat([g.flatten() for g in torch.autograd.grad(x @ weights, [*model.parameters()])])
         for x in (found, plain)
@@ -82,18 +82,22 @@ def test_any_other_model_is_as_right_and_says_why_it_is_slower_once(kind, capsys
     assert cause in line
 
 
-def test_in_bf16_the_packed_path_is_near_fp32():
-    model, given = architecture("llama", **GROUPED), tensors([continued(START, START)] * 2, CPU)
+def assert_bf16_is_near_fp32(model):
+    given = tensors([continued(START, START)] * 2, device := model.device)
     gradients, model.generation_config.eos_token_id = [], []
     for is_bf16 in (False, True):
-        with torch.autocast("cpu", enabled=is_bf16):
+        with torch.autocast(device.type, torch.bfloat16, enabled=is_bf16):
             loss = token_logprobs(model, *given)[0].sum()
             [sample] = decode(model, [START], Decoding(5, 1.0), [random.Random(0)])
-            scored, _ = token_logprobs(model, *tensors([continued(START, sample.ids)], CPU))
+            scored, _ = token_logprobs(model, *tensors([continued(START, sample.ids)], device))
         assert sample.logprobs == pytest.approx(scored.tolist(), abs=0.1)
         found = torch.autograd.grad(loss, [*model.parameters()])
         gradients.append(torch.cat([gradient.flatten() for gradient in found]))
     assert 0 < (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
+
+
+def test_in_bf16_the_packed_path_is_near_fp32():
+    assert_bf16_is_near_fp32(architecture("llama", **GROUPED))
 
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=6), min_size=1, max_size=6))

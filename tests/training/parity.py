@@ -2,6 +2,7 @@
 ranks: `python -m tests.training.parity FOLDER some|every`.
 """
 
+import math
 import os
 import random
 import sys
@@ -122,13 +123,11 @@ def gaps(folder, case, ranks=Ranks()):  # noqa: B008
     assert ours.logs[0]["reward"] == stock.logs[0]["reward"]
     assert 0 < stock.logs[0]["frac_reward_zero_std"] < 1
     assert stock.logs[1]["loss"] != stock.logs[0]["loss"]
-    return (
-        max(abs(a["loss"] - b["loss"]) for a, b in zip(ours.logs, stock.logs, strict=True)),
-        max(
-            float((a - b).norm() / b.norm())
-            for a, b in zip(ours.gradients, stock.gradients, strict=True)
-        ),
-    )
+    losses = [abs(a["loss"] - b["loss"]) for a, b in zip(ours.logs, stock.logs, strict=True)]
+    pairs = zip(ours.gradients, stock.gradients, strict=True)
+    gradients = [float((a - b).norm() / b.norm()) for a, b in pairs]
+    assert all(map(math.isfinite, losses + gradients))  # `max` would pass over NaN.
+    return max(losses), max(gradients)
 
 
 def main(folder, which):

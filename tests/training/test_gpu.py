@@ -7,6 +7,7 @@ from refine_core.inference.names import has_vllm
 from tests.helpers import lines, refine, sets
 from tests.inference.test_packing import (
     FITTING,
+    assert_bf16_is_near_fp32,
     assert_greedy_is_generates,
     assert_scores_are_the_plain_models,
 )
@@ -93,10 +94,13 @@ def test_vllm_has_the_weights_of_each_step_and_of_a_resumed_run(tmp_path, method
 
 @pytest.mark.parametrize("kind", FITTING)
 def test_a_packed_model_is_as_right_on_cuda(kind):
-    with torch.device("cuda"):
-        model = architecture(kind, **FITTING[kind])
-        assert_greedy_is_generates(model)
-        assert_scores_are_the_plain_models(model)
+    model = architecture(kind, **FITTING[kind]).cuda()
+    assert_greedy_is_generates(model)
+    assert_scores_are_the_plain_models(model)
+
+
+def test_in_bf16_the_packed_path_is_near_fp32_on_cuda():
+    assert_bf16_is_near_fp32(architecture("llama", **FITTING["llama"]).cuda())
 
 
 @pytest.mark.parametrize("case", SOME, ids="-".join)

@@ -23,13 +23,16 @@ from refine_core.inference.models import ModelSpec, load_chat
 from refine_core.runs.workers import ALLOCATOR
 
 _PHASES = ("sample", "update", "optimiser")
+_SAME_WORK = 0.98
+"""In SFT, the sides may differ on whether the line end after an answer is trained."""
 Pairs = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A trainer's setting.")]
 
 
 def run_side(order: dict[str, Any], tuned: bool) -> dict[str, Any]:
     environment = {name: value for name, value in os.environ.items() if name not in ALLOCATOR}
     environment |= ALLOCATOR if tuned else {}
-    environment.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    # With several GPUs in sight, TRL would multiply its batch by them.
+    environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     done = subprocess.run(
         [sys.executable, "-m", "eval.benchmarks.speed.sides"],
         input=json.dumps(order),
@@ -60,7 +63,11 @@ def compare(order: dict[str, Any], settings: dict[str, Any], rounds: int, tuned:
             row = [*(f"{x:9.2f}" for x in cells), f"{run['tokens']:9}", f"{share:9.0%}"]
             print(f"{title:12}", *row, flush=True)
     ours = found["ours"]
-    result = {"baseline": other, "device": ours[0]["device"], **ratios(ours, found[other])}
+    tokens = {title: runs[0]["tokens"] for title, runs in found.items()}
+    if not order["case"]["ends"] and min(tokens.values()) < _SAME_WORK * max(tokens.values()):
+        raise RefineError(f"The sides trained on unequal tokens: {tokens}. Check --ours and --trl.")
+    result = {"baseline": other, "device": ours[0]["device"], "tokens": tokens}
+    result |= ratios(ours, found[other])
     return result | ({"tuned": ratios(ours, found["trl, tuned"])} if "trl, tuned" in found else {})
 
 

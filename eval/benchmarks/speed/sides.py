@@ -68,6 +68,11 @@ class Watch(TrainerCallback):
         with patch.object(owner, name, timed):
             yield
 
+    def note_labelled(self, inputs: Any) -> None:
+        for ids, labelled in zip(inputs["input_ids"], inputs["labels"] != -100, strict=True):
+            prompt = ids[: labelled.int().argmax()]
+            self.rows.append((tuple(prompt.tolist()), int(labelled.sum())))
+
     def _lap(self, phase: str | None = None) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
@@ -169,13 +174,6 @@ def _turns(question: str, solution: str) -> list[Any]:
 def least_operations(case: Case, order: Any, watch: Watch) -> float:
     """Of the products with the weights, if each prompt is read once. Attention is not counted."""
     rows, steps = watch.rows, order["steps"]
-    if case.method == "sft":
-        render: Any = partial(
-            AutoTokenizer.from_pretrained(order["model"]).apply_chat_template, return_dict=False
-        )
-        for turns in (_turns(*pair) for pair in order["exchanges"] * steps):
-            prompt = render(turns[:1], add_generation_prompt=True)
-            rows.append((tuple(prompt), len(render(turns)) - len(prompt)))
     starts = {prompt[:end] for prompt, _ in rows for end in range(1, len(prompt))}
     (body, output), written = watch.weights, sum(length for _, length in rows) / steps
     # A backward pass costs two forward ones. PPO samples, and asks its reference.
@@ -196,13 +194,22 @@ def peak_rate(precision: str) -> float:
 
 
 def measure(order: Any) -> dict[str, Any]:
-    case, watch, train = Case(**order["case"]), Watch(), Trainer.train
+    case, watch = Case(**order["case"]), Watch()
+    train, training_step = Trainer.train, Trainer.training_step
 
     def watched(trainer: Any, *given: Any) -> Any:
         trainer.add_callback(watch)
         return train(trainer, *given)
 
-    with TemporaryDirectory() as folder, patch.object(Trainer, "train", watched):
+    def counted(trainer: Any, model: Any, inputs: Any, *rest: Any) -> Any:
+        if case.method == "sft":
+            watch.note_labelled(inputs)
+        return training_step(trainer, model, inputs, *rest)
+
+    with (
+        TemporaryDirectory() as folder,
+        patch.multiple(Trainer, train=watched, training_step=counted),
+    ):
         run = {"ours": run_ours, "padded": run_padded, "trl": run_trl}[order["side"]]
         run(case, order, folder, watch)
     if on_gpu := torch.cuda.is_available():
