@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import PreTrainedConfig
 
 from refine_core import InputError
 from refine_core.inference.scoring import continued
@@ -75,7 +76,7 @@ def test_a_model_that_cannot_forget_is_refused(kind, keys):
 class Chances(torch.nn.Module):
     """After the token n, it gives token 0 the chance that is number n."""
 
-    config = SimpleNamespace(is_encoder_decoder=False)
+    config, is_activation_checkpointing = PreTrainedConfig(), False
 
     def __init__(self, *chances):
         super().__init__()

@@ -97,20 +97,20 @@ def test_sigterm_within_sampling_saves_the_steps_before_it(tmp_path, monkeypatch
     settings = {"max_steps": 7, "eval_steps": 4, "logging_steps": 2, "learning_rate": 3e-3}
     settings["max_completion_length"] = 12
     grpo(tmp_path / "whole", **settings)
-    batches, tokens = [], []
+    batches, passes = [], []
 
     def decode(*arguments):
         batches.append(arguments)
         if len(batches) == batch:
             signal.raise_signal(signal.SIGTERM)
-            arguments[0].register_forward_hook(lambda *_: tokens.append(1))
+            arguments[0].register_forward_hook(lambda *_: passes.append(1))
         return decoding.decode(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(StoppedError):
         patch.setattr("refine_core.inference.local.decode", decode)
         grpo(tmp_path / "broken", **settings)
     whole, broken = tmp_path / "whole/grpo", tmp_path / "broken/grpo"
-    assert (steps_in(broken), tokens) == ([saved], [1])
+    assert (steps_in(broken), len(passes)) == ([saved], 2)  # For the prompts, and for one token.
     grpo(tmp_path / "broken", **settings)
     assert [line["step"] for line in history(broken)] == [2, 4, 6, 7]
     assert history(broken) == history(whole)
