@@ -28,7 +28,7 @@ def test_both_sides_train_on_as_many_tokens(tmp_path, monkeypatch, capsys, case,
     ours, theirs = found
     assert ours["tokens"] == (tokens or ours["tokens"]) > 0
     assert ours["tokens"] == pytest.approx(theirs["tokens"], abs=0 if tokens else 16)
-    assert ours["limit"] == pytest.approx(theirs["limit"], rel=0.02)
+    assert ours["operations"] == pytest.approx(theirs["operations"], rel=0.02)
     assert ours["phases"].keys() == theirs["phases"].keys()
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["speedup"] == 2
 
@@ -36,12 +36,24 @@ def test_both_sides_train_on_as_many_tokens(tmp_path, monkeypatch, capsys, case,
 def test_sides_that_did_unequal_work_are_not_compared(monkeypatch, capsys):
     def scripted(order, tuned):
         tokens = {"ours": 100, "trl": 200}[order["side"]]
-        return {"phases": {}, "seconds": 1, "gb": 1, "limit": 1, "tokens": tokens}
+        return {"phases": {}, "seconds": 1, "gb": 1, "operations": 1, "rate": 1, "tokens": tokens}
 
     monkeypatch.setattr(bench, "run_side", scripted)
     with pytest.raises(typer.Exit):
         bench.main(["standard"], "tiny:causal")
     assert "unequal tokens" in capsys.readouterr().err
+
+
+def test_the_faster_side_is_nearer_to_the_limit(monkeypatch, capsys):
+    def scripted(order, tuned):
+        seconds, rate = {"ours": (2, 10), "trl": (4, 1)}[order["side"]]
+        same = {"phases": {}, "gb": 1, "operations": 10, "tokens": 1, "device": "any"}
+        return same | {"seconds": seconds, "rate": rate}
+
+    monkeypatch.setattr(bench, "run_side", scripted)
+    bench.main(["standard"], "tiny:causal", rounds=1, tuned_rounds=0)
+    rows = capsys.readouterr().out.splitlines()[-3:-1]
+    assert [row.split()[-1] for row in rows] == ["50%", "25%"]
 
 
 def test_the_figures_are_medians_of_pairs():

@@ -59,7 +59,8 @@ def compare(order: dict[str, Any], settings: dict[str, Any], rounds: int, tuned:
             run = run_side(order | {"side": side, "settings": own}, is_tuned)
             found.setdefault(title, []).append(run)
             cells = [*(run["phases"].get(phase, 0) for phase in _PHASES), run["seconds"], run["gb"]]
-            share = run["limit"] / run["seconds"]
+            # One measured rate serves all rows, or its noise would reorder them.
+            share = run["operations"] / found["ours"][0]["rate"] / run["seconds"]
             row = [*(f"{x:9.2f}" for x in cells), f"{run['tokens']:9}", f"{share:9.0%}"]
             print(f"{title:12}", *row, flush=True)
     ours = found["ours"]

@@ -216,12 +216,12 @@ def measure(order: Any) -> dict[str, Any]:
         peak = torch.cuda.max_memory_allocated()
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    limit = least_operations(case, order, watch) / peak_rate(order["precision"])
     return {
         "phases": {name: seconds / order["steps"] for name, seconds in watch.seconds.items()},
         "gb": peak / 1e9,
         "tokens": sum(length for _, length in watch.rows) // order["steps"],
-        "limit": limit,
+        "operations": least_operations(case, order, watch),
+        "rate": peak_rate(order["precision"]),
         "device": torch.cuda.get_device_name()
         if on_gpu
         else f"{torch.get_num_threads()} CPU cores",
