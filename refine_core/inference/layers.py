@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-_FEW_ROWS = range(2, 129)
+_IS_AMD = torch.cpu.get_capabilities().get("sse4a", False)
+_FEW_ROWS = range(2, 129) if _IS_AMD else range(4, 57)
+"""Where the weight on the left is faster, as timed on an EPYC and a Xeon. Timing it in each run
+would let the rounding differ after a resume."""
 _WORTH_RECASTING = 2**16
 
 

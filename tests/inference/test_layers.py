@@ -64,3 +64,13 @@ def test_sampling_in_bf16_casts_a_weight_once(is_trained):
     with torch.autocast("cpu"), Counting():
         [sample] = decode(model, [[3, 1, 4]], Decoding(6, 1.0), [random.Random(0)])
     assert (len(sample.ids), sum(casts)) == (6, 1)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4, 56, 57, 128, 129])
+def test_the_order_of_a_product_does_not_change_it(rows):
+    model = torch.nn.Linear(5, 3)
+    model.device, states = torch.device("cpu"), torch.randn(rows, 1, 5)
+    with torch.no_grad(), layers.for_sampling(model):
+        assert not layers.is_plain(model)
+        found = model(states)
+    torch.testing.assert_close(found, model(states))
