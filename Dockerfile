@@ -6,7 +6,8 @@ ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE} AS requirements
 COPY pyproject.toml /
 RUN python3 -c "import tomllib; p = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \
-e = p['optional-dependencies']; print(*p['dependencies'], *e['deepspeed'], *e['serve'], sep='\n')" \
+e = p['optional-dependencies']; \
+print(*p['dependencies'], *e['deepspeed'], *e['serve'], *e['trackers'], sep='\n')" \
     > /requirements.txt
 
 FROM ${BASE_IMAGE}

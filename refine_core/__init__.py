@@ -3,16 +3,20 @@
 The names exported here are the public API. Every submodule is private.
 """
 
-from refine_core.api import audit_responses, grade
-from refine_core.audit.stats.intervals import Metric
-from refine_core.config import Job
-from refine_core.data.records import Response
-from refine_core.errors import GateError, InputError, RefineError, StoppedError, TransientError
-from refine_core.grading.grader import Grade
-from refine_core.methods.refiner.task import Mistake, Task
-from refine_core.runs.jobs import load_job
-from refine_core.runs.runner import run_job
-from refine_core.training.functions import RewardFunction
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from refine_core.api import audit_responses, grade
+    from refine_core.audit.stats.intervals import Metric
+    from refine_core.config import Job
+    from refine_core.data.records import Response
+    from refine_core.errors import GateError, InputError, RefineError, StoppedError, TransientError
+    from refine_core.grading.grader import Grade
+    from refine_core.methods.refiner.task import Mistake, Task
+    from refine_core.runs.jobs import load_job
+    from refine_core.runs.runner import run_job
+    from refine_core.training.functions import RewardFunction
 
 __all__ = [
     "GateError",
@@ -32,3 +36,28 @@ __all__ = [
     "load_job",
     "run_job",
 ]
+
+_MODULES = {
+    "api": ["audit_responses", "grade"],
+    "audit.stats.intervals": ["Metric"],
+    "config": ["Job"],
+    "data.records": ["Response"],
+    "errors": ["GateError", "InputError", "RefineError", "StoppedError", "TransientError"],
+    "grading.grader": ["Grade"],
+    "methods.refiner.task": ["Mistake", "Task"],
+    "runs.jobs": ["load_job"],
+    "runs.runner": ["run_job"],
+    "training.functions": ["RewardFunction"],
+}
+
+
+def __getattr__(name: str) -> object:
+    """Names load on first use, so that `refine --help` waits for none of them."""
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

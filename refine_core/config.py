@@ -1,20 +1,21 @@
 """The settings that every job shares. Nothing here imports torch."""
 
+import codecs
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationError,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
     model_validator,
 )
+from pydantic_core import core_schema
 
 from refine_core.environment import API_KEY
-from refine_core.errors import InputError, excerpt, suggest
+from refine_core.sections import Settings as Settings
 
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
@@ -22,73 +23,60 @@ CODE, MODEL = "names a user's code", "names a model"
 """In a field's annotation, these have its files sent to a cluster."""
 Precision = Literal["auto", "bf16", "fp32"]
 Engine = Literal["auto", "vllm", "transformers"]
+Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
 
-class Settings(BaseModel):
-    """A section of a job: closed to unknown keys, and fixed once loaded."""
+@dataclass(frozen=True)
+class OneOrMore:
+    """Lets a list be written as its only item; with `key`, a section as that key's bare value."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    key: str | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        unknown = [str(key) for key in values if key not in cls.model_fields]
-        if unknown:
-            faults = (f"unknown key {key!r}. {suggest(key, cls.model_fields)}" for key in unknown)
-            raise ValueError(" ".join(faults))
-        for key, value in values.items():
-            # Pydantic would take YAML's `yes` and `on` as the number 1.
-            if isinstance(value, bool) and cls.model_fields[key].annotation is not bool:
-                raise ValueError(f"{key} is not a switch, but is {value}. Give it a value.")
-        return values
+    def _expand(self, value: Any) -> Any:
+        is_one = isinstance(value, str) or (self.key and not isinstance(value, list | tuple))
+        items = [value] if is_one else value
+        return [{self.key: x} if isinstance(x, str) else x for x in items] if self.key else items
 
-    @classmethod
-    def parse(cls, values: Any, origin: str) -> Self:
-        """Validate `values`, and report each fault with its key and where it came from."""
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            faults = [f"{origin}: {_describe(dict(fault))}" for fault in error.errors()]
-            raise InputError("\n".join(faults)) from None
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return core_schema.no_info_before_validator_function(self._expand, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        whole = handler(schema)
+        item = {"anyOf": [{"type": "string"}, whole["items"]]} if self.key else whole["items"]
+        return {"anyOf": [item, whole | {"items": item}]}
 
 
-def _describe(fault: dict[str, Any]) -> str:
-    key = ".".join(str(part) for part in fault["loc"])
-    if fault["type"] == "value_error":
-        cause = str(fault["ctx"]["error"])
-    elif fault["type"] == "missing":
-        cause = "this key is required. Add it."
-    elif fault["type"] == "model_type":
-        cause = f"expected a section of keys and values, but got {excerpt(fault['input'])}."
-    else:
-        cause = f"{fault['msg']}, but got {excerpt(fault['input'])}."
-    return f"{key}: {cause}" if key else cause
-
-
-def listed(key: str) -> BeforeValidator:
-    """Let a list of sections be written as one item, and an item as the bare value of `key`."""
-
-    def expand(value: Any) -> Any:
-        items = value if isinstance(value, list | tuple) else [value]
-        return [{key: item} if isinstance(item, str) else item for item in items]
-
-    return BeforeValidator(expand)
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        codecs.getincrementaldecoder(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is no text encoding. Use a name such as cp1252.") from None
+    return name
 
 
 class Source(Settings):
     path: Text = Field(
-        description="A file, s3://BUCKET/KEY, hf://NAME[:CONFIG[:SPLIT]], or builtin:NAME."
+        description="A file, a folder, s3://BUCKET/KEY, hf://NAME[:CONFIG[:SPLIT]] or builtin:NAME."
     )
     name: Text | None = Field(default=None, description="What the audit calls this source.")
     weight: float = Field(
         default=1.0, gt=0, le=1000, description="Times that each training row is used."
     )
     columns: dict[str, str] = Field(default={}, description="The column that holds each field.")
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = Field(
+        default=None, description="Of a text file that is not Unicode, such as cp1250."
+    )
+    decimal: Literal["point", "comma"] | None = Field(
+        default=None, description="The gold answers' decimal mark, which settles what 1,250 is."
+    )
+    sheet: Text | None = Field(default=None, description="The sheet of a workbook, by name.")
+    skip_bad_rows: bool = Field(
+        default=False, description="Count bad rows, and go on without them."
+    )
 
 
-Sources = Annotated[list[Source], listed("path"), Field(min_length=1)]
+Sources = Annotated[list[Source], OneOrMore("path"), Field(min_length=1)]
 
 
 class Data(Settings):
@@ -152,6 +140,9 @@ class Checkpoint(Settings):
 class Resources(Settings):
     nodes: Count = Field(default=1, description="Machines to ask of a cluster.")
     gpus_per_node: int = Field(default=0, ge=0, description="GPUs to ask for on each.")
+    gpu_memory_gb: float | None = Field(
+        default=None, gt=0, description="Of each GPU, for `refine check`; else 80 is assumed."
+    )
 
 
 class Job(Settings):
@@ -182,6 +173,9 @@ class Job(Settings):
     deepspeed: Text | None = Field(
         default=None,
         description="`zero1`, `zero2` or `zero3`, each also with `_offload`, or a JSON file.",
+    )
+    report_to: Annotated[list[Tracker], OneOrMore()] = Field(
+        default=[], description="Where metrics also go, any of: tensorboard, wandb, mlflow."
     )
     checkpoint: Checkpoint = Checkpoint()
     resources: Resources = Resources()

@@ -1,7 +1,8 @@
 """One error family, split by what the caller can do about it."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RefineError(Exception):
@@ -37,6 +38,42 @@ class TransientError(RefineError):
     """A passing fault, such as an unreachable server. Running again resumes."""
 
     exit_code = 175
+
+
+class Faults:
+    """Gathers the errors of several checks, so that one message has them all."""
+
+    def __init__(self) -> None:
+        self.found: list[RefineError] = []
+
+    def add(self, error: RefineError) -> None:
+        for part in getattr(error, "parts", [error]):
+            if str(part) not in map(str, self.found):
+                self.found.append(part)
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, TransientError) as error:
+            self.add(error)
+
+    def raise_any(self) -> None:
+        if len(self.found) > 1 and any(isinstance(error, InputError) for error in self.found):
+            raise SeveralErrors(self.found)
+        if self.found:
+            is_one = len(self.found) == 1
+            raise self.found[0] if is_one else TransientError("\n".join(map(str, self.found)))
+
+
+class SeveralErrors(InputError):
+    def __init__(self, parts: list[RefineError]) -> None:
+        items = ("\n- " + str(part).replace("\n", "\n  ") for part in parts)
+        super().__init__(f"{len(parts)} problems:{''.join(items)}")
+        self.parts = parts
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return (SeveralErrors, (self.parts,))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

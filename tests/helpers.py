@@ -1,9 +1,16 @@
+import io
 import json
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
+from refine_core.cli.main import main
+from refine_core.config import Source
+from refine_core.data.fields import Fields
 from refine_core.data.records import Conversation, Problem
+from refine_core.data.rows import Origin, Row
 from refine_core.grading.trace import render
 from refine_core.runs.jobs import parse_job
 from refine_core.stages import Context
@@ -36,6 +43,24 @@ def refine(*arguments, code=0, cwd=ROOT):
     return done
 
 
+def call(*arguments, code=0):
+    """As `refine`, but in this process, which spares the imports."""
+    out, err, ended = io.TextIOWrapper(io.BytesIO(), write_through=True), io.StringIO(), None
+    with (
+        redirect_stdout(out),
+        redirect_stderr(err),
+        patch("sys.argv", ["refine", *map(str, arguments)]),
+    ):
+        try:
+            main()
+        except SystemExit as exit_:
+            ended = exit_.code
+    assert ended == code, err.getvalue()
+    return subprocess.CompletedProcess(
+        arguments, code, out.buffer.getvalue().decode(), err.getvalue()
+    )
+
+
 def sets(*overrides):
     return [part for override in overrides for part in ("--set", override)]
 
@@ -43,6 +68,11 @@ def sets(*overrides):
 def jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def fields_of(values, place):
+    name = place.partition(",")[0]
+    return Fields(Row(values, place, Origin(name, Source(path=name))))
 
 
 def lines(path):

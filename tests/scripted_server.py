@@ -20,6 +20,7 @@ def fault(status, message="no", **headers):
 class ScriptedServer:
     def __init__(self):
         self.script = lambda request: reply("ok")
+        self.models = ["m", "j"]
         self.requests = []
         self.most_at_once = self._at_once = 0
         self._lock = threading.Lock()
@@ -29,7 +30,13 @@ class ScriptedServer:
             def do_POST(self):
                 request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 request |= {"key": self.headers["Authorization"], "time": time.monotonic()}
-                status, headers, body = outer._answer(request)
+                self.reply(*outer._answer(request))
+
+            def do_GET(self):
+                listed = {"object": "list", "data": [{"id": name} for name in outer.models]}
+                self.reply(*((200, {}, listed) if outer.models else fault(404)))
+
+            def reply(self, status, headers, body):
                 with suppress(OSError):
                     self.send_response(status)
                     self.send_header("Content-Type", "application/json")

@@ -11,7 +11,7 @@ import yaml
 from refine_core.audit.metrics import Metrics
 from refine_core.audit.report import FILE, Report
 from refine_core.audit.tables import cell
-from refine_core.cli.show import print_rows
+from refine_core.cli.rows import print_rows
 from refine_core.config import Job
 from refine_core.errors import GateError
 from refine_core.runs import record

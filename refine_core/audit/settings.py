@@ -1,12 +1,12 @@
 """The `audit` section of a job, and a suite: such a section with its data."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
 from refine_core.audit.gates import Gate
-from refine_core.config import Count, Settings, Sources, Text
+from refine_core.config import Count, OneOrMore, Settings, Sources, Text
 from refine_core.data.records import Message, Problem
 from refine_core.grading.grader import Rules
 from refine_core.inference.generator import Sampling
@@ -16,10 +16,6 @@ _CONFIDENCE_REQUEST = (
     "After your answer, say how likely it is to be right on a last line of the form "
     "`Confidence: X/10`, where X is a whole number from 0 to 10."
 )
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 def _check_gate(text: str) -> str:
@@ -47,7 +43,7 @@ class Audit(Settings):
     baselines: list[Text] = Field(
         default=[], description="Also audit `base`, or earlier stages' models."
     )
-    probes: Annotated[list[Probe], BeforeValidator(_as_list)] = Field(
+    probes: Annotated[list[Probe], OneOrMore()] = Field(
         default=[], description="Tests of faithfulness, any of: hints, truncation, mistakes."
     )
     max_probed: Count | None = Field(
@@ -56,9 +52,9 @@ class Audit(Settings):
     max_error: float = Field(
         default=0.1, gt=0, lt=1, description="The error that abstaining is to stay under."
     )
-    gates: Annotated[
-        list[Annotated[str, AfterValidator(_check_gate)]], BeforeValidator(_as_list)
-    ] = Field(default=[], description="Such as `accuracy>=0.6`. If one fails, the exit code is 3.")
+    gates: Annotated[list[Annotated[str, AfterValidator(_check_gate)]], OneOrMore()] = Field(
+        default=[], description="Such as `accuracy>=0.6`. If one fails, the exit code is 3."
+    )
 
     def sampling(self, seed: int) -> Sampling:
         return Sampling(self.max_tokens, self.temperature, self.top_p, seed)

@@ -10,6 +10,7 @@ from refine_core.audit.run import Examination
 from refine_core.audit.scored import Findings, Scored
 from refine_core.data.overlap import Asked
 from refine_core.data.records import Problem
+from refine_core.data.remarks import kept_remarks
 from refine_core.inference.connect import open_model
 from refine_core.judges.judge import Judge
 from refine_core.stages import Context, Summary
@@ -82,6 +83,7 @@ def report_models(
         reports = {}
         for name, each in examined.items():
             each.mark_overlap(trained, problems)
+            each.found.notes.extend(kept_remarks())
             reports[name] = each.report(f"{job.name} ({name} model)")
         final = reports.pop(last)
         for name, report in reports.items():

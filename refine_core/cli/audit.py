@@ -8,17 +8,16 @@ from refine_core.audit.folder import open_output, write_audit
 from refine_core.audit.gates import check_gates
 from refine_core.audit.run import Examination
 from refine_core.audit.settings import Audit, Suite
-from refine_core.cli import reporting
-from refine_core.cli.options import Columns, source_from
+from refine_core.cli import reporting, sources
 from refine_core.cli.reporting import given, option, setting
 from refine_core.config import Endpoint
 from refine_core.data.layouts import read_asked, read_problem
-from refine_core.data.records import Problem
+from refine_core.data.remarks import keeping_remarks
 from refine_core.data.sources import load_eval, load_responses, load_training
 from refine_core.errors import InputError
 from refine_core.inference.connect import connect
 from refine_core.inference.names import model_identity
-from refine_core.runs.jobs import read_yaml
+from refine_core.runs.yaml_files import read_yaml
 from refine_core.storage.files import json_digest
 from refine_core.storage.journal import Journal
 
@@ -31,7 +30,11 @@ def audit(
     endpoint: Annotated[str | None, option("Its OpenAI-compatible server.")] = None,
     suite: Annotated[Path | None, option("A file of data, settings and gates.")] = None,
     gates: reporting.Gates = None,
-    columns: Columns = None,
+    columns: sources.Columns = None,
+    encoding: sources.Encoding = None,
+    decimal: sources.DecimalMark = None,
+    sheet: sources.Sheet = None,
+    skip_bad_rows: sources.SkipBadRows = False,
     group_by: Annotated[str | None, setting(Audit, "group_by")] = None,
     rules: Annotated[str | None, setting(Audit, "rules")] = None,
     max_error: Annotated[float | None, setting(Audit, "max_error")] = None,
@@ -68,28 +71,32 @@ def audit(
     reading = given(group_by=group_by, rules=rules, max_error=max_error, max_probed=max_probed)
     plan = Suite.parse(read_yaml(suite), str(suite)) if suite else None
     settings = _settings(plan, asking | reading, gates or [])
-    sources = [source_from(data, columns)] if data else plan.data if plan else []
+    options = (columns, encoding, decimal, sheet, skip_bad_rows)
+    files = [sources.source_from(data, *options)] if data else plan.data if plan else []
     if responses:
         _refuse(asking | given(model=model, data=data, endpoint=endpoint, max_eval=max_eval))
-        sources = [source_from(responses, columns)]
-    elif not (model and sources):
+        files = [sources.source_from(responses, *options)]
+    elif not (model and files):
         raise InputError("Give --responses FILE, or else both --model and --data (or --suite).")
-    elif columns and not data:
-        raise InputError("--column is for --data or --responses. A suite has its own `columns`.")
+    elif any(options) and not data:
+        raise InputError(
+            "--column and the other options of a file are for --data or --responses. "
+            "A suite has its own, beside each source's `path`."
+        )
     how = {"trust_remote_code": trust_remote_code, "engine": engine}
     judging = reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)
-    training = [source_from(path, None) for path in train_data or []]
-    workspace = open_output(output, "audit", (source.path for source in (*sources, *training)))
+    training = [sources.source_from(path) for path in train_data or []]
+    workspace = open_output(output, "audit", (source.path for source in (*files, *training)))
     trained = [row for source in training for row in load_training(source, read_asked, seed)]
-    problems: list[Problem] = []
-    journal = None
+    limit, journal = max_eval or (plan.max_eval if plan else None), None
+    with keeping_remarks(aloud=True) as remarks:
+        rows = load_responses(files[0]) if responses else []
+        problems = [] if responses else load_eval(files, read_problem, seed, limit)
     if responses:
-        examined = Examination.of_file(load_responses(sources[0]), settings, seed)
+        examined = Examination.of_file(rows, settings, seed)
     else:
         values = {"model": model, "url": endpoint, "concurrency": settings.batch_size}
         target = Endpoint.parse(values, "refine audit")
-        limit = max_eval or (plan.max_eval if plan else None)
-        problems = load_eval(sources, read_problem, seed, limit)
         # What the model says is kept until the report is written, so that a second try resumes.
         asked = json_digest([model_identity(target), endpoint])[:16]
         journal = Journal(workspace.store, f"partial-{asked}")
@@ -101,6 +108,7 @@ def audit(
         examined.mark_overlap(trained, problems)
     if judging:
         examined.ask_judge(judging)
+    examined.found.notes.extend(remarks)
     report = examined.report(model or Path(responses or "").name)
     written = write_audit(workspace.folder, report, examined)
     reporting.conclude(workspace, report, written, journal)

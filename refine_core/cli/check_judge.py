@@ -7,8 +7,8 @@ import typer
 from refine_core.audit import catalog, judge_check
 from refine_core.audit.folder import open_output, write_judge_check
 from refine_core.audit.gates import check_gates
-from refine_core.cli import reporting
-from refine_core.cli.options import Columns, source_from
+from refine_core.cli import reporting, sources
+from refine_core.data.remarks import keeping_remarks
 from refine_core.data.sources import load_preferences, sample
 from refine_core.errors import InputError
 from refine_core.judges.prompts import Criterion
@@ -23,7 +23,11 @@ def check_judge(
     judge_cache: reporting.JudgeCache = None,
     criterion: Annotated[Criterion, typer.Option(help="What the labels rate.")] = "quality",
     gates: reporting.Gates = None,
-    columns: Columns = None,
+    columns: sources.Columns = None,
+    encoding: sources.Encoding = None,
+    decimal: sources.DecimalMark = None,
+    sheet: sources.Sheet = None,
+    skip_bad_rows: sources.SkipBadRows = False,
     max_eval: Annotated[
         int | None, reporting.option("Row limit, by a seeded sample.", min=1)
     ] = None,
@@ -36,6 +40,9 @@ def check_judge(
     if not (judging := reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)):
         raise InputError("Name the judge with --judge MODEL.")
     workspace = open_output(output, "judge", [file])
-    rows = sample(load_preferences(source_from(file, columns)), max_eval, 0)
+    source = sources.source_from(file, columns, encoding, decimal, sheet, skip_bad_rows)
+    with keeping_remarks(aloud=True) as remarks:
+        rows = sample(load_preferences(source), max_eval, 0)
     report, pairs = judge_check.check_judge(judging, criterion, rows, gates or [])
+    report.notes.extend(remarks)
     reporting.conclude(workspace, report, write_judge_check(workspace.folder, report, pairs))

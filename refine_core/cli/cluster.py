@@ -13,18 +13,18 @@ from refine_core.cli.options import (
     Overrides,
     PlatformName,
     Redo,
-    job_from,
 )
-from refine_core.cli.show import print_rows
-from refine_core.cluster.connection import Cluster
+from refine_core.cli.rows import print_rows
+from refine_core.cluster.connection import Cluster, NoClusterError
 from refine_core.cluster.platform import DEFAULT
 from refine_core.cluster.status import age, diagnose, node_of
 from refine_core.cluster.submit import Request, Submission
 from refine_core.cluster.watch import Logs, last_line, status_of
 from refine_core.cluster.workloads import Workloads, name_of, output_of
 from refine_core.errors import InputError
+from refine_core.runs.jobs import load_job
 from refine_core.storage.mirror import is_s3
-from refine_core.telemetry.progress import duration, say
+from refine_core.telemetry.progress import duration, say, warn
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A submitted or installed job.")]
 
@@ -49,7 +49,7 @@ def submit(
         typer.Option("--file", metavar="FILE", help="A further text file that the job reads."),
     ] = None,
     check_data: Annotated[
-        bool, typer.Option(help="Load the data and the rewards on this machine first.")
+        bool, typer.Option(help="Run `refine check` on this machine first.")
     ] = True,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check, print the manifests, and change nothing.")
@@ -58,20 +58,29 @@ def submit(
     platform: PlatformName = None,
 ) -> None:
     """Check a job, upload its local files, and run or resume it on a cluster."""
-    loaded = job_from(job, overrides, None)
+    loaded = load_job(job, overrides or [])
     if output and not is_s3(output):
         raise InputError(f"A pod's folders end with it, so {output} would be lost. Give s3://...")
     given = {"launcher": launcher, "platform": platform, "output": output}
     chosen = {key: value for key, value in given.items() if value}
     name = name or loaded.name
     request = Request(loaded, name, values or [], chosen, files or [], redo, check_data)
-    submission = Submission(cluster := Cluster(namespace), request)
+    cluster = None
+    try:
+        namespace = (cluster := Cluster(namespace)).namespace
+    except NoClusterError as error:
+        if not dry_run:
+            raise
+        warn(
+            f"{error}\nSo these manifests have the platform's defaults, and no cluster's approval."
+        )
+    submission = Submission(cluster, namespace or "default", request)
     submission.run(dry_run)
     if dry_run:
         print(yaml.safe_dump_all(submission.objects, sort_keys=False, allow_unicode=True), end="")
         return
-    where = f"--namespace {cluster.namespace}"
-    other = "" if submission.platform.name == DEFAULT else f" --platform {submission.platform.name}"
+    where = f"--namespace {namespace}"
+    other = "" if submission.platform_name == DEFAULT else f" --platform {submission.platform_name}"
     say(
         f"Submitted as a {submission.workload['kind']}, to be stored at {submission.output}.\n"
         f"  refine logs -f {name} {where}\n"

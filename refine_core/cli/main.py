@@ -1,47 +1,71 @@
-"""The `refine` command."""
+"""The `refine` command. A subcommand's module is imported only when it is called."""
 
 import io
 import sys
-from importlib.metadata import version as installed_version
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from refine_core.cli import (
-    ask,
-    audit,
-    check,
-    check_judge,
-    cluster,
-    compare,
-    data,
-    demo,
-    grade,
-    run,
-    serve,
-)
 from refine_core.errors import RefineError
 from refine_core.signals import stop_on_sigterm
 from refine_core.telemetry.progress import say
 
+COMMANDS = {
+    "demo": ("demo", "Run the whole ReFIne method on built-in problems."),
+    "init": ("init", "Write a commented job file for a method."),
+    "data": ("data", "Inspect or convert a data file, or copy files to and from S3."),
+    "check": ("check", "Find what would fail later, without training."),
+    "run": ("run", "Run a job's stages, or resume them."),
+    "ask": ("ask", "Put a question to the model that a run trained."),
+    "serve": ("serve", "Serve a model over the OpenAI API."),
+    "audit": ("audit", "Measure a file of responses, or a local or served model."),
+    "compare": ("compare", "Report the paired differences between two audits."),
+    "check-judge": ("check_judge", "Measure a judge against labelled pairs."),
+    "grade": ("grade", "Print a verdict for each response."),
+    "submit": ("cluster", "Check a job, and run or resume it on a cluster."),
+    "status": ("cluster", "Say what a job on a cluster is doing, or why not."),
+    "logs": ("cluster", "Print the log of a job on a cluster."),
+    "cancel": ("cluster", "Stop a job on a cluster. Its run stays in the store."),
+    "schema": ("init", "Print the JSON Schema of a job file, for editors."),
+}
+"""Each one's module, and its line in the list."""
+
+
+def load_command(name: str) -> Any:
+    module, summary = COMMANDS[name]
+    own = getattr(import_module(f"refine_core.cli.{module}"), name.replace("-", "_"))
+    if not isinstance(holder := own, typer.Typer):
+        holder = typer.Typer(rich_markup_mode=None, add_completion=False)
+        holder.command(name)(own)
+    command = typer.main.get_command(holder)
+    command.name, command.help = name, command.help or summary
+    return command
+
+
+class _Commands(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for name, (_, summary) in COMMANDS.items():
+            self.add_command(TyperCommand(name, short_help=summary))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in COMMANDS:
+            self.add_command(load_command(args[0]))
+        return super().resolve_command(ctx, args)
+
+
 app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    cls=_Commands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo.demo, run.run, check.check, ask.ask, serve.serve):
-    app.command()(command)
-for measuring in (audit.audit, compare.compare, check_judge.check_judge, grade.grade):
-    app.command()(measuring)
-for remote in (cluster.submit, cluster.status, cluster.logs, cluster.cancel):
-    app.command()(remote)
-app.add_typer(data.app, name="data")
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(installed_version("refine-core"))
+        from importlib.metadata import version
+
+        print(version("refine-core"))
         raise typer.Exit
 
 

@@ -6,10 +6,6 @@ from typing import Annotated
 
 import typer
 
-from refine_core.config import Job, Source
-from refine_core.errors import InputError
-from refine_core.runs.jobs import load_job
-
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file.")]
 Output = Annotated[
     str | None, typer.Option(help="A folder or s3://BUCKET/PATH, in place of the job's.")
@@ -31,19 +27,8 @@ PlatformName = Annotated[
     str | None,
     typer.Option("--platform", help="The release of refine-platform; `refine` by default."),
 ]
-Columns = Annotated[
-    list[str] | None,
-    typer.Option("--column", metavar="FIELD=NAME", help="The column that holds a field."),
-]
 
 
-def job_from(path: Path, overrides: list[str] | None, output: str | None) -> Job:
+def overrides_of(overrides: list[str] | None, output: str | None) -> list[str]:
     quoted = [] if output is None else [f"output={json.dumps(output, ensure_ascii=False)}"]
-    return load_job(path, [*(overrides or []), *quoted])
-
-
-def source_from(path: str, columns: list[str] | None) -> Source:
-    pairs = [column.partition("=") for column in columns or []]
-    if not all(field and name for field, _, name in pairs):
-        raise InputError("Write --column as field=name, such as gold=target.")
-    return Source.parse({"path": path, "columns": {f: name for f, _, name in pairs}}, "the file")
+    return [*(overrides or []), *quoted]

@@ -5,10 +5,13 @@ from typing import Annotated
 import typer
 
 from refine_core.audit.report import Report
-from refine_core.cli.options import JobFile, Nproc, Output, Overrides, Redo, job_from
+from refine_core.cli.options import JobFile, Nproc, Output, Overrides, Redo, overrides_of
 from refine_core.cli.show import show_report
 from refine_core.config import Job
 from refine_core.errors import GateError
+from refine_core.runs.checks.checkup import check_job
+from refine_core.runs.checks.findings import Findings, Target
+from refine_core.runs.jobs import salvage_job
 from refine_core.runs.placement import Placement
 from refine_core.runs.preflight import location_of
 from refine_core.runs.runner import run_job
@@ -24,7 +27,12 @@ def run(
     nproc: Nproc = None,
 ) -> None:
     """Run a job's stages, or resume them."""
-    loaded = job_from(job, overrides, output)
+    found = Findings()
+    loaded = salvage_job(job, overrides_of(overrides, output), found.faults)
+    if loaded and found.faults.found:  # The rest may have faults too.
+        check_job(loaded, location_of(loaded), Target("now", nproc or 1, nproc or 1), found)
+    found.faults.raise_any()
+    assert loaded
     try:
         run_job(loaded, stage=stage, redo=redo, nproc=nproc)
     except GateError:

@@ -1,10 +1,9 @@
-"""Printing reports and tables."""
-
-from collections.abc import Sequence
+"""Printing a report."""
 
 from refine_core.audit import tables
 from refine_core.audit.report import Report
 from refine_core.audit.verdict import verdict_of
+from refine_core.cli.rows import print_rows
 from refine_core.telemetry.progress import say, warn
 
 
@@ -22,9 +21,3 @@ def show_report(report: Report, page: str) -> None:
     for warning in report.warnings:
         warn(warning)
     say(f"Report: {page}")
-
-
-def print_rows(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())

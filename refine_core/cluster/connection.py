@@ -23,6 +23,10 @@ class NotFoundError(InputError):
     """There is no such object, or no such kind."""
 
 
+class NoClusterError(InputError):
+    """This machine is not set up for any cluster."""
+
+
 class ForbiddenError(InputError):
     pass
 
@@ -30,7 +34,7 @@ class ForbiddenError(InputError):
 class Cluster:
     def __init__(self, namespace: str | None) -> None:
         if find_spec("kubeflow") is None:
-            raise missing_extra("cluster", "Working with a cluster")
+            raise NoClusterError(missing_extra("cluster", "Working with a cluster"))
         from kubeflow.training import TrainingClient
         from kubernetes import client
 
@@ -101,7 +105,7 @@ def _load(configuration: Any) -> str:
         return str(config.list_kube_config_contexts(file)[1]["context"].get("namespace", "default"))
     except (config.ConfigException, yaml.YAMLError, OSError, TypeError, AttributeError) as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(
+        raise NoClusterError(
             f"{file} names no cluster ({cause}). Set KUBECONFIG so that `kubectl get pods` works."
         ) from None
 

@@ -19,6 +19,8 @@ from refine_core.runs.launcher import free_port
 DEFAULT = "refine"
 _SERVICE = re.compile(r"([a-z][-a-z0-9]*)(?:\.([-a-z0-9]+)\.svc(?:\.cluster\.local)?)?")
 _FORWARD_SECONDS = 60
+USUAL_SETTINGS = {"runs": "s3://runs", "uploads": "s3://data/uploads"}
+"""The chart's defaults, for when there is no cluster to ask."""
 
 
 class Platform:

@@ -1,6 +1,7 @@
 """Sending a job to a cluster. All that can be checked is checked before anything changes."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +11,25 @@ import yaml
 
 from refine_core.cluster.bundle import Bundle
 from refine_core.cluster.connection import Cluster, Object
-from refine_core.cluster.platform import DEFAULT, Platform
+from refine_core.cluster.platform import DEFAULT, USUAL_SETTINGS, Platform
 from refine_core.cluster.render import render
 from refine_core.cluster.watch import status_of
-from refine_core.cluster.workloads import Workloads, name_of, output_of, ranks_of, workload_in
+from refine_core.cluster.workloads import (
+    Workloads,
+    name_of,
+    nodes_of,
+    output_of,
+    ranks_of,
+    workload_in,
+)
 from refine_core.config import Job
 from refine_core.errors import InputError
-from refine_core.runs.jobs import parse_job, read_yaml
-from refine_core.runs.preflight import check_inputs, check_ranks, check_stage_names
-from refine_core.runs.stored import kept_stages, open_run
+from refine_core.runs.checks.checkup import Checked, check_job
+from refine_core.runs.checks.findings import Findings, Target
+from refine_core.runs.jobs import parse_job
+from refine_core.runs.preflight import check_ranks, check_stage_names
+from refine_core.runs.stored import open_run
+from refine_core.runs.yaml_files import read_yaml
 from refine_core.storage import transfer
 from refine_core.storage.mirror import is_s3
 from refine_core.storage.workspace import Workspace
@@ -42,8 +53,9 @@ class Request:
 
 
 class Submission:
-    def __init__(self, cluster: Cluster, request: Request) -> None:
-        self._request, self._workloads = request, Workloads(cluster)
+    def __init__(self, cluster: Cluster | None, namespace: str, request: Request) -> None:
+        """Without a cluster, it can only be checked and rendered."""
+        self._request, self._cluster = request, cluster
         if not _NAME.fullmatch(request.name):
             raise InputError(
                 f"{request.name!r} cannot be part of a pod's name. Give --name with at most 36 "
@@ -52,49 +64,73 @@ class Submission:
         check_stage_names(request.job, request.redo)
         if request.redo and not request.checks_data:
             raise InputError("--redo has to read the data. Leave out --no-check-data.")
-        layers = [*map(_read_values, request.values), request.chosen]
-        named = [layer["platform"] for layer in layers if layer.get("platform")]
-        self.platform = Platform(cluster, named[-1] if named else DEFAULT)
-        self._bundle = Bundle(request.job, self.platform.settings["uploads"], request.checks_data)
+        self._layers = layers = [*map(_read_values, request.values), request.chosen]
+        self.platform_name: str = self._value("platform") or DEFAULT
+        self._platform = cluster and Platform(cluster, self.platform_name)
+        self._settings = self._platform.settings if self._platform else USUAL_SETTINGS
+        self._bundle = Bundle(request.job, self._settings["uploads"], request.checks_data)
         for path in request.files:
             self._bundle.add_file(path)
         text = yaml.safe_dump(self._bundle.job, sort_keys=False, allow_unicode=True)
         own = {"job": text, "files": self._bundle.files}
-        self.objects = render(request.name, cluster.namespace, [self._defaults(), *layers, own])
+        self.objects = render(request.name, namespace, [self._defaults(), *layers, own])
         self.workload = workload_in(self.objects)
         self.output = output_of(self.workload)
         if request.redo and not is_s3(self.output):
             raise InputError(f"--redo cannot reach {self.output} from here. Use an s3:// output.")
-        check_ranks(request.job, ranks_of(self.workload))
 
     def run(self, dry: bool) -> None:
-        request = self._request
-        self._workloads.check(self.objects)
-        ended = self._ended_namesakes()
-        with self.platform.store():
-            hashes = (
-                check_inputs(request.job, runs_here=False).hashes if request.checks_data else {}
-            )
-            job = parse_job(self._bundle.job | {"output": self.output}, "the job")
-            workspace = Workspace.for_output(self.output) if is_s3(self.output) else None
-            if workspace and request.checks_data:
-                for name, stage in kept_stages(job, hashes, workspace, request.redo).items():
-                    say(f"{name}: {'already done' if stage.state == 'done' else 'will resume'}")
+        if not (self._cluster and self._platform):
+            self._check(None)
+            return
+        request, workloads = self._request, Workloads(self._cluster)
+        workloads.check(self.objects)
+        ended = self._ended_namesakes(workloads)
+        with self._platform.store():
+            checked = self._check(self.output if is_s3(self.output) else None)
+            for name, stage in checked.kept.items():
+                say(f"{name}: {'already done' if stage.state == 'done' else 'will resume'}")
             if dry:
                 return
             for path, address in self._bundle.uploads.items():
                 copied = transfer.push(path, address, overwrite=False).copied
                 say(f"{path} {'is uploaded to' if copied else 'was already at'} {address}")
-            if workspace and request.redo:  # Once and here: a pod would redo it on each restart.
-                with workspace.owned():
-                    open_run(job, hashes, workspace, request.redo, None)
+            if checked.workspace and request.redo:  # Here: a pod would redo it on each restart.
+                with checked.workspace.owned():
+                    open_run(self._as_sent(), checked.hashes, checked.workspace, request.redo, None)
         for old in ended:
-            self._workloads.delete(old)
-        self._workloads.create(self.objects)
+            workloads.delete(old)
+        workloads.create(self.objects)
+
+    def _check(self, output: str | None) -> Checked:
+        request, ranks = self._request, ranks_of(self.workload)
+        if not request.checks_data:
+            check_ranks(request.job, ranks)
+            return Checked(Workspace.for_output(output) if output else None)
+        gpus = self._value("gpusPerNode")
+        target = Target(
+            "on a cluster",
+            ranks,
+            ranks // nodes_of(self.workload),
+            request.job.resources.gpus_per_node if gpus is None else gpus,
+            _bytes(self._value("resources", "limits", "memory")),
+            redo=request.redo,
+        )
+        return check_job(request.job, output, target, Findings(), self._as_sent())
+
+    def _as_sent(self) -> Job:
+        return parse_job(self._bundle.job | {"output": self.output}, "the job")
+
+    def _value(self, *key: str) -> Any:
+        """What the user's values give the chart for it."""
+        found: list[Any] = self._layers
+        for part in key:
+            found = [each[part] for each in found if isinstance(each, dict) and part in each]
+        return found[-1] if found else None
 
     def _defaults(self) -> dict[str, Any]:
         """What the chart looks up by itself when Helm installs it."""
-        settings, output = self.platform.settings, self._request.job.output or ""
+        settings, output = defaultdict(str, self._settings), self._request.job.output or ""
         return {
             "output": output if is_s3(output) else f"{settings['runs']}/{self._request.name}",
             "image": {key: settings[key] for key in ("registry", "tag")},
@@ -102,14 +138,14 @@ class Submission:
             **{key: settings[key] for key in ("storeSecret", "apiKeySecret", "hubTokenSecret")},
         }
 
-    def _ended_namesakes(self) -> list[Object]:
+    def _ended_namesakes(self, workloads: Workloads) -> list[Object]:
         """Raise if a live job has this one's name or output."""
         ended = []
-        for job in self._workloads.find_all():
+        for job in workloads.find_all():
             name = name_of(job)
             if name != self._request.name and output_of(job) != self.output:
                 continue
-            if status_of(self._workloads, job)[0].exit_code is None:
+            if status_of(workloads, job)[0].exit_code is None:
                 raise InputError(
                     f"The job {name} has not ended, and writes to {output_of(job)}. Wait for it, "
                     f"run `refine cancel {name}`, or give another --name and --output."
@@ -126,3 +162,11 @@ def _read_values(path: Path) -> dict[str, Any]:
         if key in values:
             raise InputError(f"{path}: `{key}` is for Helm. With `refine submit`, use {instead}.")
     return values
+
+
+def _bytes(quantity: object) -> float | None:
+    """Of a Kubernetes quantity, such as 8Gi."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)(?:([kKMGT])(i?))?", str(quantity))):
+        return None
+    power = "KMGT".index(found[2].upper()) + 1 if found[2] else 0
+    return float(found[1]) * float(1024 if found[3] else 1000) ** power

@@ -4,8 +4,10 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from refine_core.data.fields import Fields, is_blank
+from refine_core import limits
+from refine_core.data.fields import Fields, is_blank, is_whole_text
 from refine_core.data.records import Message
+from refine_core.data.word_problems import whole_problem
 from refine_core.errors import excerpt
 
 _ROLES = {
@@ -22,7 +24,7 @@ def decoded(value: Any) -> Any:
     """Return the list that a table's cell holds as JSON, or else the value as it is."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
-            return json.loads(value)
+            return value if limits.is_too_deep(found := json.loads(value)) else found
     return value
 
 
@@ -56,7 +58,15 @@ def read_turn(
     reasoning = turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking")
     if role == "assistant" and isinstance(reasoning, str):
         content = _with_reasoning(content, reasoning)
+    if not is_whole_text(content):
+        raise fields.error(field, f"turn {number} holds half of a Unicode character. Remove it.")
     return {"role": role, "content": content}
+
+
+def are_turns(value: object) -> bool:
+    """A text may itself be a JSON list."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ({"role", "content"} <= first.keys() or "from" in first)
 
 
 def _with_reasoning(reply: str, reasoning: str) -> str:
@@ -83,15 +93,35 @@ def complete_turns(fields: Fields, field: str, turns: list[Message], last: str) 
 
 def read_prompt(fields: Fields) -> list[Message]:
     """Read the turns that a model is to answer."""
-    if isinstance(fields.value("question"), list):
+    if _holds_turns(fields, "question"):
         return complete_turns(fields, "question", read_turns(fields, "question"), "user")
-    if not fields.column("question") and fields.column("instruction"):
+    if fields.column("question"):
+        is_svamp = fields.column("equation")
+        question = whole_problem(fields)[0] if is_svamp else fields.text("question")
+    elif fields.column("instruction"):
         parts = (fields.text("instruction"), fields.optional_text("input"))
         question = "\n\n".join(part for part in parts if part)
+    elif fields.column("messages"):
+        turns = read_turns(fields, "messages")
+        asked = turns[:-1] if last_reply(fields) and len(turns) > 1 else turns
+        return complete_turns(fields, "messages", asked, "user")
     else:
-        question = fields.text("question")
+        question = fields.text("input" if fields.column("input") else "question")
     turns = [*_history(fields), {"role": "user", "content": question}]
     return complete_turns(fields, "question", turns, "user")
+
+
+def last_reply(fields: Fields) -> str | None:
+    """The assistant's last turn, in a row whose question is among its messages."""
+    if fields.column("question") or fields.column("instruction") or not fields.column("messages"):
+        return None
+    last = read_turns(fields, "messages")[-1]
+    return last["content"] if last["role"] == "assistant" else None
+
+
+def _holds_turns(fields: Fields, field: str) -> bool:
+    value = fields.value(field)
+    return isinstance(value, list) or are_turns(decoded(value))
 
 
 def _history(fields: Fields) -> list[Message]:
@@ -109,7 +139,7 @@ def _history(fields: Fields) -> list[Message]:
 
 def read_reply(fields: Fields) -> list[Message]:
     """Read the turns that follow the prompt in a prompt-completion or Alpaca row."""
-    if isinstance(fields.value("response"), list) and isinstance(fields.value("question"), list):
+    if _holds_turns(fields, "response") and _holds_turns(fields, "question"):
         return read_turns(fields, "response")
     return [assistant_turn(fields, fields.text("response"))]
 

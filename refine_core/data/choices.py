@@ -9,7 +9,7 @@ from typing import Any
 
 from refine_core.data.chat import decoded
 from refine_core.data.fields import Fields, is_blank
-from refine_core.data.readers import UNIFIEDQA
+from refine_core.data.formats.tables import UNIFIEDQA
 from refine_core.errors import InputError, excerpt
 
 _WRONG_CHOICE = re.compile(r"incorrect answer \d", re.IGNORECASE)
@@ -50,19 +50,23 @@ def read_options(
     elif is_blank(given):
         if fields.column("right_choice") and _wrong_choices(fields):
             return _shuffled(fields, question)
-        if fields.row.is_unifiedqa or (expected and UNIFIEDQA.search(question)):
+        if fields.row.origin.is_unifiedqa or (expected and UNIFIEDQA.search(question)):
             return _unified(fields, question, gold)
         if not (expected and (given := _in_columns(fields))):
             return None
     texts, labels = _texts_and_labels(fields, given)
     index = None if gold is None else _gold_index(fields, gold, texts, labels)
-    return Options(question.strip(), [str(text).strip() for text in texts], index, _passage(fields))
+    return Options(
+        question.strip(), [str(text).strip() for text in texts], index, read_passage(fields)
+    )
 
 
-def _passage(fields: Fields) -> str:
+def read_passage(fields: Fields) -> str:
     parts = fields.value("passage")
     if isinstance(parts, list) and all(isinstance(part, str) for part in parts):
         return "\n".join(parts).strip()
+    if isinstance(parts, dict | list) and not fields.column("choices"):
+        return ""  # Some other use of so common a name.
     return fields.optional_text("passage") or ""
 
 

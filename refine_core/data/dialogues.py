@@ -1,9 +1,10 @@
 """A `chosen` and a `rejected` answer: as text, as turns, or as whole transcripts."""
 
 import re
-from itertools import groupby
+from dataclasses import replace
+from itertools import groupby, takewhile
 
-from refine_core.data.chat import complete_turns, decoded, read_turn
+from refine_core.data.chat import are_turns, complete_turns, decoded, read_turn
 from refine_core.data.fields import Fields, trimmed
 from refine_core.data.records import Answer, Message
 
@@ -33,6 +34,14 @@ def read_sides(fields: Fields) -> tuple[list[Message], list[Answer]]:
     said = (fields.optional_text(f"{field}_feedback") or "" for field in _SIDES)
     answers = [*map(Answer, texts, (0, 1), said)]
     return shared, answers
+
+
+def common_opening(answers: list[Answer]) -> tuple[str, list[Answer]]:
+    """TRL's implicit prompt: the whole words that both texts begin with, and what follows."""
+    first, second = (re.split(r"(?<=\s)(?=\S)", answer.text) for answer in answers)
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(first[:-1], second[:-1], strict=False))
+    opening = "".join(word for word, _ in same)
+    return opening.strip(), [replace(a, text=a.text.removeprefix(opening)) for a in answers]
 
 
 def is_transcript(value: object) -> bool:
@@ -67,18 +76,12 @@ def _side(fields: Fields, field: str) -> list[Message]:
     if is_transcript(value):
         return _transcript(fields, field)
     turns = [value] if isinstance(value, dict) else value
-    if _are_turns(turns) or (isinstance(fields.value(field), list | dict) and turns):
+    if are_turns(turns) or (isinstance(fields.value(field), list | dict) and turns):
         *before, last = enumerate(turns, start=1)
         read = [read_turn(fields, field, turn, number) for number, turn in before]
         return [*read, read_turn(fields, field, last[1], last[0], may_be_empty=True)]
     text = fields.optional_text(field) or ""
     return [{"role": "assistant", "content": trimmed(value) if isinstance(value, str) else text}]
-
-
-def _are_turns(value: object) -> bool:
-    """An answer may itself be a JSON list."""
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and ({"role", "content"} <= first.keys() or "from" in first)
 
 
 def _transcript(fields: Fields, field: str) -> list[Message]:

@@ -1,68 +1,29 @@
 """Finding a record's fields among a row's columns."""
 
+import datetime
 import math
 import re
-from collections.abc import Mapping
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
-from refine_core.data.readers import Row
+from refine_core.data.names import NAMES, plain_name
+from refine_core.data.rows import Row
 from refine_core.errors import InputError, excerpt, suggest
 
-# For each field, groups of column names. An earlier group wins; two names of one group must agree.
-_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
-    "id": (("id",),),
-    "question": (("question", "problem"), ("prompt",)),
-    "stem": (("question_stem", "query"),),
-    "gold": (("gold",), ("answer", "ground_truth", "final_answer"), ("gtruth_answer", "answerkey")),
-    "solution": (("solution",),),
-    "choices": (("choices", "options"), ("cands",)),
-    "passage": (("passage", "context"),),
-    "knowledge": (("knowledge", "knowledges"), ("facts",), ("fact1",)),
-    "right_choice": (("correct answer",),),
-    "response": (("response",), ("completion", "output"), ("message_content",)),
-    "samples": (("responses", "completions", "generations"), ("code",)),
-    "reasoning": (("reasoning", "reasoning_content"), ("message_thinking",)),
-    "tokens": (("tokens",),),
-    "truncated": (("truncated",),),
-    "messages": (("messages", "conversations"),),
-    "system": (("system",),),
-    "instruction": (("instruction",),),
-    "input": (("input",),),
-    "history": (("history",),),
-    "answers": (("answers",),),
-    "chosen": (("chosen",),),
-    "rejected": (("rejected",),),
-    "first": (("output_1", "output 1"),),
-    "second": (("output_2", "output 2"),),
-    "label": (("label",),),
-    "chosen_feedback": (("chosen_feedback", "chosen feedback"),),
-    "rejected_feedback": (("rejected_feedback", "rejected feedback"),),
-    "scores": (("scores", "rewards", "ratings"),),
-    "ranks": (("ranks",),),
-    "reference": (("reference",),),
-    "summaries": (("summaries",),),
-    "info": (("info",),),
-    "choice": (("choice",),),
-    "votes": (("preference",),),
-    "passages": (("passages",),),
-    "text": (("text",),),
-    "steps": (("steps",), ("explanations",)),
-    "equation": (("equation",),),
-    "numbers": (("numbers",),),
-    "body": (("body",),),
-    "last_sentence": (("ques",),),
-    "rules": (("rules",),),
-    "fact": (("fact",),),
-    "conclusion": (("consequents",),),
-    "story": (("actor_input",),),
-    "story_end": (("actor_output",),),
-    "situation": (("situation",),),
-    "intention": (("intention",),),
-    "immoral_action": (("immoral_action",),),
-    "norm": (("norm",),),
-    "moral_action": (("moral_action",),),
-}
+_VERL_GOLD = "reward_model.ground_truth"
+_ABSENT = object()
+_SCALAR = (str, int, float, Decimal)
+
+
+class Unusable:
+    """A cell that holds no value. Only a row that needs it is bad."""
+
+    def __init__(self, shown: str, cause: str) -> None:
+        self._shown, self.cause = shown, cause
+
+    def __repr__(self) -> str:
+        return self._shown
 
 
 def is_blank(value: Any) -> bool:
@@ -82,47 +43,54 @@ def trimmed(text: str) -> str:
     return (indented[1] if indented and "\n" in text.strip() else "") + text.strip()
 
 
-class Fields:
-    """One row, read by field name. `columns` is the user's choice of column for a field."""
+@lru_cache(maxsize=16)
+def _candidates(columns: tuple[str, ...], taken: tuple[str, ...]) -> dict[str, list[str]]:
+    """For each field, the columns of its first group that has any. Most rows share one answer."""
+    by_name: dict[str, list[str]] = {}
+    for column in columns:
+        by_name.setdefault(plain_name(column), []).append(column)
+    for column in taken:
+        by_name.pop(plain_name(column), None)
+    found = {}
+    for field, groups in NAMES.items():
+        each = ([column for name in group for column in by_name.get(name, [])] for group in groups)
+        found[field] = next(filter(None, each), [])
+    return found
 
-    def __init__(self, row: Row, columns: Mapping[str, str]) -> None:
-        self.row = row
-        self._chosen = columns
-        self._columns: dict[str, list[str]] = {}
-        for name in row.values:
-            self._columns.setdefault(name.strip().lower(), []).append(name)
-        for field in columns:
-            if field not in _NAMES:
-                raise InputError(f"There is no field {field!r}. {suggest(field, _NAMES)}")
+
+class Fields:
+    """One row, read by field name. A column that the user chose for a field is no other's."""
+
+    def __init__(self, row: Row) -> None:
+        self.row, self._chosen = row, row.origin.source.columns
+        self._candidates = _candidates(tuple(row.values), tuple(self._chosen.values()))
+        self.used: dict[str, str] = {}
+        """The column of each field that was read."""
 
     def column(self, field: str) -> str | None:
         if chosen := self._chosen.get(field):
-            found = [chosen] if chosen in self.row.values else self._columns.get(chosen.lower())
-            if not found:
-                raise self.row.error(chosen, f"not found. {suggest(chosen, self.row.values)}")
-            return found[0]
-        for group in _NAMES[field]:
-            found = [column for name in group for column in self._columns.get(name, [])]
-            if len({str(self.row.values[column]) for column in found}) > 1:
-                raise InputError(
-                    f"{self.row.place}: {found[0]!r} and {found[1]!r} could both be the {field}. "
-                    + _how_to_choose(field, found[0])
-                )
-            if found:
-                return found[0]
-        return None
+            return self._find(chosen)
+        if len(found := self._candidates[field]) > 1:
+            return self._agreed(field, found)
+        if not found and field == "gold" and isinstance(self._cell(_VERL_GOLD), _SCALAR):
+            return _VERL_GOLD
+        return found[0] if found else None
 
     def value(self, field: str) -> Any:
-        column = self.column(field)
-        return None if column is None else self.row.values[column]
+        if (column := self.column(field)) is None:
+            return None
+        self.used[field] = column
+        return self._cell(column)
 
     def optional_text(self, field: str) -> str | None:
         """Return text, or a number as it was typed; None when the cell is absent or blank."""
         value = self.value(field)
         if is_blank(value):
             return None
-        if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
-            raise self.error(field, f"expected text, got {excerpt(value)}. Write it as a string.")
+        if isinstance(value, bool) and field in ("gold", "label"):
+            return str(value).lower()
+        if isinstance(value, bool) or not isinstance(value, _SCALAR):
+            raise self.error(field, _why_no_text(value))
         text = str(value).strip()
         if not is_whole_text(text):
             raise self.error(field, "holds half of a Unicode character. Remove the \\ud... escape.")
@@ -136,14 +104,61 @@ class Fields:
     def missing(self, field: str) -> InputError:
         if self.column(field):
             return self.error(field, "is empty. Fill it in, or remove the row.")
-        names = ", ".join(name for group in _NAMES[field] for name in group)
+        names = ", ".join(name for group in NAMES[field] for name in group)
+        free = [column for column in self.row.values if column not in self._chosen.values()]
+        other = "other " * (len(free) < len(self.row.values))
         return InputError(
-            f"{self.row.place}: no {field} among the columns {excerpt(list(self.row.values), 200)}."
+            f"{self.row.place}: no {field} among the {other}columns {excerpt(free, 200)}."
             f" Known names: {names}. {_how_to_choose(field, 'NAME')}"
         )
 
     def error(self, field: str, cause: str) -> InputError:
         return self.row.error(self.column(field) or field, cause)
+
+    def _find(self, chosen: str) -> str:
+        if self._cell(chosen) is not _ABSENT:
+            return chosen
+        for column in self.row.values:
+            if plain_name(column) == plain_name(chosen):
+                return column
+        raise self.row.error(chosen, f"not found. {suggest(chosen, self.row.values)}")
+
+    def _cell(self, column: str) -> Any:
+        """A name with dots leads into an object, unless a column has that very name."""
+        value: Any = self.row.values
+        for key in [column] if column in value else column.split("."):
+            value = value.get(key, _ABSENT) if isinstance(value, dict) else _ABSENT
+        return value
+
+    def _agreed(self, field: str, found: list[str]) -> str:
+        values = self.row.values
+        first, *others = [column for column in found if not is_blank(values[column])] or found[:1]
+        for other in others:
+            if str(values[other]).strip() != str(values[first]).strip():
+                raise InputError(
+                    f"{self.row.place}: {first!r} and {other!r} could both be the {field}. "
+                    + _how_to_choose(field, first)
+                )
+        return first
+
+
+def check_field_names(columns: dict[str, str]) -> None:
+    for field in columns:
+        if field not in NAMES:
+            owner = next((f for f, groups in NAMES.items() if field in groups[0]), None)
+            hint = f"Did you mean {owner!r}?" if owner else suggest(field, NAMES)
+            raise InputError(f"There is no field {field!r}. {hint} The field comes first.")
+
+
+def _why_no_text(value: Any) -> str:
+    if isinstance(value, Unusable):
+        return value.cause
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return (
+            f"holds a date or a time ({value}), as a spreadsheet makes of 1/2 or 3:4. "
+            "Format the column as text, and type it again."
+        )
+    return f"expected text, got {excerpt(value)}. Write it as a string."
 
 
 def _how_to_choose(field: str, column: str) -> str:

@@ -1,27 +1,32 @@
 """Rows that say which of some answers is better."""
 
+import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from refine_core.data import comparisons, dialogues, rankings
-from refine_core.data.chat import complete_turns, decoded, read_prompt, read_turns
+from refine_core.data.chat import complete_turns, decoded, read_prompt, read_reply, read_turns
 from refine_core.data.fields import Fields
 from refine_core.data.layouts import gold_and_solution, row_id
 from refine_core.data.records import Answer, Message, Preference
+from refine_core.data.remarks import remark
+from refine_core.data.rows import Row
 from refine_core.errors import InputError, excerpt
-from refine_core.telemetry.progress import warn
 
 _RANKS = {"1": (0, 1), "2": (1, 0), "tie": (0, 0)}
 _REMARKS = {
     "dropped_diverged": "are left out, as their two sides differ before the last turn",
     "dropped_empty": "are left out, as one of their two answers is empty",
+    "dropped_alone": "are left out, as no other row rates an answer to their prompt",
     "dropped_tied": "are left out, as no answer is better than another",
     "dropped_same_text": "are left out, as the better and the worse answer are the same",
     "lost_answers": "lose answers that are empty, or that stand at two ranks",
     "gold_as_reference": "have prose as their gold, which serves ROUGE and is not graded",
     "split_into_pairs": "have votes that fit no ranking, so each pair stands alone",
 }
+_PROMPT_FIELDS = ("question", "instruction", "messages", "input")
 _MOST_LISTED = 5
 _MOST_GOLD_WORDS = 8
 
@@ -36,24 +41,46 @@ class PreferenceReader:
         self._strict = strict
         self._remarks: dict[tuple[str, str], dict[str, None]] = {}
         """The places, by source and remark."""
+        self._rated: dict[str, tuple[Row, Preference, list[Answer], list[float]]] = {}
+        """By their prompt, the rows that each rate one answer."""
 
     def __call__(self, fields: Fields, number: int) -> list[Preference]:
         try:
             records = _read(fields, number)
         except dialogues.DivergedError:
-            self._note(fields, "dropped_diverged")
+            self._note(fields.row, "dropped_diverged")
+            return []
+        first = records[0]
+        if self._strict and not first.gold and first.task != "qa" and fields.optional_text("gold"):
+            self._note(fields.row, "gold_as_reference")
+        if len(first.answers) == 1:
+            score, key = rankings.own_score(fields), json.dumps(first.prompt)
+            _, _, answers, scores = self._rated.setdefault(key, (fields.row, first, [], []))
+            answers += first.answers
+            scores.append(score)
             return []
         if len(records) > 1:
-            self._note(fields, "split_into_pairs")
+            self._note(fields.row, "split_into_pairs")
+        return self._usable(fields.row, records)
+
+    def rest(self) -> Iterator[Preference]:
+        rated, self._rated = self._rated, {}
+        for row, record, answers, scores in rated.values():
+            if len(answers) == 1:
+                self._note(row, "dropped_alone")
+                continue
+            pairs = zip(answers, rankings.ranks_of(scores), strict=True)
+            ranked = tuple(replace(answer, rank=rank) for answer, rank in pairs)
+            yield from self._usable(row, [replace(record, answers=ranked)])
+
+    def _usable(self, row: Row, records: list[Preference]) -> list[Preference]:
         if not self._strict:
             return records
-        if records[0].gold is None and records[0].task != "qa" and fields.optional_text("gold"):
-            self._note(fields, "gold_as_reference")
         usable = [own for own in map(_without_faults, records) if own.pairs]
         if not usable:
-            self._note(fields, _why_unusable(records))
+            self._note(row, _why_unusable(records))
         elif len(records) == 1 and usable != records:
-            self._note(fields, "lost_answers")
+            self._note(row, "lost_answers")
         return usable
 
     def counts(self, path: str) -> dict[str, int]:
@@ -62,11 +89,12 @@ class PreferenceReader:
     def warn(self) -> None:
         for (source, name), places in self._remarks.items():
             listed = ", ".join([*places][:_MOST_LISTED]) + ", ..." * (len(places) > _MOST_LISTED)
-            warn(f"{source}: {len(places)} of its rows {_REMARKS[name]} ({listed}).")
+            remark(f"{source}: {len(places)} of its rows {_REMARKS[name]} ({listed}).")
 
-    def _note(self, fields: Fields, remark: str) -> None:
-        source, _, place = fields.row.place.rpartition(", ")
-        self._remarks.setdefault((source, remark), {})[place] = None
+    def _note(self, row: Row, name: str) -> None:
+        source = row.origin.source.path
+        place = row.place.removeprefix(source).lstrip(",/ ").replace(", ", " ")
+        self._remarks.setdefault((source, name), {})[place] = None
 
 
 def _without_faults(record: Preference) -> Preference:
@@ -111,6 +139,10 @@ def _is_prose(gold: str) -> bool:
 def _layout(fields: Fields) -> tuple[list[Message], list[Answer], str | None]:
     if fields.column("chosen"):
         shared, answers = dialogues.read_sides(fields)
+        if not shared and not any(map(fields.column, _PROMPT_FIELDS)):
+            opening, rests = dialogues.common_opening(answers)
+            if opening:
+                return [_user(opening)], rests, None
         if not shared:
             return _prompt(fields), answers, None
         if shared[0]["role"] == "assistant":  # Both go on from a prompt of their own column.
@@ -138,9 +170,12 @@ def _answers(fields: Fields) -> list[Answer]:
         return _labelled(fields)
     if answers := rankings.read_columns(fields.row.values):
         return answers
+    if fields.column("response") and any(map(fields.column, rankings.OWN_GRADES)):
+        return [Answer(read_reply(fields)[-1]["content"], 0)]
     raise InputError(
         f"{fields.row.place}: no pair among the columns {excerpt(list(fields.row.values), 200)}. "
-        "Give `chosen` and `rejected`; or `output_1`, `output_2` and `label`; or `answers`."
+        "Give `chosen` and `rejected`; or `output_1`, `output_2` and `label`; or `answers`; "
+        "or a `response` with its `score`."
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
@@ -13,12 +14,24 @@ from refine_core.errors import excerpt
 _TEXT_KEYS = ("text", "answer", "response", "solution")
 # With each, whether more is better.
 _GRADE_KEYS = {"rank": -1, "score": 1, "overall_score": 1, "rating": 1, "is_correct": 1}
+OWN_GRADES = ("rank", "score", "label")
 _LEADS = {1: 1, 2: -1, 0: 0}
 
 
 def ranks_of(scores: Sequence[float]) -> list[int]:
-    order = sorted(set(scores), reverse=True)
-    return [order.index(score) for score in scores]
+    ranks = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
+    return [ranks[score] for score in scores]
+
+
+def own_score(fields: Fields) -> float:
+    """Of a row that rates one answer. More is better."""
+    field = next(filter(fields.column, OWN_GRADES))
+    value = fields.value(field)
+    text = str(value).strip().lower()
+    with suppress(ValueError):
+        if math.isfinite(score := float({"true": "1", "false": "0"}.get(text, text))):
+            return -score if field == "rank" else score
+    raise fields.error(field, f"expected a number, true or false, got {excerpt(value)}.")
 
 
 def is_number(value: Any) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from refine_core.data.chat import decoded
+from refine_core.data.chat import are_turns, decoded, last_reply, read_turns
 from refine_core.data.fields import Fields
 from refine_core.data.layouts import read_problem
 from refine_core.data.records import Response
@@ -17,6 +17,8 @@ def read_responses(fields: Fields, number: int) -> list[Response]:
     problem = read_problem(fields, number)
     asked, columns = (problem.id, problem.question, problem.gold), problem.columns
     if not (fields.column("response") or fields.column("samples")):
+        if (reply := last_reply(fields)) is not None and fields.column("gold"):
+            return [Response(*asked, reply.strip(), columns=columns)]
         if not (models := _by_model(columns)):
             raise fields.missing("response")
         return [
@@ -29,7 +31,7 @@ def read_responses(fields: Fields, number: int) -> list[Response]:
             raise fields.error("reasoning", "stands beside several responses. Give each a row.")
         return [Response(*asked, text, columns=columns) for text in texts]
     tokens, truncated = (str(fields.value(name)).lower() for name in ("tokens", "truncated"))
-    count = int(tokens) if tokens.isdecimal() else None
+    count = int(tokens) if tokens.isdecimal() and len(tokens) < 16 else None
     is_cut = {"true": True, "false": False}.get(truncated)
     return [Response(*asked, texts[0], reasoning, count, is_cut, columns)]
 
@@ -49,6 +51,8 @@ def check_samples(responses: Sequence[Response], places: Sequence[str]) -> None:
 def _texts(fields: Fields) -> list[str]:
     field = "response" if fields.column("response") else "samples"
     value = fields.value(field)
+    if are_turns(decoded(value)):
+        return [read_turns(fields, field)[-1]["content"].strip()]
     if field == "response" and not isinstance(value, list):
         nested = _nested_text(value)
         return [(fields.optional_text(field) or "") if nested is None else nested]

@@ -5,33 +5,20 @@ import json
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Generic, TypeVar
 
 from refine_core.config import Data, Source
-from refine_core.data import arithmetic, flaws, stories
-from refine_core.data.fields import Fields
+from refine_core.data.parsing import Layout, Parser
+from refine_core.data.places import Split, rows_at
 from refine_core.data.preferences import PreferenceReader
-from refine_core.data.readers import Row, numbered, read_rows
 from refine_core.data.records import Choices, Conversation, Preference, Problem, Response, Steps
 from refine_core.data.responses import check_samples, read_responses
-from refine_core.errors import InputError, suggest
+from refine_core.errors import Faults, InputError
 
 T = TypeVar("T")
 R = TypeVar("R", Steps, Problem, Conversation, Choices, Preference)
-Layout = Callable[[Fields, int], T | list[T]]
-"""Reads a row, given its number. A list stands for any number of records."""
-Split = arithmetic.Split
 
 SOURCE_COLUMN = "source"
-_BUILTIN = {
-    "arithmetic": arithmetic.word_problems,
-    "choices": arithmetic.choice_problems,
-    "pairs": flaws.pair_problems,
-    "steps": stories.step_problems,
-}
-_BUILTIN_ROWS = {"train": 2000, "eval": 400}
-_MOST_FAULTS = 10
 
 
 @dataclass(frozen=True)
@@ -49,7 +36,12 @@ def load_splits(
 ) -> Splits[R]:
     """Rows with one value of `same`, by default their prompt, are never split."""
     key = same or prompt_of
-    sources = _load_each(data.train, layout, "train", seed, data.max_train)
+    with (faults := Faults()).caught():
+        sources = _load_each(data.train, layout, "train", seed, data.max_train)
+    if data.eval:
+        with faults.caught():
+            held = load_eval(data.eval, eval_layout or layout, seed, data.max_eval)
+    faults.raise_any()
     if data.eval is None:
         everything = [record for records in sources for record in records]
         _, held = hold_out(everything, data.max_eval or len(everything), seed, key)
@@ -59,8 +51,6 @@ def load_splits(
         if isinstance(held[0], Preference):  # Each comparison of a prompt tells something new.
             held = sample([r for r in everything if key(r) in aside], data.max_eval, seed)
         sources = [[r for r in records if key(r) not in aside] for records in sources]
-    else:
-        held = load_eval(data.eval, eval_layout or layout, seed, data.max_eval)
     train = weighted(data.train, sources, seed, "data.train")
     return Splits(sample(train, data.max_train, seed), held)
 
@@ -84,21 +74,25 @@ def load_eval(
 
 
 def load_responses(source: Source) -> list[Response]:
-    rows = read_rows(source.path)
-    by_row = _parse_rows(rows, source, read_responses)
-    check_samples([responses[0] for responses in by_row], [row.place for row in rows])
-    return [response for responses in by_row for response in responses]
+    parser, responses, places = Parser(source), list[Response](), list[str]()
+    layout: Layout[Response] = read_responses
+    for fields, response in parser.read(rows_at(source, "eval", 0, None), layout):
+        responses.append(response)
+        places.append(fields.row.place)
+    parser.conclude()
+    check_samples(responses, places)
+    return responses
 
 
 def load_preferences(source: Source) -> list[Preference]:
     reader = PreferenceReader()
-    records: list[Preference] = _parse(_rows(source.path, "eval", 0, None), source, reader)
+    records: list[Preference] = _load(source, reader, "eval")
     reader.warn()
     return records
 
 
 def load_training(source: Source, layout: Layout[T], seed: int) -> list[T]:
-    return _parse(_rows(source.path, "train", seed, None), source, layout)
+    return _load(source, layout, "train", seed)
 
 
 def prompt_of(record: Problem | Conversation | Choices | Preference) -> str:
@@ -145,11 +139,11 @@ def digest(records: Sequence[Problem | Conversation | Choices | Preference]) -> 
 def _load_each(
     sources: Sequence[Source], layout: Layout[R], split: Split, seed: int, limit: int | None
 ) -> list[list[R]]:
-    loaded = []
-    names: set[str] = set()
+    loaded, names, faults = [], set[str](), Faults()
     for source in sources:
-        rows = _rows(source.path, split, seed, limit)
-        records: list[R] = _distinct_ids(_parse(rows, source, layout))
+        records: list[R] = []
+        with faults.caught():
+            records = _distinct_ids(_load(source, layout, split, seed, limit))
         if len(sources) > 1:
             name = source.name or source.path
             if name in names:
@@ -160,6 +154,7 @@ def _load_each(
                 for r in records
             ]
         loaded.append(records)
+    faults.raise_any()
     return loaded
 
 
@@ -170,53 +165,10 @@ def _distinct_ids(records: list[R]) -> list[R]:
     return [replace(r, id=f"{r.id}#{number}") for number, r in enumerate(records, start=1)]
 
 
-def _parse(rows: Sequence[Row], source: Source, layout: Layout[T]) -> list[T]:
-    by_row = _parse_rows(rows, source, layout)
-    if records := [r for own in by_row for r in (own if isinstance(own, list) else [own])]:
-        return records
-    raise InputError(f"{source.path} has no row that can be used. Give another source.")
-
-
-def _parse_rows(rows: Sequence[Row], source: Source, layout: Callable[[Fields, int], T]) -> list[T]:
-    """The first few bad rows are named together, unless every row is bad."""
-    records, faults = [], []
-    for number, row in enumerate(rows, start=1):
-        try:
-            records.append(layout(Fields(row, source.columns), number))
-        except InputError as error:
-            faults.append(str(error))
-            if len(faults) == _MOST_FAULTS:
-                faults.append("Later rows were not checked.")
-                break
-    if faults:
-        raise InputError("\n".join(faults if records else faults[:1]))
+def _load(
+    source: Source, layout: Layout[T], split: Split, seed: int = 0, limit: int | None = None
+) -> list[T]:
+    parser = Parser(source)
+    records = [record for _, record in parser.read(rows_at(source, split, seed, limit), layout)]
+    parser.conclude()
     return records
-
-
-def _rows(location: str, split: Split, seed: int, limit: int | None) -> list[Row]:
-    if location.startswith("builtin:"):
-        name = location.removeprefix("builtin:")
-        if name not in _BUILTIN:
-            raise InputError(f"There is no built-in data set {name!r}. {suggest(name, _BUILTIN)}")
-        count = min(limit or _BUILTIN_ROWS[split], arithmetic.MOST_PROBLEMS)
-        return list(numbered(_BUILTIN[name](split, count, seed), location))
-    if location.startswith("hf://"):
-        return _hub_rows(location, "train" if split == "train" else "test")
-    return read_rows(location)
-
-
-def _hub_rows(location: str, default_split: str) -> list[Row]:
-    import datasets
-
-    name, config, split = [*location.removeprefix("hf://").split(":", 2), "", ""][:3]
-    datasets.disable_progress_bars()
-    try:
-        rows = datasets.load_dataset(
-            str(Path(name).expanduser()), config or None, split=split or default_split
-        )
-    except Exception as error:  # The library has no common base class for its errors.
-        raise InputError(
-            f"Cannot load {location}: {error}\nCheck the name (hf://NAME[:CONFIG[:SPLIT]]), "
-            "the network, and HF_TOKEN if the data set is gated."
-        ) from None
-    return list(numbered(rows, location))

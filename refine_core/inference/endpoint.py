@@ -11,7 +11,7 @@ import openai
 
 from refine_core.config import Endpoint
 from refine_core.environment import SERVER_PATIENCE, seconds
-from refine_core.errors import InputError, RefineError, TransientError, excerpt
+from refine_core.errors import InputError, RefineError, TransientError, excerpt, suggest
 from refine_core.inference.generator import Completion, Prompt, Sampling, is_begun, split_reasoning
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry import meter
@@ -21,6 +21,11 @@ _PASSING_STATUS = (408, 409, 429)
 _LOADING_STATUS = (502, 503, 504)
 _REFUSED_PROMPT_STATUS = (400, 413, 422)
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+_PROBE_SECONDS = 15
+
+
+class KeyRefusedError(InputError):
+    pass
 
 
 class EndpointGenerator:
@@ -37,13 +42,7 @@ class EndpointGenerator:
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
     ) -> list[Completion]:
-        # An explicit key keeps the library from sending OPENAI_API_KEY to any server.
-        client = openai.OpenAI(
-            base_url=self._endpoint.url,
-            api_key=self._key or "none",
-            timeout=openai.Timeout(self._endpoint.timeout, connect=10),
-            max_retries=self._endpoint.retries,
-        )
+        client = self._client(self._endpoint.timeout, self._endpoint.retries)
         results = self._journal.open([prompts, asdict(sampling)], title)
         done = {index: Completion(**values) for index, values in results.rows.items()}
         waiting = [index for index in range(len(prompts)) if index not in done]
@@ -68,6 +67,37 @@ class EndpointGenerator:
         if results.rows and (refused := [i for i in waiting if done[i].refusal]):
             results.add({index: asdict(done[index]) for index in refused})
         return [done[index] for index in range(len(prompts))]
+
+    def probe(self) -> None:
+        """Raise unless the server has the model. Some list none, or not all, and so are asked."""
+        url, model, served = self._endpoint.url, self._endpoint.model, list[str]()
+        retries = min(1, self._endpoint.retries)
+        with self._client(_PROBE_SECONDS, retries) as client:
+            try:
+                served = [each.id for each in client.models.list().data]
+            except openai.APIConnectionError as error:
+                raise self._explain(error) from None
+            except (openai.APIError, AttributeError, TypeError, ValueError):
+                pass
+        if model in served:
+            return
+        with self._client(min(self._endpoint.timeout, 10 * _PROBE_SECONDS), retries) as client:
+            try:
+                self._complete(client, [{"role": "user", "content": "Hello"}], Sampling(1), 0)
+            except RefineError:
+                if not served:
+                    raise
+                cause = f"{url} does not serve {model!r}."
+                raise InputError(f"{cause} {suggest(model, map(str, served[:20]))}") from None
+
+    def _client(self, timeout: float, retries: int) -> openai.OpenAI:
+        # An explicit key keeps the library from sending OPENAI_API_KEY to any server.
+        return openai.OpenAI(
+            base_url=self._endpoint.url,
+            api_key=self._key or "none",
+            timeout=openai.Timeout(timeout, connect=10),
+            max_retries=retries,
+        )
 
     def _await_server(self, client: openai.OpenAI) -> None:
         """Any answer of its own will do: the first real request explains a wrong key or name."""
@@ -131,7 +161,7 @@ class EndpointGenerator:
         said = excerpt(error.message.replace(self._key, "***") if self._key else error.message, 400)
         status = error.status_code if isinstance(error, openai.APIStatusError) else None
         if status in (401, 403):
-            return InputError(
+            return KeyRefusedError(
                 f"{endpoint.url} refused the key (HTTP {status}). Set {endpoint.api_key_env}."
             )
         if status and status < 500 and status not in _PASSING_STATUS:

@@ -1,19 +1,23 @@
 """What a method gives the runner."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Generic
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Generic
 
 from refine_core.audit.groups import group_column
 from refine_core.audit.job import AuditedJob
 from refine_core.data.overlap import seen_in_training
 from refine_core.data.records import Problem
+from refine_core.data.remarks import remark
 from refine_core.data.sources import R, Splits, digest
 from refine_core.grading.trace import read_structure
 from refine_core.inference.names import check_model_name
 from refine_core.stages import Context, J, Stage
 from refine_core.storage.mirror import is_s3
 from refine_core.telemetry.progress import say, warn
+
+if TYPE_CHECKING:
+    from refine_core.training.rehearsal import Rehearsal
 
 _ASK_TRIES = 4
 
@@ -25,6 +29,9 @@ class Inputs:
     hashes: dict[str, str]
     """A hex digest by the job key that names the input, or a derived fact in words."""
     rows: dict[str, int] = field(default_factory=dict)
+    graded: dict[str, Sequence[Problem]] = field(default_factory=dict)
+    """By their key, the problems whose golds the grader will get."""
+    learns_from_gold: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class Method(Generic[J]):
     stages: Callable[[J], list[Stage[J]]]
     inputs: Callable[[J], Inputs]
     """Loads the job's data, and raises `InputError` for what would fail later."""
+    rehearse: Callable[[J, "Rehearsal"], None]
+    """Gives the check each stage's rows."""
     ask: Callable[[Context[J], str], str]
     """Answers a question, given the context of the last stage that trained."""
     converse: Callable[[Context[J], str], None] | None = None
@@ -71,12 +80,17 @@ def data_inputs(splits: Splits[R], job: AuditedJob, **more_hashes: str) -> Input
     audited = [r if isinstance(r, Problem) else r.last_question() for r in splits.eval]
     group_column(audited, job.audit.group_by)
     if seen := sum(seen_in_training(splits.eval, splits.train)):
-        warn(f"{seen} of the {len(splits.eval)} rows of data.eval are also in data.train.")
+        remark(f"{seen} of the {len(splits.eval)} rows of data.eval are also in data.train.")
     for problem in job.gates_in_vain():
-        warn(problem)
+        remark(problem)
     if job.judge and not job.judge.url and not is_s3(job.judge.model):
         check_model_name(job.judge.model)
     return Inputs(
         {"data.train": digest(splits.train), "data.eval": digest(splits.eval), **more_hashes},
         {"data.train": len(splits.train), "data.eval": len(splits.eval)},
+        {"data.eval": audited},
     )
+
+
+def rewarding_gold(inputs: Inputs, problems: Sequence[Problem]) -> Inputs:
+    return replace(inputs, graded={"data.train": problems} | inputs.graded, learns_from_gold=True)

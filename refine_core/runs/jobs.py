@@ -7,71 +7,108 @@ from typing import Any
 
 import yaml
 
+from refine_core import limits
 from refine_core.config import Job
 from refine_core.data.readers import read_text
-from refine_core.errors import InputError, suggest
+from refine_core.errors import Faults, InputError, excerpt, suggest
 from refine_core.methods.registry import METHODS
+from refine_core.runs.yaml_files import line_of, parse_yaml
+from refine_core.sections import Fault, Key
 
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value!r} is there twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# A date, as in `name: 2026-03-01`, stays text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_MOST_ROUNDS = 8
 
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     """Read and validate a job file. Each override is `key=value`, as for `--set`."""
-    values = read_yaml(path)
-    if not isinstance(values, dict):
-        raise InputError(f"{path} is not a job: it needs the keys name, method, model and data.")
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not re.fullmatch(r"[^.\s]+(\.[^.\s]+)*", key):
-            raise InputError(f"--set {override}: write it as key=value, such as sft.batch_size=8.")
-        values = _with(values, key.split("."), _override_value(key, text), key)
-    return parse_job(values, str(path))
-
-
-def read_yaml(path: str | Path) -> Any:
-    return _parse_yaml(read_text(path), str(path))
-
-
-def parse_job(values: dict[str, Any], origin: str) -> Job:
-    method = values.get("method")
-    if not isinstance(method, str) or method not in METHODS:
-        cause = "this key is required." if method is None else f"there is no method {method!r}."
-        raise InputError(f"{origin}: method: {cause} {suggest(str(method), METHODS)}")
-    job: Job = METHODS[method].job.parse(values, origin)
+    job = salvage_job(path, overrides, faults := Faults())
+    faults.raise_any()
+    assert job
     return job
 
 
-def _parse_yaml(text: str, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{origin}: not valid YAML: {error}") from None
+def salvage_job(path: str | Path, overrides: Sequence[str], faults: Faults) -> Job | None:
+    """Add each bad key to `faults`, and return the job without them, so that checks can go on.
+
+    A section's rules are tested only once its keys are sound, so this takes several rounds.
+    """
+    values, keys = parse_yaml(text := read_text(path), str(path)), []
+    if not isinstance(values, dict):
+        raise InputError(f"{path} is not a job: it needs the keys name, method, model and data.")
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals or not re.fullmatch(rf"[^.\s]+(\.[^.\s]+){{,{limits.NESTING}}}", key):
+            raise InputError(f"--set {override}: write it as key=value, such as sft.batch_size=8.")
+        values = _with(values, key.split("."), _override_value(key, value), key)
+        keys.append(key)
+    kind, root, removed = _job_class(values, str(path)), None, list[Key]()
+    for _ in range(_MOST_ROUNDS):
+        if isinstance(found := kind.attempt(values), Job):
+            return found
+        root = root or yaml.compose(text, yaml.SafeLoader)
+        new = (fault for fault in found if not _follows_from(fault, removed))
+        for fault in sorted(new, key=lambda fault: line_of(root, _key_of(fault)) or 0):
+            key_text = ".".join(map(str, own := _key_of(fault)))
+            line = line_of(root, own)
+            given = next((k for k in keys if f"{key_text}.".startswith(f"{k}.")), None)
+            place = f"--set {given}" if given else f"{path}, line {line}" if line else path
+            faults.add(InputError(f"{place}: {fault.message}"))
+        before = values
+        for fault in found:
+            values = _without(values, own := _key_of(fault))
+            removed.append(own)
+        if values == before:
+            break
+    return None
+
+
+def parse_job(values: dict[str, Any], origin: str) -> Job:
+    return _job_class(values, origin).parse(values, origin)
+
+
+def _job_class(values: dict[str, Any], origin: str) -> type[Job]:
+    method = values.get("method")
+    if not isinstance(method, str) or method not in METHODS:
+        cause = (
+            "this key is required." if method is None else f"there is no method {excerpt(method)}."
+        )
+        raise InputError(f"{origin}: method: {cause} {suggest(str(method).lower(), METHODS)}")
+    kind: type[Job] = METHODS[method].job
+    return kind
+
+
+def _key_of(fault: Fault) -> Key:
+    """A rule of the whole job opens with the key that it is about, where there is one."""
+    named = re.match(r"[a-z_]+(\.[a-z_]+)+", fault.message)
+    return fault.key or (tuple(named[0].split(".")) if named else ())
+
+
+def _follows_from(fault: Fault, removed: Sequence[Key]) -> bool:
+    """Whether it is about a key that was taken out, and not about what the user wrote."""
+    own = _key_of(fault)
+    inner = [gone for gone in removed if gone[: len(own)] == own and gone]
+    is_missing = fault.message.endswith("is required. Add it.")
+    cause = fault.message.partition(": ")[2]
+    return any(is_missing or re.search(rf"\b{re.escape(str(x[-1]))}\b", cause) for x in inner)
+
+
+def _without(values: Any, key: Key) -> Any:
+    """Return a copy. A lone section stands for the first of a list."""
+    if not key or not isinstance(values, dict | list):
+        return values
+    first, rest = key[0], key[1:]
+    if isinstance(values, dict) and first not in values:
+        return _without(values, rest) if first == 0 else values
+    if isinstance(values, list):
+        return [_without(x, rest) if n == first else x for n, x in enumerate(values)]
+    if rest and (inner := _without(values[first], rest)) != values[first]:
+        return values | {first: inner}
+    return {name: value for name, value in values.items() if name != first}
 
 
 def _override_value(key: str, text: str) -> Any:
     """Lists, sections, null and switches are YAML. All else is text, which the field converts."""
     if text.startswith(("[", "{", '"', "'")) or text in ("null", "true", "false"):
-        return _parse_yaml(text, f"--set {key}")
+        return parse_yaml(text, f"--set {key}")
     return text
 
 

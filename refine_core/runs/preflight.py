@@ -7,13 +7,12 @@ from pathlib import Path
 
 from refine_core.config import Job
 from refine_core.data.readers import read_text
-from refine_core.errors import InputError, missing_extra, suggest
+from refine_core.errors import Faults, InputError, missing_extra, suggest
 from refine_core.inference.names import check_engine, folder_digest
 from refine_core.methods.base import Inputs
 from refine_core.methods.registry import METHODS
 from refine_core.runs.record import OWN_TRAINING
 from refine_core.storage.mirror import is_s3
-from refine_core.storage.workspace import Workspace
 from refine_core.training.settings import Training
 from refine_core.training.zero_config import Zero
 
@@ -30,9 +29,12 @@ def check_stage_names(job: Job, *asked: str | None) -> None:
 
 
 def check_ranks(job: Job, ranks: int, only: str | None = None) -> None:
+    faults = Faults()
     for stage in METHODS[job.method].stages(job):
         if only in (None, stage.name) and isinstance(own := getattr(job, stage.name), Training):
-            own.micro_batch(ranks, stage.name)
+            with faults.caught():
+                own.micro_batch(ranks, stage.name)
+    faults.raise_any()
 
 
 def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
@@ -40,20 +42,26 @@ def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
 
     If it runs elsewhere, this machine needs neither its packages nor a model that is on S3.
     """
+    faults, hashes = Faults(), {}
     if runs_here:
-        check_engine(job.engine, job.model)
+        with faults.caught():
+            check_engine(job.engine, job.model)
         if job.deepspeed and find_spec("deepspeed") is None:
-            raise missing_extra("deepspeed", "The job's `deepspeed`")
-    own_training = Zero.load(job.deepspeed).own_training if job.deepspeed else ""
-    hashes = {OWN_TRAINING: own_training and _digest(own_training)}
-    if is_s3(job.model) and not runs_here:
-        if Workspace.at(job.model).store.read("config.json") is None:
-            raise InputError(f"There is no model at {job.model}. In a run, use <stage>/model.")
-    elif files := folder_digest(job.model):
-        hashes["model"] = files
-    if job.chat_template not in (None, "chatml"):
-        hashes["chat_template"] = _digest(read_text(job.chat_template))
-    inputs = METHODS[job.method].inputs(job)
+            faults.add(missing_extra("deepspeed", "The job's `deepspeed`"))
+        if not all(map(find_spec, job.report_to)):
+            faults.add(missing_extra("trackers", "The job's `report_to`"))
+    with faults.caught():
+        own_training = Zero.load(job.deepspeed).own_training if job.deepspeed else ""
+        hashes[OWN_TRAINING] = own_training and _digest(own_training)
+    with faults.caught():
+        if (runs_here or not is_s3(job.model)) and (files := folder_digest(job.model)):
+            hashes["model"] = files
+    with faults.caught():
+        if job.chat_template not in (None, "chatml"):
+            hashes["chat_template"] = _digest(read_text(job.chat_template))
+    with faults.caught():
+        inputs = METHODS[job.method].inputs(job)
+    faults.raise_any()
     return replace(inputs, hashes=inputs.hashes | hashes)
 
 

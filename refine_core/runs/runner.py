@@ -12,9 +12,12 @@ from typing import Any
 from refine_core.audit.folder import update_gates
 from refine_core.audit.gates import enforce
 from refine_core.config import Job
+from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import InputError, RefineError, StoppedError
 from refine_core.methods.registry import METHODS
 from refine_core.runs import record, restarts, results
+from refine_core.runs.checks.checkup import check_job
+from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.exported import export_audit, export_stage
 from refine_core.runs.failures import Failure
 from refine_core.runs.launcher import free_port, launch
@@ -50,9 +53,7 @@ def run_job(
     nodes = Nodes(place := Placement.find(nproc))
     # The inner one lets the other nodes be told that it was a stop.
     with stop_on_sigterm(), exporting(job.name) as exporter, nodes.joined(), stop_on_sigterm():
-        check_ranks(job, place.ranks, stage)
-        workspace = Workspace.for_output(location_of(job), place.node)
-        inputs = check_inputs(job).hashes
+        workspace, inputs = _checked(job, place, stage, redo)
         plan = job.model_dump(mode="json") | {f"the content of {k}": v for k, v in inputs.items()}
         plan |= {"PET_NNODES": place.nodes, "--nproc": place.per_node}
         plan |= {"Refine's version": version("refine-core")}
@@ -65,6 +66,20 @@ def run_job(
             with _last_scrape(exporter), workspace.owned():
                 runner.lead(open_run(job, inputs, workspace, redo, stage), stages, stage)
     return workspace.folder
+
+
+def _checked(
+    job: Job, place: Placement, stage: str | None, redo: str | None
+) -> tuple[Workspace, dict[str, str]]:
+    """Node 0 checks all. The others find only what they must agree with it on."""
+    if place.node:
+        check_ranks(job, place.ranks, stage)
+        with keeping_remarks():
+            return Workspace.for_output(location_of(job), place.node), check_inputs(job).hashes
+    target = Target("now", place.ranks, place.per_node, only=stage, redo=redo)
+    checked = check_job(job, location_of(job), target, Findings())
+    assert checked.workspace
+    return checked.workspace, checked.hashes
 
 
 def _is_final(error: BaseException) -> bool:

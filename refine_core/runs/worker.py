@@ -12,6 +12,7 @@ import time
 import traceback
 from typing import Any
 
+from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import RefineError
 from refine_core.methods.registry import METHODS
 from refine_core.ranks import Ranks
@@ -33,18 +34,20 @@ def run_stage(order: Order, ranks: Ranks) -> Summary:
     stage = next(stage for stage in METHODS[job.method].stages(job) if stage.name == order.stage)
     if stage.distributed:
         trains = isinstance(getattr(job, stage.name), Training)
-        _import_quickly("refine_core.training.loop" if trains else "refine_core.inference.local")
+        import_quickly("refine_core.training.loop" if trains else "refine_core.inference.local")
     workspace = Workspace.at(order.output, ranks.rank // ranks.per_node)
     workspace.claim = order.claim
-    return stage.run(Context(job, workspace, stage.name, ranks))
+    with keeping_remarks():  # The runner has said them.
+        return stage.run(Context(job, workspace, stage.name, ranks))
 
 
-def _import_quickly(module: str) -> None:
+def import_quickly(module: str) -> Any:
     """Half of the time to import torch and transformers goes to garbage collections in vain."""
     gc.disable()
-    importlib.import_module(module)
+    imported = importlib.import_module(module)
     gc.freeze()
     gc.enable()
+    return imported
 
 
 def explain(error: Exception, stage: str) -> Failure:

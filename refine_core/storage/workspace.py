@@ -1,12 +1,14 @@
 """A run's output: where it is stored, where this machine works on it, and who owns it."""
 
+import secrets
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from refine_core.errors import RefineError
+from refine_core.errors import InputError, RefineError
 from refine_core.storage.files import locked, output_folder, remove, write_text
 from refine_core.storage.lease import Lease, check_owner
 from refine_core.storage.mirror import Mirror, is_s3, scratch_folder
@@ -41,6 +43,21 @@ class Workspace(Mirror):
         output_folder(workspace.folder)
         workspace.store.read(_TOKEN)  # Shows a wrong key or a missing bucket now.
         return workspace
+
+    def check_writable(self) -> None:
+        """Write a file, and delete it again: a key or a mount may allow only reading."""
+        if self.is_remote:
+            self.store.write(name := f".check-{secrets.token_hex(8)}", b"")
+            return self.store.delete(name)
+        existing = next(part for part in (self.folder, *self.folder.parents) if part.exists())
+        try:
+            with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
+                file.write(b".")
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {existing}: {error.strerror}. Pick another output folder."
+            ) from None
+        return None
 
     @contextmanager
     def owned(self) -> Iterator[None]:

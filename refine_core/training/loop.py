@@ -34,7 +34,7 @@ def train_and_export(
     monitor = Monitor(setup, trainer, evaluate, course or Course())
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(monitor)
-    with handling(signal.SIGTERM, setup.team.ask_to_stop):
+    with handling(signal.SIGTERM, setup.team.ask_to_stop), monitor.trackers.running():
         try:
             deepspeed = zero.settings_of(setup.context.job.deepspeed)
             with monitor.progress, deepspeed, meter.phase("update"):

@@ -20,6 +20,7 @@ from refine_core.training.checkpoints.shelf import Shelf
 from refine_core.training.history import Evaluation, History, merged
 from refine_core.training.overrides import save_trainer
 from refine_core.training.setup import Setup
+from refine_core.training.trackers import Trackers
 
 
 class Kept(Protocol):
@@ -67,6 +68,7 @@ class Monitor(TrainerCallback):
                 kept.load(self.resume_from)
         self.saver = Saver(self._shelf, self._team, saving, setup.drafts, layout)
         self.history = History(context.folder, self.resume_from, context.ranks.leads)
+        self.trackers = Trackers(context, trainer)
         self.progress = Progress(f"{self._stage} steps", self._steps, self._saved)
         meter.record("step", self._saved)
         meter.record("nonfinite_loss", 0)
@@ -147,6 +149,7 @@ class Monitor(TrainerCallback):
             gauges.export(evaluation.metrics, "eval")
             self._trainer.model.train()
         self.history.log(step, evaluation)
+        self.trackers.log(step, self.history.last)
 
     def _write(self, folder: Path) -> None:
         save_trainer(self._trainer, folder)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from refine_core.config import Count, Settings, Text, Url, listed
+from refine_core.config import Count, OneOrMore, Settings, Text, Url
 from refine_core.errors import InputError
 from refine_core.judges.settings import JudgeSettings
 
@@ -239,4 +239,4 @@ class RewardSpec(Settings):
         return self
 
 
-RewardSpecs = Annotated[list[RewardSpec], listed("function"), Field(min_length=1)]
+RewardSpecs = Annotated[list[RewardSpec], OneOrMore("function"), Field(min_length=1)]

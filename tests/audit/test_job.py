@@ -18,6 +18,9 @@ def test_gates_and_the_judge_of_a_job(tmp_path, server):
     keys = [f"judge.url={server.url}", "judge.model=j", "audit.probes=hints", "audit.max_probed=3"]
     keys += ["sft.max_steps=3", "audit.max_tokens=8"]
     server.script = lambda _: fault(404)
+    assert "does not serve 'typo'" in run("judge.model=typo", code=2).stderr
+    assert list(tmp_path.iterdir()) == []
+    server.models += ["typo", "k"]
     assert "refused a request for 'typo'" in run("judge.model=typo", code=2).stderr
     server.script = lambda _: reply("\\boxed{3}")
     done = run("audit.gates=[accuracy>=0.9, readability_tie_rate>0.1]", code=3)

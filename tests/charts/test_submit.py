@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from refine_core.cluster.platform import USUAL_SETTINGS
 from refine_core.data.arithmetic import word_problems
 from refine_core.runs.launcher import free_port
-from tests.helpers import ROOT, jsonl, refine, sets
+from tests.helpers import ROOT, call, jsonl, refine, sets
 from tests.kube import JOB_CHART, LAUNCHERS, PLATFORM_CHART, get, helm, kubectl, pod_templates
 from tests.real.minio import KEY, SECRET
 
@@ -176,3 +177,17 @@ def test_without_the_operators_crd_submit_says_what_to_do(store):
     finally:
         kubectl("apply", "--server-side", "-f", crd)
         kubectl("wait", "--for=condition=Established", "-f", crd)
+
+
+def test_a_dry_run_needs_no_cluster_and_checks_for_the_pods(tmp_path, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", os.devnull)
+    done = call("submit", SMOKE, "--dry-run")
+    assert "no cluster's approval" in done.stderr
+    [job] = (each for each in yaml.safe_load_all(done.stdout) if each["kind"] == "PyTorchJob")
+    store = yaml.safe_load((PLATFORM_CHART / "values.yaml").read_text())["store"]
+    assert job["metadata"]["annotations"]["refine/output"] == f"{store['runs']}/smoke-grpo"
+    assert USUAL_SETTINGS.items() <= store.items()
+    assert "names no cluster" in call("submit", SMOKE, code=2).stderr
+    (values := tmp_path / "small.yaml").write_text("resources: {limits: {memory: 1Mi}}")
+    said = call("submit", SMOKE, "--dry-run", "--values", values, code=2).stderr
+    assert "as the pod's limit" in said

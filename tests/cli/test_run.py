@@ -36,9 +36,12 @@ def test_the_refine_smoke_job_then_again_then_ask(tmp_path):
 
 
 def test_the_grpo_smoke_job_with_the_users_reward_and_no_gold(tmp_path):
-    data = jsonl(tmp_path / "p.jsonl", [{"prompt": f"Count to {i}."} for i in range(40)])
-    own = sets(f"data={{train: {data}}}", f"grpo.rewards={REWARDS}:constant")
-    refine("run", "jobs/smoke/grpo.yaml", "--output", tmp_path, *own)
+    rows = [*({"prompt": f"Count to {i}."} for i in range(40)), {"prompt": ["bad"]}]
+    source = f"{{path: {jsonl(tmp_path / 'p.jsonl', rows)}, skip_bad_rows: true}}"
+    own = sets(f"data={{train: {source}}}", f"grpo.rewards={REWARDS}:constant")
+    said = refine("run", "jobs/smoke/grpo.yaml", "--output", tmp_path, *own).stderr
+    assert said.count(skipped := "1 of 41 rows are bad, and skipped") == 1
+    assert skipped in (tmp_path / "audit/report.html").read_text()
     found = metrics(tmp_path)
     assert (found["reward"]["value"], found["reward"]["n"]) == (1, 4)
     assert found["accuracy"]["reason"] == "the problems have no gold answers"

@@ -1,13 +1,12 @@
 import pytest
 
 from refine_core import InputError
-from refine_core.data.fields import Fields
 from refine_core.data.layouts import read_conversation, read_problem
-from refine_core.data.readers import Row
+from tests.helpers import fields_of
 
 
 def read(layout, **values):
-    return layout(Fields(Row(values, "a.jsonl, line 4"), {}), 4)
+    return layout(fields_of(values, "a.jsonl, line 4"), 4)
 
 
 def turns(**values):

@@ -9,14 +9,12 @@ from hypothesis import strategies as st
 from refine_core import InputError, grade
 from refine_core.config import Source
 from refine_core.data.arithmetic import split_of
-from refine_core.data.fields import Fields
 from refine_core.data.flaws import FLAWS, pair_problems
 from refine_core.data.layouts import read_document
 from refine_core.data.preferences import PreferenceReader
-from refine_core.data.readers import Row
 from refine_core.data.records import Answer
 from refine_core.data.sources import load_preferences, load_training
-from tests.helpers import jsonl
+from tests.helpers import fields_of, jsonl
 
 SHARED = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"
 POST = {"info": {"post": "Long.", "title": "T"}, "summaries": [{"text": " b"}, {"text": " a"}]}
@@ -30,7 +28,7 @@ def turns(*texts, first=0):
 
 
 def read(row, reader=None):
-    return (reader or PreferenceReader())(Fields(Row(row, "f.jsonl, line 7"), {}), 7)
+    return (reader or PreferenceReader())(fields_of(row, "f.jsonl, line 7"), 7)
 
 
 def in_order(record):

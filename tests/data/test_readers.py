@@ -1,19 +1,11 @@
-import gzip
-import json
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from refine_core import InputError
 from refine_core.config import Source
 from refine_core.data.layouts import read_problem
 from refine_core.data.sources import load_eval, load_responses
+from tests.data.test_forms import PAIRS, parquet
 from tests.helpers import jsonl
-
-ROWS = [{"question": 'Zoë, "how"\nmany?', "answer": "007"}, {"question": "Half?", "answer": "1/2"}]
-LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
-CSV = 'question,answer\n"Zoë, ""how""\nmany?",007\nHalf?,1/2\n'
 
 
 def read(path, **columns):
@@ -21,33 +13,9 @@ def read(path, **columns):
     return [(problem.id, problem.question, problem.gold) for problem in found]
 
 
-EXPECTED = [(i, row["question"], row["answer"]) for i, row in enumerate(ROWS, start=1)]
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.jsonl", LINES.encode()),
-        ("a.jsonl", LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
-        ("a.jsonl", json.dumps(ROWS, indent=2).encode()),
-        ("a.json", LINES.encode("utf-16")),
-        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
-        ("a.csv", CSV.encode()),
-        ("a.csv", CSV.replace("\n", "\r").encode()),
-        ("a.csv", CSV.replace("question,answer", "\n Problem , GOLD\n,").encode()),
-        ("a.csv", b'question;answer\n"Zo\xc3\xab, ""how""\nmany?";007\nHalf?;1/2'),
-        ("a.txt", 'question\tanswer\n"Zoë, ""how""\nmany?"\t007\nHalf?\t1/2'.encode("utf-16")),
-    ],
-)
-def test_each_way_to_save_gives_the_same_records(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    assert read(tmp_path / name) == EXPECTED
-
-
-def test_parquet_and_a_data_set_folder(tmp_path):
-    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "test.parquet")
-    assert read(tmp_path / "test.parquet") == EXPECTED
-    assert read(f"hf://{tmp_path}") == EXPECTED
+def test_a_data_set_folder_by_the_hubs_loader(tmp_path):
+    (tmp_path / "test.parquet").write_bytes(parquet())
+    assert [found[1:] for found in read(f"hf://{tmp_path}")] == PAIRS
 
 
 def test_json_numbers_stay_as_typed(tmp_path):
@@ -73,10 +41,13 @@ def test_json_numbers_stay_as_typed(tmp_path):
         ("a.csv", b"question,gold\nq,1\nq,1,250\n", "line 3: 3 cells under a header of 2"),
         ("a.csv", b"question;gold\nq;1,250\n", "could be a decimal"),
         ("a.csv", b'question,gold\n"q,1\n', "line 2: broken quoting"),
-        ("a.csv", b"question,gold\nq\x81\xff,1\n", "line 2: not UTF-8"),
+        ("a.csv", b"question,gold,gold\nq,1,2\n", "'gold' is there twice"),
+        ("a.json", b'[{"question": "q", "gold": 1},\n{"question"]', "line 2: not valid JSON"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "Save it as xlsx"),
+        ("a.csv", b"<!DOCTYPE html>", "a web page"),
         ("a.gz", b"\x1f\x8b\x08\x00", "damaged gzip"),
         ("a.parquet", b"PAR1 no", "damaged Parquet"),
-        ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
+        ("a.xlsx", b"PK\x03\x04", "save it again as xlsx"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):

@@ -4,15 +4,14 @@ from hypothesis import strategies as st
 
 from refine_core import InputError
 from refine_core.data.equations import to_program
-from refine_core.data.fields import Fields
 from refine_core.data.programs import numbers_in, parse_program, with_slots, write_program
-from refine_core.data.readers import Row
 from refine_core.data.steps import read_steps
 from refine_core.data.stories import step_problems
+from tests.helpers import fields_of
 
 
 def read(**values):
-    return read_steps(Fields(Row(values, "d.csv, line 2"), {}), 1)
+    return read_steps(fields_of(values, "d.csv, line 2"), 1)
 
 
 def test_numbers_in_ordinary_text():

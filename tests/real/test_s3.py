@@ -2,21 +2,27 @@ import gzip
 import io
 import json
 import random
+import re
 import subprocess
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from minio import MinioAdmin
+from minio.credentials import StaticProvider
 
 from refine_core import InputError, RefineError, TransientError
-from refine_core.data.readers import read_rows
+from refine_core.config import Source
+from refine_core.data.places import rows_at
+from refine_core.inference import tiny
 from refine_core.storage.files import sha256, write_text
 from refine_core.storage.lease import Lease, check_owner
 from refine_core.storage.mirror import in_threads, local_path
 from refine_core.storage.s3 import S3Store
 from refine_core.storage.store import FolderStore
-from tests.helpers import jsonl, refine
+from refine_core.storage.transfer import push
+from tests.helpers import ROOT, call, jsonl, refine, sets
 from tests.real.minio import KEY, SECRET, MinioServer
 from tests.scripted_server import reply
 
@@ -169,10 +175,10 @@ def test_rows_on_s3_are_named_by_their_address(bucket):
         bucket.bucket, "d.jsonl.gz", io.BytesIO(content), len(content), metadata=headers
     )
     with pytest.raises(InputError, match=f"{bucket.uri()}/d.jsonl.gz, line 2"):
-        read_rows(bucket.uri("d.jsonl.gz"))
+        [*rows_at(Source(path=bucket.uri("d.jsonl.gz")), None, 0, None)]
     assert local_path(bucket.uri("d.jsonl.gz")).read_bytes() == content
     with pytest.raises(InputError, match="There is no s3://"):
-        read_rows(bucket.uri("d.jsonl"))
+        rows_at(Source(path=bucket.uri("d.jsonl")), None, 0, None)
 
 
 def test_push_and_pull_a_folder(bucket, tmp_path):
@@ -278,3 +284,35 @@ def test_an_upload_that_the_server_did_not_complete_is_made_again(bucket, tmp_pa
     write_text(tmp_path / "a", "whole")
     bucket.upload(tmp_path / "a", "a")
     assert bucket.read("a") == b"whole"
+
+
+def test_check_finds_a_key_that_may_only_read(bucket, minio, monkeypatch):
+    command = ["check", ROOT / "jobs/smoke/sft.yaml", "--output", bucket.uri("run")]
+    call(*command)
+    assert bucket.list("") == {}
+    admin = MinioAdmin(
+        endpoint=minio.url.removeprefix("http://"),
+        credentials=StaticProvider(KEY, SECRET),
+        secure=False,
+    )
+    rights = ["s3:GetObject", "s3:ListBucket", "s3:GetBucketLocation"]
+    allowed = {"Effect": "Allow", "Action": rights, "Resource": ["arn:aws:s3:::*"]}
+    admin.policy_add("reads", policy={"Version": "2012-10-17", "Statement": [allowed]})
+    admin.user_add("reader", SECRET)
+    admin.policy_set("reads", user="reader")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "reader")
+    assert re.search(
+        r"run/\.check-.*AccessDenied.*may list, read, write", call(*command, code=2).stderr
+    )
+
+
+def test_a_folder_on_s3_and_a_model_there_that_trains_elsewhere(bucket, tmp_path, scratch):
+    tiny.causal().save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    push(str(tmp_path / "model"), bucket.uri("model"), overwrite=False)
+    bucket.write("rows/train.csv", b"question,answer\na,1\nb,2")
+    own = [f"model={bucket.uri('model')}", f"data.train={bucket.uri('rows')}", "resources.nodes=2"]
+    said = call("check", ROOT / "jobs/smoke/sft.yaml", "--output", tmp_path, *sets(*own)).stderr
+    assert "data.train: 2 rows" in said
+    assert "     loss | " in said
+    assert [*scratch.rglob("*.safetensors")] == []

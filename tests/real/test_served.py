@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 
 from refine_core import grade
 from refine_core.data.arithmetic import word_problems
-from tests.helpers import jsonl, lines, refine, report, sets
+from tests.helpers import ROOT, call, jsonl, lines, refine, report, sets
 
 pytestmark = pytest.mark.real
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -112,3 +112,16 @@ def test_a_served_generator_is_frozen_and_answers_a_trained_critic(served, tmp_p
     assert not (tmp_path / "loop").exists()
     [oracle] = [x for x in lines(tmp_path / "audit/evidence.jsonl") if x["test"] == "oracle"]
     assert [text[:4] for text in oracle["tries"]] == ["#0: "] * 2
+
+
+def test_check_tells_the_served_model_from_another(served, tmp_path):
+    url, model = served
+    command = [
+        "check",
+        ROOT / "jobs/smoke/sft.yaml",
+        "--output",
+        tmp_path,
+        f"--set=judge.url={url}",
+    ]
+    assert f"serves {model}" in call(*command, f"--set=judge.model={model}").stderr
+    assert "Error: judge: " in call(*command, "--set=judge.model=./other", code=2).stderr

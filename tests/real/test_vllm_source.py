@@ -45,8 +45,8 @@ def our_keywords(function):
 
 def test_the_pins_resolve_and_are_complete():
     command = [sys.executable, "-m", "uv", "pip", "compile", "-q", "pyproject.toml", "-c", LOCK]
-    command += ["--extra=deepspeed", "--extra=serve", "--extra=vllm", "--no-annotate"]
-    command += ["--python-version=3.12", "--python-platform=x86_64-manylinux_2_39"]
+    command += ["--extra=deepspeed", "--extra=serve", "--extra=trackers", "--extra=vllm"]
+    command += ["--no-annotate", "--python-version=3.12", "--python-platform=x86_64-manylinux_2_39"]
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True)
     assert pins(done.stdout) == pins(LOCK.read_text())
 

@@ -89,3 +89,20 @@ def test_an_override_changes_one_use_of_an_alias(tmp_path):
     (tmp_path / "job.yaml").write_text(head + "warmup: &both {batch_size: 8}\nsft: *both")
     job = load_job(tmp_path / "job.yaml", ["sft.batch_size=2"])
     assert (job.warmup.batch_size, job.sft.batch_size) == (8, 2)
+
+
+def test_numbers_are_not_read_in_other_bases(tmp_path):
+    head = "name: 1:30\nmethod: sft\nmodel: m\ndata: {train: t}\n"
+    (tmp_path / "job.yaml").write_text(head + "seed: 010")
+    job = load_job(tmp_path / "job.yaml")
+    assert (job.name, job.seed) == ("1:30", 10)
+
+
+def test_every_bad_key_is_named_with_its_line_and_nothing_that_follows_from_one(tmp_path):
+    lines = ["name: a", "method: grpo", "model: 7", "data: {train: t}", "grpo:", "  lr: 1"]
+    lines += ["  batch_size: many", "  num_generations: 6", "checkpoint: {keep: 0}"]
+    (tmp_path / "job.yaml").write_text("\n".join(lines))
+    with pytest.raises(InputError) as raised:
+        load_job(tmp_path / "job.yaml", ["seed=x"])
+    places = [line.split(": ")[0].rpartition(", ")[2] for line in str(raised.value).splitlines()]
+    assert places == ["5 problems:", "- --set seed", "line 3", "line 6", "line 7", "line 9"]

@@ -131,7 +131,7 @@ def test_an_allocation_that_fails_is_explained():
 def test_node_0_ends_with_a_node_whose_grace_ran_out(tmp_path):
     with Machines(tmp_path, 2) as machines:
         machines.start(JOB, "--output", tmp_path / "run", *sets("checkpoint.grace_seconds=1"))
-        for runner in machines.runners:
+        for runner in reversed(machines.runners):  # Node 0 first has a child for the check.
             assert machines.until(psutil.Process(runner.pid).children)
             [worker] = psutil.Process(runner.pid).children()
             assert machines.until(lambda worker=worker: worker.num_threads() > 1)

@@ -12,7 +12,7 @@ from refine_core.storage.files import locked, write_text
 from tests.helpers import ROOT, jsonl
 
 ALL = ["warmup", "traces", "sft", "grpo", "audit"]
-ROWS = [{"question": f"q{i}", "gold": "1", "solution": "s"} for i in range(30)]
+ROWS = [{"question": f"q{i}", "gold": "1", "solution": f"s{i}"} for i in range(30)]
 
 
 @pytest.fixture
@@ -32,6 +32,8 @@ def run(tmp_path, monkeypatch):
             return {}, None
 
         monkeypatch.setattr("refine_core.runs.runner.launch", worker)
+        for check in ("_check_model", "check_endpoint"):  # Such stages need neither.
+            monkeypatch.setattr(f"refine_core.runs.checks.checkup.{check}", lambda *_: None)
         paths = [f"output={tmp_path / 'run'}", f"data.train={tmp_path / 'train.jsonl'}"]
         run_job(load_job(ROOT / "jobs/smoke/refine.yaml", [*paths, *overrides]), **options)
         return ran
@@ -88,8 +90,9 @@ def test_data_counts_by_its_content(run, tmp_path):
     assert (
         run(f"data.train={shutil.copy(tmp_path / 'train.jsonl', tmp_path / 'moved.jsonl')}") == []
     )
+    swapped = "{solution: question, question: solution}"
     with pytest.raises(InputError, match=r"data\.train"):
-        run(f"data.train={{path: {tmp_path / 'train.jsonl'}, columns: {{solution: question}}}}")
+        run(f"data.train={{path: {tmp_path / 'train.jsonl'}, columns: {swapped}}}")
     jsonl(tmp_path / "train.jsonl", [ROWS[0] | {"gold": "2"}, *ROWS[1:]])
     with pytest.raises(InputError, match=r"the content of data\.train has changed"):
         run()

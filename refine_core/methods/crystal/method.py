@@ -3,12 +3,14 @@
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from refine_core.audit.job import READS
 from refine_core.audit.stage import audit_models
 from refine_core.data.layouts import read_choices
 from refine_core.data.records import Choices
+from refine_core.data.remarks import remark
 from refine_core.data.sources import Splits, hold_out, load_splits, prompt_of, sample, source_of
 from refine_core.errors import InputError, excerpt
 from refine_core.inference.connect import connect
@@ -18,11 +20,11 @@ from refine_core.methods.crystal.knowledge import ask_teacher, read_silver, writ
 from refine_core.methods.crystal.settings import CrystalJob
 from refine_core.stages import Context, Stage, Summary
 from refine_core.telemetry import meter
-from refine_core.telemetry.progress import warn
 from refine_core.training.settings import Training
 
 if TYPE_CHECKING:
     from refine_core.inference.models import ModelSpec
+    from refine_core.training.rehearsal import Rehearsal
 
 
 def _splits(job: CrystalJob) -> Splits[Choices]:
@@ -40,10 +42,26 @@ def _inputs(job: CrystalJob) -> Inputs:
         )
     for key, questions in (("data.train", splits.train), ("data.eval", splits.eval)):
         if ids := list(dict.fromkeys(q.id for q in questions if q.merged)):
-            warn(f"{key}: {len(ids)} rows repeat a choice, which counts once: {excerpt(ids, 300)}.")
+            remark(
+                f"{key}: {len(ids)} rows repeat a choice, which counts once: {excerpt(ids, 300)}."
+            )
     # They tell which data sets are seen, and a lone source's is in none of its rows.
     names = [[source.name for source in own or []] for own in (job.data.train, job.data.eval)]
-    return data_inputs(splits, job, **{"audit.list of source names": json.dumps(names)})
+    inputs = data_inputs(splits, job, **{"audit.list of source names": json.dumps(names)})
+    return replace(inputs, graded={})  # A gold is one of the choices, or its row is bad.
+
+
+def _rehearse(job: CrystalJob, rehearsal: "Rehearsal") -> None:
+    from refine_core.methods.crystal.prompts import Prompts
+
+    questions, limit = rehearsal.some(_splits(job).train), job.max_question_tokens
+    prompts = Prompts(rehearsal.chat, limit)
+    cut, key = prompts.count_shortened(questions), "max_question_tokens"
+    rehearsal.share("imitation", "questions", cut, len(questions), "shortened", key, limit)
+    shown = "(the teacher's statement)" if job.uses_teacher else ""
+    rows = [prompts.answered(q, shown or next(iter(q.knowledge), "")) for q in questions]
+    rehearsal.sequences("imitation", rows, f"Lower {key}.")
+    rehearsal.tokens |= dict.fromkeys(("ppo", "direct"), max(len(ids) for ids, _ in rows))
 
 
 def _knowledge(context: Context[CrystalJob]) -> Summary:
@@ -143,4 +161,4 @@ def _ask(context: Context[CrystalJob], question: str) -> str:
     return answer(context.job, context.model_of("ppo"), question)
 
 
-CRYSTAL = Method(CrystalJob, _stages, _inputs, _ask)
+CRYSTAL = Method(CrystalJob, _stages, _inputs, _rehearse, _ask)

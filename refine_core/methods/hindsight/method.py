@@ -1,6 +1,7 @@
 """Chain of Hindsight's stages: one fine-tuning, and the audit."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from refine_core.audit.job import READS
 from refine_core.errors import InputError
@@ -9,6 +10,9 @@ from refine_core.methods.hindsight import rows
 from refine_core.methods.hindsight.settings import NEEDS_CAUSAL, HindsightJob
 from refine_core.stages import Context, Stage, Summary
 from refine_core.storage.files import json_digest
+
+if TYPE_CHECKING:
+    from refine_core.training.rehearsal import Rehearsal
 
 _TEXT = "hindsight.general_text.data"
 
@@ -31,6 +35,13 @@ def _inputs(job: HindsightJob) -> Inputs:
         hashes=inputs.hashes | {_TEXT: json_digest(texts)},
         rows=inputs.rows | {_TEXT: len(texts[0])},
     )
+
+
+def _rehearse(job: HindsightJob, rehearsal: "Rehearsal") -> None:
+    from refine_core.methods.hindsight.training import rehearse
+
+    rehearsal.require_causal(NEEDS_CAUSAL)
+    rehearse(job, rehearsal.some(rows.load(job)[0].train), rehearsal)
 
 
 def _train(context: Context[HindsightJob]) -> Summary:
@@ -65,6 +76,7 @@ HINDSIGHT = Method(
         Stage("audit", audit, READS),
     ],
     _inputs,
+    _rehearse,
     ask_model,
     steer=_steer,
 )

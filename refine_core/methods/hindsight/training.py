@@ -30,6 +30,7 @@ from refine_core.training.examples import warn_of_length
 from refine_core.training.forgetting import Forgetting
 from refine_core.training.imitation import Validation, imitate, like_batches
 from refine_core.training.objective import UNLIKELY, Row
+from refine_core.training.rehearsal import Rehearsal
 from refine_core.training.setup import Setup, data_order
 from refine_core.training.steps import Step, StepTrainer
 from refine_core.training.zero import whole_weights
@@ -48,8 +49,8 @@ class Example:
 
 
 def _make_examples(
-    job: HindsightJob, chat: Chat, records: Sequence[Preference], limit: int
-) -> tuple[list[Example], dict[str, int]]:
+    job: HindsightJob, chat: Chat, records: Sequence[Preference], limit: int, title: str | None
+) -> tuple[list[Example], Counter[str]]:
     """A baseline gets the same examples, so that only its objective differs."""
     how, examples, counts = job.hindsight, [], Counter[str]()
     # One more, as a marker's first token may differ when it follows the prompt.
@@ -69,7 +70,7 @@ def _make_examples(
         ]
         return sum(sorted(links)[-how.max_answers :]) + size(asked.lead) + size(asked.text)
 
-    with marking(chat, None), Progress("hindsight rows tokenised", len(records)) as progress:
+    with marking(chat, None), Progress(title, len(records)) as progress:
         for record in records:
             for comparison in chains.comparisons_of(record, how.rankings == "chains"):
                 tail = tail_of(comparison)
@@ -80,10 +81,27 @@ def _make_examples(
                 prompt = chat.render(turns)
                 examples.append(Example(comparison, turns, prompt, size(prompt) + tail))
             progress.advance()
-    fix = f"A chain has at most {limit} tokens; see hindsight.max_length."
     if not examples:
-        raise InputError(f"hindsight: every comparison is too long to learn from. {fix}")
-    return examples, warn_of_length("hindsight", "comparisons", counts, fix)
+        raise InputError(f"hindsight: every comparison is too long to learn from. {_fix(limit)}")
+    return examples, counts
+
+
+def _fix(limit: int) -> str:
+    return f"A chain has at most {limit} tokens; see hindsight.max_length."
+
+
+def rehearse(job: HindsightJob, records: Sequence[Preference], rehearsal: Rehearsal) -> None:
+    how, chat, rng = job.hindsight, rehearsal.chat, random.Random(job.seed)
+    set_marker(chat, job.feedback.good if how.objective == "chains" else None)
+    examples, counts = _make_examples(
+        job, chat, records, min(how.max_length, rehearsal.context), None
+    )
+    total, key = len(examples) + counts["dropped_too_long"], "hindsight.max_length"
+    fate = "shortened or dropped"
+    rehearsal.share("hindsight", "comparisons", counts.total(), total, fate, key, how.max_length)
+    chosen = [examples[0], max(examples, key=lambda example: example.tokens)]
+    rows = [labelled(chat, e.prompt, targets_of(job, e.comparison, rng)[FEEDBACK]) for e in chosen]
+    rehearsal.sequences("hindsight", rows)
 
 
 def divide(
@@ -92,7 +110,8 @@ def divide(
     """The examples to train on, held-out ones of other prompts, and their counts."""
     how = job.hindsight
     limit = min(how.max_length, context_length(spec.config))
-    every, too_long = _make_examples(job, chat, records, limit)
+    every, counts = _make_examples(job, chat, records, limit, "hindsight rows tokenised")
+    too_long = warn_of_length("hindsight", "comparisons", counts, _fix(limit))
     kept, held = hold_out(every, how.eval_size, job.seed, lambda e: opening_of(e.comparison.source))
     return kept, held, {"comparisons": len(kept), "held_out": len(every) - len(kept), **too_long}
 

@@ -12,13 +12,15 @@ from refine_core.config import Settings
 from refine_core.data.layouts import read_problem, read_prompt_row
 from refine_core.data.records import Problem
 from refine_core.data.sources import Splits, load_splits
-from refine_core.methods.base import Inputs, Method, ask_model, data_inputs
+from refine_core.errors import Faults
+from refine_core.methods.base import Inputs, Method, ask_model, data_inputs, rewarding_gold
 from refine_core.stages import Context, Stage, Summary
 from refine_core.training.rewards import Rollouts, WeightedRewards, check_rewards, total
 from refine_core.training.settings import Grpo, Ppo, RewardSpec, RewardSpecs
 
 if TYPE_CHECKING:
     from refine_core.inference.local import OwnGenerator
+    from refine_core.training.rehearsal import Rehearsal
 
 
 class Rewarded(Settings):
@@ -43,6 +45,10 @@ class _RewardedJob(AuditedJob):
         section: Rewarded = getattr(self, self.method)
         return section.rewards
 
+    @property
+    def needs_gold(self) -> bool:
+        return any(reward.function == "accuracy" for reward in self.rewards)
+
     @model_validator(mode="after")
     def _check_audit(self) -> Self:
         self.check_audit([], ["reward"])
@@ -58,13 +64,26 @@ class PpoJob(_RewardedJob):
 
 
 def _splits(job: _RewardedJob) -> Splits[Problem]:
-    needs_gold = any(reward.function == "accuracy" for reward in job.rewards)
-    return load_splits(job.data, read_problem if needs_gold else read_prompt_row, job.seed)
+    return load_splits(job.data, read_problem if job.needs_gold else read_prompt_row, job.seed)
 
 
 def _inputs(job: _RewardedJob) -> Inputs:
-    files = {f"{job.method}.rewards": check_rewards(job.rewards)}
-    return data_inputs(_splits(job), job, **files)
+    with (faults := Faults()).caught():
+        files = {f"{job.method}.rewards": check_rewards(job.rewards)}
+    with faults.caught():
+        splits = _splits(job)
+    faults.raise_any()
+    inputs = data_inputs(splits, job, **files)
+    return rewarding_gold(inputs, splits.train) if job.needs_gold else inputs
+
+
+def _rehearse(job: Any, rehearsal: "Rehearsal") -> None:
+    if isinstance(job, GrpoJob):
+        rehearsal.require_causal("GRPO needs a causal one. Use such a model, or `method: ppo`.")
+    splits = _splits(job)
+    rehearsal.sampling(job.method, splits.train, getattr(job, job.method))
+    rehearsal.audit(splits.eval)
+    rehearsal.rewards(splits.train, job.rewards)
 
 
 def _train(context: Context[Any]) -> Summary:
@@ -109,5 +128,5 @@ def _stages(job: _RewardedJob) -> list[Stage[Any]]:
     return [Stage(job.method, _train, ("data.train", job.method)), Stage("audit", _audit, READS)]
 
 
-GRPO = Method(GrpoJob, _stages, _inputs, ask_model)
-PPO = Method(PpoJob, _stages, _inputs, ask_model)
+GRPO = Method(GrpoJob, _stages, _inputs, _rehearse, ask_model)
+PPO = Method(PpoJob, _stages, _inputs, _rehearse, ask_model)

@@ -18,6 +18,7 @@ from refine_core.training.settings import Sft
 
 if TYPE_CHECKING:
     from refine_core.inference.local import OwnGenerator
+    from refine_core.training.rehearsal import Rehearsal
 
 
 class SftJob(AuditedJob):
@@ -31,6 +32,12 @@ class SftJob(AuditedJob):
 
 def _splits(job: SftJob) -> Splits[Conversation]:
     return load_splits(job.data, read_conversation, job.seed)
+
+
+def _rehearse(job: SftJob, rehearsal: "Rehearsal") -> None:
+    splits = _splits(job)
+    rehearsal.conversations("sft", splits.train, job.sft)
+    rehearsal.audit([conversation.last_question() for conversation in splits.eval])
 
 
 def _train(context: Context[SftJob]) -> Summary:
@@ -82,5 +89,6 @@ SFT = Method(
         Stage("audit", _audit, READS),
     ],
     lambda job: data_inputs(_splits(job), job),
+    _rehearse,
     ask_model,
 )

@@ -11,7 +11,7 @@ from refine_core.data.sources import Splits, hold_out, load_splits, prompt_of
 from refine_core.errors import InputError
 from refine_core.inference.connect import connect, open_model
 from refine_core.inference.names import check_model_name
-from refine_core.methods.base import Inputs, Method, ask_model, data_inputs
+from refine_core.methods.base import Inputs, Method, ask_model, data_inputs, rewarding_gold
 from refine_core.methods.refine import solutions
 from refine_core.methods.refine.problems import Parts, divide, for_grpo
 from refine_core.methods.refine.reward import TraceReward
@@ -24,6 +24,7 @@ from refine_core.telemetry.progress import say, warn
 
 if TYPE_CHECKING:
     from refine_core.inference.models import ModelSpec
+    from refine_core.training.rehearsal import Rehearsal
 
 # These decide how the problems are divided, and so what the first stage sees.
 _DIVISION = ("data.train", "variant", "traces.source", "traces.problems", "division")
@@ -53,7 +54,15 @@ def _inputs(job: RefineJob) -> Inputs:
         f"{len(parts.warmup)} problems to warm up on, {len(parts.traced)} to trace "
         f"and {len(parts.fresh)} left fresh for grpo.problems"
     )
-    return data_inputs(splits, job, division=division)
+    used = [*parts.warmup, *parts.traced, *parts.fresh]
+    return rewarding_gold(data_inputs(splits, job, division=division), used)
+
+
+def _rehearse(job: RefineJob, rehearsal: "Rehearsal") -> None:
+    from refine_core.methods.refine.rehearsing import rehearse
+
+    rehearsal.require_causal("ReFIne ends in GRPO, which needs a causal one. Use such a model.")
+    rehearse(job, _splits(job), rehearsal)
 
 
 def _warmup(context: Context[RefineJob]) -> Summary:
@@ -148,4 +157,4 @@ def _ask(context: Context[RefineJob], question: str) -> str:
     return ask_model(context, question, context.job.six_blocks)
 
 
-REFINE = Method(RefineJob, _stages, _inputs, _ask)
+REFINE = Method(RefineJob, _stages, _inputs, _rehearse, _ask)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from refine_core.audit.job import READS
 from refine_core.audit.stage import report_models
 from refine_core.data.records import Steps
+from refine_core.data.remarks import remark
 from refine_core.data.sources import Splits, digest, hold_out, load_splits, sample
 from refine_core.inference.names import check_model_name, folder_digest
 from refine_core.methods.base import Inputs, Method, data_inputs
@@ -16,16 +17,16 @@ from refine_core.methods.refiner.auditing import Examiner
 from refine_core.methods.refiner.critic_data import make_examples, read_examples
 from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.models import Models
-from refine_core.methods.refiner.prompts import critic_input
+from refine_core.methods.refiner.prompts import critic_input, user
 from refine_core.methods.refiner.settings import RefinerJob
 from refine_core.stages import Context, Stage, Summary
 from refine_core.storage.files import sha256
 from refine_core.storage.mirror import is_s3
-from refine_core.telemetry.progress import warn
 from refine_core.training.functions import code_file
 from refine_core.training.settings import Training
 
 if TYPE_CHECKING:
+    from refine_core.training.rehearsal import Rehearsal
     from refine_core.training.setup import Setup
 
 _MOST_LISTED = 30
@@ -56,13 +57,29 @@ def _inputs(job: RefinerJob) -> Inputs:
             _warn_of(key, [i for i, x in verdicts.items() if x is None], "a gold that is unscored")
     shown = Splits(_as_shown(marker, splits.train), _as_shown(marker, splits.eval))
     exact = {"data.train": digest(splits.train), "data.eval": digest(splits.eval)}
-    return data_inputs(shown, job, **hashes, **exact)
+    # The task's own grader has judged the golds above.
+    return replace(data_inputs(shown, job, **hashes, **exact), graded={})
+
+
+def _rehearse(job: RefinerJob, rehearsal: "Rehearsal") -> None:
+    """The critic and the loop read a try as well, for which the gold steps stand here."""
+    from refine_core.inference.scoring import continued
+
+    marker, chat, limit = Marker(job.task), rehearsal.chat, job.audit.max_tokens
+    problems = rehearsal.some(_splits(job, marker).train)
+    targets = [[*chat.encode(problem.steps), chat.end_of_turn] for problem in problems]
+    long = sum(len(ids) > limit for ids in targets)
+    rehearsal.share("audit", "steps", long, len(targets), "cut off", "audit.max_tokens", limit)
+    prompts = [chat.encode(chat.render([user(marker.show(p.question))])) for p in problems]
+    rehearsal.sequences("warmup", [*map(continued, prompts, targets)])
+    longest = max(map(len, prompts)) + 2 * max(map(len, targets))
+    rehearsal.tokens |= dict.fromkeys(("critic", "loop", "ppo"), longest)
 
 
 def _warn_of(key: str, ids: list[str], fault: str) -> None:
     if ids:
         listed = ", ".join(ids[:_MOST_LISTED]) + ", ..." * (len(ids) > _MOST_LISTED)
-        warn(f"{key}: {len(ids)} rows have {fault}. Their ids: {listed}.")
+        remark(f"{key}: {len(ids)} rows have {fault}. Their ids: {listed}.")
 
 
 def _given(job: RefinerJob) -> tuple[Marker, list[Steps], list[Steps]]:
@@ -161,4 +178,4 @@ def _stages(job: RefinerJob) -> list[Stage[RefinerJob]]:
     return [*stages, Stage("audit", _audit, READS, distributed=not is_served)]
 
 
-REFINER = Method(RefinerJob, _stages, _inputs, asking.ask, asking.converse)
+REFINER = Method(RefinerJob, _stages, _inputs, _rehearse, asking.ask, asking.converse)

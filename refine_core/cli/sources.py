@@ -1,0 +1,38 @@
+"""The options of every command that reads a data file."""
+
+from typing import Annotated, Any, Literal
+
+import typer
+
+from refine_core.config import Source
+from refine_core.errors import InputError
+
+
+def _option(key: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=Source.model_fields[key].description, **more)
+
+
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="FIELD=NAME", help="The column that holds a field."),
+]
+Encoding = Annotated[str | None, _option("encoding", metavar="NAME")]
+DecimalMark = Annotated[Literal["point", "comma"] | None, _option("decimal")]
+Sheet = Annotated[str | None, _option("sheet", metavar="NAME")]
+SkipBadRows = Annotated[bool, _option("skip_bad_rows", "--skip-bad-rows")]
+
+
+def source_from(
+    path: str,
+    columns: list[str] | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    sheet: str | None = None,
+    skip_bad_rows: bool = False,
+) -> Source:
+    pairs = [column.partition("=") for column in columns or []]
+    if not all(field and name for field, _, name in pairs):
+        raise InputError("Write --column as field=name, such as gold=target.")
+    values = {"path": path, "columns": {field: name for field, _, name in pairs}}
+    more = {"encoding": encoding, "decimal": decimal, "sheet": sheet}
+    return Source.parse(values | more | {"skip_bad_rows": skip_bad_rows}, "the file")

@@ -1,0 +1,109 @@
+"""Cells under a header, as CSV files and workbooks have them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from refine_core.data.fields import is_blank
+from refine_core.data.names import KNOWN, plain_name
+from refine_core.data.remarks import remark
+from refine_core.data.rows import Origin, Row
+from refine_core.errors import InputError, excerpt
+
+HEADER_WITHIN = 30
+"""Rows that are not empty."""
+
+
+class Line(NamedTuple):
+    number: int
+    cells: Sequence[Any]
+    fault: str | None = None
+
+    @property
+    def filled(self) -> list[Any]:
+        return [cell for cell in self.cells if not is_blank(cell)]
+
+
+def known_names(line: Line, origin: Origin) -> int:
+    names = {plain_name(cell) for cell in line.filled if isinstance(cell, str) and len(cell) < 200}
+    return len(names & KNOWN.union(map(plain_name, origin.source.columns.values())))
+
+
+def find_header(lines: Sequence[Line], origin: Origin) -> Line:
+    """The row with the most known names; without any, the first that has several cells.
+
+    A later row must be wider, or hold only names: a row of data may have a few by chance.
+    """
+    header = next((line for line in lines if len(line.filled) > 1), lines[0])
+    most = 0
+    for line in lines:
+        known, width = known_names(line, origin), len(line.filled)
+        is_name_row = width > len(header.filled) or known == width
+        if known > most and (line == header or is_name_row or (not most and width > 1)):
+            header, most = line, known
+    # A title such as `Problem` is no header for the wider rows below it.
+    wider = [x for x in lines if x.number > header.number and len(x.filled) > 1]
+    if len(header.filled) == 1 and wider and known_names(wider[0], origin):
+        return wider[0]
+    return header
+
+
+def note_titles(lines: Sequence[Line], header: Line, origin: Origin, unit: str) -> None:
+    if above := [line for line in lines if line.number < header.number]:
+        more = f" and {len(above) - 1} more" if len(above) > 1 else ""
+        remark(
+            f"{origin.name}: the header is in {unit} {header.number}. What stands above it is "
+            f"left out: {excerpt(above[0].filled[0], 60)}{more}."
+        )
+
+
+def rows_under(
+    header: Line, lines: Iterable[Line], origin: Origin, unit: str, separator: str = ""
+) -> Iterator[Row]:
+    """Without a `separator`, a cell cannot have slipped into the next column."""
+    names = ["" if is_blank(cell) else str(cell).strip() for cell in header.cells]
+    named = {name: place for place, name in enumerate(names) if name}
+    if len(named) < len(header.filled):
+        twice = next(name for place, name in enumerate(names) if name and named[name] != place)
+        raise InputError(f"{origin.name}: the column {twice!r} is there twice. Rename one.")
+    first, opening, said = min(named.values()), plain_name(next(iter(named))), set[str]()
+
+    def once(kind: str, place: str, message: str) -> None:
+        if kind not in said:
+            said.add(kind)
+            remark(f"{place}: {message} So is any other such {kind}.")
+
+    for line in lines:
+        place, cells = f"{origin.name}, {unit} {line.number}", [*line.cells]
+        if line.fault:
+            yield Row({}, place, origin, line.fault)
+            continue
+        if not (filled := line.filled):
+            continue
+        if _is_name(filled[0], opening) and _repeats(filled, named):
+            once("row", place, "this repeats the header, and is left out.")
+            continue
+        if separator and not all(map(is_blank, cells[len(names) :])):
+            yield Row(
+                {},
+                place,
+                origin,
+                f"{len(cells)} cells under a header of {len(names)}. Give every column a name, "
+                f"and quote cells that hold {separator!r}.",
+            )
+            continue
+        cells += [""] * (len(names) - len(cells))
+        values = {name: cells[place] for name, place in named.items()}
+        # Unnamed columns before the first are an index, as pandas writes one.
+        if len(cells) - first > len(named):
+            unnamed = (x for n, x in enumerate(cells) if n > first and not any(names[n : n + 1]))
+            if stray := [cell for cell in unnamed if not is_blank(cell)]:
+                once("cell", place, f"{excerpt(stray[0])} is under no name, and is left out.")
+        yield Row(values, place, origin)
+
+
+def _is_name(cell: Any, name: str) -> bool:
+    return isinstance(cell, str) and len(cell) < len(name) + 8 and plain_name(cell) == name
+
+
+def _repeats(cells: Sequence[Any], names: Iterable[str]) -> bool:
+    return len(cells) > 1 and [plain_name(str(c)) for c in cells] == [*map(plain_name, names)]

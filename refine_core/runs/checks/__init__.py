@@ -1,0 +1,1 @@
+"""`refine check`: all that can be found wrong before a stage starts."""

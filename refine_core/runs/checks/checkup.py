@@ -1,0 +1,113 @@
+"""All checks of a job, each whatever the others have found."""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from refine_core.config import Job
+from refine_core.data.remarks import keeping_remarks
+from refine_core.errors import StoppedError
+from refine_core.methods.registry import METHODS
+from refine_core.runs import preflight, record
+from refine_core.runs.checks.endpoints import check_endpoint, endpoints_of
+from refine_core.runs.checks.findings import Findings, Target
+from refine_core.runs.checks.golds import check_golds
+from refine_core.runs.failures import Failure
+from refine_core.runs.record import RunRecord, StageRecord
+from refine_core.runs.stored import kept_stages
+from refine_core.stages import Stage
+from refine_core.storage.workspace import Workspace
+from refine_core.telemetry.progress import say, warn
+
+
+@dataclass
+class Checked:
+    workspace: Workspace | None = None
+    hashes: dict[str, str] = field(default_factory=dict)
+    kept: dict[str, StageRecord] = field(default_factory=dict)
+
+
+def check_job(
+    job: Job, output: str | Path | None, target: Target, found: Findings, sent: Job | None = None
+) -> Checked:
+    """Say what was found, and raise one error with every fault. Nothing is changed.
+
+    If `found` has faults already, the job is only what was sound of a file.
+    `sent` is the job with its files' addresses on a cluster, as its run records it.
+    """
+    checked, faults, is_whole = Checked(), found.faults, not found.faults.found
+    stages, inputs, is_resumed = METHODS[job.method].stages(job), None, False
+    with faults.caught():
+        preflight.check_ranks(job, target.ranks, target.only)
+    with faults.caught():
+        checked.workspace = Workspace.for_output(output) if output else None
+    with faults.caught(), keeping_remarks() as remarks:
+        inputs = preflight.check_inputs(job, target.is_here)
+        checked.hashes = inputs.hashes
+    found.warnings += remarks
+    if checked.workspace and inputs and is_whole:
+        with faults.caught():
+            checked.kept = kept_stages(sent or job, inputs.hashes, checked.workspace, target.redo)
+            is_resumed = target.when == "now" and _is_unchanged(job, checked, checked.workspace)
+    done = [name for name, stage in checked.kept.items() if stage.state == "done"]
+    ahead = [s for s in stages if s.name not in done and target.only in (None, s.name)]
+    if checked.workspace and not is_resumed:
+        with faults.caught():
+            checked.workspace.check_writable()
+    # A run that has begun is not given up over a server that a later stage needs.
+    of_servers = Findings() if is_resumed else found
+    for key, endpoint in endpoints_of(job, ahead).items():
+        if endpoint.url:
+            check_endpoint(key, endpoint, target, of_servers)
+    if is_resumed:
+        found.warnings += [*of_servers.warnings, *map(str, of_servers.faults.found)]
+    elif ahead:
+        found.lines += [f"{key}: {n:,} rows" for key, n in (inputs.rows if inputs else {}).items()]
+        for key, problems in inputs.graded.items() if inputs else ():
+            check_golds(key, problems, bool(inputs and inputs.learns_from_gold), found)
+        _check_model(job, ahead, target, found)
+    for line in found.lines if target.when != "now" else ():
+        say(line)
+    for warning in dict.fromkeys(found.warnings):
+        warn(warning)
+    faults.raise_any()
+    return checked
+
+
+def _is_unchanged(job: Job, checked: Checked, workspace: Workspace) -> bool:
+    """Whether this very job has passed its check, and stored work since."""
+    if not checked.kept or workspace.store.read(record.FILE) is None:
+        return False
+    stored = RunRecord.read(workspace)
+    is_alike = stored.stored_job().model_copy(update={"output": job.output}) == job
+    return is_alike and stored.inputs == checked.hashes
+
+
+def _check_model(job: Job, ahead: Sequence[Stage[Any]], target: Target, found: Findings) -> None:
+    """A runner stays without torch, whose memory it would hold for the whole run."""
+    names = [stage.name for stage in ahead]
+    if target.when != "now":
+        from refine_core.runs.checks.model import check_model
+
+        return check_model(job, names, target, found)
+    say("Checking the job")
+    with tempfile.NamedTemporaryFile("w+") as letter:
+        json.dump([job.model_dump(mode="json"), names, asdict(target)], letter)
+        letter.flush()
+        command = [sys.executable, "-P", "-m", "refine_core.runs.checks.apart", letter.name]
+        code = subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
+        if code == -signal.SIGTERM:
+            raise StoppedError
+        if code:
+            return found.warnings.append(f"The check of the model ended with status {code}.")
+        warnings, failures = json.loads(Path(letter.name).read_bytes())
+    found.warnings += warnings
+    for failure in failures:
+        found.faults.add(Failure(**failure).error())
+    return None

@@ -1,0 +1,65 @@
+"""Whether a job's model servers answer, and have their models."""
+
+import os
+import re
+import socket
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from refine_core.config import Endpoint, Job
+from refine_core.environment import SERVER_PATIENCE
+from refine_core.errors import InputError, TransientError
+from refine_core.runs.checks.findings import Findings, Target
+from refine_core.sections import sections_of
+from refine_core.stages import Stage
+
+_SERVICE = re.compile(r"[a-z][-a-z0-9]*|.+\.svc(\.cluster\.local)?")
+_LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1")
+
+
+def endpoints_of(job: Job, stages: Sequence[Stage[Any]]) -> dict[str, Endpoint]:
+    """Those that the stages use, served or not."""
+    reads = {read for stage in stages for read in stage.reads}
+    if not getattr(job, "uses_teacher", True):
+        reads.discard("teacher")
+    found = {key: own for key, own in sections_of(job) if isinstance(own, Endpoint)}
+    return {key: own for key, own in found.items() if key.partition(".")[0] in reads}
+
+
+def check_endpoint(key: str, endpoint: Endpoint, target: Target, found: Findings) -> None:
+    from refine_core.inference.endpoint import EndpointGenerator, KeyRefusedError
+
+    host = urlsplit(endpoint.url or "").hostname or ""
+    is_loopback, is_known = bool(_LOOPBACK.fullmatch(host)), True
+    if not is_loopback and _SERVICE.fullmatch(host):
+        if not target.is_here or (target.when == "later" and not _is_known(host)):
+            return found.lines.append(f"{key}: {endpoint.url} will be checked from the pod")
+        is_known = _is_known(host)
+    if not is_known:
+        cause = f"there is no host {host!r}. Correct it, or install that model on the platform."
+        return found.faults.add(InputError(f"{key}.url: {cause}"))
+    if is_loopback and not target.is_here:
+        found.warnings.append(f"{key}.url: in a pod, {host} is the pod itself. Name a Service.")
+    try:
+        EndpointGenerator(endpoint).probe()
+    except (InputError, TransientError) as error:
+        if not target.is_here and isinstance(error, TransientError | KeyRefusedError):
+            # A pod has its own network and its own key.
+            found.warnings.append(f"{key}: {error} It will be checked again from the pod.")
+        elif isinstance(error, TransientError) and os.environ.get(SERVER_PATIENCE):
+            found.warnings.append(f"{key}: {endpoint.url} is not up yet. Its stage will wait.")
+        else:
+            found.faults.add(type(error)(f"{key}: {error}"))
+        return None
+    return found.lines.append(f"{key}: {endpoint.url} serves {endpoint.model}")
+
+
+def _is_known(host: str) -> bool:
+    """A name server that is away for a moment does not say that there is no such host."""
+    try:
+        socket.getaddrinfo(host, None)
+    except (socket.gaierror, UnicodeError) as error:
+        is_pod = bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
+        return is_pod and getattr(error, "errno", None) == socket.EAI_AGAIN
+    return True

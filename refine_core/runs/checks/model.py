@@ -1,0 +1,91 @@
+"""The checks that need a model's config and tokenizer. No weights are loaded."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from refine_core.config import MODEL, Job
+from refine_core.data.remarks import keeping_remarks
+from refine_core.errors import InputError, RefineError
+from refine_core.inference.models import ModelSpec, load_chat
+from refine_core.methods.registry import METHODS
+from refine_core.runs.checks.endpoints import endpoints_of
+from refine_core.runs.checks.findings import Findings, Target
+from refine_core.runs.checks.resources import check_gpus, check_memory
+from refine_core.sections import sections_of
+from refine_core.storage.mirror import is_s3
+from refine_core.storage.store import inside
+from refine_core.storage.workspace import Workspace
+from refine_core.training.rehearsal import Rehearsal
+from refine_core.training.settings import RewardSpec
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
+
+
+def check_model(job: Job, stages: Sequence[str], target: Target, found: Findings) -> None:
+    with _part(found, "the GPUs"):
+        check_gpus(target)
+    _check_others(job, stages, found)
+    with _part(found, "the model"), _without_weights(job, target) as own, keeping_remarks():
+        spec = ModelSpec.of(own, own.model, getattr(job, "six_blocks", False))
+        if job.engine == "vllm" and spec.is_seq2seq:
+            cause = f"vLLM cannot run {job.model}, an encoder-decoder model."
+            found.faults.add(InputError(f"engine: {cause} Set it to transformers."))
+        rehearsal = Rehearsal(own, spec, load_chat(spec), stages)
+        # A run calls the user's code in its first step anyway.
+        rehearsal.calls_rewards = target.when != "now"
+        with _part(found, "the rows"):
+            METHODS[job.method].rehearse(own, rehearsal)
+        found.lines += rehearsal.lines
+        found.warnings += rehearsal.warnings
+        for fault in rehearsal.faults.found:
+            found.faults.add(fault)
+        for stage in stages:
+            with _part(found, f"the memory of {stage}"):
+                check_memory(job, stage, spec, rehearsal.tokens.get(stage), target, found)
+        found.lines += filter(None, [rehearsal.example])
+
+
+@contextmanager
+def _part(found: Findings, what: str) -> Iterator[None]:
+    """A model of an unusual kind may defeat a check, and still train."""
+    try:
+        yield
+    except RefineError as error:
+        found.faults.add(error)
+    except Exception as error:
+        found.warnings.append(f"Cannot check {what}: {type(error).__name__}: {error}")
+
+
+def _check_others(job: Job, stages: Sequence[str], found: Findings) -> None:
+    """A teacher, a judge, a critic or a reward model that a later stage would load."""
+    ahead = [stage for stage in METHODS[job.method].stages(job) if stage.name in stages]
+    talking = [own.model for own in endpoints_of(job, ahead).values() if not own.url]
+    others: list[Any] = []
+    for key, section in sections_of(job):
+        is_marked = MODEL in getattr(type(section).model_fields.get("model"), "metadata", ())
+        if key.partition(".")[0] in stages and (is_marked or isinstance(section, RewardSpec)):
+            others.append(dict(section)["model"])
+    for name in dict.fromkeys([*talking, *filter(None, others)]):
+        if not is_s3(name) and name not in type(job).model_fields:
+            with _part(found, name):
+                spec = ModelSpec(name, trust_remote_code=job.trust_remote_code)
+                _ = load_chat(spec) if name in talking else spec.config
+
+
+@contextmanager
+def _without_weights(job: Job, target: Target) -> Iterator[Job]:
+    """A model on S3 that trains elsewhere is not worth its whole download."""
+    if target.is_here or not is_s3(job.model):
+        yield job
+        return
+    store = Workspace.at(job.model).store
+    with tempfile.TemporaryDirectory() as folder:
+        for key in store.list(""):
+            if not key.endswith(_WEIGHTS):
+                store.download(key, inside(Path(folder), key))
+        if not Path(folder, "config.json").is_file():
+            raise InputError(f"There is no model at {job.model}. In a run, use <stage>/model.")
+        yield job.model_copy(update={"model": folder})

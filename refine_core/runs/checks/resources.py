@@ -1,0 +1,125 @@
+"""Whether the GPUs and the memory suffice."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from refine_core.config import Job
+from refine_core.errors import InputError, suggest
+from refine_core.inference.models import ModelSpec, loading
+from refine_core.runs.checks.findings import Findings, Target
+from refine_core.training.memory import GB, Machine, Shape, estimate
+from refine_core.training.settings import Lora, Online, Training
+from refine_core.training.zero_config import Zero
+
+_ASSUMED_GPU = 80 * GB
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def check_gpus(target: Target) -> None:
+    if target.is_here and 0 < (count := torch.cuda.device_count()) < target.per_node:
+        raise InputError(f"This machine has {count} GPUs, too few for its ranks. Lower --nproc.")
+
+
+def check_memory(
+    job: Job, stage: str, spec: ModelSpec, tokens: int | None, target: Target, found: Findings
+) -> None:
+    """Only what is certain to be too much stops a job."""
+    if not isinstance(how := getattr(job, stage, None), Training):
+        return None
+    shape = _shape(spec, how.lora, stage)
+    if tokens is None:
+        return None
+    room, whose, is_known = _room(job, target)
+    on_gpu = torch.cuda.is_available() if target.is_here else target.gpus > 0
+    zero = Zero.load(job.deepspeed) if job.deepspeed else None
+    vllm = 0.0
+    if isinstance(how, Online) and how.vllm_mode == "colocate" and on_gpu and room:
+        is_used = spec.on_vllm if target.is_here else job.engine != "transformers"
+        share = 0.01 if how.vllm_enable_sleep_mode else how.vllm_gpu_memory_utilization
+        vllm = share * room * (is_used and not spec.is_seq2seq)
+    bf16 = job.precision != "fp32" if on_gpu and not target.is_here else spec.bf16
+    offloads = bool(zero and on_gpu and "_offload" in zero.layout)
+    machine = Machine(target.ranks, bf16, zero.stage if zero else 0, offloads, vllm)
+    needed = estimate(shape, how, machine, how.micro_batch(target.ranks, stage), tokens)
+    line = f"{stage}: about {needed.total / GB:,.1f} GB of memory for each rank"
+    if room is None:
+        return found.lines.append(line)
+    line += f", of {room / GB:,.1f} GB {whose}"
+    if needed.certain > room:
+        message = (
+            f"{line}. Weights, gradients and the optimiser alone take {needed.certain / GB:,.1f} "
+            f"GB. Use {stage}.lora, a smaller model, or `deepspeed: zero3` on more GPUs."
+        )
+        return found.faults.add(InputError(message)) if is_known else found.warnings.append(message)
+    if needed.total > room:
+        return found.warnings.append(
+            f"{line}. It may run out: set {stage}.gradient_checkpointing, or lower "
+            f"{stage}.per_device_train_batch_size or the token limits."
+        )
+    return found.lines.append(line)
+
+
+def _room(job: Job, target: Target) -> tuple[float | None, str, bool]:
+    """One rank's memory, what it is, and whether it is known."""
+    if target.is_here and torch.cuda.is_available():
+        return torch.cuda.get_device_properties(0).total_memory, "on this machine's GPU", True
+    if target.is_here:
+        sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+        for path in _CGROUP_LIMITS:
+            with suppress(OSError, ValueError):
+                sizes.append(int(Path(path).read_text()))
+        return min(sizes) / target.per_node, "on this machine", True
+    if not target.gpus:
+        return target.memory, "as the pod's limit", True
+    if stated := job.resources.gpu_memory_gb:
+        return stated * GB, "in resources.gpu_memory_gb", True
+    return _ASSUMED_GPU, "assumed for a GPU (set resources.gpu_memory_gb)", False
+
+
+def _hollow(spec: ModelSpec) -> Any:
+    """The model's layers, with no storage behind their weights."""
+    kind: Any = AutoModelForSeq2SeqLM if spec.is_seq2seq else AutoModelForCausalLM
+    config = spec.config
+    with loading(spec), torch.device("meta"):
+        return kind.from_config(config, trust_remote_code=spec.trust_remote_code)
+
+
+def _shape(spec: ModelSpec, lora: Lora | None, stage: str) -> Shape:
+    model, config = _hollow(spec), spec.config.get_text_config()
+    parameters = sum(weight.numel() for weight in model.parameters())
+    trained = _adapters(model, lora, stage) if lora else parameters
+    width, heads = config.hidden_size, config.num_attention_heads
+    inner = getattr(config, "intermediate_size", None) or getattr(config, "d_ff", 4 * width)
+    cached = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or width // heads
+    )
+    total = parameters + (trained if lora else 0)
+    return Shape(total, trained, config.num_hidden_layers, width, inner, cached, config.vocab_size)
+
+
+def _adapters(model: Any, lora: Lora, stage: str) -> int:
+    """PEFT takes a name for a layer's whole name or its end, and minds only if none is found."""
+    matrices = {
+        name: sum(layer.weight.shape)
+        for name, layer in model.named_modules()
+        if getattr(getattr(layer, "weight", None), "ndim", 0) == 2
+    }
+    if lora.target_modules == "all-linear":
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        inner = (n for n in matrices if model.get_submodule(n) not in ends)
+        return lora.r * sum(matrices[name] for name in inner)
+    every = [name for name, _ in model.named_modules()]
+    for wanted in lora.target_modules:
+        if not any(f".{name}".endswith(f".{wanted}") for name in every):
+            known = dict.fromkeys(name.rpartition(".")[2] for name in matrices)
+            raise InputError(
+                f"{stage}.lora.target_modules: the model has no layer {wanted!r}. "
+                + suggest(wanted, known)
+            )
+    ends_in = tuple(f".{wanted}" for wanted in lora.target_modules)
+    return lora.r * sum(size for name, size in matrices.items() if f".{name}".endswith(ends_in))

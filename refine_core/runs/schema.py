@@ -1,0 +1,41 @@
+"""The JSON Schema of a job file."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from refine_core.methods.registry import METHODS
+
+
+class _ForYaml(GenerateJsonSchema):
+    def float_schema(self, schema: Any) -> dict[str, Any]:
+        """Under YAML 1.1, 1e-5 is text."""
+        as_text = {"type": "string", "pattern": r"^[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"}
+        return {"anyOf": [super().float_schema(schema), as_text]}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def job_schema() -> dict[str, Any]:
+    """Rules that concern several keys are beyond it, and are left to `refine check`."""
+    references, shared = models_json_schema(
+        [(method.job, "validation") for method in METHODS.values()],
+        ref_template="#/definitions/{model}",
+        schema_generator=_ForYaml,
+    )
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "A Refine job",
+        "type": "object",
+        "required": ["method"],
+        "properties": {"method": {"enum": [*METHODS], "description": "The training method."}},
+        "allOf": [
+            {
+                "if": {"properties": {"method": {"const": name}}, "required": ["method"]},
+                "then": references[method.job, "validation"],
+            }
+            for name, method in METHODS.items()
+        ],
+        "definitions": shared["$defs"],
+    }

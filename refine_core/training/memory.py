@@ -1,0 +1,67 @@
+"""An estimate of one rank's memory in a training stage."""
+
+from dataclasses import dataclass
+
+from refine_core.training.settings import Grpo, Online, Ppo, Training
+
+GB = 1e9
+_LIBRARIES = 0.9 * GB
+# Logits are computed for this many tokens at a time, in fp32, with a softmax and a gradient.
+_LOGIT_TOKENS, _LOGIT_BYTES = 256, 12
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    trained: int
+    layers: int
+    width: int
+    inner_width: int
+    cache_width: int
+    """Of a token's keys in one layer."""
+    vocabulary: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    ranks: int = 1
+    bf16: bool = True
+    zero: int = 0
+    offloads: bool = False
+    """Whether the optimiser is kept off a GPU."""
+    vllm: float = 0
+    """The bytes that vLLM holds during an update."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    certain: float
+    """Weights, gradients and the optimiser, which no batch size changes."""
+    total: float
+
+
+def estimate(shape: Shape, how: Training, machine: Machine, rows: int, tokens: int) -> Estimate:
+    """A pass has `rows` sequences, each taken to be of the longest length, `tokens`."""
+    size = 2 if machine.bf16 else 4
+    parts = [machine.ranks if machine.zero >= stage else 1 for stage in (1, 2, 3)]
+    if machine.zero:
+        optimiser = 0 if machine.offloads else 12 * shape.trained / parts[0]
+        certain = size * (shape.parameters / parts[2] + shape.trained / parts[1]) + optimiser
+    else:
+        frozen = shape.parameters - shape.trained
+        buckets = 4 * (machine.ranks > 1)  # DDP's copy of the gradients.
+        certain = size * frozen + (16 + buckets) * shape.trained
+    penalty = how.beta if isinstance(how, Grpo) else how.kl_coef if isinstance(how, Ppo) else 0
+    if penalty and not how.lora:
+        certain += size * shape.parameters
+    in_layer = size * (14 * shape.width + 4 * shape.inner_width) * (1.5 if how.lora else 1)
+    kept = size * shape.width * shape.layers + in_layer
+    passing = rows * tokens * (kept if how.gradient_checkpointing else in_layer * shape.layers)
+    passing += _LOGIT_TOKENS * _LOGIT_BYTES * shape.vocabulary
+    if machine.bf16 and not machine.zero:  # Autocast's copy of the fp32 weights.
+        passing += 2 * shape.trained
+    if isinstance(how, Online) and not machine.vllm and how.vllm_mode == "colocate":
+        cached = how.batch_size / machine.ranks * tokens * shape.layers * 2 * shape.cache_width
+        gathered = size * shape.parameters * (machine.zero == 3)
+        passing = max(passing, size * cached + gathered)
+    return Estimate(certain, certain + passing + machine.vllm + _LIBRARIES)

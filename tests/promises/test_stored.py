@@ -1,0 +1,52 @@
+"""Runs that an earlier version stored. If one of these fails, migrate: never store them again."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from refine_core.runs.record import FORMAT_VERSION
+from tests.helpers import call, lines, refine, report
+from tests.promises.stored import LAST
+
+SLOW = [pytest.mark.real, pytest.mark.exhaustive]
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1), autouse=True)
+def stored(request, tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("method", LAST)
+def test_a_stopped_run_opens_with_its_job_and_its_data(method):
+    assert f"{LAST[method]} (stopped), audit\n" in call("check", f"{method}.yaml").stderr
+
+
+@pytest.mark.parametrize(
+    "method", [pytest.param(name, marks=[] if name in ("sft", "refine") else SLOW) for name in LAST]
+)
+def test_a_stopped_run_resumes_as_it_did_then(method):
+    log = Path(method, LAST[method], "metrics.jsonl")
+    before, then = lines(log), lines(f"after/{method}.jsonl")
+    assert len(before) < len(then)
+    said = refine("run", f"{method}.yaml", cwd=".").stderr
+    assert f"{LAST[method]}: resuming after step {len(before)}" in said
+    now = lines(log)
+    assert now[: len(before)] == before
+    assert [line["step"] for line in now] == [line["step"] for line in then]
+    for name in ("loss", "grad_norm", "learning_rate"):  # Another CPU rounds in another way.
+        assert now[len(before)][name] == pytest.approx(then[len(before)][name], rel=1e-2, abs=1e-5)
+    assert report(Path(method, "audit"))["metrics"]
+
+
+def test_a_finished_run_is_shown_gated_compared_and_asked():
+    metrics = report(Path("finished/audit"))["metrics"]
+    gated = ["run", "refine.yaml", "--output=finished", "--set=audit.gates=accuracy>=0.9"]
+    assert call(*gated, code=3).stderr.count("already done") == 5
+    assert report(Path("finished/audit"))["metrics"] == metrics
+    call("compare", "finished/audit/base", "finished", "--output", "versus")
+    assert json.loads(Path("versus/report.json").read_text())["metrics"]["accuracy"]["n"] == 4
+    assert call("ask", "finished", "Sum?").stdout.strip()
