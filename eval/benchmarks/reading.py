@@ -1,6 +1,6 @@
 """How `refine data convert` scales, how soon input past a limit is refused, and `refine --help`.
 
-python -m eval.benchmarks.reading
+python -m eval.benchmarks.reading [FORM...]
 """
 
 import csv
@@ -158,7 +158,7 @@ def lines(folder: Path) -> Iterator[str]:
         _apart(_write_past_limit, path := folder / name)
         found = measure(*command_for(path), cap=CAP)
         yield f"{name}: exit code {found.code}, {found.seconds:.1f} s, {found.megabytes:.0f} MB"
-    for form in FORMS:
+    for form in sys.argv[1:] or FORMS:
         runs = []
         for size in SIZES:
             _apart(write_rows, path := folder / f"rows.{form}", size)

@@ -81,7 +81,7 @@ class _Cursor:
             except json.JSONDecodeError as error:
                 # No token but a string is longer than this, so any earlier fault is a real one.
                 is_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if not (is_cut and self._read(len(self._text) - self._at)):
+                if not (is_cut and self._read(16 * (len(self._text) - self._at))):
                     raise ValueError(self._describe(error)) from None
         if end - self._at > limits.ROW_CHARACTERS:
             raise InputError(f"{self.place}: {limits.TOO_LONG}")
