@@ -152,6 +152,8 @@ def _nearest(root: type[Settings], key: Key) -> str:
     if (meant := _ELSEWHERE.get(name, name)) in own:
         return f"Here that is set by {meant!r}."
     places = [each for each in every if each.rpartition(".")[2] == meant]
+    if places and all(each.removesuffix(meant) + "path" in every for each in places):
+        return f"It belongs to a source, as in `train: {{path: FILE, {meant}: ...}}`."
     if places and not difflib.get_close_matches(name, own, n=1, cutoff=0.85):
         nearest = sorted(places, key=lambda place: (place.count("."), "audit" in place))
         return f"Write it as {' or '.join(nearest[:3])}, and check the indentation."

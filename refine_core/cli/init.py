@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from refine_core.cli import sources
 from refine_core.errors import InputError, suggest
 from refine_core.methods.registry import METHODS
 from refine_core.runs.schema import job_schema
@@ -28,6 +29,11 @@ def init(
     data: Annotated[
         str | None, typer.Option(metavar="FILE", help="Your rows, in place of built-in ones.")
     ] = None,
+    columns: sources.Columns = None,
+    encoding: sources.Encoding = None,
+    decimal: sources.DecimalMark = None,
+    sheet: sources.Sheet = None,
+    skip_bad_rows: sources.SkipBadRows = False,
     output: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Write it here, with the schema for editors beside it."),
@@ -36,7 +42,10 @@ def init(
     """Print a commented job file that runs on a CPU as it is."""
     if method not in METHODS:
         raise InputError(f"There is no method {method!r}. {suggest(method.lower(), METHODS)}")
-    text = starter(method, data)
+    options = (columns, encoding, decimal, sheet, skip_bad_rows)
+    if any(options) and not data:
+        raise InputError("--column and the other options of a file need the file. Add --data FILE.")
+    text = starter(method, sources.source_from(data, *options) if data else None)
     if output is None:
         return print(text, end="")
     if output.exists():

@@ -31,7 +31,7 @@ def source_from(
     skip_bad_rows: bool = False,
 ) -> Source:
     pairs = [column.partition("=") for column in columns or []]
-    if not all(field and name for field, _, name in pairs):
+    if not all(field and equals for field, equals, _ in pairs):
         raise InputError("Write --column as field=name, such as gold=target.")
     values = {"path": path, "columns": {field: name for field, _, name in pairs}}
     more = {"encoding": encoding, "decimal": decimal, "sheet": sheet}

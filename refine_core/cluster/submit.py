@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import yaml
 
 from refine_core.cluster.bundle import Bundle
-from refine_core.cluster.connection import Cluster, Object
+from refine_core.cluster.connection import Cluster, ForbiddenError, Object
 from refine_core.cluster.platform import DEFAULT, USUAL_SETTINGS, Platform
 from refine_core.cluster.render import render
 from refine_core.cluster.watch import status_of
@@ -114,9 +115,17 @@ class Submission:
             ranks // nodes_of(self.workload),
             request.job.resources.gpus_per_node if gpus is None else gpus,
             _bytes(self._value("resources", "limits", "memory")),
+            self._services(),
             redo=request.redo,
         )
         return check_job(request.job, output, target, Findings(), self._as_sent())
+
+    def _services(self) -> tuple[str, ...]:
+        with suppress(ForbiddenError):
+            if cluster := self._cluster:
+                found = cluster.call(cluster.core.list_namespaced_service)["items"]
+                return tuple(service["metadata"]["name"] for service in found)
+        return ()
 
     def _as_sent(self) -> Job:
         return parse_job(self._bundle.job | {"output": self.output}, "the job")

@@ -52,7 +52,9 @@ def read_options(
             return _shuffled(fields, question)
         if fields.row.origin.is_unifiedqa or (expected and UNIFIEDQA.search(question)):
             return _unified(fields, question, gold)
-        if not (expected and (given := _in_columns(fields))):
+        # Columns a and b may be operands, so elsewhere it takes a letter as the gold.
+        is_letter = gold is not None and len(gold) == 1 and "A" <= gold <= "P"
+        if not ((expected or is_letter) and (given := _in_columns(fields))):
             return None
     texts, labels = _texts_and_labels(fields, given)
     index = None if gold is None else _gold_index(fields, gold, texts, labels)

@@ -8,22 +8,13 @@ from functools import lru_cache
 from typing import Any
 
 from refine_core.data.names import NAMES, plain_name
-from refine_core.data.rows import Row
+from refine_core.data.rows import Row, UnclearError, option
 from refine_core.errors import InputError, excerpt, suggest
 
 _VERL_GOLD = "reward_model.ground_truth"
+_SHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|#{4,})")
 _ABSENT = object()
 _SCALAR = (str, int, float, Decimal)
-
-
-class Unusable:
-    """A cell that holds no value. Only a row that needs it is bad."""
-
-    def __init__(self, shown: str, cause: str) -> None:
-        self._shown, self.cause = shown, cause
-
-    def __repr__(self) -> str:
-        return self._shown
 
 
 def is_blank(value: Any) -> bool:
@@ -68,8 +59,8 @@ class Fields:
         """The column of each field that was read."""
 
     def column(self, field: str) -> str | None:
-        if chosen := self._chosen.get(field):
-            return self._find(chosen)
+        if (chosen := self._chosen.get(field)) is not None:
+            return self._find(chosen) if chosen else None
         if len(found := self._candidates[field]) > 1:
             return self._agreed(field, found)
         if not found and field == "gold" and isinstance(self._cell(_VERL_GOLD), _SCALAR):
@@ -92,6 +83,10 @@ class Fields:
         if isinstance(value, bool) or not isinstance(value, _SCALAR):
             raise self.error(field, _why_no_text(value))
         text = str(value).strip()
+        if self.row.origin.is_table and _SHEET_ERROR.fullmatch(text):
+            raise self.error(
+                field, f"holds the error {text}. Correct its formula, or type the value."
+            )
         if not is_whole_text(text):
             raise self.error(field, "holds half of a Unicode character. Remove the \\ud... escape.")
         return text
@@ -109,11 +104,16 @@ class Fields:
         other = "other " * (len(free) < len(self.row.values))
         return InputError(
             f"{self.row.place}: no {field} among the {other}columns {excerpt(free, 200)}."
-            f" Known names: {names}. {_how_to_choose(field, 'NAME')}"
+            f" Known names: {names}. {self._how_to_choose(field, 'NAME')}"
         )
 
     def error(self, field: str, cause: str) -> InputError:
         return self.row.error(self.column(field) or field, cause)
+
+    def _how_to_choose(self, field: str, column: str) -> str:
+        entry = f"columns: {{{field}: {column}}}"
+        how = option(self.row.origin.source, f"column {field}={column}", entry)
+        return f"Name the column with {how}."
 
     def _find(self, chosen: str) -> str:
         if self._cell(chosen) is not _ABSENT:
@@ -135,9 +135,9 @@ class Fields:
         first, *others = [column for column in found if not is_blank(values[column])] or found[:1]
         for other in others:
             if str(values[other]).strip() != str(values[first]).strip():
-                raise InputError(
+                raise UnclearError(
                     f"{self.row.place}: {first!r} and {other!r} could both be the {field}. "
-                    + _how_to_choose(field, first)
+                    + self._how_to_choose(field, first)
                 )
         return first
 
@@ -151,18 +151,9 @@ def check_field_names(columns: dict[str, str]) -> None:
 
 
 def _why_no_text(value: Any) -> str:
-    if isinstance(value, Unusable):
-        return value.cause
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return (
             f"holds a date or a time ({value}), as a spreadsheet makes of 1/2 or 3:4. "
             "Format the column as text, and type it again."
         )
     return f"expected text, got {excerpt(value)}. Write it as a string."
-
-
-def _how_to_choose(field: str, column: str) -> str:
-    return (
-        f"Name the column with --column {field}={column}, "
-        f"or in a job with `columns: {{{field}: {column}}}` beside the source's `path`."
-    )

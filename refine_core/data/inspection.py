@@ -6,7 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -17,7 +17,8 @@ from refine_core.data.fields import Fields
 from refine_core.data.kinds import KINDS, Values
 from refine_core.data.parsing import Parser
 from refine_core.data.places import rows_at
-from refine_core.data.rows import Origin, Row
+from refine_core.data.remarks import keeping_remarks
+from refine_core.data.rows import Origin, Row, UnclearError
 from refine_core.errors import InputError
 
 _TRIED_ROWS = 50
@@ -86,8 +87,9 @@ def _fitting(rows: Sequence[Row], source: Source) -> list[str]:
     counts = {}
     for name, kind in KINDS.items():
         parser = Parser(source, counts_all=True)
-        if [*parser.read(rows, kind.layout())]:
-            counts[name] = parser.rows - parser.bad
+        with suppress(UnclearError), keeping_remarks():
+            if [*parser.read(map(_anew, rows), kind.layout())]:
+                counts[name] = parser.rows - parser.bad
     if len(counts) > 1:  # A row that lacks its answer is bad, and not a bare prompt.
         counts.pop("prompts", None)
     fitting = [name for name, count in counts.items() if 2 * count >= max(counts.values())]
@@ -97,6 +99,11 @@ def _fitting(rows: Sequence[Row], source: Source) -> list[str]:
         if fields and fields.column("messages") and not fields.column("gold"):
             fitting.sort(key=lambda name: name == "problems")
     return fitting
+
+
+def _anew(row: Row) -> Row:
+    """A trial must not use up what is said only once of a file."""
+    return replace(row, origin=replace(row.origin, said=set()))
 
 
 def _layout_name(fields: Fields) -> str:

@@ -18,6 +18,7 @@ from refine_core.data.fields import Fields, is_whole_text
 from refine_core.data.numbers import with_decimal_point
 from refine_core.data.parsing import LeftOut
 from refine_core.data.records import Choices, Conversation, Id, Problem, listing
+from refine_core.data.rows import option
 from refine_core.errors import excerpt
 
 _GSM8K_ANSWER = re.compile(r"(?:(?<!\S)####|(?<=\n)A:) *([^\s#].*)\Z")
@@ -39,7 +40,11 @@ def read_prompt_row(fields: Fields, number: int) -> Problem:
         question = listing(options.question, options.texts, options.passage)
         gold = None if options.gold is None else ascii_uppercase[options.gold]
     elif (passage := read_passage(fields)) and passage not in question:
-        question = f"{passage}\n{question}"
+        question, origin = f"{passage}\n{question}", fields.row.origin
+        if "passage" not in origin.source.columns:
+            how = option(origin.source, "column passage=", "columns: {passage: ''}")
+            said = f"the column {fields.column('passage')!r} is put before each question"
+            origin.remark_once("passage", f"{origin.name}: {said}. To leave it out, give {how}.")
     id_ = row_id(fields, number)
     return Problem(id_, question, gold, solution, tuple(context), fields.row.values)
 

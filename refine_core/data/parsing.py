@@ -6,7 +6,7 @@ from typing import TypeVar
 from refine_core.config import Source
 from refine_core.data.fields import Fields, check_field_names, is_blank
 from refine_core.data.remarks import remark
-from refine_core.data.rows import Row
+from refine_core.data.rows import Row, UnclearError, option
 from refine_core.errors import InputError
 
 T = TypeVar("T")
@@ -49,6 +49,8 @@ class Parser:
             except LeftOut as reason:
                 self.left_out.setdefault(str(reason), []).append(row.place.rpartition(", ")[2])
                 continue
+            except UnclearError:
+                raise
             except InputError as error:
                 self.bad += 1
                 self.faults += [str(error)] * (self.bad <= MOST_NAMED)
@@ -70,10 +72,8 @@ class Parser:
             raise InputError(self.faults[0])
         if self.bad and not self._source.skip_bad_rows:
             unchecked = "Later rows were not checked. " if self.bad == MOST_NAMED else ""
-            skipping = (
-                "To go on without bad rows, give --skip-bad-rows, or in a job "
-                "`skip_bad_rows: true` beside the source's `path`."
-            )
+            how = option(self._source, "skip-bad-rows", "skip_bad_rows: true")
+            skipping = f"To go on without bad rows, give {how}."
             raise InputError("\n".join([*self.faults, unchecked + skipping]))
         self.note_left_out()
         if self.bad:

@@ -90,10 +90,7 @@ def _folder_rows(folder: Path, source: Source, split: Split | None) -> Iterator[
 
 
 def _of_split(names: list[str], folder: str, split: Split | None) -> list[str]:
-    parts = {
-        part: [name for name in names if words & set(re.findall("[a-z]+", name.lower()))]
-        for part, words in _SPLIT_WORDS.items()
-    }
+    parts = {part: [name for name in names if _split_of(name) == part] for part in _SPLIT_WORDS}
     if not any(parts.values()):
         return names
     if chosen := next(filter(None, map(parts.get, _WANTED[split])), None):
@@ -102,6 +99,15 @@ def _of_split(names: list[str], folder: str, split: Split | None) -> list[str]:
         f"The folder {folder} has {_listed(names)}, but no file for {_WANTED[split][0]}ing. "
         "Name the file itself."
     )
+
+
+def _split_of(name: str) -> str | None:
+    """By the first part of its path that names just one, as `train_test_split` does not."""
+    for part in name.lower().split("/"):
+        words = set(re.findall("[a-z]+", part))
+        if len(named := [split for split, own in _SPLIT_WORDS.items() if own & words]) == 1:
+            return named[0]
+    return None
 
 
 def _listed(names: list[str]) -> str:

@@ -1,11 +1,17 @@
 """A row of a user's file, and where it came from."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from refine_core.config import Source
+from refine_core.data.remarks import remark
 from refine_core.errors import InputError, excerpt
+
+
+class UnclearError(InputError):
+    """A file can be read in two ways. That is no bad row to skip: an option must settle it."""
 
 
 @dataclass
@@ -19,6 +25,13 @@ class Origin:
     has_semicolons: bool = False
     """In such a table, `1,250` may mean one and a quarter."""
     is_unifiedqa: bool = False
+    is_table: bool = False
+    said: set[str] = field(default_factory=set)
+
+    def remark_once(self, topic: str, message: str) -> None:
+        if topic not in self.said:
+            self.said.add(topic)
+            remark(message)
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,9 @@ def numbered(values: Iterable[Any], origin: Origin) -> Iterator[Row]:
         yield row_of(value, f"{origin.name}, row {number}", origin)
 
 
-def option(key: str, value: str) -> str:
+def option(source: Source, flag: str, entry: str = "") -> str:
     """How to set an option of a source, in a command and in a job."""
-    return f"--{key} {value}, or in a job `{key}: {value}` beside the source's `path`"
+    key, _, value = flag.partition(" ")
+    path = source.path if re.fullmatch(r"[\w./-]{1,40}", source.path) else "FILE"
+    entry = entry or f"{key}: {value}"
+    return f"--{flag}, or in a job write the source as `{{path: {path}, {entry}}}`"

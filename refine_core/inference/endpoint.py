@@ -84,8 +84,8 @@ class EndpointGenerator:
         with self._client(min(self._endpoint.timeout, 10 * _PROBE_SECONDS), retries) as client:
             try:
                 self._complete(client, [{"role": "user", "content": "Hello"}], Sampling(1), 0)
-            except RefineError:
-                if not served:
+            except InputError as error:
+                if not served or isinstance(error, KeyRefusedError):
                     raise
                 cause = f"{url} does not serve {model!r}."
                 raise InputError(f"{cause} {suggest(model, map(str, served[:20]))}") from None

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from refine_core import limits
-from refine_core.config import Job
+from refine_core.config import Job, Source
 from refine_core.data.readers import read_text
 from refine_core.errors import Faults, InputError, excerpt, suggest
 from refine_core.methods.registry import METHODS
@@ -54,7 +54,10 @@ def salvage_job(path: str | Path, overrides: Sequence[str], faults: Faults) -> J
             faults.add(InputError(f"{place}: {fault.message}"))
         before = values
         for fault in found:
-            values = _without(values, own := _key_of(fault))
+            own = _key_of(fault)
+            # Without its address, a served model would be sought on this machine.
+            own = own[:-1] if own[1:] and own[-1] in ("url", "base_url") else own
+            values = _without(values, own)
             removed.append(own)
         if values == before:
             break
@@ -116,6 +119,8 @@ def _with(section: Any, keys: list[str], value: Any, whole_key: str) -> Any:
     """Return a changed copy, since a YAML alias may share one section between two keys."""
     if not keys:
         return value
+    if isinstance(section, str) and keys[0] in Source.model_fields.keys() - {"name"}:
+        section = {"path": section}
     if not isinstance(section, dict | None):
         raise InputError(
             f"--set {whole_key}: the key above {keys[0]!r} holds a value, not a section. "

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from refine_core import methods
+from refine_core.config import Source
 from refine_core.methods.registry import METHODS
 from refine_core.runs.yaml_files import read_yaml
 from refine_core.sections import Settings, section_in
@@ -27,12 +28,12 @@ _OF_SECTIONS = {
 }
 
 
-def starter(method: str, data: str | None) -> str:
+def starter(method: str, data: Source | None) -> str:
     [path] = Path(methods.__file__).parent.glob(f"*/{method}.yaml")
     kind, values = METHODS[method].job, {"name": f"my-{method}", "method": method} | read_yaml(path)
     if data:
         del values["data"]["eval"]
-        values["data"]["train"] = data
+        values["data"]["train"] = data.model_dump(exclude_defaults=True)
     lines = [*_lines(kind, values, "")]
     for key, example in _OFFERED.items():
         if (field := kind.model_fields.get(key)) and key not in values:

@@ -1,5 +1,6 @@
 """An estimate of one rank's memory in a training stage."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from refine_core.training.settings import Grpo, Online, Ppo, Training
@@ -27,8 +28,8 @@ class Machine:
     ranks: int = 1
     bf16: bool = True
     zero: int = 0
-    offloads: bool = False
-    """Whether the optimiser is kept off a GPU."""
+    offloaded: Collection[str] = ()
+    """DeepSpeed's names for what is kept off a GPU."""
     vllm: float = 0
     """The bytes that vLLM holds during an update."""
 
@@ -45,15 +46,21 @@ def estimate(shape: Shape, how: Training, machine: Machine, rows: int, tokens: i
     size = 2 if machine.bf16 else 4
     parts = [machine.ranks if machine.zero >= stage else 1 for stage in (1, 2, 3)]
     if machine.zero:
-        optimiser = 0 if machine.offloads else 12 * shape.trained / parts[0]
-        certain = size * (shape.parameters / parts[2] + shape.trained / parts[1]) + optimiser
+        certain = (
+            0.0 if "offload_param" in machine.offloaded else size * shape.parameters / parts[2]
+        )
+        if "offload_optimizer" not in machine.offloaded:  # The gradients go with it.
+            certain += 12 * shape.trained / parts[0] + size * shape.trained / parts[1]
     else:
         frozen = shape.parameters - shape.trained
         buckets = 4 * (machine.ranks > 1)  # DDP's copy of the gradients.
         certain = size * frozen + (16 + buckets) * shape.trained
     penalty = how.beta if isinstance(how, Grpo) else how.kl_coef if isinstance(how, Ppo) else 0
     if penalty and not how.lora:
-        certain += size * shape.parameters
+        # TRL gives GRPO's reference to DeepSpeed, which holds it as it does the weights.
+        is_managed = isinstance(how, Grpo) and machine.zero == 3
+        share = ("offload_param" not in machine.offloaded) / parts[2] if is_managed else 1
+        certain += size * shape.parameters * share
     in_layer = size * (14 * shape.width + 4 * shape.inner_width) * (1.5 if how.lora else 1)
     kept = size * shape.width * shape.layers + in_layer
     passing = rows * tokens * (kept if how.gradient_checkpointing else in_layer * shape.layers)

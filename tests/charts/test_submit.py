@@ -191,3 +191,10 @@ def test_a_dry_run_needs_no_cluster_and_checks_for_the_pods(tmp_path, monkeypatc
     (values := tmp_path / "small.yaml").write_text("resources: {limits: {memory: 1Mi}}")
     said = call("submit", SMOKE, "--dry-run", "--values", values, code=2).stderr
     assert "as the pod's limit" in said
+
+
+def test_a_judge_whose_service_is_not_there_gets_a_warning(store):
+    kubectl("create", "service", "clusterip", "refine-judge", "--tcp=8000")
+    for host, said in (("judge", "checked from the pod"), ("jugde", "Did you mean 'refine-judge'")):
+        judge = sets(f"judge={{model: m, url: 'http://refine-{host}:8000/v1'}}")
+        assert said in call("submit", SMOKE, "--dry-run", *judge).stderr

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -100,3 +101,17 @@ def test_help_and_data_import_nothing_heavy(tmp_path):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_has_its_help(name):
     assert call(name, "--help").stdout.startswith(f"Usage: refine {name} ")
+
+
+def test_what_an_error_says_to_write_in_a_job_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text(
+        "question;answer\n" + "".join(f"Q{n};{n},5\n" for n in range(9))
+    )
+    (job := tmp_path / "job.yaml").write_text(call("init", "sft", "--data", "a.csv").stdout)
+    check = ["check", job, "--set", "model=tiny:causal"]
+    [source] = re.findall("`({path.*?})`", call(*check, code=2).stderr)
+    resolved = call(*check, "--set", f"data.train={source}").stdout
+    assert call(*check, "--set", "data.train.decimal=comma").stdout == resolved
+    job.write_text(call("init", "sft", "--data", "a.csv", "--decimal", "comma").stdout)
+    assert call(*check).stdout == resolved

@@ -197,11 +197,18 @@ def test_an_audit_calls_the_judge_and_its_failed_gate_is_not_retried(platform, v
         "judge={url: 'http://refine-judge:8000/v1', model: smol, max_tokens: 32, temperature: 0}"
     )
     settings = sets(judge, "audit.max_probed=2", "audit.gates=accuracy>=0.9")
+    wrong = sets(judge.replace("model: smol", "model: small"))
+    refine("submit", SFT, "--name=misnamed", "--launcher=job", *wrong, *values())
+    said = refine("logs", "-f", "misnamed", code=2)
+    assert "does not serve 'small'. Did you mean 'smol'" in said.stderr
+    assert "sft steps" not in said.stdout
     refine("submit", SFT, "--name=judged", "--launcher=job", *settings, *values(nodes=2))
     assert "The gate accuracy>=0.9 failed" in refine("logs", "-f", "judged", code=3).stderr
     assert "ended with code 3" in status_with("judged", "Failed")
     assert len(pods("judged")) <= 2
-    assert kubectl("logs", "deployment/refine-judge").count("POST /v1/chat/completions") == 4
+    assert (
+        kubectl("logs", "deployment/refine-judge").count('/v1/chat/completions HTTP/1.1" 200') == 4
+    )
     refine("data", "pull", "s3://runs/judged", tmp_path / "run")
     stages = json.loads((tmp_path / "run/run.json").read_text())["stages"]
     assert [(stage["state"], stage["starts"]) for stage in stages.values()] == [("done", 1)] * 2
@@ -282,7 +289,8 @@ def test_a_trainjobs_own_job_runs_as_jobset_would_make_it():
 def test_a_failure_ends_the_job_at_once(values, tmp_path, body, code, message):
     (tmp_path / "bad.py").write_text(f"def bad(**_): return {body}\n")
     command = ["submit", GRPO, "--name", name := f"bad-{code}", "--set=grpo.rewards=bad.py:bad"]
-    refine(*command, "--launcher=job", *values(nodes=code), cwd=tmp_path)
+    assert message in refine(*command, code=2, cwd=tmp_path).stderr
+    refine(*command, "--no-check-data", "--launcher=job", *values(nodes=code), cwd=tmp_path)
     assert message in refine("logs", "-f", name, code=code).stderr
     assert f"ended with code {code}" in status_with(name, "Failed")
     assert len(pods(name)) <= code

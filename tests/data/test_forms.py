@@ -194,12 +194,21 @@ def test_a_stray_byte_among_utf8_is_no_code_page(tmp_path):
 
 @pytest.mark.parametrize(
     ("typed", "with_comma"),
-    [("1,250", "1.250"), ("1.250", "1250"), ("-1.234,5", "-1234.5"), ("12,5 %", "12.5 %")],
+    [
+        ("1,250", "1.250"),
+        ("1.250", "1250"),
+        ("-1.234,5", "-1234.5"),
+        ("12,5 %", "12.5 %"),
+        ("2,5 kg", "2.5 kg"),
+        ("1,5E+03", "1.5E+03"),
+    ],
 )
 def test_a_number_in_a_semicolon_file_is_settled_by_its_option(tmp_path, typed, with_comma):
     content = table(";", rows=[("q", typed), ("r", "0.5"), ("s", "1, 2")])
     with pytest.raises(InputError, match=r"line 2, field 'answer'.*--decimal comma"):
         read(tmp_path / "a.csv", content)
+    with pytest.raises(InputError, match="could be a decimal"):
+        read(tmp_path / "a.csv", skip_bad_rows=True)
     assert [gold for _, gold in read(tmp_path / "a.csv", decimal="point")] == [typed, "0.5", "1, 2"]
     assert [g for _, g in read(tmp_path / "a.csv", decimal="comma")] == [with_comma, "0.5", "1, 2"]
 
@@ -248,7 +257,7 @@ def test_tabs_without_quoting(tmp_path):
 
 def test_what_is_left_out_of_a_table_is_said(tmp_path):
     with keeping_remarks() as said:
-        read(tmp_path / "a.csv", "Quiz\nquestion,answer,\nq,1,check this\nquestion,answer\nr,2\n")
+        read(tmp_path / "a.csv", "Quiz\nquestion,,answer\nq,check this,1\nquestion,,answer\nr,,2\n")
     assert [
         part in line for part, line in zip(["'Quiz'", "'check this'", "line 4"], said, strict=True)
     ] == [True] * 3
@@ -306,3 +315,61 @@ def test_bad_rows_are_named_or_else_skipped_and_counted(tmp_path):
 def test_an_unclosed_quote_is_never_skipped(tmp_path):
     with pytest.raises(InputError, match="line 3: broken quoting"):
         read(tmp_path / "a.csv", 'question,gold\na,1\n"b,2\nc,3\nd,4\n', skip_bad_rows=True)
+
+
+def test_a_decimal_comma_among_tabs_gets_one_warning(tmp_path):
+    with keeping_remarks() as said:
+        read(tmp_path / "a.txt", table("\t", rows=[("q", "1,250"), ("r", "2,5"), ("s", "0,5")]))
+    assert [line.partition(", line 3: the gold 2,5 ")[1] != "" for line in said] == [True]
+
+
+def test_a_cell_that_slipped_under_no_name_is_a_bad_row(tmp_path):
+    with pytest.raises(InputError, match="line 2: 4 cells under a header of 2"):
+        read(tmp_path / "a.csv", "question,answer,,\nMetres in a km?,1,000,\n")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Frage;Antwort;Typ\nq;5;text\ntext;;\n",
+        workbook(("Frage", "Antwort", "Typ"), ("q", 5, "text"), Legende=[["Info"]]),
+    ],
+    ids=["csv", "xlsx"],
+)
+def test_a_known_word_among_the_data_is_no_header(tmp_path, content):
+    with pytest.raises(InputError, match=r"no question among the columns ..Frage"):
+        read(tmp_path / "a", content)
+
+
+def test_a_file_is_of_one_split_only(tmp_path):
+    for name in ("train_test_split/train.csv", "train_test_split/test.csv", "test/train_set.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(table(rows=[(name, 1)]))
+    [trained] = load_training(Source(path=str(tmp_path)), read_problem, 0)
+    assert (trained.question, len(read(tmp_path))) == ("train_test_split/train.csv", 2)
+
+
+def test_single_precision_answers(tmp_path):
+    rows = pa.table({"question": ["q"], "answer": pa.array([0.1], pa.float32())})
+    pq.write_table(rows, tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [("q", "0.1")]
+
+
+def test_indented_rows_after_a_broken_one_are_kept(tmp_path):
+    rows = ['  {"question": "q", "gold": 1}'] * 4
+    (path := tmp_path / "a.jsonl").write_text("\n".join([rows[0], '  {"question" 1}', *rows]))
+    assert len(load_eval([Source(path=str(path), skip_bad_rows=True)], read_problem, 0, None)) == 5
+
+
+def test_a_context_is_put_before_the_question_unless_it_is_turned_off(tmp_path):
+    with keeping_remarks() as said:
+        assert read(tmp_path / "a.csv", "question,context,answer\nq,c,1") == [("c\nq", "1")]
+    assert "--column passage=" in said[0]
+    assert read(tmp_path / "a.csv", columns={"passage": ""}) == [("q", "1")]
+
+
+def test_a_letter_as_the_answer_brings_its_choices_but_operands_do_not(tmp_path):
+    assert read(tmp_path / "a.csv", "question,A,B,answer\nq,x,y,B\nSum?,1,2,3") == [
+        ("q\n(A) x\n(B) y", "B"),
+        ("Sum?", "3"),
+    ]

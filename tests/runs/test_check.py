@@ -22,10 +22,12 @@ REWARD = GRPO + "grpo: {rewards: r.py:mine}"
 
 
 def model(**changes):
-    """A model's folder with no weights."""
+    """A model's folder, whose weights could not be loaded."""
     config = tiny.causal().config
     config.update(changes)
     config.save_pretrained("model")
+    if not changes.get("hollow"):
+        Path("model/model.safetensors").write_text("none")
     tiny.tokenizer(None if changes.get("bare") else tiny.CHATML).save_pretrained("model")
 
 
@@ -184,6 +186,30 @@ MISTAKES = {
         "has no chat template",
         "chat_template: chatml",
     ),
+    "a model copied without its weights": (
+        OWN,
+        {"model": {"hollow": True}},
+        "has no weights",
+        "Copy its",
+    ),
+    "the wrong file as a template": (
+        SFT + "chat_template: a.csv",
+        {},
+        "does not write out",
+        "Name a Jinja",
+    ),
+    "a spreadsheet's errors": (
+        GRPO,
+        {"a.csv": CSV + "Sum?,#REF!\n"},
+        "line 22.*holds the error",
+        "Correct its formula",
+    ),
+    "a source's option beside it": (
+        SFT.replace("csv}", "csv, decimal: comma}"),
+        {},
+        "unknown key 'decimal'",
+        "train: {path: FILE, decimal:",
+    ),
     "an encoder-decoder for GRPO": (
         GRPO.replace("causal", "seq2seq"),
         {},
@@ -298,6 +324,23 @@ def test_a_memory_that_is_only_assumed_stops_nothing_and_zero_splits_it():
     assert "Warning" not in check(job, "--set", "deepspeed=zero3", code=0)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        SFT + "deepspeed: zero3_offload\nresources: {gpus_per_node: 1, gpu_memory_gb: 24}",
+        GRPO
+        + "deepspeed: zero3\ngrpo: {beta: 0.04}\n"
+        + "resources: {nodes: 4, gpus_per_node: 8, gpu_memory_gb: 80}",
+        SFT
+        + "sft: {lora: {target_modules: [q_proj, query]}}\n"
+        + "resources: {gpus_per_node: 1, gpu_memory_gb: 141}",
+    ],
+)
+def test_a_large_model_is_not_refused_where_it_can_fit(keys):
+    model(**HUGE)
+    assert "alone take" not in check(keys.replace("tiny:causal", "./model"), code=0)
+
+
 def teacher(url, name="m"):
     jsonl(Path("a.csv"), word_problems("train", 20, 0))
     return REFINE + f"teacher: {{url: '{url}', model: {name}, retries: 0}}\n"
@@ -308,8 +351,11 @@ def test_a_server_must_answer_and_have_the_model(server):
     assert server.requests == []
     server.models, server.script = ["Qwen3-8B"], lambda _: fault(404)
     assert "not serve 'Qwen3-8b'. Did you mean 'Qwen3-8B'" in check(teacher(server.url, "Qwen3-8b"))
-    server.models, server.script = [], lambda _: fault(401)
+    server.script = lambda _: fault(401)
     assert "Set REFINE_API_KEY" in check(teacher(server.url))
+    server.script = lambda _: fault(503)
+    assert "gave no answer" in check(teacher(server.url), code=175)
+    assert "2 problems" not in check(SFT + "judge: {model: ./x, url: 'localhost:1'}")
     assert "gave no answer" in check(teacher(f"http://127.0.0.1:{free_port()}/v1"), code=175)
 
 
@@ -319,13 +365,12 @@ def test_a_server_that_lists_no_model_is_asked_for_a_token(server):
     assert [request["max_tokens"] for request in server.requests] == [1]
 
 
-def test_a_service_is_left_to_the_pod_which_knows_a_wrong_name(monkeypatch):
+def test_a_service_is_left_to_the_pod_and_a_run_elsewhere_refuses_it(monkeypatch):
     def unknown(*_):
         raise socket.gaierror(socket.EAI_NONAME, "unknown")
 
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
     assert "will be checked from the pod" in check(teacher("http://refine-teachr:8000/v1"), code=0)
-    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     assert "there is no host 'refine-teachr'" in call("run", "job.yaml", code=2).stderr
 
 

@@ -37,8 +37,8 @@ def find_header(lines: Sequence[Line], origin: Origin) -> Line:
     most = 0
     for line in lines:
         known, width = known_names(line, origin), len(line.filled)
-        is_name_row = width > len(header.filled) or known == width
-        if known > most and (line == header or is_name_row or (not most and width > 1)):
+        is_name_row = width > len(header.filled) or known == width >= min(2, len(header.filled))
+        if known > most and (line == header or is_name_row or (not most and known > 1)):
             header, most = line, known
     # A title such as `Problem` is no header for the wider rows below it.
     wider = [x for x in lines if x.number > header.number and len(x.filled) > 1]
@@ -65,12 +65,11 @@ def rows_under(
     if len(named) < len(header.filled):
         twice = next(name for place, name in enumerate(names) if name and named[name] != place)
         raise InputError(f"{origin.name}: the column {twice!r} is there twice. Rename one.")
-    first, opening, said = min(named.values()), plain_name(next(iter(named))), set[str]()
+    first, opening = min(named.values()), plain_name(next(iter(named)))
+    del names[max(named.values()) + 1 :]
 
     def once(kind: str, place: str, message: str) -> None:
-        if kind not in said:
-            said.add(kind)
-            remark(f"{place}: {message} So is any other such {kind}.")
+        origin.remark_once(kind, f"{place}: {message} So is any other such {kind}.")
 
     for line in lines:
         place, cells = f"{origin.name}, {unit} {line.number}", [*line.cells]

@@ -12,7 +12,6 @@ from refine_core.data.rows import Origin, Row, numbered, row_of
 from refine_core.errors import InputError
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
-_ROW_START = re.compile(r"\n(?=[^\s}\]])")
 _FIX = "Write one object on each line, or one array of objects."
 
 
@@ -51,6 +50,8 @@ class _Cursor:
     def __init__(self, pieces: Iterator[str], name: str) -> None:
         self._pieces, self._name = pieces, name
         self._text, self._at, self._line = "", 0, 1
+        self._indent: int | None = None
+        """Of the first row."""
 
     @property
     def place(self) -> str:
@@ -62,6 +63,8 @@ class _Cursor:
             self._move(len(self._text))
             if not self._read():
                 return ""
+        if self._indent is None:
+            self._indent = len(self._text[: found.start()].rpartition("\n")[2])
         self._move(found.start())
         return found[0]
 
@@ -92,9 +95,10 @@ class _Cursor:
         return value
 
     def skip_row(self) -> None:
-        """An indented or closing line still belongs to the row."""
-        while not (found := _ROW_START.search(self._text, self._at)):
-            self._move(max(self._at, len(self._text) - 1))
+        """A closing line, or one that is indented further, still belongs to the row."""
+        start = re.compile(rf"\n(?=[ \t]{{,{self._indent}}}[^\s}}\]])")
+        while not (found := start.search(self._text, self._at)):
+            self._move(max(self._at, len(self._text) - 1 - (self._indent or 0)))
             if not self._read():
                 return self._move(len(self._text))
         return self._move(found.end())

@@ -37,7 +37,7 @@ def table_rows(lines: Iterator[str], origin: Origin) -> Iterator[Row]:
     separator = max(samples, key=lambda each: _fit(samples[each], origin))
     header = grid.find_header(samples[separator], origin)
     grid.note_titles(samples[separator], header, origin, "line")
-    origin.has_semicolons = separator == ";"
+    origin.is_table, origin.has_semicolons = True, separator == ";"
     origin.form.insert(0, f"a table with {_SEPARATORS.get(separator, separator)}")
     rest = chain(start[header.number - 1 :], lines)
     split = _split(rest, separator, header.number, len(header.cells), origin)

@@ -74,7 +74,7 @@ def _decoded(stream: IO[bytes], origin: Origin, code_pages: bool) -> Iterator[st
         yield decoder.decode(b"", final=True)
     except UnicodeError as error:
         line += content.count(b"\n", 0, getattr(error, "start", 0))
-        other = f", or give {option('encoding', 'NAME')}" if code_pages else ""
+        other = f", or give {option(origin.source, 'encoding NAME')}" if code_pages else ""
         raise InputError(
             f"{origin.name}, line {line}: not {name} text. Save the whole file as UTF-8{other}."
         ) from None
@@ -111,11 +111,11 @@ def _code_page(content: bytes, origin: Origin) -> str:
     if not encoding:
         raise InputError(
             f"{origin.name} is not UTF-8, and its code page is unclear. "
-            f"Save it as UTF-8, or give {option('encoding', 'NAME')}."
+            f"Save it as UTF-8, or give {option(origin.source, 'encoding NAME')}."
         )
     shown = re.search(r".{0,20}[^\0-\x7f].{0,30}", lines[0].decode(encoding, errors="replace"))
     remark(
         f"{origin.name} is not UTF-8, and is read as {encoding}: {excerpt(shown and shown[0])}. "
-        f"If that looks wrong, give {option('encoding', 'NAME')}."
+        f"If that looks wrong, give {option(origin.source, 'encoding NAME')}."
     )
     return encoding

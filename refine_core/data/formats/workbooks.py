@@ -13,7 +13,6 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from refine_core import limits
-from refine_core.data.fields import Unusable
 from refine_core.data.formats import grid
 from refine_core.data.formats.grid import Line
 from refine_core.data.remarks import remark
@@ -30,6 +29,7 @@ def workbook_rows(stream: IO[bytes], origin: Origin) -> Iterator[Row]:
         _check_size(stream, origin)
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
     with closing(book):
+        origin.is_table = True
         sheet = _choose([*book.worksheets], origin)
         origin.form.append(f"a workbook, sheet {sheet.title!r}")
         lines = _lines(sheet, origin)
@@ -85,12 +85,13 @@ def _choose(sheets: list[Any], origin: Origin) -> Any:
     known = {}
     for title, sheet in titles.items():
         if start := [*islice(_lines(sheet, origin), grid.HEADER_WITHIN)]:
-            known[title] = grid.known_names(grid.find_header(start, origin), origin)
-    likely = [title for title in known if known[title] >= min(2, max(known.values()))]
+            header = grid.find_header(start, origin)
+            known[title] = (len(header.filled) > 1, min(2, grid.known_names(header, origin)))
+    likely = [title for title in known if known[title] == max(known.values())]
     if len(likely) > 1:
         raise InputError(
             f"{origin.name}: the sheets {', '.join(map(repr, likely))} could each hold the rows. "
-            f"Choose one with {option('sheet', likely[0])}."
+            f"Choose one with {option(origin.source, f'sheet {likely[0]}')}."
         )
     if others := [title for title in known if title not in likely]:
         remark(f"{origin.name}: the sheet {likely[0]!r} is read, and not {', '.join(others)}.")
@@ -116,8 +117,6 @@ def _value(cell: Any) -> Any:
     value = cell.value
     if value is None:
         return ""
-    if cell.data_type == "e":
-        return Unusable(value, f"holds the error {value}. Correct its formula, or type the value.")
     if isinstance(value, str):
         return unescape(value).replace("\r\n", "\n")
     if isinstance(value, bool):

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from refine_core.config import Endpoint, Job
 from refine_core.environment import SERVER_PATIENCE
-from refine_core.errors import InputError, TransientError
+from refine_core.errors import InputError, TransientError, suggest
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.sections import sections_of
 from refine_core.stages import Stage
@@ -31,14 +31,9 @@ def check_endpoint(key: str, endpoint: Endpoint, target: Target, found: Findings
     from refine_core.inference.endpoint import EndpointGenerator, KeyRefusedError
 
     host = urlsplit(endpoint.url or "").hostname or ""
-    is_loopback, is_known = bool(_LOOPBACK.fullmatch(host)), True
-    if not is_loopback and _SERVICE.fullmatch(host):
-        if not target.is_here or (target.when == "later" and not _is_known(host)):
-            return found.lines.append(f"{key}: {endpoint.url} will be checked from the pod")
-        is_known = _is_known(host)
-    if not is_known:
-        cause = f"there is no host {host!r}. Correct it, or install that model on the platform."
-        return found.faults.add(InputError(f"{key}.url: {cause}"))
+    is_loopback, waits = bool(_LOOPBACK.fullmatch(host)), bool(os.environ.get(SERVER_PATIENCE))
+    if not is_loopback and _SERVICE.fullmatch(host) and not (target.is_here and _is_known(host)):
+        return _check_service(key, host, target, waits, found)
     if is_loopback and not target.is_here:
         found.warnings.append(f"{key}.url: in a pod, {host} is the pod itself. Name a Service.")
     try:
@@ -47,7 +42,7 @@ def check_endpoint(key: str, endpoint: Endpoint, target: Target, found: Findings
         if not target.is_here and isinstance(error, TransientError | KeyRefusedError):
             # A pod has its own network and its own key.
             found.warnings.append(f"{key}: {error} It will be checked again from the pod.")
-        elif isinstance(error, TransientError) and os.environ.get(SERVER_PATIENCE):
+        elif isinstance(error, TransientError) and waits:
             found.warnings.append(f"{key}: {endpoint.url} is not up yet. Its stage will wait.")
         else:
             found.faults.add(type(error)(f"{key}: {error}"))
@@ -55,11 +50,25 @@ def check_endpoint(key: str, endpoint: Endpoint, target: Target, found: Findings
     return found.lines.append(f"{key}: {endpoint.url} serves {endpoint.model}")
 
 
+def _check_service(key: str, host: str, target: Target, waits: bool, found: Findings) -> None:
+    """A model may be installed after the job that waits for it."""
+    if target.when == "now" and not waits:
+        cause = f"there is no host {host!r}. Correct it, or run the job where that Service is."
+        found.faults.add(InputError(f"{key}.url: {cause}"))
+    elif target.when == "now":
+        found.warnings.append(f"{key}.url: there is no host {host!r} yet. Its stage will wait.")
+    elif target.services and "." not in host and host not in target.services:
+        found.warnings.append(
+            f"{key}.url: the namespace has no Service {host!r}, so the job would wait for one. "
+            + suggest(host, target.services)
+        )
+    else:
+        found.lines.append(f"{key}: {host} will be checked from the pod")
+
+
 def _is_known(host: str) -> bool:
-    """A name server that is away for a moment does not say that there is no such host."""
     try:
         socket.getaddrinfo(host, None)
-    except (socket.gaierror, UnicodeError) as error:
-        is_pod = bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
-        return is_pod and getattr(error, "errno", None) == socket.EAI_AGAIN
+    except (socket.gaierror, UnicodeError):
+        return False
     return True

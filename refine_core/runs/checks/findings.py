@@ -16,6 +16,8 @@ class Target:
     """Of each of a cluster's nodes."""
     memory: float | None = None
     """The limit of a cluster's pod, in bytes."""
+    services: tuple[str, ...] = ()
+    """Those in the cluster's namespace, if they are known."""
     only: str | None = None
     redo: str | None = None
 

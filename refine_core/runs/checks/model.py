@@ -21,6 +21,7 @@ from refine_core.storage.workspace import Workspace
 from refine_core.training.rehearsal import Rehearsal
 from refine_core.training.settings import RewardSpec
 
+_MARKER = "QUESTIONGOESHERE"
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 
 
@@ -33,7 +34,15 @@ def check_model(job: Job, stages: Sequence[str], target: Target, found: Findings
         if job.engine == "vllm" and spec.is_seq2seq:
             cause = f"vLLM cannot run {job.model}, an encoder-decoder model."
             found.faults.add(InputError(f"engine: {cause} Set it to transformers."))
-        rehearsal = Rehearsal(own, spec, load_chat(spec), stages)
+        rehearsal = Rehearsal(own, spec, chat := load_chat(spec), stages)
+        if _MARKER not in chat.render([{"role": "user", "content": _MARKER}]):
+            cause = "it does not write out the user's turn. Name a Jinja template, or `chatml`."
+            raise InputError(f"chat_template: {cause}")
+        if (folder := Path(job.model).expanduser()).is_dir() and not any(
+            path.name.endswith(_WEIGHTS) for path in folder.iterdir()
+        ):
+            cause = "has no weights. Copy its .safetensors files too."
+            found.faults.add(InputError(f"The model folder {job.model} {cause}"))
         # A run calls the user's code in its first step anyway.
         rehearsal.calls_rewards = target.when != "now"
         with _part(found, "the rows"):

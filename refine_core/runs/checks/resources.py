@@ -17,6 +17,7 @@ from refine_core.training.settings import Lora, Online, Training
 from refine_core.training.zero_config import Zero
 
 _ASSUMED_GPU = 80 * GB
+_OFFLOADS = ("offload_optimizer", "offload_param")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -28,10 +29,10 @@ def check_gpus(target: Target) -> None:
 def check_memory(
     job: Job, stage: str, spec: ModelSpec, tokens: int | None, target: Target, found: Findings
 ) -> None:
-    """Only what is certain to be too much stops a job."""
+    """Only what is certain to be too much is a fault. No estimate keeps a run from trying."""
     if not isinstance(how := getattr(job, stage, None), Training):
         return None
-    shape = _shape(spec, how.lora, stage)
+    shape = _shape(spec, how.lora, stage, found)
     if tokens is None:
         return None
     room, whose, is_known = _room(job, target)
@@ -43,8 +44,9 @@ def check_memory(
         share = 0.01 if how.vllm_enable_sleep_mode else how.vllm_gpu_memory_utilization
         vllm = share * room * (is_used and not spec.is_seq2seq)
     bf16 = job.precision != "fp32" if on_gpu and not target.is_here else spec.bf16
-    offloads = bool(zero and on_gpu and "_offload" in zero.layout)
-    machine = Machine(target.ranks, bf16, zero.stage if zero else 0, offloads, vllm)
+    own = zero.config["zero_optimization"] if zero and on_gpu else {}
+    offloaded = [key for key in _OFFLOADS if (own.get(key) or {}).get("device", "none") != "none"]
+    machine = Machine(target.ranks, bf16, zero.stage if zero else 0, offloaded, vllm)
     needed = estimate(shape, how, machine, how.micro_batch(target.ranks, stage), tokens)
     line = f"{stage}: about {needed.total / GB:,.1f} GB of memory for each rank"
     if room is None:
@@ -55,7 +57,11 @@ def check_memory(
             f"{line}. Weights, gradients and the optimiser alone take {needed.certain / GB:,.1f} "
             f"GB. Use {stage}.lora, a smaller model, or `deepspeed: zero3` on more GPUs."
         )
-        return found.faults.add(InputError(message)) if is_known else found.warnings.append(message)
+        return (
+            found.faults.add(InputError(message))
+            if is_known and target.when != "now"
+            else found.warnings.append(message)
+        )
     if needed.total > room:
         return found.warnings.append(
             f"{line}. It may run out: set {stage}.gradient_checkpointing, or lower "
@@ -89,10 +95,10 @@ def _hollow(spec: ModelSpec) -> Any:
         return kind.from_config(config, trust_remote_code=spec.trust_remote_code)
 
 
-def _shape(spec: ModelSpec, lora: Lora | None, stage: str) -> Shape:
+def _shape(spec: ModelSpec, lora: Lora | None, stage: str, found: Findings) -> Shape:
     model, config = _hollow(spec), spec.config.get_text_config()
     parameters = sum(weight.numel() for weight in model.parameters())
-    trained = _adapters(model, lora, stage) if lora else parameters
+    trained = _adapters(model, lora, stage, found) if lora else parameters
     width, heads = config.hidden_size, config.num_attention_heads
     inner = getattr(config, "intermediate_size", None) or getattr(config, "d_ff", 4 * width)
     cached = (getattr(config, "num_key_value_heads", None) or heads) * (
@@ -102,7 +108,7 @@ def _shape(spec: ModelSpec, lora: Lora | None, stage: str) -> Shape:
     return Shape(total, trained, config.num_hidden_layers, width, inner, cached, config.vocab_size)
 
 
-def _adapters(model: Any, lora: Lora, stage: str) -> int:
+def _adapters(model: Any, lora: Lora, stage: str, found: Findings) -> int:
     """PEFT takes a name for a layer's whole name or its end, and minds only if none is found."""
     matrices = {
         name: sum(layer.weight.shape)
@@ -114,12 +120,12 @@ def _adapters(model: Any, lora: Lora, stage: str) -> int:
         inner = (n for n in matrices if model.get_submodule(n) not in ends)
         return lora.r * sum(matrices[name] for name in inner)
     every = [name for name, _ in model.named_modules()]
-    for wanted in lora.target_modules:
-        if not any(f".{name}".endswith(f".{wanted}") for name in every):
-            known = dict.fromkeys(name.rpartition(".")[2] for name in matrices)
-            raise InputError(
-                f"{stage}.lora.target_modules: the model has no layer {wanted!r}. "
-                + suggest(wanted, known)
-            )
+    lacking = [x for x in lora.target_modules if not any(f".{n}".endswith(f".{x}") for n in every)]
+    if lacking:
+        known = dict.fromkeys(name.rpartition(".")[2] for name in matrices)
+        message = f"{stage}.lora.target_modules: the model has no layer {lacking[0]!r}. "
+        if lacking == lora.target_modules:
+            raise InputError(message + suggest(lacking[0], known))
+        found.warnings.append(message + suggest(lacking[0], known))
     ends_in = tuple(f".{wanted}" for wanted in lora.target_modules)
     return lora.r * sum(size for name, size in matrices.items() if f".{name}".endswith(ends_in))
