@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from refine_core import InputError, RefineError, load_job, run_job
+from refine_core import InputError, RefineError, TransientError, load_job, run_job
 from refine_core.audit.report import Report
 from refine_core.storage.files import locked, write_text
 from tests.helpers import ROOT, jsonl
@@ -19,7 +19,7 @@ ROWS = [{"question": f"q{i}", "gold": "1", "solution": f"s{i}"} for i in range(3
 def run(tmp_path, monkeypatch):
     """Runs a job with stages that only leave a mark, and returns the names of those that ran."""
 
-    def run(*overrides, fail=None, **options):
+    def run(*overrides, fail=None, check=lambda *_: None, **options):
         ran = []
 
         def worker(order, *_):
@@ -32,8 +32,9 @@ def run(tmp_path, monkeypatch):
             return {}, None
 
         monkeypatch.setattr("refine_core.runs.runner.launch", worker)
-        for check in ("_check_model", "check_endpoint"):  # Such stages need neither.
-            monkeypatch.setattr(f"refine_core.runs.checks.checkup.{check}", lambda *_: None)
+        # Such stages need no model and no server.
+        monkeypatch.setattr("refine_core.runs.checks.checkup._check_model", check)
+        monkeypatch.setattr("refine_core.runs.checks.checkup.check_endpoint", lambda *_: None)
         paths = [f"output={tmp_path / 'run'}", f"data.train={tmp_path / 'train.jsonl'}"]
         run_job(load_job(ROOT / "jobs/smoke/refine.yaml", [*paths, *overrides]), **options)
         return ran
@@ -193,3 +194,25 @@ def test_an_optimizer_in_a_deepspeed_file_is_a_setting(run, tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(own))
     with pytest.raises(InputError, match="deepspeed's optimizer and scheduler has changed"):
         run(f"deepspeed={tmp_path / 'ds.json'}")
+
+
+def test_a_resume_is_not_checked_anew_but_a_stage_that_never_started_is(run):
+    checked = []
+
+    def note(job, stages, *_):
+        checked.append([stage.name for stage in stages])
+
+    with pytest.raises(RefineError):
+        run(fail="traces", check=note)
+    run(stage="traces", check=note)
+    run(check=note)
+    assert checked == [ALL, ALL[2:]]
+
+
+def test_a_store_that_is_away_stays_a_passing_fault(run, monkeypatch):
+    def away(*_):
+        raise TransientError("away")
+
+    monkeypatch.setattr("refine_core.storage.workspace.Workspace.for_output", away)
+    with pytest.raises(TransientError):
+        run(check=lambda *given: given[-1].faults.add(InputError("The hub is away too.")))

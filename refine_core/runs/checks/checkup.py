@@ -12,7 +12,7 @@ from typing import Any
 
 from refine_core.config import Job
 from refine_core.data.remarks import keeping_remarks
-from refine_core.errors import StoppedError
+from refine_core.errors import StoppedError, TransientError
 from refine_core.methods.registry import METHODS
 from refine_core.runs import preflight, record
 from refine_core.runs.checks.endpoints import check_endpoint, endpoints_of
@@ -55,6 +55,8 @@ def check_job(
         with faults.caught():
             checked.kept = kept_stages(sent or job, inputs.hashes, checked.workspace, target.redo)
             is_resumed = target.when == "now" and _is_unchanged(job, checked, checked.workspace)
+    if target.when == "now" and any(isinstance(each, TransientError) for each in faults.found):
+        faults.raise_any()  # In an outage, further checks could make a passing fault look final.
     done = [name for name, stage in checked.kept.items() if stage.state == "done"]
     ahead = [s for s in stages if s.name not in done and target.only in (None, s.name)]
     if checked.workspace and not is_resumed:
@@ -81,12 +83,13 @@ def check_job(
 
 
 def _is_unchanged(job: Job, checked: Checked, workspace: Workspace) -> bool:
-    """Whether this very job has passed its check, and stored work since."""
+    """Whether this very job has stored work, and passed its check for the stage that is open."""
     if not checked.kept or workspace.store.read(record.FILE) is None:
         return False
     stored = RunRecord.read(workspace)
     is_alike = stored.stored_job().model_copy(update={"output": job.output}) == job
-    return is_alike and stored.inputs == checked.hashes
+    states = [stage.state for stage in stored.stages.values() if stage.state != "done"]
+    return is_alike and stored.inputs == checked.hashes and states[:1] != ["pending"]
 
 
 def _check_model(job: Job, ahead: Sequence[Stage[Any]], target: Target, found: Findings) -> None:
