@@ -11,5 +11,6 @@ def test_nothing_has_joined_it_by_accident():
 
 
 def test_a_key_that_leaves_is_noticed(monkeypatch):
-    monkeypatch.delitem(Checkpoint.model_fields, "keep")
+    rest = {name: field for name, field in Checkpoint.model_fields.items() if name != "keep"}
+    monkeypatch.setattr(Checkpoint, "__pydantic_fields__", rest)
     assert "job sft: checkpoint.keep (optional)" in surface.lost()
