@@ -73,12 +73,21 @@ def until(look, seconds=60):
     return found
 
 
+def apply_crds(path):
+    """Apply the CRDs of a file or folder, and wait until the server lists their kinds.
+
+    `kubectl wait` cannot do it: it fails on a CRD so new that its conditions are still null.
+    """
+    applied = kubectl("apply", "--server-side", "-f", path, "-o", "name").split()
+    names = {name.partition("/")[2] for name in applied}
+    until(lambda: names <= set(kubectl("api-resources", "-o", "name").split()))
+
+
 def install_crds():
     folder = Path(os.environ.get("REFINE_CRD_DIR", "unset"))
     if not folder.is_dir():
         pytest.skip("REFINE_CRD_DIR does not name a folder with Kubeflow's and Prometheus's CRDs")
-    kubectl("apply", "--server-side", "-f", folder)
-    kubectl("wait", "--for=condition=Established", "-f", folder)
+    apply_crds(folder)
 
 
 def enter_namespace(kubeconfig, copy, monkeypatch):

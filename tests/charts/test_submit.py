@@ -11,7 +11,16 @@ from refine_core.cluster.platform import USUAL_SETTINGS
 from refine_core.data.arithmetic import word_problems
 from refine_core.runs.launcher import free_port
 from tests.helpers import ROOT, call, jsonl, refine, sets
-from tests.kube import JOB_CHART, LAUNCHERS, PLATFORM_CHART, get, helm, kubectl, pod_templates
+from tests.kube import (
+    JOB_CHART,
+    LAUNCHERS,
+    PLATFORM_CHART,
+    apply_crds,
+    get,
+    helm,
+    kubectl,
+    pod_templates,
+)
 from tests.real.minio import KEY, SECRET
 
 pytestmark = pytest.mark.real
@@ -175,8 +184,7 @@ def test_without_the_operators_crd_submit_says_what_to_do(store):
         refine("submit", SMOKE, "--launcher", "job")
         assert "smoke-grpo" in refine("status").stdout
     finally:
-        kubectl("apply", "--server-side", "-f", crd)
-        kubectl("wait", "--for=condition=Established", "-f", crd)
+        apply_crds(crd)
 
 
 def test_a_dry_run_needs_no_cluster_and_checks_for_the_pods(tmp_path, monkeypatch):
