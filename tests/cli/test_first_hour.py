@@ -41,8 +41,8 @@ def test_a_files_name_stays_text_in_a_starter(tmp_path, name):
 def test_the_schema_takes_every_shipped_job():
     jsonschema.Draft7Validator.check_schema(json.loads(call("schema").stdout))
     for path in SHIPPED:
-        SCHEMA.validate(yaml.safe_load(path.read_text()))
-        SCHEMA.validate(load_job(path).model_dump(mode="json"))
+        for job in (yaml.safe_load(path.read_text()), load_job(path).model_dump(mode="json")):
+            assert [error.message for error in SCHEMA.iter_errors(job)] == [], path
 
 
 @pytest.mark.parametrize(

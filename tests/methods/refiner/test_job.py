@@ -38,6 +38,7 @@ def test_the_manuals_task_from_its_data_to_its_answers(tmp_path):
     }
     (folder / "job.yaml").write_text(json.dumps(job))
     refine("run", folder / "job.yaml", "--output", folder / "run")
+    assert report(folder / "run/audit")["gates"][0]["passed"]
     check_the_report(folder / "run", tmp_path / "versus")
     check_that_other_golds_change_only_the_oracle(folder, job, tmp_path)
     check_ask(folder / "run")
@@ -45,7 +46,6 @@ def test_the_manuals_task_from_its_data_to_its_answers(tmp_path):
 
 def check_the_report(run, versus):
     found = report(run / "audit")
-    assert found["gates"][0]["passed"]
     assert [curve["stage"] for curve in found["curves"]] == ["warmup", "critic", "loop"]
     assert "rewards/bleu/mean" in lines(run / "ppo/metrics.jsonl")[0]
     assert "upper bound" in (run / "audit/report.html").read_text()
