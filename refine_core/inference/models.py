@@ -53,6 +53,11 @@ class ModelSpec:
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
         return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
+    @property
+    def dtype_name(self) -> str:
+        """As the engines take it."""
+        return "bfloat16" if self.bf16 else "float32"
+
     @cached_property
     def config(self) -> Any:
         if self.name in TINY:

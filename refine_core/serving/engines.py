@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from refine_core.config import Engine
@@ -13,6 +12,8 @@ from refine_core.environment import API_KEY
 from refine_core.errors import InputError, missing_extra
 from refine_core.inference.names import TINY, check_engine, check_model_name, has_vllm
 from refine_core.telemetry.progress import say
+
+_VLLM_KEY = "VLLM_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -28,21 +29,23 @@ class Server:
         if self.model in TINY:
             raise InputError(f"{self.model} has no files to serve. Serve a run's <stage>/model.")
         check_engine(engine, self.model)
-        key = os.environ.get(API_KEY, "").strip()
+        # Whoever sets only vLLM's own variable does not want an open server either.
+        variable = next((name for name in (API_KEY, _VLLM_KEY) if name in os.environ), API_KEY)
+        key = os.environ.get(variable, "").strip()
         on_vllm = engine == "vllm" or (engine == "auto" and has_vllm())
         if not on_vllm and find_spec("uvicorn") is None:
             raise missing_extra("serve", "The engine transformers")
         location = check_model_name(self.model)
-        asks = f"the key in {API_KEY}" if key else f"no key, as {API_KEY} is not set"
+        asks = f"the key in {variable}" if key else f"no key, as {API_KEY} is not set"
         say(f"Loading {self.name}, to serve it on port {self.port} with {asks}.")
         (self._vllm if on_vllm else self._transformers)(location, key)
 
     def _vllm(self, location: str, key: str) -> None:
         # In the environment, the key shows in no list of processes and in no log.
-        environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ, "VLLM_API_KEY": key}
-        program = Path(sys.executable).with_name("vllm")
+        environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ, _VLLM_KEY: key}
+        command = [sys.executable, "-P", "-m", "refine_core.serving.vllm_server"]
         arguments = [*self._arguments(location), f"--served-model-name={self.name}", *self.more]
-        os.execve(program, [str(program), "serve", *arguments], environment)
+        os.execve(sys.executable, [*command, *arguments], environment)
 
     def _transformers(self, location: str, key: str) -> None:
         import typer
@@ -61,7 +64,7 @@ class Server:
 
         server.build_server = build_gated
         (command := typer.Typer(add_completion=False)).command()(Serve)
-        dtype = f"--dtype={'bfloat16' if spec.bf16 else 'float32'}"
+        dtype = f"--dtype={spec.dtype_name}"
         command([*self._arguments(location), dtype, *self.more], prog_name="transformers serve")
 
     def _arguments(self, location: str) -> list[str]:

@@ -1,12 +1,14 @@
 """What vLLM's server has and transformers' lacks: a key, a name for the model, and metrics."""
 
-import hmac
 import json
 
 from prometheus_client import CollectorRegistry, Counter, make_asgi_app
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from refine_core.serving.keys import key_refusal, refusal
 
 # Its other routes would let a client load any model, or unload this one.
 _COMPLETIONS = ("/v1/chat/completions", "/v1/completions")
@@ -15,7 +17,8 @@ _MODELS = "/v1/models"
 
 class Gate:
     def __init__(self, app: ASGIApp, name: str, location: str, key: str) -> None:
-        self._app, self._name, self._location, self._key = app, name, location, key
+        self._app, self._name, self._location = app, name, location
+        self._keys = [key] if key else []
         self._metrics = make_asgi_app(registry := CollectorRegistry())
         self._requests = Counter(
             "http_requests", "Requests, named as vLLM's.", ("handler", "status"), registry=registry
@@ -24,6 +27,8 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] == "/health":
             return await self._app(scope, receive, send)
+        if scope["type"] == "websocket":
+            return await WebSocketClose()(scope, receive, send)
         if scope["path"] == "/metrics":
             await self._metrics(scope, receive, send)
             return None
@@ -34,24 +39,21 @@ class Gate:
                 self._requests.labels(handler, f"{message['status'] // 100}xx").inc()
             await send(message)
 
-        app = await self._route(Request(scope, receive), handler)
+        app = key_refusal(scope, self._keys) or await self._route(Request(scope, receive), handler)
         return await app(scope, receive, counting)
 
     async def _route(self, request: Request, handler: str) -> ASGIApp:
-        given = request.headers.get("Authorization", "").encode("latin-1")
-        if self._key and not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
-            return _refusal(401, "Send the server's key as `Authorization: Bearer KEY`.")
         if handler == _MODELS:
             return JSONResponse({"object": "list", "data": [{"id": self._name, "object": "model"}]})
         if handler not in _COMPLETIONS:
-            return _refusal(404, f"The routes are {', '.join(_COMPLETIONS)} and {_MODELS}.")
+            return refusal(404, f"The routes are {', '.join(_COMPLETIONS)} and {_MODELS}.")
         try:
             body = await request.json()
             asked = body.get("model", self._name)
         except (ValueError, AttributeError):
-            return _refusal(400, "The request must be a JSON object.")
+            return refusal(400, "The request must be a JSON object.")
         if asked != self._name:
-            return _refusal(404, f"This server has the model {self._name!r}, not {asked!r}.")
+            return refusal(404, f"This server has the model {self._name!r}, not {asked!r}.")
         return self._with_body(json.dumps(body | {"model": self._location}).encode())
 
     def _with_body(self, body: bytes) -> ASGIApp:
@@ -64,7 +66,3 @@ class Gate:
             await self._app(scope, replay, send)
 
         return app
-
-
-def _refusal(status: int, message: str) -> JSONResponse:
-    return JSONResponse({"error": {"message": message}}, status)

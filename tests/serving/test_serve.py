@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import urllib3
+from transformers.cli.serving.server import build_server
 
 from refine_core.config import Endpoint
 from refine_core.errors import InputError, TransientError
@@ -13,6 +14,7 @@ from refine_core.inference.generator import Sampling
 from refine_core.runs.launcher import free_port
 from refine_core.serving.engines import Server
 from tests.helpers import REFINE, refine
+from tests.serving.routes import open_routes
 
 HELLO = [[{"role": "user", "content": "Hello"}]]
 
@@ -45,6 +47,9 @@ def test_a_client_waits_for_the_server_which_wants_its_key_and_name(tmp_path, mo
             assert urllib3.request("GET", f"{root}/health").status == 200
             counted = urllib3.request("GET", f"{root}/metrics").data.decode()
             assert 'http_requests_total{handler="/v1/chat/completions",status="4xx"} 2.0' in counted
+            routes = {route.path for route in build_server(*[None] * 6).routes}
+            assert {"/load_model", "/reset", "/docs"} < routes
+            assert open_routes(root, routes | {"/metrics"}) == {"/health", "/metrics"}
         finally:
             server.kill()
 
@@ -56,21 +61,33 @@ def test_the_wait_for_a_server_has_an_end(monkeypatch, capsys):
     assert "Waiting up to" in capsys.readouterr().err
 
 
-def test_vllm_gets_the_name_and_a_key_that_no_list_of_processes_shows(monkeypatch):
+@pytest.fixture
+def calls(monkeypatch):
+    """What would have started vLLM."""
     calls = []
     monkeypatch.setattr("refine_core.inference.names.find_spec", lambda _: sys)
     monkeypatch.setattr("os.execve", lambda *call: calls.append(call))
+    return calls
+
+
+def test_vllm_gets_the_name_and_a_key_that_no_list_of_processes_shows(monkeypatch, calls):
     monkeypatch.setenv("REFINE_API_KEY", "secret")
     Server("a/b", "mine", "127.0.0.1", 1, ["--seed=1"]).run("auto")
     [(_, arguments, environment)] = calls
-    assert arguments[1:3] + arguments[-2:] == [
-        "serve",
-        "a/b",
-        "--served-model-name=mine",
-        "--seed=1",
-    ]
+    assert arguments[4:5] + arguments[-2:] == ["a/b", "--served-model-name=mine", "--seed=1"]
     assert environment["VLLM_API_KEY"] == "secret"
     assert "secret" not in json.dumps(arguments)
+
+
+@pytest.mark.parametrize(("ours", "expected"), [(None, "theirs"), ("ours", "ours"), ("", "")])
+def test_vllms_own_key_holds_unless_ours_is_set(monkeypatch, calls, ours, expected):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    monkeypatch.delenv("REFINE_API_KEY", raising=False)
+    if ours is not None:
+        monkeypatch.setenv("REFINE_API_KEY", ours)
+    Server("a/b", "mine", "127.0.0.1", 1).run("auto")
+    [(_, _, environment)] = calls
+    assert environment["VLLM_API_KEY"] == expected
 
 
 def test_a_folder_that_is_no_model_is_explained(tmp_path):
