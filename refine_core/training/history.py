@@ -11,6 +11,9 @@ from typing import Any
 from refine_core.training.checkpoints.shelf import LOGS
 from refine_core.training.steplog import StepLog
 
+LOGPROB_GAP = "sampling/sampling_logp_difference"
+"""How far vLLM's log-probability of a token lies from the trainer's, as `/mean` and `/max`."""
+
 _STATE = "history.json"
 _NOT_AVERAGED = ("learning_rate", "grad_norm")
 
@@ -21,12 +24,18 @@ class Evaluation:
     samples: list[dict[str, Any]]
 
 
+def combined(name: str, values: Sequence[float]) -> float:
+    """One figure for several passes or steps: the extreme of extremes, the last one or the mean."""
+    if name.endswith(("/max", "/min")):
+        return max(values) if name.endswith("/max") else min(values)
+    return fmean(values[-1:] if name in _NOT_AVERAGED else values)
+
+
 def merged(lines: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The mean of each known value, or the last one."""
     found = {}
     for name in dict.fromkeys(name for values in lines for name in values):
         known = [values[name] for values in lines if values.get(name) is not None]
-        found[name] = fmean(known[-1:] if name in _NOT_AVERAGED else known) if known else None
+        found[name] = combined(name, known) if known else None
     return found
 
 

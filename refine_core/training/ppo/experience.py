@@ -10,6 +10,7 @@ from torch import Tensor
 
 from refine_core.inference.decoding import Sampled
 from refine_core.inference.scoring import Labelled, continued
+from refine_core.training.history import LOGPROB_GAP
 from refine_core.training.ppo import maths
 from refine_core.training.ppo.policy import Policy
 from refine_core.training.samplers import Sampler
@@ -116,6 +117,6 @@ def experiences(
         figures["explained_variance"] = (
             1 - (returns_N - torch.cat(values)).var(correction=0) / spread
         )
-    if gap := (old_N - torch.cat(drawn)).abs().mean():
-        figures["sampling/sampling_logp_difference/mean"] = gap
+    if (gaps_N := (old_N - torch.cat(drawn)).abs()).any():
+        figures |= {f"{LOGPROB_GAP}/mean": gaps_N.mean(), f"{LOGPROB_GAP}/max": gaps_N.max()}
     return made, {name: float(value) for name, value in figures.items()}
