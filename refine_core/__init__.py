@@ -3,6 +3,7 @@
 The names exported here are the public API. Every submodule is private.
 """
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -49,6 +50,12 @@ _MODULES = {
     "runs.runner": ["run_job"],
     "training.functions": ["RewardFunction"],
 }
+
+# Where its image decoder does not load, importing vLLM logs a traceback, though text needs none.
+# The filter is set here, since the processes that vLLM spawns import this package before vLLM.
+logging.getLogger("vllm.utils.import_utils").addFilter(
+    lambda record: "torchcodec" not in record.getMessage()
+)
 
 
 def __getattr__(name: str) -> object:

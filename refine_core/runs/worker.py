@@ -1,5 +1,6 @@
 """The process that runs one rank of a stage, and writes back its outcome."""
 
+import atexit
 import gc
 import importlib
 import json
@@ -76,8 +77,14 @@ def _end_with(runner: int) -> None:
     os._exit(1)
 
 
+def _leave_group() -> None:
+    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        dist.destroy_process_group()
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    atexit.register(_leave_group)  # It runs last, since vLLM needs the group while it stops.
     with os.fdopen(int(sys.argv[1]), "r+b", 0) as letter:
         letter.seek(0)
         contents = json.load(letter)
@@ -97,8 +104,6 @@ def main() -> None:
     if "failure" in outcome:  # An orderly exit would wait for collectives that never end.
         sys.stdout.flush()
         os._exit(1)
-    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
