@@ -42,6 +42,11 @@ class Sampled:
         return self.ids[:-1] if self.ended else self.ids
 
 
+def row_rng(seed: int, row: int) -> random.Random:
+    """The random numbers of one completion, on either engine."""
+    return random.Random(f"{seed}/{row}")
+
+
 @torch.no_grad()
 def decode(
     model: Any,

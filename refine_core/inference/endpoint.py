@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from multiprocessing.pool import ThreadPool
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import openai
 
@@ -16,6 +16,10 @@ from refine_core.inference.generator import Completion, Prompt, Sampling, is_beg
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import Progress, duration, say
+
+if TYPE_CHECKING:
+    from refine_core.inference.decoding import Sampled
+    from refine_core.inference.vllm import Request
 
 _PASSING_STATUS = (408, 409, 429)
 _LOADING_STATUS = (502, 503, 504)
@@ -35,9 +39,11 @@ class EndpointGenerator:
     and waits as long as Retry-After asks, up to two minutes.
     """
 
-    def __init__(self, endpoint: Endpoint, journal: Journal = UNKEPT) -> None:
+    def __init__(
+        self, endpoint: Endpoint, journal: Journal = UNKEPT, sends_key: bool = True
+    ) -> None:
         self._endpoint, self._journal = endpoint, journal
-        self._key = os.environ.get(endpoint.api_key_env, "").strip()
+        self._key = os.environ.get(endpoint.api_key_env, "").strip() if sends_key else ""
 
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
@@ -67,6 +73,25 @@ class EndpointGenerator:
         if results.rows and (refused := [i for i in waiting if done[i].refusal]):
             results.add({index: asdict(done[index]) for index in refused})
         return [done[index] for index in range(len(prompts))]
+
+    def sample(self, requests: Sequence["Request"]) -> list["Sampled"]:
+        """Token ids in, and ids with their log-probabilities out. Only vLLM's server does that."""
+
+        def complete(request: "Request") -> "Sampled":
+            body = {"model": self._endpoint.model, "prompt": request.prompt, **request.sampling}
+            body |= {"logprobs": 0, "return_token_ids": True}
+            try:
+                reply: Any = client.post("/completions", body=body, cast_to=object)
+            except openai.APIError as error:
+                raise self._explain(error) from None
+            [choice] = reply["choices"]
+            meter.add("tokens_total", len(choice["token_ids"]), "sampled")
+            meter.made_progress()
+            return request.sampled(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+        client = self._client(self._endpoint.timeout, self._endpoint.retries)
+        with client, ThreadPool(self._endpoint.concurrency) as threads:
+            return list(threads.imap(complete, requests))
 
     def probe(self) -> None:
         """Raise unless the server has the model. Some list none, or not all, and so are asked."""

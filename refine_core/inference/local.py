@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any, Self
 
 from refine_core.inference.chat import Chat
-from refine_core.inference.decoding import Decoding, Sampled, context_length, decode
+from refine_core.inference.decoding import Decoding, Sampled, context_length, decode, row_rng
 from refine_core.inference.generator import Completion, Prompt, Sampling, is_begun, split_reasoning
 from refine_core.inference.models import ModelSpec, load_chat, load_model
 from refine_core.storage.journal import UNKEPT, Journal
@@ -75,7 +75,7 @@ class OwnGenerator(ABC):
         meter.add("tokens_total", 0, "sampled")  # A rate misses the value that a series starts at.
 
         def compute(batch: list[int], advance: Advance) -> list[dict[str, Any]]:
-            rngs = [random.Random(f"{sampling.seed}/{numbers[i]}") for i in batch]
+            rngs = [row_rng(sampling.seed, numbers[i]) for i in batch]
             done = self._decode([prompts[i] for i in batch], how, rngs, advance)
             return [vars(sample) | ({} if logprobs else {"logprobs": []}) for sample in done]
 

@@ -1,4 +1,4 @@
-"""A Generator on a vLLM engine that this process starts on its own GPU."""
+"""Requests to vLLM, and a Generator on an engine that this process starts on its own GPU."""
 
 import gc
 import math
@@ -6,7 +6,8 @@ import multiprocessing
 import os
 import random
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,67 @@ from refine_core.telemetry import meter
 # vLLM batches by itself. This many rows are stored together, and so are all that a kill can lose.
 _MOST_ROWS = 1024
 _GPU_SHARE = 0.85
+# After its own 5, vLLM would kill an engine that is ending in good order, with a warning.
+_SHUTDOWN_SECONDS = 30
 _CACHE = Path(os.environ.get("VLLM_CACHE_ROOT") or "~/.cache/vllm").expanduser()
+
+
+@dataclass(frozen=True)
+class Request:
+    """One completion to sample."""
+
+    prompt: list[int]
+    sampling: dict[str, Any]
+    """In vLLM's names, which its engine and its server share."""
+
+    def sampled(self, ids: Sequence[int], logprobs: list[float]) -> Sampled:
+        return Sampled(list(ids), logprobs, ids[-1] in self.sampling["stop_token_ids"])
+
+
+def seeded_request(
+    prompt: list[int], how: Decoding, rng: random.Random, config: Any, ends: list[int]
+) -> Request:
+    """With a seed of its own, a completion does not depend on what the engine sampled before."""
+    limit = min(how.max_tokens, room(config, len(prompt)))
+    sampling = {
+        "max_tokens": limit,
+        "min_tokens": min(how.min_tokens, limit),
+        "temperature": how.temperature,
+        "top_p": how.top_p,
+        "top_k": how.top_k,
+        # A server would take these two from the model's generation config.
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "seed": rng.getrandbits(31),
+        "stop_token_ids": ends,
+    }
+    return Request(prompt, sampling)
+
+
+def run_requests(
+    engine: Any, requests: Sequence[Request], advance: Advance, logprobs: bool = False
+) -> list[Sampled]:
+    """After each of the engine's steps, `advance` gets the count that ended, and may raise."""
+    from vllm.inputs import tokens_input
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    for row, request in enumerate(requests):
+        sampling = SamplingParams(
+            **request.sampling,
+            logprobs=0 if logprobs else None,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        engine.add_request(str(row), tokens_input(request.prompt), sampling)
+    done: dict[int, Sampled] = {}
+    while engine.has_unfinished_requests():
+        finished = {int(o.request_id): o.outputs[0] for o in engine.step() if o.finished}
+        for row, output in finished.items():
+            drawn = zip(output.token_ids, output.logprobs or (), strict=logprobs)
+            done[row] = requests[row].sampled(output.token_ids, [of[t].logprob for t, of in drawn])
+            meter.add("tokens_total", len(output.token_ids), "sampled")
+        advance(len(finished))
+    return [done[row] for row in range(len(requests))]
 
 
 class VllmGenerator(OwnGenerator):
@@ -45,7 +106,7 @@ class VllmGenerator(OwnGenerator):
 
     def close(self) -> None:
         if self._engine:
-            self._engine.engine_core.shutdown()
+            self._engine.engine_core.shutdown(timeout=_SHUTDOWN_SECONDS)
         if self._watch:
             self._watch.communicate(b"closed\n")
         self._engine = self._model = self._watch = None
@@ -61,33 +122,13 @@ class VllmGenerator(OwnGenerator):
     def _decode(
         self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
     ) -> list[Sampled]:
-        limits = [min(how.max_tokens, room(self._config, len(prompt))) for prompt in prompts]
-        self._start(max(map(len, prompts)) + how.max_tokens)
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
         ends = self._generation_config.eos_token_id
-        for row, (prompt, limit, rng) in enumerate(zip(prompts, limits, rngs, strict=True)):
-            sampling = SamplingParams(
-                max_tokens=limit,
-                min_tokens=min(how.min_tokens, limit),
-                temperature=how.temperature,
-                top_p=how.top_p,
-                top_k=how.top_k,
-                seed=rng.getrandbits(31),
-                stop_token_ids=ends,
-                detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            self._engine.add_request(str(row), {"prompt_token_ids": prompt}, sampling)
-        done: dict[int, Sampled] = {}
-        while self._engine.has_unfinished_requests():
-            finished = [output for output in self._engine.step() if output.finished]
-            for output in finished:
-                ids = list(output.outputs[0].token_ids)
-                done[int(output.request_id)] = Sampled(ids, ended=ids[-1] in ends)
-                meter.add("tokens_total", len(ids), "sampled")
-            advance(len(finished))
-        return [done[row] for row in range(len(prompts))]
+        requests = [
+            seeded_request(prompt, how, rng, self._config, ends)
+            for prompt, rng in zip(prompts, rngs, strict=True)
+        ]
+        self._start(max(map(len, prompts)) + how.max_tokens)
+        return run_requests(self._engine, requests, advance)
 
     def _start(self, tokens: int) -> None:
         """vLLM refuses to start unless one row of its longest length fits, so ask for no more."""
@@ -107,11 +148,12 @@ class VllmGenerator(OwnGenerator):
         self._length = min(2 ** math.ceil(math.log2(tokens)), limit)
         self._engine = LLM(
             model=check_model_name(self._spec.name),
-            dtype="bfloat16" if self._spec.bf16 else "float32",
+            dtype=self._spec.dtype_name,
             max_model_len=self._length,
             gpu_memory_utilization=_GPU_SHARE,
             device_ids=[index],
             generation_config="vllm",
+            use_tqdm_on_load=False,
             trust_remote_code=self._spec.trust_remote_code,
         ).llm_engine
         self._watch = end_with_us(set(multiprocessing.active_children()) - others)
@@ -128,6 +170,9 @@ def end_with_us(
 
 
 def quieten() -> None:
-    """vLLM would send usage statistics, and log to standard output, which is for results."""
+    """vLLM would send usage statistics, and log each step of its start to standard output."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    # It would be compiled at the start, though a request with a seed never uses it.
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from datasets import Dataset
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig
 
 from refine_core.data.records import Problem
 from refine_core.data.sources import hold_out, prompt_of
@@ -19,7 +19,7 @@ from refine_core.stages import Context, Summary
 from refine_core.training.history import Evaluation
 from refine_core.training.loop import train_and_export
 from refine_core.training.monitor import Course
-from refine_core.training.overrides import PackedGrpoTrainer
+from refine_core.training.overrides import GrpoTrainer, PackedGrpoTrainer, starting_vllm
 from refine_core.training.rewards import Reward
 from refine_core.training.rollouts import GroupRoller
 from refine_core.training.samplers import (
@@ -101,10 +101,12 @@ def build_trainer(
         # TRL loads its reference from where the model came from, and a `tiny:` one has no files.
         model.config.name_or_path = setup.drafts / f"reference-{setup.context.ranks.rank}"
         tiny.save_causal(model.config.name_or_path)
-    sampler = VllmSampler() if arguments.use_vllm else OwnSampler(setup, model, settings)
+    sampler = (
+        VllmSampler(setup, settings) if arguments.use_vllm else OwnSampler(setup, model, settings)
+    )
     roller = GroupRoller(setup, sampler, reward, settings)
-    with server_faults(arguments):
-        trainer = (PackedGrpoTrainer if can_pack(model) else GRPOTrainer)(
+    with server_faults(arguments), starting_vllm(setup.spec):
+        trainer = (PackedGrpoTrainer if can_pack(model) else GrpoTrainer)(
             model=model,
             args=arguments,
             reward_funcs=[_part(name, logs=i == 0) for i, name in enumerate(reward.weights)],

@@ -1,26 +1,29 @@
 """Every use of the trainers' private parts. Each has a test, and TRL's version is pinned."""
 
+import atexit
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from transformers import TrainingArguments
 from trl import GRPOTrainer, SFTTrainer
+from trl.generation import vllm_generation
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer.utils import split_tensor_dict
 
 from refine_core.errors import InputError
+from refine_core.inference.models import ModelSpec, device
 from refine_core.inference.scoring import FILLER, continued, tensors, token_logprobs
+from refine_core.training.history import LOGPROB_GAP, combined
 from refine_core.training.value_head import VALUE_HEAD
 
 A = TypeVar("A", bound=TrainingArguments)
-
-_GAP = "sampling/sampling_logp_difference/mean"
 
 
 def use_one_gpu(arguments: A) -> A:
@@ -43,6 +46,27 @@ def save_trainer(trainer: Any, folder: Path) -> None:
         trainer.state.save_to_json(str(folder / "trainer_state.json"))
 
 
+@contextmanager
+def starting_vllm(spec: ModelSpec) -> Iterator[None]:
+    """TRL would run a colocated engine in the dtype of the model's files, whatever `precision` is.
+
+    On a CPU, vLLM refuses to start in sleep mode, though it takes the calls and ignores them.
+    """
+
+    def start(enable_sleep_mode: bool, **settings: Any) -> Any:
+        from vllm import LLM
+
+        sleeps = enable_sleep_mode and device().type == "cuda"
+        llm = LLM(
+            **settings, dtype=spec.dtype_name, enable_sleep_mode=sleeps, use_tqdm_on_load=False
+        )
+        atexit.register(stop_vllm, llm)
+        return llm
+
+    with patch.object(vllm_generation, "LLM", start, create=True):
+        yield
+
+
 def attach_vllm(trainer: Any, **settings: Any) -> None:
     """Give a trainer of our own what TRL's have for vLLM, which must not get the value head."""
 
@@ -52,8 +76,7 @@ def attach_vllm(trainer: Any, **settings: Any) -> None:
             named = stock._iter_named_params()
             return (pair for pair in named if not pair[0].startswith(f"{VALUE_HEAD}."))
 
-    trainer.eos_token_ids = ends = trainer.model.generation_config.eos_token_id
-    settings["generation_kwargs"]["stop_token_ids"] = ends
+    trainer.eos_token_ids = trainer.model.generation_config.eos_token_id
     parts = (trainer.model, trainer.accelerator, trainer.processing_class)
     trainer.vllm_generation, trainer._last_loaded_step = PolicyOnly(*parts, **settings), -1
     client = getattr(trainer.vllm_generation, "vllm_client", None)
@@ -66,9 +89,30 @@ def attach_vllm(trainer: Any, **settings: Any) -> None:
 
 def send_weights(trainer: Any) -> None:
     """Give vLLM this step's weights. TRL does so before a rollout, but not for our evaluation."""
-    if trainer._last_loaded_step != trainer.state.global_step:
-        trainer.vllm_generation.sync_weights()
+    generation = trainer.vllm_generation
+    is_asleep = generation.mode == "colocate" and generation._llm_weights_sleeping
+    if is_asleep or trainer._last_loaded_step != trainer.state.global_step:
+        generation.sync_weights()
         trainer._last_loaded_step = trainer.state.global_step
+
+
+@contextmanager
+def awake_engine(trainer: Any) -> Iterator[Any]:
+    """The colocated engine, after `send_weights`. In sleep mode it then drops weights and cache."""
+    generation = trainer.vllm_generation
+    if generation.enable_sleep_mode:
+        generation.llm.wake_up(tags=["kv_cache"])
+    yield generation.llm.llm_engine
+    if generation.enable_sleep_mode:
+        generation.llm.sleep(level=2)
+        generation._llm_weights_sleeping = True
+
+
+def stop_vllm(llm: Any) -> None:
+    """For the exit, when the stage's outcome is safe. This also destroys torch's process groups."""
+    if llm.llm_engine.is_sleeping():  # On CUDA, vLLM would free its memory a second time.
+        llm.wake_up()
+    llm.llm_engine.engine_core.shutdown()
 
 
 @contextmanager
@@ -107,7 +151,16 @@ class CpuSftTrainer(SFTTrainer):
         return -logprobs_N.sum() * self.accelerator.num_processes / num_items_in_batch
 
 
-class PackedGrpoTrainer(GRPOTrainer):
+class GrpoTrainer(GRPOTrainer):
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """TRL would log the mean of the passes' extremes."""
+        for name, values in self._metrics["train"].items():
+            if known := [value for value in values if not math.isnan(value)]:
+                values[:] = [combined(name, known)]
+        super().log(logs, start_time)
+
+
+class PackedGrpoTrainer(GrpoTrainer):
     """TRL's loss, from the least computing that gives it. Each rank makes the same passes, whatever
     its rows hold. `rollout_func` must say which rows are `tied` with all of their group."""
 
@@ -158,7 +211,10 @@ class PackedGrpoTrainer(GRPOTrainer):
         """TRL has logged a gap of 0 for each rank that read no row."""
         own = torch.stack([gaps_BT.nansum(), gaps_BT.isfinite().sum()])
         total, count = self.accelerator.reduce(own, reduction="sum").tolist()
-        self._metrics["train"][_GAP][-1] = total / count if count else math.nan
+        logged = self._metrics["train"]
+        logged[f"{LOGPROB_GAP}/mean"][-1] = total / count if count else math.nan
+        if not count:
+            logged[f"{LOGPROB_GAP}/max"][-1] = math.nan
 
     def _get_per_token_logps_and_entropies(
         self,

@@ -40,7 +40,7 @@ class Roller:
         self._warnings = Counter[str]()
 
     def evaluate(self, problems: Sequence[Problem], trainer: Any, state: Any) -> Evaluation:
-        """Without vLLM, all evaluations use one seed, and so differ by the weights alone."""
+        """All evaluations use one seed, and so differ by the weights alone."""
         whole = self.roll(problems, 0, trainer, state)
         totals = self.totals(whole)
         shown = [

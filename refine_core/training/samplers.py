@@ -3,23 +3,29 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Protocol
 
+from refine_core.config import Endpoint
 from refine_core.data.records import Problem
 from refine_core.environment import SERVER_PATIENCE, seconds
 from refine_core.errors import InputError, TransientError
 from refine_core.inference.chat import Chat
-from refine_core.inference.decoding import Sampled, room
+from refine_core.inference.decoding import Decoding, Sampled, room, row_rng
+from refine_core.inference.endpoint import EndpointGenerator
 from refine_core.inference.generator import Sampling
 from refine_core.inference.local import LocalGenerator
-from refine_core.inference.vllm import quieten
+from refine_core.inference.models import device
+from refine_core.inference.vllm import Request, quieten, run_requests, seeded_request
 from refine_core.telemetry import meter
-from refine_core.training.overrides import send_weights
+from refine_core.training.overrides import awake_engine, send_weights
 from refine_core.training.settings import Online
 from refine_core.training.setup import Setup
 from refine_core.training.zero import whole_weights
 
 _SERVER_SECONDS = 240.0
+# Each holds a socket, and a process may often have no more than 1,024 open files.
+_SERVER_REQUESTS = 512
 
 
 class Sampler(Protocol):
@@ -53,10 +59,14 @@ class OwnSampler:
 
 
 class VllmSampler:
-    """TRL sends the weights. The loss is corrected for the small gap between the two engines.
+    """TRL sends the weights. The loss is corrected for the small gap between the two engines."""
 
-    It draws on vLLM's own random numbers, and cannot be interrupted within a batch.
-    """
+    def __init__(self, setup: Setup, settings: Online, min_tokens: int = 0) -> None:
+        self._team, self._config = setup.team, setup.spec.config
+        self._is_served = settings.vllm_mode == "server"
+        self._how = Decoding(
+            settings.max_completion_length, settings.temperature, min_tokens=min_tokens
+        )
 
     def ready(self, trainer: Any) -> AbstractContextManager[None]:
         send_weights(trainer)
@@ -65,12 +75,35 @@ class VllmSampler:
     def sample(
         self, trainer: Any, prompts: list[list[int]], seed: int, numbers: Sequence[int]
     ) -> list[Sampled]:
-        _, rows, logprobs, *_ = trainer.vllm_generation.generate(prompts, None, num_generations=1)
-        meter.add("tokens_total", sum(map(len, rows)), "sampled")
-        return [
-            Sampled(list(ids), [top[0] for top in tops], ids[-1] in trainer.eos_token_ids)
-            for ids, tops in zip(rows, logprobs, strict=True)
+        ends = trainer.eos_token_ids
+        requests = [
+            seeded_request(prompt, self._how, row_rng(seed, number), self._config, ends)
+            for prompt, number in zip(prompts, numbers, strict=True)
         ]
+        if self._is_served:
+            return self._on_server(trainer, requests)
+        with awake_engine(trainer) as engine:
+            # What an evaluation left there would round differently from a resumed run's.
+            engine.reset_prefix_cache()
+            return run_requests(engine, requests, self._advance, logprobs=True)
+
+    def _advance(self, _: float) -> None:
+        meter.made_progress()
+        self._team.heed_stop()
+
+    def _on_server(self, trainer: Any, requests: list[Request]) -> list[Sampled]:
+        """The first rank asks for all, since the server may listen on its machine only."""
+        everyones = self._team.gather(requests)
+
+        def ask() -> list[Sampled]:
+            client, every = trainer.vllm_generation.vllm_client, [*chain(*everyones)]
+            url, at_once = f"{client.base_url}/v1", min(len(every), _SERVER_REQUESTS)
+            endpoint = Endpoint(model=client.model, url=url, concurrency=at_once)
+            # A rollout server has no key, and must not learn that of the judges.
+            return EndpointGenerator(endpoint, sends_key=False).sample(every)
+
+        start = sum(map(len, everyones[: self._team.ranks.rank]))
+        return self._team.from_lead(ask)[start : start + len(requests)]
 
 
 def uses_vllm(setup: Setup, settings: Online) -> bool:
@@ -109,4 +142,11 @@ def server_faults(arguments: Any) -> Iterator[None]:
         raise TransientError(
             f"The vLLM server at {arguments.vllm_server_base_url} gave no answer: {error}\n"
             "Check that it is up, then run again."
+        ) from None
+    except NotImplementedError:
+        if device().type == "cuda":
+            raise
+        raise InputError(
+            "vllm_mode is server, and weights reach a server only from a GPU, which this machine "
+            "lacks. Set vllm_mode to colocate."
         ) from None

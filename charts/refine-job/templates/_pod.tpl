@@ -97,8 +97,6 @@ args:
 resources: {{- include "job.resources" (list . $server.resources $server.gpus .Values.rdma.resource) | nindent 2 }}
 {{ include "job.container" . }}
   - {name: VLLM_SERVER_DEV_MODE, value: "1"}
-  # TRL sends all prompts of a step in one request.
-  - {name: VLLM_MAX_COMPLETION_PROMPTS, value: "1000000"}
   # The two containers cannot see each other's GPUs, so NCCL must take them for two machines.
   - {name: NCCL_HOSTID, value: {{ printf "%s-rollouts" .plan.name | quote }}}
 {{- end -}}

@@ -23,7 +23,7 @@ from refine_core.training.history import Evaluation
 from refine_core.training.loop import train_and_export
 from refine_core.training.monitor import Course, Kept
 from refine_core.training.objective import Objective, Row
-from refine_core.training.overrides import attach_vllm
+from refine_core.training.overrides import attach_vllm, starting_vllm
 from refine_core.training.ppo.experience import (
     Experience,
     Reference,
@@ -195,7 +195,7 @@ class PpoRun:
 
     def _vllm(self, longest: int) -> samplers.VllmSampler:
         how = self._how
-        with samplers.server_faults(how):
+        with samplers.server_faults(how), starting_vllm(self._setup.spec):
             attach_vllm(
                 self.trainer,
                 mode=how.vllm_mode,
@@ -205,9 +205,6 @@ class PpoRun:
                 enable_sleep_mode=how.vllm_enable_sleep_mode,
                 max_model_length=longest,
                 max_num_seqs=how.batch_size // self._setup.team.ranks.count,
-                max_completion_length=how.max_completion_length,
-                temperature=how.temperature,
                 trust_remote_code=self._setup.spec.trust_remote_code,
-                generation_kwargs={"min_tokens": how.min_completion_length},
             )
-        return samplers.VllmSampler()
+        return samplers.VllmSampler(self._setup, how, how.min_completion_length)
