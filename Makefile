@@ -5,6 +5,8 @@ TORCH_ARGS ?=
 PYTEST_ARGS ?=
 # Extra arguments for `make bench`, such as `all` or `--data FILE`.
 BENCH_ARGS ?=
+# Extra arguments for `make gpu-check`, such as the names of its parts.
+GPU_CHECK_ARGS ?=
 # For `make images`: docker, podman or buildah, further arguments for it, and the images' names.
 BUILDER ?= docker
 BUILD_ARGS ?=
@@ -12,9 +14,14 @@ REGISTRY ?=
 TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 BIN := .venv/bin
 IMAGE := $(if $(REGISTRY),$(REGISTRY)/)refine
+# `test-vllm` and `gpu-check` install nothing if an environment is active, or if there is no .venv
+# and $(PYTHON) has torch: vLLM lives in an environment of its own, and a GPU may have no network.
+FIND_TORCH := import importlib.util as u; print("yes" if u.find_spec("torch") else "")
+IS_READY := $(or $(VIRTUAL_ENV),$(if $(wildcard .venv),,$(shell $(PYTHON) -c '$(FIND_TORCH)')))
+READY_PYTHON := $(if $(IS_READY),$(PYTHON),$(BIN)/python)
 
-.PHONY: setup demo bench test test-real test-exhaustive test-cluster lint images image-cpu \
-	push-images gpu-pins
+.PHONY: setup demo bench gpu-check test test-real test-vllm test-exhaustive test-cluster lint \
+	images image-cpu push-images gpu-pins
 
 setup: .venv/.installed
 
@@ -32,11 +39,17 @@ demo: setup
 bench: setup
 	$(BIN)/python -m eval.benchmarks.speed $(BENCH_ARGS)
 
+gpu-check: $(if $(IS_READY),,setup)
+	$(READY_PYTHON) -m eval.gpu_check $(GPU_CHECK_ARGS)
+
 test: setup
-	$(BIN)/pytest -n 2 -m 'not real and not gpu and not cluster' $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 -m 'not real and not gpu and not cluster and not vllm' $(PYTEST_ARGS)
 
 test-real: setup
-	$(BIN)/pytest -m 'real and not exhaustive' $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'real and not exhaustive' $(PYTEST_ARGS)
+
+test-vllm: $(if $(IS_READY),,setup)
+	$(READY_PYTHON) -m pytest tests/vllm $(PYTEST_ARGS)
 
 test-exhaustive: setup
 	$(BIN)/pytest -m exhaustive $(PYTEST_ARGS)

@@ -1,0 +1,1 @@
+"""`make gpu-check`: whether Refine works on this machine's GPU, with nothing to download."""
