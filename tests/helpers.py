@@ -18,6 +18,7 @@ from refine_core.storage.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
 REFINE = [sys.executable, "-m", "refine_core"]
+GPU_PINS = ROOT / "images/gpu-requirements.txt"
 POWER_TOWER = "9^{9^{9^{9^{9}}}}"
 
 
@@ -63,6 +64,10 @@ def call(*arguments, code=0):
 
 def sets(*overrides):
     return [part for override in overrides for part in ("--set", override)]
+
+
+def pins(text):
+    return dict(line.lower().split("==") for line in text.splitlines() if line[:1].isalpha())
 
 
 def jsonl(path, rows):

@@ -55,3 +55,8 @@ def only_odd(completion_ids, **kwargs):
 
 def never(completions, **kwargs):
     return [None] * len(completions)
+
+
+def mean_id(completion_ids, **kwargs):
+    """Two completions all but never tie, whatever the model."""
+    return [sum(ids) / len(ids) / 1000 for ids in completion_ids]
