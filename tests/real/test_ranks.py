@@ -84,12 +84,12 @@ def test_one_batch_gives_one_gradient_as_1x8_as_4x2_and_on_two_ranks(train, meth
 @pytest.mark.parametrize(
     ("method", "ranks", "deepspeed"),
     [
-        ("sft", 2, "zero2"),
         ("grpo", 2, "zero3_offload"),
         ("ppo", 2, "zero3"),
         pytest.param("ppo", 2, "zero2", marks=exhaustive),
         pytest.param("hindsight", 2, "zero3", marks=exhaustive),
         pytest.param("sft", 1, "zero2", marks=exhaustive),
+        pytest.param("sft", 2, "zero2", marks=exhaustive),
         pytest.param("sft", 2, "zero1", marks=exhaustive),
         pytest.param("sft", 2, "zero1_offload", marks=exhaustive),
         pytest.param("sft", 2, "zero3", marks=exhaustive),

@@ -34,7 +34,7 @@ JOBS = {
     ],
     "refine": sets(f"sft.max_steps={STEPS}", "audit.batch_size=2"),
 }
-IN_CI = {"sft-1-null", "grpo-2-zero2", "ppo-1-null", "hindsight-2-null"}
+IN_CI = {"grpo-2-zero2", "ppo-1-null"}
 CASES = [
     pytest.param(*case, marks=() if "-".join(map(str, case)) in IN_CI else pytest.mark.exhaustive)
     for method in JOBS

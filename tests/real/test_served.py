@@ -100,6 +100,7 @@ def test_a_server_that_cannot_continue_a_reply_is_probed_in_turns(served, tmp_pa
     assert len(lines(tmp_path / "evidence.jsonl")[0]["answers"]) == 5
 
 
+@pytest.mark.exhaustive
 def test_a_served_generator_is_frozen_and_answers_a_trained_critic(served, tmp_path):
     url, model = served
     # No first try can match this gold, so the oracle asks for a repair.
