@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from eval.gpu_check.harness import ROOT, Check, Figures, Harness, read_lines, require
+from eval.gpu_check.harness import ROOT, Check, Figures, Harness, require
 from refine_core.inference.chat import IGNORED
 from refine_core.inference.models import ModelSpec, load_chat
+from refine_core.storage.files import read_jsonl
 from refine_core.training.history import LOGPROB_GAP
 
 _STEPS = 12
@@ -30,7 +31,7 @@ _LEAST_KL = 0.02
 def smoke_job(method: str, on: Harness) -> Figures:
     on.run(on.job(method, on.folder, []))
     require((on.folder / "audit/report.html").is_file(), "it left no report")
-    logs = [read_lines(path) for path in on.folder.glob("*/metrics.jsonl")]
+    logs = [read_jsonl(path) for path in on.folder.glob("*/metrics.jsonl")]
     require(bool(logs) and all(logs), "it logged no step")
     return {"trained stages": len(logs), "steps": sum(map(len, logs))}
 
@@ -73,7 +74,7 @@ def vllm_grpo(on: Harness) -> Figures:
     """Its audit runs on vLLM too."""
     settings = [*_on_vllm(on, "grpo"), "grpo.beta=1e-6", "checkpoint.every_steps=4"]
     on.kill_and_resume(on.job("grpo", on.folder, settings), on.folder / "grpo")
-    require(bool(read_lines(on.folder / "audit/responses.jsonl")), "its audit has no responses")
+    require(bool(read_jsonl(on.folder / "audit/responses.jsonl")), "its audit has no responses")
     return _synced(on.folder / "grpo")
 
 
@@ -121,7 +122,7 @@ def _baseline(on: Harness) -> Path:
 
 
 def _losses(run: Path) -> list[float]:
-    return [line["loss"] for line in read_lines(run / "sft/metrics.jsonl")]
+    return [line["loss"] for line in read_jsonl(run / "sft/metrics.jsonl")]
 
 
 def _within(allowed: float, found: Sequence[float], expected: Sequence[float]) -> float:
@@ -136,10 +137,10 @@ def _within(allowed: float, found: Sequence[float], expected: Sequence[float]) -
 @torch.no_grad()
 def _exported(run: Path) -> Figures:
     """In plain transformers on the CPU, the export must have the trainer's held-out loss."""
-    folder, logged = run / "sft/model", read_lines(run / "sft/metrics.jsonl")
+    folder, logged = run / "sft/model", read_jsonl(run / "sft/metrics.jsonl")
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     chat, total, tokens = load_chat(ModelSpec(str(folder))), 0.0, 0
-    for row in read_lines(run / "sft/samples.jsonl"):
+    for row in read_jsonl(run / "sft/samples.jsonl"):
         turns: Any = [("user", row["question"]), ("assistant", row["reference"])]
         [(ids, labels)] = chat.labelled([{"role": role, "content": text} for role, text in turns])
         count = sum(label != IGNORED for label in labels)
@@ -158,7 +159,7 @@ def _on_vllm(on: Harness, method: str) -> list[str]:
 
 def _synced(stage: Path) -> Figures:
     """vLLM must agree with a policy that has moved too far for stale weights to."""
-    logged = read_lines(stage / "metrics.jsonl")
+    logged = read_jsonl(stage / "metrics.jsonl")
     require(len(logged) == _STEPS, f"it logged {len(logged)} steps, not {_STEPS}")
     gap = max(line[f"{LOGPROB_GAP}/mean"] for line in logged)
     moved = max(line["kl"] for line in logged)

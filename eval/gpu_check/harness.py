@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from eval.gpu_check.models import Shape, Size
 
@@ -28,10 +27,6 @@ class CheckFailedError(Exception):
 def require(holds: bool, otherwise: str) -> None:
     if not holds:
         raise CheckFailedError(otherwise)
-
-
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 @dataclass(frozen=True)
