@@ -1,5 +1,6 @@
 """This machine's processes for one stage: starting them, and learning how they ended."""
 
+import ctypes
 import json
 import os
 import re
@@ -31,6 +32,7 @@ ALLOCATOR: dict[str, str] = {
 _DEFAULTS = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false", **ALLOCATOR}
 # An operator sets these for a launcher, and the libraries would take them for the worker's own.
 _LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_MFD_CLOEXEC = 1
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ def started(
     with ExitStack() as letters:
         try:
             for ranks in _ranks_here(order, place):
-                letter = letters.enter_context(os.fdopen(os.memfd_create("order"), "r+b", 0))
+                letter = letters.enter_context(_memory_file())
                 contents = {"order": asdict(order), "ranks": asdict(ranks), "runner": os.getpid()}
                 pipe = letters.enter_context(_metrics_pipe(exporter, order.stage))
                 letter.write(json.dumps(contents | {"metrics": pipe}).encode())
@@ -129,6 +131,13 @@ def started(
         finally:
             workers.kill()
             exporter.end(order.stage)
+
+
+def _memory_file() -> BinaryIO:
+    """`os.memfd_create` is missing from Pythons that are built for an old glibc, as conda's is."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"order", _MFD_CLOEXEC)) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return os.fdopen(descriptor, "r+b", 0)
 
 
 @contextmanager

@@ -216,3 +216,10 @@ def test_a_store_that_is_away_stays_a_passing_fault(run, monkeypatch):
     monkeypatch.setattr("refine_core.storage.workspace.Workspace.for_output", away)
     with pytest.raises(TransientError):
         run(check=lambda *given: given[-1].faults.add(InputError("The hub is away too.")))
+
+
+def test_a_stage_runs_on_a_python_without_memfd_create(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    monkeypatch.setattr("refine_core.runs.checks.checkup._check_model", lambda *_: None)
+    job = load_job(ROOT / "jobs/smoke/sft.yaml", [f"output={tmp_path}", "sft.max_steps=1"])
+    assert (run_job(job, stage="sft") / "sft/model/model.safetensors").is_file()
