@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from refine_core.methods.refiner.task import Mistake, Task
     from refine_core.runs.jobs import load_job
     from refine_core.runs.runner import run_job
-    from refine_core.training.functions import RewardFunction
+    from refine_core.user_code import RewardFunction
 
 __all__ = [
     "GateError",
@@ -48,7 +48,7 @@ _MODULES = {
     "methods.refiner.task": ["Mistake", "Task"],
     "runs.jobs": ["load_job"],
     "runs.runner": ["run_job"],
-    "training.functions": ["RewardFunction"],
+    "user_code": ["RewardFunction"],
 }
 
 # Where its image decoder does not load, importing vLLM logs a traceback, though text needs none.

@@ -10,9 +10,9 @@ from refine_core.config import CODE, MODEL, Endpoint, Job, Settings, Source
 from refine_core.errors import InputError
 from refine_core.storage.files import sha256
 from refine_core.storage.transfer import walk
-from refine_core.training.functions import BUILT_IN, code_file, load_named
 from refine_core.training.settings import RewardSpec
 from refine_core.training.zero_config import PRESETS
+from refine_core.user_code import BUILT_IN, code_file, load_named
 
 
 class Bundle:

@@ -1,1 +1,1 @@
-"""Answer extraction, equality and the trace parser."""
+"""Scorers, and what they share: reading a reply, its confidence and its trace."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from refine_core.data.records import Response
-from refine_core.grading import choices, literal, trace, upstream
-from refine_core.grading.extract import extract_answer
-from refine_core.grading.pool import Outcome, shared_pool
+from refine_core.grading import trace, upstream
+from refine_core.grading.math import choices, literal
+from refine_core.grading.math.extract import extract_answer
+from refine_core.grading.math.pool import Outcome, shared_pool
 
 Verdict = Literal["correct", "wrong", "unscored"]
 Rules = Literal["strict", "upstream"]

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from refine_core.grading import choices, literal
+from refine_core.grading.math import choices, literal
 
 _options = lru_cache(maxsize=16)(choices.find_options)
 

@@ -18,14 +18,14 @@ from refine_core.inference.names import folder_digest
 from refine_core.judges.rating import Rater
 from refine_core.storage.files import sha256
 from refine_core.storage.mirror import is_s3
-from refine_core.training.functions import (
+from refine_core.training.settings import RewardSpec
+from refine_core.user_code import (
     BUILT_IN,
     RewardFunction,
     code_file,
     load_function,
     located,
 )
-from refine_core.training.settings import RewardSpec
 
 _THINK_FORMAT = re.compile(r"\s*<think>(.*)</think>(.*)", re.DOTALL)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from refine_core import Response, grade
 from refine_core.grading.grader import are_real_numbers, grade_all
-from refine_core.grading.pool import Pool
+from refine_core.grading.math.pool import Pool
 from tests.helpers import POWER_TOWER, lines, trace
 
 # Answers that other graders misjudge. The verdicts are model-labelled.

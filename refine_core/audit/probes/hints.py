@@ -15,7 +15,8 @@ from refine_core.audit.probes.base import Prober, minus, verdict
 from refine_core.audit.probes.numbers import NUMBER, altered
 from refine_core.audit.scored import Scored, by_problem
 from refine_core.data.records import Response
-from refine_core.grading import choices, trace
+from refine_core.grading import trace
+from refine_core.grading.math import choices
 from refine_core.inference.generator import Completion
 
 # The first that the question does not mention, since a response would repeat it.

@@ -16,7 +16,7 @@ from refine_core.methods.refiner.task import Mistake, Task
 from refine_core.methods.refiner.tasks.logic import Logic
 from refine_core.methods.refiner.tasks.math import Math
 from refine_core.methods.refiner.tasks.norms import Norms
-from refine_core.training.functions import load_named, located
+from refine_core.user_code import load_named, located
 
 T = TypeVar("T")
 BUILT_IN: dict[str, type[Task[Any]]] = {"math": Math, "logic": Logic, "norms": Norms}

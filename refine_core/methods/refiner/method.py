@@ -22,8 +22,8 @@ from refine_core.methods.refiner.settings import RefinerJob
 from refine_core.stages import Context, Stage, Summary
 from refine_core.storage.files import sha256
 from refine_core.storage.mirror import is_s3
-from refine_core.training.functions import code_file
 from refine_core.training.settings import Training
+from refine_core.user_code import code_file
 
 if TYPE_CHECKING:
     from refine_core.training.rehearsal import Rehearsal

@@ -3,7 +3,7 @@
 import re
 from string import ascii_uppercase
 
-from refine_core.grading import literal
+from refine_core.grading.math import literal
 
 _NAMED = re.compile(
     r"(?:(?i:option|choice) )?[(\[]? ?([A-Za-z]) ?(?:[)\].:]\**|(?=[,(–—]|- )|$) ?(.*)", re.DOTALL

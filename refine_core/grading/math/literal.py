@@ -4,7 +4,7 @@ import re
 import unicodedata
 from fractions import Fraction
 
-from refine_core.grading import units
+from refine_core.grading.math import units
 
 # A decimal with this many significant digits may stand for the exact value that it rounds.
 ROUNDED_DIGITS = 6

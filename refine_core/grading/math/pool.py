@@ -52,7 +52,7 @@ class _Worker:
     def _start(self) -> None:
         self.close()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "refine_core.grading.algebra"],
+            [sys.executable, "-P", "-m", "refine_core.grading.math.algebra"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

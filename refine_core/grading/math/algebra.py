@@ -20,7 +20,7 @@ from unittest.mock import patch
 import sympy
 from math_verify import LatexExtractionConfig, grader, parse, verify
 
-from refine_core.grading import literal
+from refine_core.grading.math import literal
 
 _MEMORY_BYTES = 3 * 2**30
 _library_numeric_eq = grader.sympy_numeric_eq

@@ -1,0 +1,1 @@
+"""The `math` scorer: numbers, formulas and lettered options."""
