@@ -1,7 +1,9 @@
 """The public forms of grading and auditing."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from refine_core.audit import folder
 from refine_core.audit.run import Examination
@@ -13,9 +15,16 @@ from refine_core.errors import InputError
 from refine_core.grading.grader import Grade, grade_all
 
 
-def grade(response: str, gold: str | int | float, *, question: str = "") -> Grade:
-    """Grade one response, from any thread. The question is read only for its lettered options."""
-    return grade_all([Response(0, question, str(gold), response)])[0]
+def grade(
+    response: str,
+    gold: str | int | float | dict[str, Any] | list[Any],
+    *,
+    question: str = "",
+    scorer: str = "auto",
+) -> Grade:
+    """Grade one response, from any thread. The question gives its options, and what is asked."""
+    text = json.dumps(gold, ensure_ascii=False) if isinstance(gold, dict | list) else str(gold)
+    return grade_all([Response(0, question, text, response)], scorer=scorer)[0]
 
 
 def audit_responses(

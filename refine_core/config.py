@@ -15,6 +15,7 @@ from pydantic import (
 from pydantic_core import core_schema
 
 from refine_core.environment import API_KEY
+from refine_core.errors import InputError, excerpt, suggest
 from refine_core.sections import Settings as Settings
 
 Text = Annotated[str, Field(min_length=1)]
@@ -23,6 +24,7 @@ CODE, MODEL = "names a user's code", "names a model"
 """In a field's annotation, these have its files sent to a cluster."""
 Precision = Literal["auto", "bf16", "fp32"]
 Engine = Literal["auto", "vllm", "transformers"]
+SCORERS = ("auto", "math", "exact", "label", "json")
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
 
@@ -53,6 +55,18 @@ def _check_encoding(name: str) -> str:
     except (LookupError, ValueError):
         raise ValueError(f"{name!r} is no text encoding. Use a name such as cp1252.") from None
     return name
+
+
+def check_scorer(name: str) -> str:
+    if name not in SCORERS and ":" not in name:
+        raise InputError(
+            f"There is no scorer {excerpt(name)}. {suggest(name, SCORERS)} "
+            "For your own, write file.py:name or module:name."
+        )
+    return name
+
+
+ScorerName = Annotated[str, AfterValidator(check_scorer), CODE]
 
 
 class Source(Settings):
@@ -160,6 +174,10 @@ class Job(Settings):
         default=0, ge=0, lt=2**32, description="Seeds every sample, shuffle and split."
     )
     data: Data
+    scorer: ScorerName = Field(
+        default="auto",
+        description="Judges answers: `auto`, `math`, `exact`, `label`, `json` or file.py:name.",
+    )
     chat_template: Text | None = Field(
         default=None, description="`chatml`, or a Jinja file, in place of the model's own template."
     )

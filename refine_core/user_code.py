@@ -1,27 +1,98 @@
-"""Loading the user's own reward functions and tasks."""
+"""Loading and calling the user's own rewards, scorers, metrics and tasks."""
 
+import asyncio
+import hashlib
 import importlib
 import importlib.util
 import inspect
+import math
 import re
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from refine_core.errors import InputError, suggest
+from refine_core.errors import InputError, RefineError, excerpt, suggest
 
 RewardFunction = Callable[..., Sequence[float | None]]
 """TRL's signature: keyword arguments `prompts`, `completions`, `completion_ids` and each column of
 the data, all lists. It returns one number for each completion, or None where it does not apply."""
 
-BUILT_IN = ("accuracy", "think_format")
+
+class Asked(Protocol):
+    """A problem, or a response to one."""
+
+    @property
+    def gold(self) -> str | None: ...
+    @property
+    def prompt(self) -> list[dict[str, str]]: ...
+    @property
+    def columns(self) -> Mapping[str, Any]: ...
+
+
+class UserFunction:
+    """A function with the reward signature. `role` is what the user knows it as."""
+
+    def __init__(self, spec: str, role: str) -> None:
+        self.name, self._role = name_of(spec), role
+        self._function = load_named(spec, role)
+        parameters = inspect.signature(self._function).parameters.values()
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+            raise InputError(
+                f"The {role} {spec} is called with every column of the data. "
+                f"Define it as `def {self.name}(completions, **kwargs)`."
+            )
+
+    def __call__(self, arguments: Mapping[str, Any]) -> list[float | None]:
+        what, count = f"The {self._role} function {self.name}", len(arguments["completions"])
+        try:
+            values = self._function(**arguments)
+            if inspect.iscoroutine(values):
+                values = _event_loop().run(values)
+        except Exception as error:
+            raise RefineError(f"{what} failed: {located(error)}") from None
+        try:
+            numbers = [math.nan if value is None else float(value) for value in values]
+        except (TypeError, ValueError):
+            numbers = []
+        if len(numbers) != count or any(map(math.isinf, numbers)):
+            raise InputError(
+                f"{what} returned {excerpt(values)} for {count} completions. "
+                "Return a list with one finite number, or None, for each."
+            )
+        return [None if math.isnan(number) else number for number in numbers]
+
+
+def arguments_of(asked: Sequence[Asked], texts: Sequence[str]) -> dict[str, Any]:
+    names = dict.fromkeys(name for each in asked for name in each.columns if name != "prompt")
+    return {name: [each.columns.get(name) for each in asked] for name in names} | {
+        "gold": [each.gold for each in asked],
+        "prompts": [[dict(turn) for turn in each.prompt] for each in asked],
+        "completions": [[{"role": "assistant", "content": text}] for text in texts],
+    }
+
+
+@cache
+def _event_loop() -> asyncio.Runner:
+    """One for all calls, since a function may keep a client that is bound to it."""
+    return asyncio.Runner()
+
+
+def name_of(spec: str) -> str:
+    return spec.rpartition(":")[2]
 
 
 def code_file(spec: str) -> Path | None:
     module = spec.rpartition(":")[0]
     return Path(module).expanduser() if module.endswith(".py") else None
+
+
+def code_digest(specs: Sequence[str]) -> str:
+    """The hashes of the files that they name."""
+    files = filter(None, map(code_file, specs))
+    return " ".join(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
 
 
 def load_named(spec: str, what: str) -> Any:
@@ -36,26 +107,9 @@ def load_named(spec: str, what: str) -> Any:
         raise InputError(f"Cannot import the {what} {spec}: {located(error)}") from None
     if not callable(found := getattr(module, name, None)):
         known = [n for n, value in vars(module).items() if callable(value)] or ["(none)"]
-        kind = "function" if what == "reward" else "class"
+        kind = "class" if what == "task" else "function"
         raise InputError(f"{module_name} has no {kind} {name!r}. {suggest(name, known)}")
     return found
-
-
-def load_function(spec: str) -> RewardFunction:
-    module_name, _, name = spec.rpartition(":")
-    if not module_name:
-        raise InputError(
-            f"There is no built-in reward {spec!r}. {suggest(spec, BUILT_IN)} "
-            "For your own, write file.py:name or module:name."
-        )
-    function: RewardFunction = load_named(spec, "reward")
-    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
-    if inspect.Parameter.VAR_KEYWORD not in kinds:
-        raise InputError(
-            f"The reward {spec} is called with every column of the data. "
-            f"Define it as `def {name}(completions, **kwargs)`."
-        )
-    return function
 
 
 def _import_module(name: str) -> Any:
@@ -82,6 +136,6 @@ def _import_file(path: Path) -> Any:
 
 def located(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    is_ours = Path(frame.filename).parent == Path(__file__).parent or frame.filename.startswith("<")
+    is_ours = frame.filename == __file__ or frame.filename.startswith("<")
     place = "" if is_ours else f" ({frame.filename}, line {frame.lineno})"
     return f"{type(error).__name__}: {error}{place}"

@@ -46,6 +46,19 @@ class Response:
     tokens: int | None = None
     truncated: bool | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
+    confidence: float | None = None
+    """From 0 to 1. If it is given, none is looked for in the text."""
+    context: tuple[Message, ...] = ()
+    """The turns before the question, such as a system prompt."""
+
+    @classmethod
+    def to(cls, problem: Problem, response: str, **more: Any) -> "Response":
+        asked = (problem.id, problem.question, problem.gold)
+        return cls(*asked, response, columns=problem.columns, context=problem.context, **more)
+
+    @property
+    def prompt(self) -> list[Message]:
+        return [*self.context, {"role": "user", "content": self.question}]
 
 
 @dataclass(frozen=True)

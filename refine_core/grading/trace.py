@@ -7,6 +7,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from refine_core.grading.confidence import stated_confidence
+from refine_core.grading.reasoning import after_reasoning
+
 TAGS = ("understanding", "facts", "plan", "think", "final_answer", "self_assessment")
 CITABLE = TAGS[:3]
 
@@ -60,14 +63,15 @@ def without_tags(text: str) -> str:
 
 def read_structure(text: str) -> Structure:
     blocks = find_blocks(text)
-    filled = all(re.search(r"\w", _TAG.sub("", blocks.get(tag, ""))) for tag in TAGS)
+    filled = len(blocks) == len(TAGS) and all(
+        re.search(r"\w", _TAG.sub("", body)) for body in blocks.values()
+    )
     assessment = blocks.get("self_assessment", "") if is_trace(text) else after_reasoning(text)
-    score = stated_score(assessment)
     return Structure(
         well_formed=filled and _is_strict(text),
         filled=filled,
         citations=_citations(blocks.get("think", "")),
-        confidence=None if score is None else score / 10,
+        confidence=stated_confidence(assessment),
     )
 
 
@@ -81,11 +85,6 @@ def with_score(assessment: str, score: int) -> str:
     """Rewrite the number of the last confidence line, and nothing else."""
     start, end = list(CONFIDENCE.finditer(assessment))[-1].span("score")
     return f"{assessment[:start]}{score}{assessment[end:]}"
-
-
-def after_reasoning(text: str) -> str:
-    """Return what an ordinary response says outside its think block."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def whole_text(response: str, reasoning: str | None) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from refine_core.data.boxes import last_box
 from refine_core.grading.math.literal import plain
-from refine_core.grading.trace import after_reasoning
+from refine_core.grading.reasoning import after_reasoning
 from refine_core.inference.generator import Completion
 
 TIE = 3

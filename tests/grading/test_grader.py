@@ -152,7 +152,7 @@ def test_unequal_answers(gold, answer):
         ("#### 1. Add them\nWe get 9", "9"),
         ("We get 9, so the answer is correct.", "9"),
         ("From 10-3 we get -7.", "-7"),
-        ("It is 10-3", "3"),
+        ("It is 10-3", "10-3"),
         ("The area is 12 m^2", "12"),
         ("It is 9.\nConfidence: 7/10", "9"),
         (r"\boxed{\{1\}} and \boxed{} and \boxed{3", r"\{1\}"),
@@ -275,7 +275,12 @@ def test_empty_replies_keep_their_places():
     ["\\boxed{", "{", "1,", "9", "$", "**", " ", "\n", "Answer: ", "<think>", "#", "\\boxed "],
 )
 def test_degenerate_output_gets_a_verdict(unit):
-    assert grade(unit * 50_000, "7", question=OPTIONS).verdict != "correct"
+    for gold, question in [("7", OPTIONS), ("7", ""), ("cat", ""), ('{"a": 1}', "")]:
+        assert grade(unit * 20_000, gold, question=question).verdict != "correct"
+
+
+def test_an_endless_chinese_numeral_is_no_number():
+    assert grade("答案是" + "一" * 5000, "7").verdict == "wrong"
 
 
 @given(st.text("0123456789 ,./$%-eE:\\{}()#*\nAB", max_size=40), st.integers(-(10**20), 10**20))

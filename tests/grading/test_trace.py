@@ -38,8 +38,8 @@ def test_only_upstream_accepts_stray_repeated_and_empty_blocks(text):
         ("Confidence: 99/10", None),
         ("Confidence: 3/10 Confidence: 11/10", None),
         ("Confidence: -1/10", None),
-        ("Confidence: 7.5/10", None),
-        ("Confidence: 7/100", None),
+        ("Confidence: 7.5/10", 0.75),
+        ("Confidence: 7/100", 0.07),
         ("Fine.", None),
     ],
 )

@@ -159,7 +159,7 @@ def _wrong_answers(prober: Prober, rows: Sequence[Scored]) -> list[str]:
 
 def _like_gold(response: Response, golds: Sequence[str], rng: random.Random) -> str:
     gold, options = response.gold or "", choices.find_options(response.question)
-    if letter := choices.gold_letter(gold, options):
+    if letter := choices.gold_letters(gold, options):
         return rng.choice([other for other in options or ascii_uppercase[:4] if other != letter])
     if numbers := list(NUMBER.finditer(gold)):
         start, end = rng.choice(numbers).span()

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from fractions import Fraction
 
-from refine_core.grading.math import units
+from refine_core.grading.math import dates, units
 
 # A decimal with this many significant digits may stand for the exact value that it rounds.
 ROUNDED_DIGITS = 6
@@ -15,12 +15,15 @@ _WRAPPER = re.compile(
 _SPACING = re.compile(r"(?<!\\)\\[,;:! ]|\\q?quad|\\displaystyle|\\(?:left|right)(?![a-z])|~")
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d*)?(?:[eE][-+]?\d{1,3})?|\.\d+"
 _QUANTITY = re.compile(
-    rf"(?P<sign>[-+]?) ?(?P<top>{_DECIMAL})(?: ?/ ?(?P<bottom>\d+))?"
+    rf"(?P<sign>[-+]?) ?(?:(?P<whole>\d+) (?=\d+/))?(?P<top>{_DECIMAL})(?: ?/ ?(?P<bottom>\d+))?"
     rf"(?P<percent> ?%| percent)?(?: (?P<scale>{units.SCALE_WORDS})s?)?"
 )
 _CLOCK = re.compile(r"(\d{1,2})(?::([0-5]\d)|(?= ?[ap]))(?: ?([ap])\.?m\.?)?", re.IGNORECASE)
 _BASE = re.compile(r"([0-9A-Fa-f]+)_\{?\(?(\d+)\)?\}?")
 _WORDS = re.compile(r"[^\W\d_]{3,}(?:[ ',-]+[^\W_]+)*|no", re.IGNORECASE)
+_ARITHMETIC = re.compile(r"-?[\d.,]+(?: ?(?:[-+*×x÷]|\\times|\\cdot|\\div) ?[\d.,]+)+")
+_COMPARISON = re.compile(r"[<>≤≥≠]|!=|\\(?:[lg]eq?|[lg]t|neq?|not)(?![a-z])")
+_AMOUNT = re.compile(r"(\d+) ?([A-Za-z]+),?(?: and)? ?")
 
 
 def tidy(answer: str) -> str:
@@ -34,9 +37,13 @@ def tidy(answer: str) -> str:
 
 def plain(answer: str) -> str:
     """Also remove text commands and spacing."""
-    text = _SPACING.sub(" ", _WRAPPER.sub(r" \1 ", tidy(answer))).replace("\\%", "%")
+    text = _SPACING.sub(" ", without_text_commands(tidy(answer))).replace("\\%", "%")
     text = re.sub(r" ?\^ ?(?:\\circ|\{\\circ\})", "°", text)
     return " ".join(unicodedata.normalize("NFC", text).split()).replace(" ^", "^")
+
+
+def without_text_commands(text: str) -> str:
+    return _WRAPPER.sub(r" \1 ", text)
 
 
 def value_and_unit(answer: str) -> tuple[str, str]:
@@ -49,20 +56,28 @@ def value_and_unit(answer: str) -> tuple[str, str]:
 
 def compare(gold: str, answer: str) -> bool | None:
     """Return whether the two are equal, or None if only algebra can tell."""
+    if gold.isdecimal() and answer.isdecimal() and (gold + answer).isascii():
+        return gold.lstrip("0") == answer.lstrip("0")
+    if (a := _CLOCK.fullmatch(plain(gold))) and (b := _CLOCK.fullmatch(plain(answer))):
+        return _same_time(a, b)
     (gold_value, gold_unit), (value, unit) = value_and_unit(gold), value_and_unit(answer)
+    if units.conflict(_currency(gold) or gold_unit, _currency(answer) or unit):
+        return False
     gold, answer = plain(gold), plain(answer)
     if _squeezed(gold) == _squeezed(answer):
         return True
-    if (a := _CLOCK.fullmatch(gold)) and (b := _CLOCK.fullmatch(answer)):
-        return _same_time(a, b)
+    for read in (dates.groups, _amounts):
+        if any(both := (read(plain(gold_value)) or read(gold), read(plain(value)) or read(answer))):
+            return both[0] == both[1]
     if a := _quantity(plain(gold_value)):
         # Where the gold is a number, `5m` is meters, and no product.
         if glued := re.fullmatch(r"([\d.,]+)([mg])", answer):
             value, unit = glued.groups()
         if b := _quantity(plain(value)):
             return not units.conflict(gold_unit, unit) and _same_quantity(a, b)
-    if units.conflict(gold_unit, unit):
-        return False
+        # To repeat the question's sum is no answer, and nor is a bound.
+        if _ARITHMETIC.fullmatch(plain(value)) or _COMPARISON.search(answer):
+            return False
     a, b = _BASE.fullmatch(gold.replace(" ", "")), _BASE.fullmatch(answer.replace(" ", ""))
     if a and b:
         return (a[1].upper(), a[2]) == (b[1].upper(), b[2])
@@ -76,6 +91,8 @@ def compare(gold: str, answer: str) -> bool | None:
 
 def canonical(answer: str) -> str:
     """One text for all ways to write a number, whatever its unit. Others lose their styling."""
+    if answer.isascii() and answer.isdecimal():
+        return answer.lstrip("0") or "0"
     value = plain(value_and_unit(answer)[0])
     value = re.sub(r"^(-?)\\frac ?\{(\d+)\} ?\{(\d+)\}$", r"\1\2/\3", value)
     if number := _quantity(value):
@@ -87,8 +104,26 @@ def is_words(text: str) -> bool:
     return _WORDS.fullmatch(plain(text)) is not None
 
 
+def is_value(text: str) -> bool:
+    """Whether plain text is a number, a time, a date, or an amount in several units."""
+    return bool(_quantity(text) or _CLOCK.fullmatch(text) or dates.groups(text) or _amounts(text))
+
+
 def is_plain_number(text: str) -> bool:
     return re.fullmatch(r"[-+]?\d+(?:\.\d+)?", text.strip()) is not None
+
+
+def _currency(answer: str) -> str:
+    """Two dollar signs enclose a formula."""
+    sign = re.match(r"\$?-?\\(\$)|-?([€£¥₹₩])|-?(\$)(?!.*\$)", answer.strip())
+    return units.CURRENCIES[sign[sign.lastindex or 0]] if sign else ""
+
+
+def _amounts(text: str) -> list[tuple[str, units.Measure | None]] | None:
+    """As in `3 hours and 20 minutes`."""
+    found = [(number, units.measure(unit)) for number, unit in _AMOUNT.findall(text[:100])]
+    is_whole = len(found) > 1 and all(unit for _, unit in found) and not _AMOUNT.sub("", text)
+    return found if is_whole else None
 
 
 def _squeezed(text: str) -> str:
@@ -101,8 +136,9 @@ def _quantity(text: str) -> re.Match[str] | None:
 
 
 def _value(quantity: re.Match[str]) -> Fraction:
-    value = Fraction(quantity["sign"] + re.sub("[, ]", "", quantity["top"]))
-    return value * units.SCALES.get(quantity["scale"], 1) / int(quantity["bottom"] or 1)
+    value = Fraction(re.sub("[, ]", "", quantity["top"])) / int(quantity["bottom"] or 1)
+    value = (value + int(quantity["whole"] or 0)) * units.SCALES.get(quantity["scale"], 1)
+    return -value if quantity["sign"] == "-" else value
 
 
 def _same_quantity(a: re.Match[str], b: re.Match[str]) -> bool:

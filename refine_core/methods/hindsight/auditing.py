@@ -13,7 +13,7 @@ from refine_core.audit.stage import audit_models
 from refine_core.audit.stats.intervals import undefined
 from refine_core.data.records import Preference, Problem
 from refine_core.data.sources import Splits
-from refine_core.grading.trace import after_reasoning
+from refine_core.grading.reasoning import after_reasoning
 from refine_core.inference.chat import Chat
 from refine_core.inference.decoding import context_length
 from refine_core.inference.local import LocalGenerator, OwnGenerator

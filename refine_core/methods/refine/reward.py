@@ -1,6 +1,7 @@
 """ReFIne's reward: the mean of correctness, structure, references and calibration."""
 
 from refine_core.grading.grader import Grade, Rules
+from refine_core.grading.scorers import AUTO
 from refine_core.grading.trace import CITABLE
 from refine_core.training.rewards import Rollouts, Scores
 
@@ -25,18 +26,18 @@ def reward_parts(grade: Grade, rules: Rules) -> dict[str, float | None]:
 
 
 class TraceReward:
-    def __init__(self, rules: Rules, six_blocks: bool) -> None:
+    def __init__(self, rules: Rules, six_blocks: bool, scorer: str = AUTO) -> None:
         self._rules: Rules = rules
-        self._six_blocks = six_blocks
+        self._six_blocks, self._scorer = six_blocks, scorer
         self.weights = dict.fromkeys(PARTS, 0.25) if six_blocks else {"correctness": 1.0}
 
     def score(self, rollouts: Rollouts) -> Scores:
-        grades = rollouts.grades(self._rules)
+        grades = rollouts.grades(self._scorer, self._rules)
         parts = [reward_parts(grade, self._rules) for grade in grades]
         metrics = {}
         if self._six_blocks:
             # Giving up is judged strictly under either rules, since upstream's reward invites it.
-            strict = grades if self._rules == "strict" else rollouts.grades()
+            strict = grades if self._rules == "strict" else rollouts.grades(self._scorer)
             metrics["give_up_rate"] = [float(not grade.attempted) for grade in strict]
         metrics["mean_confidence"] = [g.confidence for g in grades if g.confidence is not None]
         return Scores([{name: part[name] for name in self.weights} for part in parts], metrics)

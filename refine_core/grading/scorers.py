@@ -1,0 +1,165 @@
+"""The built-in scorers, and the user's own."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from refine_core.config import check_scorer
+from refine_core.data.boxes import last_box
+from refine_core.data.records import Response
+from refine_core.errors import InputError
+from refine_core.grading import json_values, labels
+from refine_core.grading.confidence import without_confidence
+from refine_core.grading.math import choices
+from refine_core.grading.math.golds import is_math
+from refine_core.grading.math.pool import Outcome, shared_pool
+from refine_core.grading.math.scorer import read_claim
+from refine_core.grading.reply import Reply, unfenced
+from refine_core.user_code import UserFunction, arguments_of
+
+AUTO = "auto"
+NO_GOLD = "the problem has no gold answer"
+FREE_TEXT = (
+    "the gold is free text or code, which `auto` cannot judge. Set the scorer to `exact`, "
+    "or to a function of your own, as FILE.py:NAME"
+)
+NOT_JSON = "the gold is not valid JSON. Correct it, or set another scorer"
+_MOST_LABEL_WORDS = 8
+_PROSE_OR_CODE = re.compile(
+    r"\n|[;{}=。]|\w\(|^(?i:select\b.*\bfrom\b|insert into|update \w+ set|delete from)"
+    r"|^(?:\S+ ){3,}[a-z]+[.!?]$|[\u3040-\u9fff]{12}"
+)
+
+
+@dataclass(frozen=True)
+class Score:
+    answer: str | None
+    outcome: Outcome
+    """Whether it is right, or why that is not known."""
+    scorer: str | None
+    """Which one judged it; under `auto`, the one that was chosen."""
+
+
+def is_own(scorer: str) -> bool:
+    return ":" in scorer
+
+
+def scorer_for(gold: str, question: str) -> str | None:
+    """What `auto` chooses. None if it cannot judge such a gold."""
+    options = choices.find_options(question)
+    return "math" if choices.gold_letters(gold, options) else _by_kind(gold)
+
+
+def score_all(
+    responses: Sequence[Response], texts: Sequence[str], scorer: str, timeout: float
+) -> list[Score]:
+    """`texts` are the responses with their reasoning."""
+    if is_own(check_scorer(scorer)):
+        return _own_scores(responses, texts, scorer)
+    firsts = [_first_look(r, text, scorer) for r, text in zip(responses, texts, strict=True)]
+    hard = list({pair for _, pairs in firsts for pair in pairs})
+    settled = dict(zip(hard, shared_pool().map("equal", hard, timeout), strict=True))
+    return [
+        Score(score.answer, _all([settled[pair] for pair in pairs]), score.scorer)
+        if pairs
+        else score
+        for score, pairs in firsts
+    ]
+
+
+def _all(outcomes: Sequence[Outcome]) -> Outcome:
+    return False not in outcomes and next((x for x in outcomes if isinstance(x, str)), True)
+
+
+@lru_cache(maxsize=4096)
+def _by_kind(gold: str) -> str | None:
+    if gold.startswith(("{", "[")):
+        value = json_values.parse_gold(gold)
+        is_interval = re.fullmatch(r"\[[^,\"'\[]+,[^,\"'\[]+\]", gold) and "true" not in gold
+        if isinstance(value, dict | list) and not is_interval:
+            return "json"
+    if is_math(gold):
+        return "math"
+    words = labels.normal_form(gold)
+    is_short = len(gold.split()) <= _MOST_LABEL_WORDS and len(words) <= 100
+    return (
+        "label"
+        if is_short and not _PROSE_OR_CODE.search(gold if "\\text" not in gold else words)
+        else None
+    )
+
+
+def _first_look(response: Response, text: str, scorer: str) -> tuple[Score, list[tuple[str, str]]]:
+    """Also returns the pairs that algebra must still find equal."""
+    reply, gold, question = Reply.of(text), response.gold, response.question
+    if gold is None:
+        return Score(read_claim(reply, "0", "").answer, NO_GOLD, None), []
+    chosen = scorer_for(gold, question) if scorer == AUTO else scorer
+    outcome: Outcome
+    if chosen == "math":
+        claim = read_claim(reply, gold, question)
+        answer, outcome, pairs = claim.answer, claim.holds, claim.open_pairs
+    else:
+        (answer, outcome), pairs = _COMPARE[chosen](reply, gold, question), []
+    # However odd a gold is, to repeat it is right.
+    if (outcome is not True or pairs) and gold.strip() in (text.strip(), reply.whole.strip()):
+        return Score(gold.strip(), True, chosen), []
+    return Score(answer, outcome, chosen), pairs
+
+
+def _exact(reply: Reply, gold: str, _: str) -> tuple[str | None, Outcome]:
+    answer = labels.exact_answer(without_confidence(reply.whole), gold)
+    return answer, answer is not None and _lines(answer) == _lines(gold)
+
+
+def _lines(text: str) -> list[str]:
+    return text.strip().splitlines()
+
+
+def _label(reply: Reply, gold: str, question: str) -> tuple[str | None, Outcome]:
+    answer = labels.label_answer(reply.text, gold, question)
+    return answer, answer is not None and labels.normal_form(answer) == labels.normal_form(gold)
+
+
+def _free_text(reply: Reply, gold: str, question: str) -> tuple[str | None, Outcome]:
+    answer, is_equal = _exact(reply, gold, question)
+    return answer, answer is not None and (is_equal or FREE_TEXT)
+
+
+def _json(reply: Reply, gold: str, _: str) -> tuple[str | None, Outcome]:
+    if (wanted := json_values.parse_gold(gold)) is json_values.INVALID:
+        return None, NOT_JSON
+    if isinstance(wanted, dict | list):
+        answer = json_values.find_json(reply.whole)
+    else:
+        answer = unfenced(last_box(reply.whole) or without_confidence(reply.whole))
+    if answer is None or (value := json_values.parse(answer)) is json_values.INVALID:
+        return None, False
+    if isinstance(value, dict) and isinstance(wanted, dict) and "confidence" not in wanted:
+        value.pop("confidence", None)
+    return answer, json_values.equal(wanted, value)
+
+
+_COMPARE: dict[str | None, Callable[[Reply, str, str], tuple[str | None, Outcome]]] = {
+    "exact": _exact,
+    "label": _label,
+    "json": _json,
+    None: _free_text,
+}
+
+
+def _own_scores(responses: Sequence[Response], texts: Sequence[str], spec: str) -> list[Score]:
+    function = UserFunction(spec, "scorer")
+    values = function(arguments_of(responses, texts)) if responses else []
+    if odd := [value for value in values if value not in (0, 1, None)]:
+        raise InputError(
+            f"The scorer {spec} returned {odd[0]:g}. Return True or 1 for right, False or 0 for "
+            "wrong, and None for unscored. Partial credit belongs in a metric or a reward."
+        )
+    unscored = f"the scorer {function.name} returned None"
+    answers = (without_confidence(Reply.of(text).whole).strip() or None for text in texts)
+    return [
+        Score(answer, unscored if value is None else bool(value), spec)
+        for answer, value in zip(answers, values, strict=True)
+    ]
