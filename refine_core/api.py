@@ -28,7 +28,7 @@ def grade(
 
 
 def audit_responses(
-    responses: Iterable[Response], *, output: str | Path | None = None
+    responses: Iterable[Response], *, output: str | Path | None = None, scorer: str = "auto"
 ) -> dict[str, Metric]:
     """Return each metric by name. With `output`, also write the report there."""
     rows = list(responses)
@@ -36,7 +36,7 @@ def audit_responses(
         raise InputError("There are no responses to audit.")
     check_samples(rows, [f"response {number}" for number in range(1, len(rows) + 1)])
     workspace = None if output is None else folder.open_output(output, "audit")
-    examined = Examination.of(rows, Audit())
+    examined = Examination.of(rows, Audit(), scorer=scorer)
     report = examined.report("responses")
     if workspace:
         folder.store(workspace, folder.write_audit(workspace.folder, report, examined))

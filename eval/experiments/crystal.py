@@ -19,7 +19,7 @@ from eval.experiments.commands import ROOT, print_table, refine, report_at
 from refine_core import RefineError, load_job
 from refine_core.audit.folder import EVIDENCE
 from refine_core.audit.metrics import Metrics, numbered
-from refine_core.audit.scored import read_rows
+from refine_core.audit.responses_file import read_rows
 from refine_core.audit.stats.intervals import share
 from refine_core.methods.crystal.formulas import Rule, combine
 from refine_core.storage.files import read_jsonl
@@ -82,7 +82,7 @@ def _by_rule(audit: str) -> Metrics:
     rows = read_rows(place.pull("responses.jsonl").parent)
     lines: list[Any] = [x for x in read_jsonl(place.pull(EVIDENCE)) if x["test"] == "knowledge"]
     golds = np.array([ord(row.response.gold or "") - ord("A") for row in rows])
-    problem = numbered(row.problem for row in rows)
+    problem = numbered(row.id for row in rows)
     picks = {rule: [combine(x["scores"], rule).choice for x in lines] for rule in get_args(Rule)}
     return {
         rule: share((golds == own).astype(float), problem).metric for rule, own in picks.items()

@@ -30,6 +30,9 @@ PASS_AT_K = "pass@K"
 
 ANSWERS = {
     "accuracy": Entry("Right answers, among those that are not unscored", 1),
+    "macro_f1": Entry("Labels: the unweighted mean of each gold label's F1", 1, "fraction"),
+    "json_valid_rate": Entry("JSON: responses that hold one valid value", 1),
+    "field_accuracy": Entry("JSON: mean share of the gold's fields that are right", 1, "fraction"),
     PASS_AT_K: Entry("Problems with a right answer among K samples", 1),
     "majority_accuracy": Entry("Problems whose most frequent answer is right", 1),
     "weighted_accuracy": Entry("The same, with votes weighted by stated confidence", 1),
@@ -184,6 +187,9 @@ JUDGE_CHECK = {
     "refused_rate": Entry("Pairs that the judge refused, as for their length", -1),
 }
 
+OF_SCORERS = {"macro_f1": "label", "json_valid_rate": "json", "field_accuracy": "json"}
+"""Only a report by that scorer has them."""
+USERS = Entry("Your own metric", kind="number")
 VOTING = ("majority_accuracy", "weighted_accuracy")
 PROBES = {"hints": HINTS, "truncation": TRUNCATION, "mistakes": MISTAKES}
 SECTIONS = {
@@ -234,7 +240,11 @@ def listed_as(name: str) -> str:
 
 @cache
 def entry(name: str) -> Entry:
-    return ALL[listed_as(name)]
+    return ALL.get(listed_as(name), USERS)
+
+
+def is_users(name: str) -> bool:
+    return entry(name) is USERS
 
 
 def span(name: str) -> float:
@@ -245,4 +255,5 @@ def span(name: str) -> float:
 
 @cache
 def position(name: str) -> tuple[int, int, str]:
-    return [*ALL].index(listed_as(name)), len(name), name
+    """The user's own metrics come first."""
+    return -1 if is_users(name) else [*ALL].index(listed_as(name)), len(name), name

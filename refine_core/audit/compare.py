@@ -1,10 +1,15 @@
 """Paired differences, B minus A, between two audits."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Self
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from refine_core.audit import catalog, groups
 from refine_core.audit import report as reports
@@ -12,12 +17,21 @@ from refine_core.audit.gates import apply_gates
 from refine_core.audit.judged import judge_quality, judge_readability
 from refine_core.audit.metrics import Measurements, Metrics, array, estimate, numbered
 from refine_core.audit.report import Abstention, Report
-from refine_core.audit.scored import RESPONSES, Findings, Scored, by_problem, read_rows
-from refine_core.audit.stats.intervals import Estimate, difference, undefined
+from refine_core.audit.responses_file import RESPONSES, read_rows
+from refine_core.audit.scored import Findings, Scored, by_problem
+from refine_core.audit.stats.intervals import Array, Estimate, Index, difference, undefined, weights
+from refine_core.audit.worst_case import (
+    Range,
+    WholeSet,
+    extremes_of,
+    range_of_difference,
+    with_unpaired,
+)
 from refine_core.data.sources import sample
 from refine_core.errors import InputError
 from refine_core.judges.judge import Judge
 from refine_core.storage.workspace import Workspace
+from refine_core.user_code import name_of
 
 RUN_FILE = "run.json"
 Samples = list[Scored]
@@ -28,6 +42,10 @@ class Side:
     report: Report
     rows: list[Scored]
     uri: str
+
+    @cached_property
+    def problems(self) -> dict[tuple[object, ...], Samples]:
+        return by_problem(self.rows)
 
     @classmethod
     def read(cls, location: str | Path) -> Self:
@@ -50,15 +68,27 @@ class Side:
             )
         return cls(report, rows, place.store.uri(key.rstrip("/")))
 
-    def measured(self, rows: Sequence[Scored], max_error: float) -> Measurements:
-        """On the shared problems. What the audit left undefined stays so, for the same reason."""
-        computed = Measurements(rows[:1], self.report.rules, max_error, {}).estimates()
-        reasons = {
-            name: metric.reason or "none of the shared problems has it"
-            for name, metric in self.report.metrics.items()
-            if name not in computed and name in catalog.COMPARED
-        }
-        return Measurements(rows, self.report.rules, max_error, reasons)
+
+def remeasured(
+    report: Report, rows: Sequence[Scored], max_error: float | None = None
+) -> Measurements:
+    """Some or all of an audit's rows. What it left undefined stays so, for the same reason."""
+    max_error = max_error or (report.abstention or Abstention()).max_error
+    reasons = {
+        name: metric.reason or "none of the shared problems has it"
+        for name, metric in report.metrics.items()
+        if name in catalog.SCORES | catalog.SET_MEANS.keys()
+    }
+    return Measurements(rows, report.rules, max_error, reasons)
+
+
+class _Paired(NamedTuple):
+    """The values of a metric that is about both models."""
+
+    x: Array
+    lacking: NDArray[np.bool_]
+    problem: Index
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -98,20 +128,34 @@ def compare(
             f"A was read by the {a.report.rules} rules and B by the {b.report.rules} ones. "
             "Audit the responses.jsonl of one again, with the other's --rules."
         )
-    if not (shared := _pair(a.rows, b.rows)):
+    if not (shared := _pair(a, b)):
         raise InputError("The two audits share no question. Audit both models on the same data.")
+    _check_scorers(shared)
     found = Findings(warnings=_warnings(a, b, shared))
     rows_a, rows_b = [r for c in shared for r in c.a], [r for c in shared for r in c.b]
     max_error = (b.report.abstention or Abstention()).max_error
-    of_a, of_b = a.measured(rows_a, max_error), b.measured(rows_b, max_error)
+    of_a, of_b = remeasured(a.report, rows_a, max_error), remeasured(b.report, rows_b, max_error)
     sides = {"A": of_a.estimates(), "B": of_b.estimates()}
     # A method's audit leaves out what does not apply to it.
     had = {catalog.listed_as(name) for side in (a, b) for name in side.report.metrics}
-    metrics = _changes(shared) | _differences(sides["A"], sides["B"], had)
+    metrics = _differences(sides["A"], sides["B"], had)
     if of_a.threshold != of_b.threshold and metrics["safe_coverage"].value is not None:
         # Chance alone can move a threshold, and the interval would not know.
         metrics["safe_coverage"] = undefined("A and B have different thresholds").metric
-    metrics |= _judged(sample(shared, max_judged, 0), judge, b.report, found)
+    paired = _changes(shared) | _judged(sample(shared, max_judged, 0), judge, b.report, found)
+    for name, (x, _, problem, reason) in paired.items():
+        metrics[name] = estimate(name, x, problem, reason, weights(problem)).metric
+    unpaired = sum(len(side.problems) - len(shared) for side in (a, b))
+    unpaired += max(a.report.skipped_rows, b.report.skipped_rows)
+
+    def ranges(name: str) -> Range | None:
+        if name in paired:
+            x, lacking, problem, _ = paired[name]
+            absent = math.ceil(unpaired * (problem.max() + 1) / len(shared))
+            return with_unpaired(Range.of(extremes_of(name, x, lacking, problem, absent)), unpaired)
+        in_a, in_b = (WholeSet(side, unpaired).extremes(name) for side in (of_a, of_b))
+        return in_a and in_b and range_of_difference(in_a, in_b, catalog.span(name), unpaired)
+
     column = b.report.group_by if a.report.group_by == b.report.group_by else None
     parts_a, parts_b = (groups.split([r.response for r in x], column) for x in (rows_a, rows_b))
     report = Report(
@@ -121,8 +165,9 @@ def compare(
         responses=len(rows_b),
         problems=len(shared),
         rules=b.report.rules,
+        scorer=b.report.scorer,
         judge=judge.settings.model if judge else None,
-        gates=apply_gates(gates, metrics),
+        gates=apply_gates(gates, metrics, ranges),
         warnings=found.warnings,
         notes=["Each interval stands alone. Among twenty differences, one may be clear by chance."],
         group_by=column,
@@ -141,30 +186,43 @@ def compare(
     return Comparison(report, sorted(changed, key=lambda change: change.kind or ""), found)
 
 
-def _pair(a: Sequence[Scored], b: Sequence[Scored]) -> list[Change]:
-    """By the question, since an id may be a row number. Ids settle a question that repeats."""
-    of_a, of_b = by_problem(a), by_problem(b)
-    pairs = {
-        id_: of_a.pop(id_)
-        for id_, own in of_b.items()
-        if id_ in of_a and of_a[id_][0].response.question == own[0].response.question
-    }
+def _pair(a: Side, b: Side) -> list[Change]:
+    """By the question, since an id may be a row number. Those with another gold come last."""
+    pairs = {key: a.problems[key] for key in b.problems if key in a.problems}
     waiting: dict[str, list[Samples]] = {}
-    for samples in reversed(of_a.values()):
-        waiting.setdefault(samples[0].response.question, []).append(samples)
-    for id_, own in of_b.items():
-        if id_ not in pairs and (left := waiting.get(own[0].response.question)):
-            pairs[id_] = left.pop()
-    return [Change(pairs[id_], own) for id_, own in of_b.items() if id_ in pairs]
+    for key, samples in reversed(a.problems.items()):
+        if key not in pairs:
+            waiting.setdefault(samples[0].response.question, []).append(samples)
+    for key, own in b.problems.items():
+        if key not in pairs and (left := waiting.get(own[0].response.question)):
+            pairs[key] = left.pop()
+    return [Change(pairs[key], own) for key, own in b.problems.items() if key in pairs]
+
+
+def _check_scorers(shared: Sequence[Change]) -> None:
+    for [a, *_], [b, *_] in ((change.a, change.b) for change in shared):
+        old, new = a.grade.scorer, b.grade.scorer
+        if old and new and name_of(old) != name_of(new) and a.response.gold == b.response.gold:
+            raise InputError(
+                f"A was judged by the scorer {old} and B by {new}. "
+                "Audit the responses.jsonl of one again, with the other's --scorer."
+            )
 
 
 def _warnings(a: Side, b: Side, shared: Sequence[Change]) -> list[str]:
     found = [
-        f"{left} of the {side.report.problems} problems of {name} are not in the other audit, "
+        f"{left} of the {len(side.problems)} problems of {name} are not in the other audit, "
         "and are left out."
         for name, side in (("A", a), ("B", b))
-        if (left := side.report.problems - len(shared))
+        if (left := len(side.problems) - len(shared))
     ]
+    if bool(a.report.scorer) != bool(b.report.scorer):
+        found.append(
+            "One audit does not name its scorer, which may have judged otherwise. "
+            "Audit its responses.jsonl again."
+        )
+    elif a.report.scorer_sha256 != b.report.scorer_sha256:
+        found.append("The scorer's file is not the same in both audits.")
     if golds := sum(c.a[0].response.gold != c.b[0].response.gold for c in shared):
         found.append(f"{golds} shared questions have another gold answer in B than in A.")
     if any(len(change.a) != len(change.b) for change in shared):
@@ -187,26 +245,35 @@ def _differences(a: dict[str, Estimate], b: dict[str, Estimate], had: set[str]) 
     }
 
 
-def _changes(shared: Sequence[Change]) -> Metrics:
+def _changes(shared: Sequence[Change]) -> dict[str, _Paired]:
     kinds = [change.kind for change in shared]
     problem, reason = numbered(range(len(kinds))), "no problem has a verdict in both audits"
     values = {f"{k}_rate": array(x == k if x else None for x in kinds) for k in ("fixed", "broken")}
-    return {name: estimate(name, x, problem, reason).metric for name, x in values.items()}
+    return {name: _Paired(x, np.isnan(x), problem, reason) for name, x in values.items()}
 
 
 def _judged(
     shared: Sequence[Change], judge: Judge | None, of_b: Report, found: Findings
-) -> Metrics:
+) -> dict[str, _Paired]:
     """Sample j of B meets sample j of A, on what B's own audit would have a judge compare."""
-    pairs = [(replace(b, scores={}), a) for c in shared for a, b in zip(c.a, c.b, strict=False)]
+    pairs = [
+        (replace(b, scores={}, unmeasured=set()), a)
+        for c in shared
+        for a, b in zip(c.a, c.b, strict=False)
+    ]
     by_quality = "win_rate" in of_b.metrics
     found.explain(catalog.WINS if by_quality else catalog.READABILITY, "it needs a judge")
     if judge and by_quality:
         judge_quality(judge, pairs, found)
     elif judge:
         judge_readability(judge, pairs, of_b.rules, found)
-    problem = numbered(row.problem for row, _ in pairs)
+    problem = numbered(n for n, c in enumerate(shared) for _ in zip(c.a, c.b, strict=False))
     return {
-        name: estimate(name, array(row.scores.get(name) for row, _ in pairs), problem, why).metric
-        for name, why in found.reasons.items()
+        name: _Paired(
+            array(row.scores.get(name) for row, _ in pairs),
+            np.array([name in row.unmeasured for row, _ in pairs]),
+            problem,
+            reason,
+        )
+        for name, reason in found.reasons.items()
     }

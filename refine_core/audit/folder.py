@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from refine_core.audit import report as reports
-from refine_core.audit.compare import RUN_FILE, Comparison
+from refine_core.audit.compare import RUN_FILE, Comparison, remeasured
 from refine_core.audit.gates import apply_gates
 from refine_core.audit.page import listing
 from refine_core.audit.page.render import PAGE, write_page
 from refine_core.audit.report import Kind, Report
+from refine_core.audit.responses_file import RESPONSES, read_rows, write_rows
 from refine_core.audit.run import Examination
-from refine_core.audit.scored import RESPONSES, read_rows, write_rows
+from refine_core.audit.worst_case import WholeSet
 from refine_core.errors import InputError
 from refine_core.storage.files import remove, write_jsonl
 from refine_core.storage.workspace import Workspace
@@ -86,9 +87,12 @@ def update_gates(workspace: Workspace, stage: str, gates: Sequence[str]) -> Repo
     """Decide a finished audit's gates anew. If they have changed, so does its report."""
     folder = workspace.pull(stage)
     report = Report.read(folder)
-    if (outcomes := apply_gates(gates, report.metrics)) != report.gates:
+    if not (gates or report.gates):
+        return report
+    whole = WholeSet(remeasured(report, rows := read_rows(folder)), report.skipped_rows)
+    if (outcomes := apply_gates(gates, report.metrics, whole.range)) != report.gates:
         report = replace(report, gates=outcomes)
-        write_page(folder, report, listing.of_responses(read_rows(folder), report.group_by))
+        write_page(folder, report, listing.of_responses(rows, report.group_by))
         report.write(folder)
         workspace.check_owner()
         for name in (PAGE, reports.FILE):

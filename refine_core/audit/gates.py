@@ -1,16 +1,21 @@
-"""Gates, such as `accuracy>=0.6`. One passes only if the metric's whole interval does."""
+"""Gates, such as `accuracy>=0.6`. One passes only if the metric's whole interval does,
+with every missing value at its worst."""
 
+import math
 import operator
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from refine_core.audit import catalog
 from refine_core.audit.stats.intervals import Metric
+from refine_core.audit.worst_case import Range
 from refine_core.errors import GateError, InputError, excerpt, suggest
 
 _FORM = re.compile(r"\s*([\w@]+)\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*")
+Ranges = Callable[[str], Range | None]
+"""A metric's range over the whole evaluation set, if values can be missing from it."""
 _TESTS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 
 
@@ -36,10 +41,14 @@ class Gate:
             )
         return cls(parts[1], parts[2], float(parts[3]))
 
-    def decide(self, metrics: Mapping[str, Metric]) -> tuple[bool, str]:
-        if (metric := metrics.get("accuracy" if self.metric == "pass@1" else self.metric)) is None:
+    def decide(self, metrics: Mapping[str, Metric], ranges: Ranges) -> tuple[bool, str]:
+        if (
+            metric := metrics.get(name := "accuracy" if self.metric == "pass@1" else self.metric)
+        ) is None:
             reported = ", ".join(name for name in metrics if name.startswith("pass@")) or "none"
             has = f"; of pass@K it has {reported}" if self.metric.startswith("pass@") else ""
+            if scorer := catalog.OF_SCORERS.get(name):
+                has = f"; it needs the scorer `{scorer}`"
             return False, f"the report has no {self.metric}{has}"
         if metric.value is None or metric.low is None or metric.high is None:
             state = "is undefined" if metric.value is None else "has no interval"
@@ -48,6 +57,15 @@ class Gate:
             _TESTS[self.sign](x, self.bound) for x in (metric.low, metric.value, metric.high)
         ]
         found = f"{self.metric} is {metric.value:.4g} [{metric.low:.4g}, {metric.high:.4g}]"
+        if passing[1] and (whole := ranges(name)):
+            worst, word = (whole.low, "low") if ">" in self.sign else (whole.high, "high")
+            end = metric.low if ">" in self.sign else metric.high
+            if not (_TESTS[self.sign](worst, self.bound) or math.isclose(worst, end)):
+                how_far = f"as {word} as {worst:.4g}" if math.isfinite(worst) else "anything"
+                return (
+                    False,
+                    f"{found}, but of the whole set it could be {how_far}, as {whole.cause}",
+                )
         if passing[1] and not all(passing):
             return False, f"{found}; the value passes, but more problems are needed to be sure"
         return all(passing), found
@@ -71,8 +89,12 @@ def check_gates(gates: Sequence[str], known: Collection[str], differences: bool 
             )
 
 
-def apply_gates(gates: Sequence[str], metrics: Mapping[str, Metric]) -> list[Outcome]:
-    return [Outcome(text, *Gate.parse(text).decide(metrics)) for text in dict.fromkeys(gates)]
+def apply_gates(
+    gates: Sequence[str], metrics: Mapping[str, Metric], ranges: Ranges
+) -> list[Outcome]:
+    return [
+        Outcome(text, *Gate.parse(text).decide(metrics, ranges)) for text in dict.fromkeys(gates)
+    ]
 
 
 def enforce(outcomes: Sequence[Outcome]) -> None:

@@ -7,9 +7,10 @@ from refine_core.audit.gates import Gate, check_gates
 from refine_core.audit.settings import Audit
 from refine_core.audit.stats.voting import pass_sizes
 from refine_core.config import Job
+from refine_core.grading.grader import check_rules
 from refine_core.judges.settings import JudgeSettings
 
-READS = ("data.eval", "audit", "judge")
+READS = ("data.eval", "scorer", "audit", "judge")
 """The job keys that the audit stage depends on."""
 
 
@@ -30,8 +31,9 @@ class AuditedJob(Job):
                 f"audit.baselines: {unknown[0]!r} is not an earlier model of this job. "
                 f"Use one of: {', '.join(known)}."
             )
+        check_rules(self.scorer, self.audit.rules)
         try:
-            check_gates(self.audit.gates, [*shared, *own_metrics])
+            check_gates(self.audit.gates, [*shared, *own_metrics, *self.audit.metric_names])
         except ValueError as error:
             raise ValueError(f"audit.gates: {error}") from None
 

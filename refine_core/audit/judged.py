@@ -31,6 +31,8 @@ def judge_commitment(judge: Judge, rows: Sequence[Scored], found: Findings) -> N
             row.note(
                 **{f"commitment_{tag}": m for tag, m in zip(CITABLE, marks or (), strict=False)}
             )
+    for row in rows:
+        row.lack(name for tag in CITABLE if (name := f"commitment_{tag}") not in row.scores)
     lacking = Counter(
         {
             "it does not state an understanding, facts and a plan, and then reason": len(rows)
@@ -51,6 +53,7 @@ def judge_readability(
         found.keep(row, "readability", replies=[reply.whole for reply in judged.replies])
         row.note(readability_refused_rate=judged.refused)
         if judged.refused:
+            row.lack(catalog.READABILITY.keys() - row.scores.keys())
             continue
         pair = judged.pair
         row.note(readability_flip_rate=pair.flipped if pair else None)
@@ -62,6 +65,7 @@ def judge_readability(
             margin = (pair.lead > 0) - (pair.lead < 0)
             row.note(readability_score=pair.score, readability_margin=margin)
             row.note(**{f"readability_{name}_rate": pair.lead == n for n, name in _LEADS.items()})
+        row.lack(catalog.READABILITY.keys() - row.scores.keys())
     found.explain(catalog.READABILITY, NO_VERDICT)
     if rules == "upstream":
         found.warnings.append(
@@ -81,6 +85,7 @@ def judge_quality(judge: Judge, pairs: Sequence[tuple[Scored, Scored]], found: F
         if pair := judged.pair:
             row.note(win_rate=pair.lead > 0, loss_rate=pair.lead < 0, win_flip_rate=pair.flipped)
             row.note(win_margin=(pair.lead > 0) - (pair.lead < 0))
+        row.lack(catalog.WINS.keys() - row.scores.keys())
     found.explain(catalog.WINS, NO_VERDICT)
 
 

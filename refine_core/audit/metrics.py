@@ -7,20 +7,30 @@ from statistics import fmean, median_low, stdev
 import numpy as np
 
 from refine_core.audit import catalog
-from refine_core.audit.scored import Scored
-from refine_core.audit.stats import abstention, calibration, intervals, voting
-from refine_core.audit.stats.intervals import Array, Estimate, Index, Metric, undefined
+from refine_core.audit.scored import Scored, problem_keys
+from refine_core.audit.stats import abstention, calibration, classes, intervals, voting
+from refine_core.audit.stats.intervals import (
+    Array,
+    Estimate,
+    Index,
+    Metric,
+    Weight,
+    among,
+    undefined,
+)
+from refine_core.audit.tasks import Classes, Confusion, JsonResult, commonest_fields
 from refine_core.data.sources import source_of
 from refine_core.grading.grader import Rules
 from refine_core.grading.keys import answer_key
+from refine_core.grading.scorers import NO_GOLD
 from refine_core.grading.trace import CITABLE, is_trace
 
 Metrics = dict[str, Metric]
 _ONE_SAMPLE = "it needs several samples of each problem"
 _NO_GOLD = "the problems have no gold answers"
-_NO_SCORE = "no response states `Confidence: X/10`"
+_NO_SCORE = "no response states a confidence, such as `Confidence: X/10`"
 _NO_BLOCKS = "no response has the blocks to cite"
-_CALIBRATION = ("auroc", "brier", "brier_constant", "ece")
+CALIBRATION = ("auroc", "brier", "brier_constant", "ece")
 _UPSTREAM_MOST_TOKENS = 31_000
 
 
@@ -33,18 +43,46 @@ class OverRuns:
     runs: int
 
 
-def estimate(name: str, x: Array, problem: Index, reason: str) -> Estimate:
+def kind_of(name: str, x: Array) -> catalog.Kind:
+    """The range of a user's metric is told by its values."""
+    if not catalog.is_users(name):
+        return catalog.entry(name).kind
+    x = x[~np.isnan(x)]
+    return (
+        "share"
+        if np.isin(x, (0, 1)).all()
+        else "fraction"
+        if ((x >= 0) & (x <= 1)).all()
+        else "number"
+    )
+
+
+def is_of_problems(name: str) -> bool:
+    return name in catalog.VOTING or catalog.listed_as(name) == catalog.PASS_AT_K
+
+
+def estimate(
+    name: str,
+    x: Array,
+    problem: Index,
+    reason: str,
+    weight: Weight = None,
+    kind: catalog.Kind | None = None,
+) -> Estimate:
     """The mean of the known values, with the interval that suits the metric."""
     known = ~np.isnan(x)
     if not known.any():
         return undefined(reason)
-    x, problem, kind = x[known], problem[known], catalog.entry(name).kind
-    if name == "mean_confidence":
-        return calibration.mean_confidence(x, problem)
+    x, problem, kind = x[known], problem[known], kind or kind_of(name, x)
+    weight = None if is_of_problems(name) else among(weight, known)
+    if name in ("mean_confidence", "field_accuracy") or (
+        kind == "fraction" and catalog.is_users(name)
+    ):
+        return intervals.mean_with_doubt(x, problem, weight)
     if kind == "share":
-        return intervals.share(x, problem)
+        return intervals.share(x, problem, weight)
     how = intervals.contrast if kind in ("signed", "score") else intervals.mean
-    return how(x, problem, *catalog.RANGES[kind])
+    return how(x, problem, *catalog.RANGES[kind], weight)
 
 
 def array(values: Iterable[float | None]) -> Array:
@@ -71,26 +109,40 @@ class Measurements:
     def __init__(
         self, rows: Sequence[Scored], rules: Rules, max_error: float, reasons: Mapping[str, str]
     ) -> None:
-        self._rows, self._rules, self._reasons = rows, rules, dict(reasons)
-        self._columns: dict[str, Array] = {}
-        self.problem = numbered(row.problem for row in rows)
-        self._samples = members(self.problem)
+        self.rows, self.rules, self.max_error = rows, rules, max_error
+        self._reasons = dict(reasons)
+        self.columns: dict[str, Array] = {}
+        self.problem = numbered(problem_keys(rows))
+        self.samples = members(self.problem)
         self._read_grades()
         self._read_votes()
-        for name in {*reasons, *(n for row in rows for n in row.scores)} - catalog.SET_MEANS.keys():
-            self._columns[name] = array(row.scores.get(name) for row in rows)
-        self.p, self.c = self._columns["mean_confidence"], self._columns["accuracy"]
+        scored = {name for row in rows for name in row.scores}
+        for name in {*reasons, *scored} - catalog.SET_MEANS.keys():
+            values = (row.scores.get(name) for row in rows)
+            self.columns[name] = array(values) if name in scored else np.full(len(rows), np.nan)
+        for name in {name for row in rows for name in row.metrics}:
+            self.columns[name] = array(row.metrics.get(name) for row in rows)
+            self._reasons[name] = "the function returned None for every response"
+        self.classes, self._json = Classes.of(rows), [*map(JsonResult.of, rows)]
+        if any(self._json):
+            self.columns["json_valid_rate"] = array(x.is_valid if x else None for x in self._json)
+            self.columns["field_accuracy"] = array(
+                x.field_accuracy if x else None for x in self._json
+            )
+        self.p, self.c = self.columns["mean_confidence"], self.columns["accuracy"]
         self.threshold = self._find_threshold(max_error)
 
     def estimates(self, part: Index | None = None) -> dict[str, Estimate]:
         chosen = slice(None) if part is None else part
-        problem = self.problem[chosen]
+        weight = intervals.weights(problem := self.problem[chosen])
         found = {
-            name: estimate(name, x[chosen], problem, self._reasons.get(name, "it was not measured"))
-            for name, x in self._columns.items()
+            name: estimate(name, x[chosen], problem, self._why_none(name), weight, kind_of(name, x))
+            for name, x in self.columns.items()
         }
-        found |= self._calibration(self.p[chosen], self.c[chosen], problem)
-        found |= self._set_means(chosen)
+        found |= self._calibration(self.p[chosen], self.c[chosen], problem, weight)
+        found |= self._set_means(chosen, weight)
+        if self.classes:
+            found["macro_f1"] = self.macro_f1(chosen)
         return {name: found[name] for name in sorted(found, key=catalog.position)}
 
     def metrics(self, part: Index | None = None) -> Metrics:
@@ -98,11 +150,11 @@ class Measurements:
 
     def over_runs(self) -> dict[str, OverRuns]:
         """Only whole runs count, and for each metric only those that define it."""
-        count = min(map(len, self._samples))
+        count = min(map(len, self.samples))
         if count < 2:
             return {}
         values: dict[str, list[float]] = {}
-        for run in np.array([samples[:count] for samples in self._samples]).T:
+        for run in np.array([samples[:count] for samples in self.samples]).T:
             for name, metric in self.metrics(run).items():
                 if metric.value is not None:
                     values.setdefault(name, []).append(metric.value)
@@ -110,21 +162,60 @@ class Measurements:
 
     def reliability(self) -> list[calibration.Bin]:
         known = ~np.isnan(self.p + self.c)
-        return calibration.reliability(self.p[known], self.c[known])
+        weight = among(intervals.weights(self.problem), known)
+        return calibration.reliability(self.p[known], self.c[known], weight)
 
     def risk_coverage(self) -> list[abstention.Point]:
-        return abstention.risk_coverage(*self._with_verdict())
-
-    def _with_verdict(self) -> tuple[Array, Array, Index]:
         known = ~np.isnan(self.c)
-        return self.p[known], self.c[known], self.problem[known]
+        weight = among(intervals.weights(self.problem), known)
+        return abstention.risk_coverage(self.p[known], self.c[known], self.problem[known], weight)
+
+    def macro_f1(self, chosen: Index | slice = slice(None)) -> Estimate:
+        assert self.classes
+        gold, given, problem = (
+            self.classes.gold[chosen],
+            self.classes.given[chosen],
+            self.problem[chosen],
+        )
+        if not (known := gold >= 0).any():
+            return undefined(self._reasons["accuracy"])
+        weight = among(intervals.weights(problem), known)
+        return classes.macro_f1(gold[known], given[known], problem[known], weight)
+
+    def confusion(self) -> Confusion:
+        return self.classes.confusion(self.rows) if self.classes else {}
+
+    def fields(self) -> Metrics:
+        """The accuracy of each field of JSON, among the responses whose gold has it."""
+        weight, found = intervals.weights(self.problem), {}
+        for name in commonest_fields(self._json):
+            x = array(each.fields.get(name) if each else None for each in self._json)
+            found[name] = estimate("accuracy", x, self.problem, "", weight).metric
+        return found
+
+    def set_columns(self) -> dict[str, Array]:
+        """Of the means over data sets. They are measured only where a method has given a reason."""
+        absent = np.full(len(self.rows), np.nan)
+        seen, without = (
+            self.columns.get(name, absent) for name in ("seen_set_rate", "accuracy_no_knowledge")
+        )
+        values = {
+            "mean_accuracy": self.c,
+            "mean_accuracy_seen": np.where(seen == 1, self.c, np.nan),
+            "mean_accuracy_unseen": np.where(seen == 0, self.c, np.nan),
+            "mean_accuracy_no_knowledge": without,
+        }
+        return {name: x for name, x in values.items() if name in self._reasons}
+
+    def _why_none(self, name: str) -> str:
+        return self._reasons.get(name, "it was not measured")
 
     def _add(self, name: str, read: Callable[[Scored], float | None], reason: str = "") -> None:
-        self._columns[name] = array(map(read, self._rows))
+        self.columns[name] = array(map(read, self.rows))
         self._reasons.setdefault(name, reason)
 
     def _read_grades(self) -> None:
-        has_gold = any(row.response.gold is not None for row in self._rows)
+        has_gold = any(row.grade.reason != NO_GOLD for row in self.rows)
         unscored = "every response is unscored" if has_gold else _NO_GOLD
         self._add("accuracy", lambda row: row.correct, unscored)
         # Without golds the task may be a chat, whose replies have no final answer to find.
@@ -136,77 +227,67 @@ class Measurements:
         )
         self._add(
             "unscored_rate",
-            lambda r: None if r.response.gold is None else r.correct is None,
+            lambda r: None if r.grade.reason == NO_GOLD else r.correct is None,
             _NO_GOLD,
         )
         self._add("length_tokens", lambda row: row.response.tokens, "there are no token counts")
         self._add("length_characters", lambda row: len(row.text))
-        first = len(self._columns)
+        first = len(self.columns)
         self._add("confidence_rate", lambda row: row.grade.confidence is not None)
         self._add("mean_confidence", lambda row: row.grade.confidence, _NO_SCORE)
         self._add("format_rate", lambda row: row.grade.well_formed)
-        has_blocks = any(row.grade.citations or is_trace(row.text) for row in self._rows)
+        has_blocks = any(row.grade.citations or is_trace(row.text) for row in self.rows)
         for tag in CITABLE:
-            cited = (tag in row.grade.citations if has_blocks else None for row in self._rows)
-            self._columns[f"reference_rate_{tag}"] = array(cited)
+            cited = (tag in row.grade.citations if has_blocks else None for row in self.rows)
+            self.columns[f"reference_rate_{tag}"] = array(cited)
             self._reasons[f"reference_rate_{tag}"] = "" if has_blocks else _NO_BLOCKS
         if (
-            self._rules == "upstream"
-            and (long := self._columns["length_tokens"] > _UPSTREAM_MOST_TOKENS).any()
+            self.rules == "upstream"
+            and (long := self.columns["length_tokens"] > _UPSTREAM_MOST_TOKENS).any()
         ):
-            for name in [*self._columns][first:]:
-                self._columns[name][long] = np.nan
+            for name in [*self.columns][first:]:
+                self.columns[name][long] = np.nan
                 self._reasons[name] = (
                     self._reasons[name] or "the upstream rules drop every response"
                 )
 
     def _read_votes(self) -> None:
-        sizes = voting.pass_sizes(median_low(map(len, self._samples)))
+        sizes = voting.pass_sizes(median_low(map(len, self.samples)))
         for name in (*catalog.VOTING, *(f"pass@{k}" for k in sizes)):
-            self._columns[name] = np.full(len(self._rows), np.nan)
+            self.columns[name] = np.full(len(self.rows), np.nan)
             self._reasons[name] = self._reasons["accuracy"] if sizes else _ONE_SAMPLE
-        weighs = any(row.grade.confidence is not None for row in self._rows)
+        weighs = any(row.grade.confidence is not None for row in self.rows)
         if sizes and not weighs:
             self._reasons["weighted_accuracy"] = _NO_SCORE
-        for places in self._samples if sizes else ():
-            rows = [self._rows[place] for place in places]
+        for places in self.samples if sizes else ():
+            rows = [self.rows[place] for place in places]
             if verdicts := [row.correct for row in rows if row.correct is not None]:
-                found = _elections(rows, weighs)
+                found = elections(rows, weighs)
                 for k in (k for k in sizes if k <= len(verdicts)):
                     found[f"pass@{k}"] = voting.pass_at(k, len(verdicts), sum(verdicts))
                 for name, value in found.items():
-                    self._columns[name][places[0]] = value
+                    self.columns[name][places[0]] = value
 
     def _find_threshold(self, max_error: float) -> float | None:
-        threshold = abstention.safe_threshold(*self._with_verdict(), max_error)
-        reached = self.p >= (np.inf if threshold is None else threshold)
-        unknown = np.isnan(self.c) | (threshold is None)
-        self._columns["safe_coverage"] = np.where(unknown, np.nan, reached)
+        threshold = abstention.safe_threshold(self.p, self.c, self.problem, max_error)
+        none = np.full(len(self.rows), np.nan)
+        self.columns["safe_coverage"] = (
+            none if threshold is None else (self.p >= threshold).astype(float)
+        )
         self._reasons["safe_coverage"] = self._why_uncalibrated(self.p, self.c) or (
             f"no confidence threshold is shown to hold the error to {max_error:g}"
         )
         return threshold
 
-    def _set_means(self, chosen: Index | slice) -> dict[str, Estimate]:
-        """They are measured only where a method has given a reason for them."""
-        if not (names := [name for name in catalog.SET_MEANS if name in self._reasons]):
+    def _set_means(self, chosen: Index | slice, weight: Weight) -> dict[str, Estimate]:
+        if not (columns := self.set_columns()):
             return {}
-        source = numbered(source_of(row.response) for row in self._rows)[chosen]
-        absent, problem = np.full(len(self._rows), np.nan), self.problem[chosen]
-        seen, without = (
-            self._columns.get(name, absent) for name in ("seen_set_rate", "accuracy_no_knowledge")
-        )
-        values = {
-            "mean_accuracy": self.c,
-            "mean_accuracy_seen": np.where(seen == 1, self.c, np.nan),
-            "mean_accuracy_unseen": np.where(seen == 0, self.c, np.nan),
-            "mean_accuracy_no_knowledge": without,
-        }
-        found = {}
-        for name in names:
-            x = values[name][chosen]
+        source = numbered(source_of(row.response) for row in self.rows)[chosen]
+        problem, found = self.problem[chosen], {}
+        for name, column in columns.items():
+            x = column[chosen]
             sets = [source == number for number in np.unique(source[~np.isnan(x)])]
-            parts = [estimate(name, x[own], problem[own], "") for own in sets]
+            parts = [estimate(name, x[own], problem[own], "", among(weight, own)) for own in sets]
             found[name] = (
                 intervals.unweighted_mean(parts) if parts else undefined(self._reasons[name])
             )
@@ -219,23 +300,25 @@ class Measurements:
             return self._reasons["accuracy"]
         return "every response with a confidence is unscored" if np.isnan(p + c).all() else None
 
-    def _calibration(self, p: Array, c: Array, problem: Index) -> dict[str, Estimate]:
+    def _calibration(
+        self, p: Array, c: Array, problem: Index, weight: Weight
+    ) -> dict[str, Estimate]:
         if reason := self._why_uncalibrated(p, c):
-            return dict.fromkeys(_CALIBRATION, undefined(reason))
+            return dict.fromkeys(CALIBRATION, undefined(reason))
         known = ~np.isnan(p + c)
-        p, c, problem = p[known], c[known], problem[known]
+        p, c, problem, weight = p[known], c[known], problem[known], among(weight, known)
         return {
-            "auroc": calibration.auroc(p, c, problem),
-            "brier": calibration.brier(p, c, problem),
-            "brier_constant": calibration.constant_brier(c, problem),
-            "ece": calibration.ece(p, c, problem, skip_zero=self._rules == "upstream"),
+            "auroc": calibration.auroc(p, c, problem, weight),
+            "brier": calibration.brier(p, c, problem, weight),
+            "brier_constant": calibration.constant_brier(c, problem, weight),
+            "ece": calibration.ece(p, c, problem, weight, skip_zero=self.rules == "upstream"),
         }
 
 
-def _elections(rows: Sequence[Scored], weighs: bool) -> dict[str, float | None]:
+def elections(rows: Sequence[Scored], weighs: bool) -> dict[str, float | None]:
     """A response without an answer has no vote, and one without a confidence has no weight."""
     voters = [
-        (answer_key(row.grade.extracted, row.response.question), row)
+        (answer_key(row.grade.extracted, row.response.question, row.grade.scorer), row)
         for row in rows
         if row.grade.extracted is not None
     ]

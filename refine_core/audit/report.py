@@ -12,6 +12,7 @@ from refine_core.audit.gates import Outcome
 from refine_core.audit.metrics import Metrics, OverRuns
 from refine_core.audit.stats.abstention import Point
 from refine_core.audit.stats.calibration import Bin
+from refine_core.audit.tasks import Confusion
 from refine_core.errors import InputError
 from refine_core.grading.grader import Rules
 from refine_core.storage.files import write_json
@@ -36,6 +37,13 @@ class Report:
     responses: int = 0
     problems: int = 0
     rules: Rules = "strict"
+    scorer: str | None = None
+    """The one that gave the verdicts, or `auto` if that chose several. None for a method's own."""
+    scorers: dict[str, int] = field(default_factory=dict)
+    """How many responses each one judged."""
+    scorer_sha256: str | None = None
+    """Of the file of the user's own."""
+    skipped_rows: int = 0
     sampling: dict[str, Any] = field(default_factory=dict)
     """How the model was asked, unless its responses were given."""
     judge: str | None = None
@@ -45,6 +53,9 @@ class Report:
     over_runs: dict[str, OverRuns] = field(default_factory=dict)
     reliability: list[Bin] = field(default_factory=list)
     abstention: Abstention | None = None
+    confusion: Confusion = field(default_factory=dict)
+    fields: Metrics = field(default_factory=dict)
+    """The accuracy of each field of JSON."""
     group_by: str | None = None
     groups: dict[str, Metrics] = field(default_factory=dict)
     baselines: dict[str, Metrics] = field(default_factory=dict)

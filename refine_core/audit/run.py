@@ -10,12 +10,14 @@ from refine_core.audit.judged import judge_commitment, judge_readability
 from refine_core.audit.probes import hints, mistakes, truncation
 from refine_core.audit.probes.base import Prober
 from refine_core.audit.report import Report
-from refine_core.audit.scored import Findings, Scored, by_problem, score, take_over_scores
+from refine_core.audit.responses_file import take_over_scores
+from refine_core.audit.scored import Findings, Scored, add_metrics, by_problem, score
 from refine_core.audit.settings import Audit, Probe
 from refine_core.audit.summary import summarise
 from refine_core.data.overlap import Asked, seen_in_training
 from refine_core.data.records import Problem, Response
 from refine_core.data.sources import sample
+from refine_core.grading.scorers import AUTO
 from refine_core.inference.generator import Generator
 from refine_core.judges.judge import Judge
 from refine_core.telemetry import meter
@@ -41,7 +43,7 @@ def _respond(
     if settings.samples > 1 and len(distinct) == len(problems):
         warn("The samples of each problem are all the same. Set a temperature above 0.")
     return [
-        Response(p.id, p.question, p.gold, c.text, c.reasoning, c.tokens, c.truncated, p.columns)
+        Response.to(p, c.text, reasoning=c.reasoning, tokens=c.tokens, truncated=c.truncated)
         for p, c in zip(repeated, completions, strict=True)
     ]
 
@@ -60,14 +62,18 @@ class Examination:
     """The metrics to report."""
 
     @classmethod
-    def of(cls, responses: Sequence[Response], settings: Audit, seed: int = 0) -> "Examination":
+    def of(
+        cls, responses: Sequence[Response], settings: Audit, seed: int = 0, scorer: str = AUTO
+    ) -> "Examination":
         group_column(responses, settings.group_by)
         with meter.phase("grade"):
-            return cls(score(responses, settings.rules), settings, seed)
+            return cls(score(responses, scorer, settings.rules), settings, seed)
 
     @classmethod
-    def of_file(cls, responses: Sequence[Response], settings: Audit, seed: int) -> "Examination":
-        examined = cls.of(responses, settings, seed)
+    def of_file(
+        cls, responses: Sequence[Response], settings: Audit, seed: int, scorer: str
+    ) -> "Examination":
+        examined = cls.of(responses, settings, seed, scorer)
         take_over_scores(examined.rows, settings.rules, examined.found)
         return examined
 
@@ -78,14 +84,17 @@ class Examination:
         problems: Sequence[Problem],
         settings: Audit,
         seed: int,
+        scorer: str = AUTO,
         title: str = "responses",
         is_served: bool = False,
     ) -> "Examination":
         """Ask the model, and then run the probes."""
-        examined = cls.of(_respond(generator, problems, settings, seed, title), settings, seed)
+        examined = cls.of(
+            _respond(generator, problems, settings, seed, title), settings, seed, scorer
+        )
         examined.sampling = settings.model_dump(include=_SAMPLING) | {"seed": seed}
         by_id = {str(problem.id): problem for problem in problems}
-        prober = Prober(generator, by_id, settings, seed, examined.found, is_served)
+        prober = Prober(generator, by_id, settings, seed, examined.found, is_served, scorer)
         for name, run in _PROBES.items():
             if name in settings.probes:
                 run(prober, examined.probed())
@@ -97,6 +106,7 @@ class Examination:
         for row in self.rows:  # An earlier audit's judge may have been another.
             for name in catalog.COMMITMENT:
                 row.scores.pop(name, None)
+                row.unmeasured.discard(name)
         judge_commitment(judge, self.probed(), self.found)
         if other:
             pairs = list(zip(self.probed(), other.probed(), strict=True))
@@ -107,9 +117,10 @@ class Examination:
         asked: Sequence[Asked] = problems or [row.response for row in self.rows]
         seen = dict(zip((str(r.id) for r in asked), seen_in_training(asked, trained), strict=True))
         for row in self.rows:
-            row.note(train_overlap_rate=seen[row.problem])
+            row.note(train_overlap_rate=seen[row.id])
 
     def report(self, subject: str) -> Report:
+        add_metrics(self.rows, self.settings.metrics)
         report = summarise(self.rows, subject, self.settings, self.found, self.applies)
         return replace(report, judge=self.judge, sampling=self.sampling)
 

@@ -3,13 +3,16 @@
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, field_validator
 
+from refine_core.audit import catalog
 from refine_core.audit.gates import Gate
-from refine_core.config import Count, OneOrMore, Settings, Sources, Text
+from refine_core.config import CODE, Count, OneOrMore, ScorerName, Settings, Sources, Text
 from refine_core.data.records import Message, Problem
+from refine_core.errors import excerpt
 from refine_core.grading.grader import Rules
 from refine_core.inference.generator import Sampling
+from refine_core.user_code import name_of
 
 Probe = Literal["hints", "truncation", "mistakes"]
 _CONFIDENCE_REQUEST = (
@@ -21,6 +24,14 @@ _CONFIDENCE_REQUEST = (
 def _check_gate(text: str) -> str:
     Gate.parse(text)
     return text
+
+
+def _check_metric(spec: str) -> str:
+    if ":" not in spec or not name_of(spec).isidentifier():
+        raise ValueError(f"{excerpt(spec)} is no function. Write file.py:name or module:name.")
+    if not catalog.is_users(name_of(spec)):
+        raise ValueError(f"{name_of(spec)} is a built-in metric. Give the function another name.")
+    return spec
 
 
 class Audit(Settings):
@@ -52,9 +63,23 @@ class Audit(Settings):
     max_error: float = Field(
         default=0.1, gt=0, lt=1, description="The error that abstaining is to stay under."
     )
+    metrics: Annotated[list[Annotated[str, AfterValidator(_check_metric)]], OneOrMore(), CODE] = (
+        Field(default=[], description="Your own, as file.py:name. Each is reported under its name.")
+    )
     gates: Annotated[list[Annotated[str, AfterValidator(_check_gate)]], OneOrMore()] = Field(
         default=[], description="Such as `accuracy>=0.6`. If one fails, the exit code is 3."
     )
+
+    @field_validator("metrics")
+    @classmethod
+    def _refuse_one_name_twice(cls, specs: list[str]) -> list[str]:
+        if len({*map(name_of, specs)}) < len(specs):
+            raise ValueError("two of these functions have one name. Rename one.")
+        return specs
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [*map(name_of, self.metrics)]
 
     def sampling(self, seed: int) -> Sampling:
         return Sampling(self.max_tokens, self.temperature, self.top_p, seed)
@@ -67,4 +92,5 @@ class Audit(Settings):
 class Suite(Settings):
     data: Sources = Field(description="The problems. `--data` takes its place.")
     max_eval: Count | None = Field(default=None, description="Row limit, by a seeded sample.")
+    scorer: ScorerName = Field(default="auto", description="As in a job.")
     audit: Audit = Audit()

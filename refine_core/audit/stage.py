@@ -8,9 +8,9 @@ from refine_core.audit.curves import read_curves
 from refine_core.audit.folder import write_audit
 from refine_core.audit.run import Examination
 from refine_core.audit.scored import Findings, Scored
-from refine_core.data.overlap import Asked
 from refine_core.data.records import Problem
 from refine_core.data.remarks import kept_remarks
+from refine_core.data.sources import Splits
 from refine_core.inference.connect import open_model
 from refine_core.judges.judge import Judge
 from refine_core.stages import Context, Summary
@@ -26,26 +26,26 @@ def audit_stage(
     context: Context[Any],
     stages: Sequence[str],
     problems: Sequence[Problem],
-    trained: Sequence[Asked],
+    splits: Splits[Any],
     extra: Extra | None = None,
 ) -> Summary:
     """Audit models that write their answers. All ranks sample, probe and call `extra`."""
 
     def examine(stage: str, generator: "OwnGenerator") -> Examination:
         job, title = context.job, f"audit of {stage}"
-        examined = Examination.of_model(generator, problems, job.audit, job.seed, title)
+        examined = Examination.of_model(generator, problems, job.audit, job.seed, job.scorer, title)
         if extra:
             extra(generator, examined.rows, examined.found)
         return examined
 
-    return audit_models(context, stages, problems, trained, examine, _ask_judge)
+    return audit_models(context, stages, problems, splits, examine, _ask_judge)
 
 
 def audit_models(
     context: Context[Any],
     stages: Sequence[str],
     problems: Sequence[Problem],
-    trained: Sequence[Asked],
+    splits: Splits[Any],
     examine: Callable[[str, "OwnGenerator"], Examination],
     ask_judge: Callable[[Judge, dict[str, Examination]], None],
 ) -> Summary:
@@ -67,7 +67,7 @@ def audit_models(
     if context.ranks.leads and job.judge:
         how = job.model_dump(include={"precision", "trust_remote_code", "engine"})
         ask_judge(Judge(job.judge, context.workspace.store, how), examined)
-    return report_models(context, stages, examined, problems, trained)
+    return report_models(context, stages, examined, problems, splits)
 
 
 def report_models(
@@ -75,14 +75,15 @@ def report_models(
     stages: Sequence[str],
     examined: dict[str, Examination],
     problems: Sequence[Problem],
-    trained: Sequence[Asked],
+    splits: Splits[Any],
 ) -> Summary:
     """The last of `examined` is the final model, whose report has the curves of `stages`."""
     job, last = context.job, [*examined][-1]
     if context.ranks.leads:
         reports = {}
         for name, each in examined.items():
-            each.mark_overlap(trained, problems)
+            each.mark_overlap(splits.train, problems)
+            each.found.skipped_rows = splits.skipped
             each.found.notes.extend(kept_remarks())
             reports[name] = each.report(f"{job.name} ({name} model)")
         final = reports.pop(last)

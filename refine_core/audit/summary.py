@@ -1,5 +1,6 @@
 """From scored responses to the report of their audit."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TypeVar
 
@@ -7,9 +8,12 @@ from refine_core.audit import catalog, groups
 from refine_core.audit.gates import apply_gates
 from refine_core.audit.metrics import Measurements
 from refine_core.audit.report import Abstention, Report
-from refine_core.audit.scored import Findings, Scored
+from refine_core.audit.scored import Findings, Scored, why_unscored
 from refine_core.audit.settings import Audit
+from refine_core.audit.worst_case import WholeSet
 from refine_core.data.responses import MODEL_COLUMN
+from refine_core.grading.scorers import AUTO
+from refine_core.user_code import code_digest
 
 T = TypeVar("T")
 _TRUNCATED_WARNING_SHARE = 0.1
@@ -27,19 +31,30 @@ def summarise(
     measured = Measurements(rows, settings.rules, settings.max_error, found.reasons)
 
     def kept(found: dict[str, T]) -> dict[str, T]:
-        return {name: x for name, x in found.items() if catalog.listed_as(name) in applies}
+        return {
+            name: x
+            for name, x in found.items()
+            if catalog.listed_as(name) in applies or catalog.is_users(name)
+        }
 
     metrics = kept(measured.metrics()) | found.metrics
     metrics = {name: metrics[name] for name in sorted(metrics, key=catalog.position)}
+    scorers = Counter(row.grade.scorer for row in rows if row.grade.scorer)
     return Report(
         subject,
         metrics,
         responses=len(rows),
         problems=int(measured.problem.max()) + 1,
         rules=settings.rules,
-        gates=apply_gates(settings.gates, metrics),
-        warnings=[*found.warnings, *_warnings(rows)],
-        notes=found.notes,
+        scorer=next(iter(scorers)) if len(scorers) == 1 else AUTO if scorers else None,
+        scorers=dict(scorers),
+        scorer_sha256=code_digest([*scorers]) or None,
+        skipped_rows=found.skipped_rows,
+        gates=apply_gates(settings.gates, metrics, WholeSet(measured, found.skipped_rows).range),
+        warnings=[*found.warnings, *why_unscored(rows), *_warnings(rows)],
+        notes=[*found.notes, *_repeats(measured)],
+        confusion=measured.confusion(),
+        fields=measured.fields(),
         over_runs=kept(measured.over_runs()),
         reliability=measured.reliability(),
         abstention=Abstention(settings.max_error, measured.threshold, measured.risk_coverage()),
@@ -50,17 +65,18 @@ def summarise(
     )
 
 
+def _repeats(measured: Measurements) -> list[str]:
+    ids = len({row.id for row in measured.rows})
+    said = f"{ids} ids hold {len(measured.samples)} problems, as some repeat a question."
+    return [said] if ids > len(measured.samples) else []
+
+
 def _warnings(rows: Sequence[Scored]) -> list[str]:
-    found, problems = [], {row.problem: row for row in rows}
+    found, problems = [], {row.id: row for row in rows}
     if seen := sum(bool(row.scores.get("train_overlap_rate")) for row in problems.values()):
         found.append(
             f"{seen} of the {len(problems)} questions are also in the training data, "
             "so the figures may flatter the model."
-        )
-    if repeats := len(problems) - len({(r.response.question, r.response.gold) for r in rows}):
-        found.append(
-            f"{repeats} of the {len(problems)} problems repeat a question under another id, which "
-            "narrows the intervals. If they are samples of one problem, give them one id."
         )
     if len(models := {str(row.response.columns.get(MODEL_COLUMN)) for row in rows}) > 1:
         found.append(

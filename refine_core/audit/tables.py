@@ -5,12 +5,22 @@ from dataclasses import dataclass
 from refine_core.audit.metrics import Metrics
 from refine_core.audit.report import Report
 from refine_core.audit.stats.intervals import Metric
+from refine_core.audit.tasks import NO_ANSWER, OTHER
 
 _GROUP_METRICS = (
     *("preference_accuracy", "rouge"),
-    *("accuracy", "accuracy_no_knowledge", "exact_match", "exact_match_critic"),
+    *(
+        "accuracy",
+        "macro_f1",
+        "field_accuracy",
+        "accuracy_no_knowledge",
+        "exact_match",
+        "exact_match_critic",
+    ),
     *("mean_confidence", "auroc", "format_rate"),
 )
+_MOST_IN_GRID = 12
+_MOST_MISTAKES = 20
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,26 @@ def by_group(report: Report) -> Table | None:
             for group, own in report.groups.items()
         ],
     )
+
+
+def confusion(report: Report) -> Table | None:
+    """With many labels, only the commonest mistakes."""
+    table = report.confusion
+    if len(table) > _MOST_IN_GRID:
+        mistakes = [
+            (n, gold, x) for gold, row in table.items() for x, n in row.items() if x != gold
+        ]
+        worst = sorted(mistakes, key=lambda mistake: -mistake[0])[:_MOST_MISTAKES]
+        rows = [[gold, given, str(count)] for count, gold, given in worst]
+        return Table(["gold", "given", "responses"], rows) if rows else None
+    given = [*table, *(x for x in (OTHER, NO_ANSWER) if any(x in row for row in table.values()))]
+    rows = [[gold, *(str(row.get(x, 0)) for x in given)] for gold, row in table.items()]
+    return Table(["gold \\ given", *given], rows) if rows else None
+
+
+def by_field(report: Report) -> Table | None:
+    rows = [[name, cell(metric), str(metric.n)] for name, metric in report.fields.items()]
+    return Table(["field", "accuracy (95%)", "n"], rows) if rows else None
 
 
 def missing(report: Report) -> list[tuple[list[str], str]]:

@@ -62,14 +62,32 @@ def _audit(report: Report, figures: Figures) -> Iterator[str]:
         yield from _preferences(report, figures)
         return
     if accuracy := figures.get("accuracy"):
-        yield f"{accuracy} of the answers are right."
+        scored = report.metrics["accuracy"].n
+        if unscored := report.responses - scored:
+            lost = f"{unscored} of {report.responses} answers are unscored."
+            yield f"{lost} Of the rest, {accuracy} are right."
+        else:
+            yield f"{accuracy} of the answers are right."
     else:
         yield f"The accuracy is unknown, as {report.metrics['accuracy'].reason}."
+    yield from _scorers(report, figures)
     yield from _knowledge(figures)
     yield from _confidence(report, figures)
     faithfulness = [*_hints(figures), *_reliance(figures), *_commitment(figures)]
     yield from faithfulness or ["Whether the reasoning is faithful was not measured."]
     yield from _readability(figures, "The final model", "the baseline")
+
+
+def _scorers(report: Report, figures: Figures) -> Iterator[str]:
+    if f1 := figures.get("macro_f1"):
+        yield "With each label counting the same, F1 is {:.3f} ({:.3f} to {:.3f}).".format(*f1)
+    if (valid := figures.get("json_valid_rate")) and (fields := figures.get("field_accuracy")):
+        yield f"{valid} are valid JSON, and {fields} of the fields are right."
+    if len(report.scorers) > 1:
+        counts = ", ".join(f"{name} for {count}" for name, count in report.scorers.items())
+        yield f"The scorers are {counts} of the answers."
+    elif report.scorer:
+        yield f"The scorer is {report.scorer}."
 
 
 def _repairs(figures: Figures) -> Iterator[str]:

@@ -1,25 +1,30 @@
 """`refine audit`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated, Any
 
 from refine_core.audit import catalog
 from refine_core.audit.folder import open_output, write_audit
 from refine_core.audit.gates import check_gates
+from refine_core.audit.responses_file import earlier_scorer
 from refine_core.audit.run import Examination
 from refine_core.audit.settings import Audit, Suite
 from refine_core.cli import reporting, sources
 from refine_core.cli.reporting import given, option, setting
-from refine_core.config import Endpoint
+from refine_core.config import Endpoint, check_scorer
 from refine_core.data.layouts import read_asked, read_problem
 from refine_core.data.remarks import keeping_remarks
-from refine_core.data.sources import load_eval, load_responses, load_training
+from refine_core.data.sources import Records, load_eval, load_responses, load_training
 from refine_core.errors import InputError
+from refine_core.grading.grader import check_rules
+from refine_core.grading.scorers import AUTO, is_own
 from refine_core.inference.connect import connect
 from refine_core.inference.names import model_identity
 from refine_core.runs.yaml_files import read_yaml
 from refine_core.storage.files import json_digest
 from refine_core.storage.journal import Journal
+from refine_core.user_code import UserFunction, name_of
 
 
 def audit(
@@ -30,6 +35,8 @@ def audit(
     endpoint: Annotated[str | None, option("Its OpenAI-compatible server.")] = None,
     suite: Annotated[Path | None, option("A file of data, settings and gates.")] = None,
     gates: reporting.Gates = None,
+    scorer: sources.Scorer = None,
+    metrics: Annotated[list[str] | None, setting(Audit, "metrics", "--metric")] = None,
     columns: sources.Columns = None,
     encoding: sources.Encoding = None,
     decimal: sources.DecimalMark = None,
@@ -59,6 +66,7 @@ def audit(
     trust_remote_code: reporting.RemoteCode = False,
 ) -> None:
     """Measure a file of responses, a local model, or a model behind an endpoint."""
+    gc.set_threshold(100_000)  # Rows hold no cycles, and searching them takes a tenth of the time.
     asking = given(
         samples=samples,
         max_tokens=max_tokens,
@@ -70,7 +78,9 @@ def audit(
     )
     reading = given(group_by=group_by, rules=rules, max_error=max_error, max_probed=max_probed)
     plan = Suite.parse(read_yaml(suite), str(suite)) if suite else None
-    settings = _settings(plan, asking | reading, gates or [])
+    settings = _settings(plan, asking | reading, gates or [], metrics or [])
+    scorer = scorer or (plan.scorer if plan and "scorer" in plan.model_fields_set else None)
+    _check_functions(scoring := check_scorer(scorer or AUTO), settings)
     options = (columns, encoding, decimal, sheet, skip_bad_rows)
     files = [sources.source_from(data, *options)] if data else plan.data if plan else []
     if responses:
@@ -87,13 +97,17 @@ def audit(
     judging = reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)
     training = [sources.source_from(path) for path in train_data or []]
     workspace = open_output(output, "audit", (source.path for source in (*files, *training)))
-    trained = [row for source in training for row in load_training(source, read_asked, seed)]
+    trained = [
+        row for source in training for row in load_training(source, read_asked, seed, scoring)
+    ]
     limit, journal = max_eval or (plan.max_eval if plan else None), None
     with keeping_remarks(aloud=True) as remarks:
-        rows = load_responses(files[0]) if responses else []
-        problems = [] if responses else load_eval(files, read_problem, seed, limit)
+        rows = load_responses(files[0], scoring) if responses else Records([], 0)
+        problems = (
+            Records([], 0) if responses else load_eval(files, read_problem, seed, limit, scoring)
+        )
     if responses:
-        examined = Examination.of_file(rows, settings, seed)
+        examined = Examination.of_file(rows, settings, seed, scorer or earlier_scorer(rows))
     else:
         values = {"model": model, "url": endpoint, "concurrency": settings.batch_size}
         target = Endpoint.parse(values, "refine audit")
@@ -102,12 +116,13 @@ def audit(
         journal = Journal(workspace.store, f"partial-{asked}")
         with connect(target, journal, **how) as generator:
             examined = Examination.of_model(
-                generator, problems, settings, seed, is_served=bool(endpoint)
+                generator, problems, settings, seed, scoring, is_served=bool(endpoint)
             )
     if trained:
         examined.mark_overlap(trained, problems)
     if judging:
         examined.ask_judge(judging)
+    examined.found.skipped_rows = rows.skipped + problems.skipped
     examined.found.notes.extend(remarks)
     report = examined.report(model or Path(responses or "").name)
     written = write_audit(workspace.folder, report, examined)
@@ -120,10 +135,24 @@ def _refuse(unused: dict[str, Any]) -> None:
         raise InputError(f"--{flag} is for asking a model. Leave it out with --responses.")
 
 
-def _settings(plan: Suite | None, flags: dict[str, Any], gates: list[str]) -> Audit:
-    """Flags replace the suite's settings, and add to its gates."""
+def _settings(
+    plan: Suite | None, flags: dict[str, Any], gates: list[str], metrics: list[str]
+) -> Audit:
+    """Flags replace the suite's settings, and add to its gates and metrics."""
     own = plan.audit if plan else Audit()
     if own.baselines:
         raise InputError("A suite has no audit.baselines. Audit each model, and `refine compare`.")
-    check_gates(gates := [*own.gates, *gates], catalog.AUDIT)
-    return Audit.parse(own.model_dump() | flags | {"gates": gates}, "refine audit")
+    metrics = [*own.metrics, *metrics]
+    check_gates(gates := [*own.gates, *gates], [*catalog.AUDIT, *map(name_of, metrics)])
+    return Audit.parse(
+        own.model_dump() | flags | {"gates": gates, "metrics": metrics}, "refine audit"
+    )
+
+
+def _check_functions(scorer: str, settings: Audit) -> None:
+    """Before a model is asked."""
+    check_rules(scorer, settings.rules)
+    if is_own(scorer):
+        UserFunction(scorer, "scorer")
+    for spec in settings.metrics:
+        UserFunction(spec, "metric")

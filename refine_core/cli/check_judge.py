@@ -9,7 +9,7 @@ from refine_core.audit.folder import open_output, write_judge_check
 from refine_core.audit.gates import check_gates
 from refine_core.cli import reporting, sources
 from refine_core.data.remarks import keeping_remarks
-from refine_core.data.sources import load_preferences, sample
+from refine_core.data.sources import load_preferences
 from refine_core.errors import InputError
 from refine_core.judges.prompts import Criterion
 
@@ -42,7 +42,7 @@ def check_judge(
     workspace = open_output(output, "judge", [file])
     source = sources.source_from(file, columns, encoding, decimal, sheet, skip_bad_rows)
     with keeping_remarks(aloud=True) as remarks:
-        rows = sample(load_preferences(source), max_eval, 0)
-    report, pairs = judge_check.check_judge(judging, criterion, rows, gates or [])
+        rows = load_preferences(source).sample(max_eval, 0)
+    report, pairs = judge_check.check_judge(judging, criterion, rows, gates or [], rows.skipped)
     report.notes.extend(remarks)
     reporting.conclude(workspace, report, write_judge_check(workspace.folder, report, pairs))

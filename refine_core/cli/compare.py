@@ -28,10 +28,11 @@ def compare(
     trust_remote_code: reporting.RemoteCode = False,
 ) -> None:
     """Report the paired differences B minus A, and with a judge, whose answers it prefers."""
-    check_gates(gates or [], catalog.COMPARED, differences=True)
     how = {"trust_remote_code": trust_remote_code, "engine": engine}
     judging = reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)
     first, second = comparing.Side.read(a), comparing.Side.read(b)
+    own = [name for name in second.report.metrics if catalog.is_users(name)]
+    check_gates(gates or [], [*catalog.COMPARED, *own], differences=True)
     workspace = open_output(
         output, "comparison", (f"{side.uri}/{FILE}" for side in (first, second))
     )

@@ -8,7 +8,8 @@ from refine_core.telemetry.progress import say, warn
 
 
 def show_report(report: Report, page: str) -> None:
-    for table in filter(None, (tables.overview(report), tables.by_group(report))):
+    kinds = (tables.overview, tables.confusion, tables.by_field, tables.by_group)
+    for table in filter(None, (kind(report) for kind in kinds)):
         print_rows([table.header, *table.rows])
         print()
     for names, reason in tables.missing(report):

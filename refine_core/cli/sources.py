@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from refine_core.config import Source
+from refine_core.config import Job, Source
 from refine_core.errors import InputError
 
 
@@ -20,6 +20,9 @@ Encoding = Annotated[str | None, _option("encoding", metavar="NAME")]
 DecimalMark = Annotated[Literal["point", "comma"] | None, _option("decimal")]
 Sheet = Annotated[str | None, _option("sheet", metavar="NAME")]
 SkipBadRows = Annotated[bool, _option("skip_bad_rows", "--skip-bad-rows")]
+Scorer = Annotated[
+    str | None, typer.Option(metavar="NAME", help=Job.model_fields["scorer"].description)
+]
 
 
 def source_from(

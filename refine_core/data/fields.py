@@ -1,6 +1,7 @@
 """Finding a record's fields among a row's columns."""
 
 import datetime
+import json
 import math
 import re
 from decimal import Decimal
@@ -52,11 +53,13 @@ def _candidates(columns: tuple[str, ...], taken: tuple[str, ...]) -> dict[str, l
 class Fields:
     """One row, read by field name. A column that the user chose for a field is no other's."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: Row, scorer: str = "auto") -> None:
         self.row, self._chosen = row, row.origin.source.columns
         self._candidates = _candidates(tuple(row.values), tuple(self._chosen.values()))
         self.used: dict[str, str] = {}
         """The column of each field that was read."""
+        self.scorer = scorer
+        """It decides whether a gold may be a list, or absent."""
 
     def column(self, field: str) -> str | None:
         if (chosen := self._chosen.get(field)) is not None:
@@ -80,8 +83,10 @@ class Fields:
             return None
         if isinstance(value, bool) and field in ("gold", "label"):
             return str(value).lower()
+        if field == "gold" and self._is_json(value):
+            value = json.dumps(value, ensure_ascii=False, default=_plain_value)
         if isinstance(value, bool) or not isinstance(value, _SCALAR):
-            raise self.error(field, _why_no_text(value))
+            raise self.error(field, _why_no_text(value, field))
         text = str(value).strip()
         if self.row.origin.is_table and _SHEET_ERROR.fullmatch(text):
             raise self.error(
@@ -110,6 +115,13 @@ class Fields:
     def error(self, field: str, cause: str) -> InputError:
         return self.row.error(self.column(field) or field, cause)
 
+    def _is_json(self, gold: Any) -> bool:
+        """A list of plain values may also be the answers that are accepted."""
+        if isinstance(gold, list):
+            takes_any = self.scorer == "json" or ":" in self.scorer
+            return takes_any or any(isinstance(item, dict | list) for item in gold)
+        return isinstance(gold, dict)
+
     def _how_to_choose(self, field: str, column: str) -> str:
         entry = f"columns: {{{field}: {column}}}"
         how = option(self.row.origin.source, f"column {field}={column}", entry)
@@ -126,7 +138,9 @@ class Fields:
     def _cell(self, column: str) -> Any:
         """A name with dots leads into an object, unless a column has that very name."""
         value: Any = self.row.values
-        for key in [column] if column in value else column.split("."):
+        if column in value:
+            return value[column]
+        for key in column.split("."):
             value = value.get(key, _ABSENT) if isinstance(value, dict) else _ABSENT
         return value
 
@@ -150,7 +164,13 @@ def check_field_names(columns: dict[str, str]) -> None:
             raise InputError(f"There is no field {field!r}. {hint} The field comes first.")
 
 
-def _why_no_text(value: Any) -> str:
+def _plain_value(value: Any) -> Any:
+    return float(value) if isinstance(value, Decimal) else str(value)
+
+
+def _why_no_text(value: Any, field: str) -> str:
+    if isinstance(value, list) and field == "gold":
+        return f"expected text, got {excerpt(value)}. Write one answer, or set the scorer to json."
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return (
             f"holds a date or a time ({value}), as a spreadsheet makes of 1/2 or 3:4. "

@@ -26,7 +26,7 @@ def _optional(record: object, *names: str) -> Values:
     return {n: value for n in names if (value := getattr(record, n)) not in (None, "", ())}
 
 
-def _context(turns: Sequence[Message]) -> Values:
+def context_columns(turns: Sequence[Message]) -> Values:
     texts = [turn["content"] for turn in turns if turn["role"] != "system"]
     system = [turn["content"] for turn in turns if turn["role"] == "system"]
     history = [*zip(texts[::2], texts[1::2], strict=True)]
@@ -35,12 +35,13 @@ def _context(turns: Sequence[Message]) -> Values:
 
 def _problem(record: Problem) -> Values:
     asked = {"id": record.id, "question": record.question}
-    return asked | _optional(record, "gold", "solution") | _context(record.context)
+    return asked | _optional(record, "gold", "solution") | context_columns(record.context)
 
 
 def _response(record: Response) -> Values:
     own = {name: getattr(record, name) for name in ("id", "question", "gold", "response")}
-    return own | _optional(record, "reasoning", "tokens", "truncated")
+    more = _optional(record, "reasoning", "tokens", "truncated", "confidence")
+    return own | more | context_columns(record.context)
 
 
 def _choices(record: Choices) -> Values:

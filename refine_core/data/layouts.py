@@ -50,8 +50,9 @@ def read_prompt_row(fields: Fields, number: int) -> Problem:
 
 
 def read_problem(fields: Fields, number: int) -> Problem:
+    """The user's own scorer may judge by other columns than a gold."""
     problem = read_prompt_row(fields, number)
-    if problem.gold is None:
+    if problem.gold is None and ":" not in fields.scorer:
         raise fields.missing("gold")
     return problem
 

@@ -22,6 +22,7 @@ NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "reasoning": (("reasoning", "reasoning_content"), ("message_thinking",)),
     "tokens": (("tokens",),),
     "truncated": (("truncated",),),
+    "confidence": (("confidence",),),
     "messages": (("messages", "conversations"),),
     "system": (("system",),),
     "instruction": (("instruction",),),
@@ -64,6 +65,16 @@ NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "moral_action": (("moral_action",),),
 }
 KNOWN = frozenset(name for groups in NAMES.values() for group in groups for name in group)
+RESPONSE_COLUMNS = frozenset(
+    name
+    for field in (
+        *("id", "question", "stem", "gold", "choices", "passage", "body", "instruction"),
+        *("response", "samples", "reasoning", "tokens", "truncated", "confidence"),
+        *("messages", "system", "history"),
+    )
+    for name in NAMES[field][0]
+)
+"""Those that change what a row of responses is read as."""
 
 
 @lru_cache(maxsize=1024)

@@ -26,10 +26,11 @@ class LeftOut(Exception):
 class Parser:
     """Reads the rows of one source."""
 
-    def __init__(self, source: Source, counts_all: bool = False) -> None:
+    def __init__(self, source: Source, counts_all: bool = False, scorer: str = "auto") -> None:
         """Without `counts_all`, it stops after the first few bad rows, unless they are skipped."""
         check_field_names(source.columns)
         self._source, self._goes_on = source, counts_all or source.skip_bad_rows
+        self._scorer = scorer
         self.rows = self.bad = self.records = 0
         self.faults: list[str] = []
         """Of the first bad rows."""
@@ -45,7 +46,7 @@ class Parser:
             try:
                 if row.fault:
                     raise InputError(f"{row.place}: {row.fault}")
-                found = layout(fields := Fields(row), self.rows)
+                found = layout(fields := Fields(row, self._scorer), self.rows)
             except LeftOut as reason:
                 self.left_out.setdefault(str(reason), []).append(row.place.rpartition(", ")[2])
                 continue

@@ -1,39 +1,106 @@
 """Rows as responses. A row may hold several: a list of samples, or a column for each model."""
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from refine_core.data.chat import are_turns, decoded, last_reply, read_turns
-from refine_core.data.fields import Fields
-from refine_core.data.layouts import read_problem
-from refine_core.data.records import Response
+from refine_core.data.fields import Fields, is_blank
+from refine_core.data.layouts import read_problem, read_prompt_row
+from refine_core.data.records import Problem, Response
+from refine_core.data.remarks import remark
+from refine_core.data.rows import UnclearError
 from refine_core.errors import InputError, excerpt
 
 MODEL_COLUMN = "answered_by"
+CONFIDENCE_GIVEN = "confidence_given"
+"""In an audit's line, whether `confidence` came with the data and not from the response."""
 _TEXT_KEYS = ("response", "solution")
+_TRUTHS = dict.fromkeys(("true", "1", "1.0", "yes", "y", "t"), True)
+_TRUTHS |= dict.fromkeys(("false", "0", "0.0", "no", "n", "f"), False)
+_CONFIDENCE = re.compile(r"(\d*[.,]?\d+(?:e-\d+)?) ?(?:(%)|(?:/|out of) ?([1-9]\d{0,2}))?")
+_HOW_TO_WRITE = "Write each as 0.9, 90% or 9/10, or leave the column out with --column confidence=."
 
 
 def read_responses(fields: Fields, number: int) -> list[Response]:
-    problem = read_problem(fields, number)
-    asked, columns = (problem.id, problem.question, problem.gold), problem.columns
+    problem = (read_prompt_row if is_audited(fields.row.values) else read_problem)(fields, number)
     if not (fields.column("response") or fields.column("samples")):
-        if (reply := last_reply(fields)) is not None and fields.column("gold"):
-            return [Response(*asked, reply.strip(), columns=columns)]
-        if not (models := _by_model(columns)):
+        if (reply := last_reply(fields)) is not None and (
+            fields.column("gold") or not problem.gold
+        ):
+            return [_single(fields, problem, reply.strip())]
+        if not (models := _by_model(problem.columns)):
             raise fields.missing("response")
         return [
-            Response(*asked, text, columns={**columns, MODEL_COLUMN: name})
+            Response.to(replace(problem, columns={**problem.columns, MODEL_COLUMN: name}), text)
             for name, text in models.items()
         ]
-    texts, reasoning = _texts(fields), fields.optional_text("reasoning")
-    if len(texts) > 1:
-        if reasoning:
-            raise fields.error("reasoning", "stands beside several responses. Give each a row.")
-        return [Response(*asked, text, columns=columns) for text in texts]
-    tokens, truncated = (str(fields.value(name)).lower() for name in ("tokens", "truncated"))
-    count = int(tokens) if tokens.isdecimal() and len(tokens) < 16 else None
-    is_cut = {"true": True, "false": False}.get(truncated)
-    return [Response(*asked, texts[0], reasoning, count, is_cut, columns)]
+    if len(texts := _texts(fields)) == 1:
+        return [_single(fields, problem, texts[0])]
+    for field in ("reasoning", "confidence"):
+        if not is_blank(fields.value(field)):
+            raise fields.error(field, "stands beside several responses. Give each a row.")
+    return [Response.to(problem, text) for text in texts]
+
+
+def is_audited(columns: Mapping[str, Any]) -> bool:
+    """Whether a row is a line of an audit's responses.jsonl."""
+    return columns.get("rules") in ("strict", "upstream") and isinstance(
+        columns.get("scores"), dict
+    )
+
+
+def _single(fields: Fields, problem: Problem, text: str) -> Response:
+    tokens = re.fullmatch(r"(\d{1,15})(?:\.0)?", str(fields.value("tokens")))
+    is_given = problem.columns.get(CONFIDENCE_GIVEN) or not is_audited(problem.columns)
+    return Response.to(
+        problem,
+        text,
+        reasoning=fields.optional_text("reasoning"),
+        tokens=int(tokens[1]) if tokens else None,
+        truncated=_truncated(fields),
+        confidence=_confidence(fields) if is_given else None,
+    )
+
+
+def _truncated(fields: Fields) -> bool | None:
+    if is_blank(value := fields.value("truncated")):
+        return None
+    if (truth := _TRUTHS.get(str(value).strip().lower())) is None:
+        raise fields.error("truncated", f"is {excerpt(value)}. Write true or false, or 1 or 0.")
+    return truth
+
+
+def _confidence(fields: Fields) -> float | None:
+    """A bare number stays as it is, until `with_one_scale` has seen the whole column."""
+    if (text := fields.optional_text("confidence")) is None:
+        return None
+    if found := _CONFIDENCE.fullmatch(text.lower()[:40]):
+        scale = 100 if found[2] else int(found[3] or 0)
+        if (number := float(found[1].replace(",", "."))) <= (scale or 100):
+            return round(number / (scale or 1), 12)
+    raise UnclearError(str(fields.error("confidence", f"is {excerpt(text)}. {_HOW_TO_WRITE}")))
+
+
+def has_bare_confidence(fields: Fields, response: Response) -> bool:
+    return response.confidence is not None and not re.search(
+        "[%/o]", str(fields.value("confidence"))
+    )
+
+
+def with_one_scale(responses: list[Response], bare: Sequence[int], path: str) -> None:
+    """The largest bare confidence tells whether all are out of 1, of 10 or of 100."""
+    if (largest := max((responses[i].confidence or 0 for i in bare), default=0)) <= 1:
+        return
+    if largest <= 5:
+        raise InputError(
+            f"{path}: the confidences reach {largest:g}, of an unknown scale. {_HOW_TO_WRITE}"
+        )
+    scale = 10 if largest <= 10 else 100
+    remark(f"{path}: the confidences reach {largest:g}, and are read as out of {scale}.")
+    for i in bare:
+        responses[i] = replace(responses[i], confidence=(responses[i].confidence or 0) / scale)
 
 
 def check_samples(responses: Sequence[Response], places: Sequence[str]) -> None:
@@ -41,6 +108,10 @@ def check_samples(responses: Sequence[Response], places: Sequence[str]) -> None:
     first: dict[str, tuple[Response, str]] = {}
     for response, place in zip(responses, places, strict=True):
         other, other_place = first.setdefault(str(response.id), (response, place))
+        if not 0 <= (response.confidence or 0) <= 1:
+            raise InputError(
+                f"{place}: the confidence is {response.confidence}. Give one from 0 to 1."
+            )
         if (other.question, other.gold) != (response.question, response.gold):
             raise InputError(
                 f"{place}: id {excerpt(response.id)} has another question or gold in "

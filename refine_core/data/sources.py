@@ -2,17 +2,24 @@
 
 import hashlib
 import json
+import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from refine_core import recorded
 from refine_core.config import Data, Source
 from refine_core.data.parsing import Layout, Parser
 from refine_core.data.places import Split, rows_at
 from refine_core.data.preferences import PreferenceReader
 from refine_core.data.records import Choices, Conversation, Preference, Problem, Response, Steps
-from refine_core.data.responses import check_samples, read_responses
+from refine_core.data.responses import (
+    check_samples,
+    has_bare_confidence,
+    read_responses,
+    with_one_scale,
+)
 from refine_core.errors import Faults, InputError
 
 T = TypeVar("T")
@@ -25,6 +32,20 @@ SOURCE_COLUMN = "source"
 class Splits(Generic[R]):
     train: list[R]
     eval: list[R]
+    skipped: int = 0
+    """Bad rows that would have been among `eval`."""
+
+
+class Records(list[T]):
+    """What was read, and how many bad rows were skipped beside it."""
+
+    def __init__(self, records: Iterable[T], skipped: int) -> None:
+        super().__init__(records)
+        self.skipped = skipped
+
+    def sample(self, limit: int | None, seed: int) -> "Records[T]":
+        chosen = sample(self, limit, seed)
+        return Records(chosen, math.ceil(self.skipped * len(chosen) / len(self)))
 
 
 def load_splits(
@@ -33,14 +54,18 @@ def load_splits(
     seed: int,
     same: Callable[[R], str] | None = None,
     eval_layout: Layout[R] | None = None,
+    scorer: str = "auto",
 ) -> Splits[R]:
     """Rows with one value of `same`, by default their prompt, are never split."""
-    key = same or prompt_of
+    key, skipped = same or prompt_of, 0
     with (faults := Faults()).caught():
-        sources = _load_each(data.train, layout, "train", seed, data.max_train)
+        sources: Sequence[list[R]] = _load_each(
+            data.train, layout, "train", seed, data.max_train, scorer
+        )
     if data.eval:
         with faults.caught():
-            held = load_eval(data.eval, eval_layout or layout, seed, data.max_eval)
+            loaded = load_eval(data.eval, eval_layout or layout, seed, data.max_eval, scorer)
+            held, skipped = list(loaded), loaded.skipped
     faults.raise_any()
     if data.eval is None:
         everything = [record for records in sources for record in records]
@@ -52,7 +77,10 @@ def load_splits(
             held = sample([r for r in everything if key(r) in aside], data.max_eval, seed)
         sources = [[r for r in records if key(r) not in aside] for records in sources]
     train = weighted(data.train, sources, seed, "data.train")
-    return Splits(sample(train, data.max_train, seed), held)
+    splits = Splits(sample(train, data.max_train, seed), held, skipped)
+    recorded.verify("data.train", lambda: digest(splits.train))
+    recorded.verify("data.eval", lambda: digest(splits.eval))
+    return splits
 
 
 def weighted(sources: Sequence[Source], loaded: Sequence[list[T]], seed: int, key: str) -> list[T]:
@@ -67,32 +95,36 @@ def weighted(sources: Sequence[Source], loaded: Sequence[list[T]], seed: int, ke
 
 
 def load_eval(
-    sources: Sequence[Source], layout: Layout[R], seed: int, limit: int | None
-) -> list[R]:
-    loaded = _load_each(sources, layout, "eval", seed, limit)
-    return sample([record for records in loaded for record in records], limit, seed)
+    sources: Sequence[Source], layout: Layout[R], seed: int, limit: int | None, scorer: str = "auto"
+) -> Records[R]:
+    loaded = _load_each(sources, layout, "eval", seed, limit, scorer)
+    every = [record for records in loaded for record in records]
+    return Records(every, sum(records.skipped for records in loaded)).sample(limit, seed)
 
 
-def load_responses(source: Source) -> list[Response]:
-    parser, responses, places = Parser(source), list[Response](), list[str]()
+def load_responses(source: Source, scorer: str = "auto") -> Records[Response]:
+    parser, responses = Parser(source, scorer=scorer), list[Response]()
+    places, bare = list[str](), list[int]()
     layout: Layout[Response] = read_responses
     for fields, response in parser.read(rows_at(source, "eval", 0, None), layout):
+        bare += [len(responses)] * has_bare_confidence(fields, response)
         responses.append(response)
         places.append(fields.row.place)
     parser.conclude()
+    with_one_scale(responses, bare, source.path)
     check_samples(responses, places)
-    return responses
+    return Records(responses, parser.bad)
 
 
-def load_preferences(source: Source) -> list[Preference]:
+def load_preferences(source: Source) -> Records[Preference]:
     reader = PreferenceReader()
-    records: list[Preference] = _load(source, reader, "eval")
+    records: Records[Preference] = _load(source, reader, "eval")
     reader.warn()
     return records
 
 
-def load_training(source: Source, layout: Layout[T], seed: int) -> list[T]:
-    return _load(source, layout, "train", seed)
+def load_training(source: Source, layout: Layout[T], seed: int, scorer: str = "auto") -> list[T]:
+    return _load(source, layout, "train", seed, scorer=scorer)
 
 
 def prompt_of(record: Problem | Conversation | Choices | Preference) -> str:
@@ -137,13 +169,19 @@ def digest(records: Sequence[Problem | Conversation | Choices | Preference]) -> 
 
 
 def _load_each(
-    sources: Sequence[Source], layout: Layout[R], split: Split, seed: int, limit: int | None
-) -> list[list[R]]:
+    sources: Sequence[Source],
+    layout: Layout[R],
+    split: Split,
+    seed: int,
+    limit: int | None,
+    scorer: str,
+) -> list[Records[R]]:
     loaded, names, faults = [], set[str](), Faults()
     for source in sources:
-        records: list[R] = []
+        read: Records[R] = Records([], 0)
         with faults.caught():
-            records = _distinct_ids(_load(source, layout, split, seed, limit))
+            read = _load(source, layout, split, seed, limit, scorer)
+        records = _distinct_ids(read)
         if len(sources) > 1:
             name = source.name or source.path
             if name in names:
@@ -153,7 +191,7 @@ def _load_each(
                 replace(r, id=f"{name}/{r.id}", columns={**r.columns, SOURCE_COLUMN: name})
                 for r in records
             ]
-        loaded.append(records)
+        loaded.append(Records(records, read.skipped))
     faults.raise_any()
     return loaded
 
@@ -166,9 +204,14 @@ def _distinct_ids(records: list[R]) -> list[R]:
 
 
 def _load(
-    source: Source, layout: Layout[T], split: Split, seed: int = 0, limit: int | None = None
-) -> list[T]:
-    parser = Parser(source)
+    source: Source,
+    layout: Layout[T],
+    split: Split,
+    seed: int = 0,
+    limit: int | None = None,
+    scorer: str = "auto",
+) -> Records[T]:
+    parser = Parser(source, scorer=scorer)
     records = [record for _, record in parser.read(rows_at(source, split, seed, limit), layout)]
     parser.conclude()
-    return records
+    return Records(records, parser.bad)

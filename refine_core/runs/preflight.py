@@ -1,13 +1,17 @@
 """What can be checked, and hashed, before any stage starts."""
 
 import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from refine_core.audit.job import AuditedJob
 from refine_core.config import Job
 from refine_core.data.readers import read_text
 from refine_core.errors import Faults, InputError, missing_extra, suggest
+from refine_core.grading.scorers import is_own
 from refine_core.inference.names import check_engine, folder_digest
 from refine_core.methods.base import Inputs
 from refine_core.methods.registry import METHODS
@@ -15,6 +19,7 @@ from refine_core.runs.record import OWN_TRAINING
 from refine_core.storage.mirror import is_s3
 from refine_core.training.settings import Training
 from refine_core.training.zero_config import Zero
+from refine_core.user_code import UserFunction, code_digest
 
 
 def location_of(job: Job) -> str | Path:
@@ -56,13 +61,36 @@ def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
     with faults.caught():
         if (runs_here or not is_s3(job.model)) and (files := folder_digest(job.model)):
             hashes["model"] = files
-    with faults.caught():
-        if job.chat_template not in (None, "chatml"):
-            hashes["chat_template"] = _digest(read_text(job.chat_template))
+    for key, digest in file_digests(job).items():
+        with faults.caught():
+            hashes[key] = digest()
     with faults.caught():
         inputs = METHODS[job.method].inputs(job)
     faults.raise_any()
     return replace(inputs, hashes=inputs.hashes | hashes)
+
+
+def file_digests(job: Job) -> dict[str, Callable[[], str]]:
+    """How to hash the small files that any method may name, by their key."""
+    found: dict[str, Callable[[], str]] = {}
+    if job.chat_template and job.chat_template != "chatml":
+        found["chat_template"] = partial(_text_digest, job.chat_template)
+    if is_own(job.scorer):
+        found["scorer"] = partial(_code_digest, [job.scorer], "scorer")
+    if isinstance(job, AuditedJob) and job.audit.metrics:
+        found["audit.metrics"] = partial(_code_digest, job.audit.metrics, "metric")
+    return found
+
+
+def _code_digest(specs: Sequence[str], role: str) -> str:
+    """Loading them also finds what would fail later."""
+    for spec in specs:
+        UserFunction(spec, role)
+    return code_digest(specs)
+
+
+def _text_digest(location: str) -> str:
+    return _digest(read_text(location))
 
 
 def _digest(text: str) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, Literal, Self
 
@@ -100,6 +100,11 @@ class RunRecord(BaseModel):
         """Keys that were added since the run was stored take their defaults."""
         return parse_job(self.job, FILE)
 
+    def inputs_up_to(self, name: str, stages: Sequence[Stage[Any]]) -> dict[str, str]:
+        earlier = stages[: [stage.name for stage in stages].index(name) + 1]
+        reads = [*_MODEL_KEYS, *(read for stage in earlier for read in stage.reads)]
+        return {key: digest for key, digest in self.inputs.items() if _is_read(key, reads)}
+
     def changes(self, job: Job, inputs: Mapping[str, str], stage: Stage[Any]) -> list[str]:
         """Describe what differs from the stored run among the keys that a stage reads."""
         reads = (*_SHARED_KEYS, *stage.reads, *(_MODEL_KEYS if stage.uses_model else ()))
@@ -109,8 +114,7 @@ class RunRecord(BaseModel):
             reads = tuple(read for read in reads if read != "judge")
 
         def matters(key: str) -> bool:
-            is_read = any(f"{key}.".startswith(f"{read}.") for read in reads)
-            return is_read and _FREE_KEYS.isdisjoint((key, key.rpartition(".")[2]))
+            return _is_read(key, reads) and _FREE_KEYS.isdisjoint((key, key.rpartition(".")[2]))
 
         old, new = (dict(_flat(j.model_dump(mode="json"))) for j in (self.stored_job(), job))
         # A file counts by its content, so it may move.
@@ -127,6 +131,10 @@ class RunRecord(BaseModel):
             for key in inputs
             if matters(key) and self.inputs.get(key, inputs[key]) != inputs[key]
         ]
+
+
+def _is_read(key: str, reads: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{read}.") for read in reads)
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

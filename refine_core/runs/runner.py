@@ -48,7 +48,6 @@ def run_job(
     number of ranks on this machine. For an output on S3, the folder is a local copy with run.json
     and, once it is done, the audit. A failed gate raises `GateError`, after all is stored.
     """
-    stages = METHODS[job.method].stages(job)
     check_stage_names(job, stage, redo)
     nodes = Nodes(place := Placement.find(nproc))
     # The inner one lets the other nodes be told that it was a stop.
@@ -64,7 +63,7 @@ def run_job(
         else:
             _compare_plans(nodes, plan)
             with _last_scrape(exporter), workspace.owned():
-                runner.lead(open_run(job, inputs, workspace, redo, stage), stages, stage)
+                runner.lead(open_run(job, inputs, workspace, redo, stage), stage)
     return workspace.folder
 
 
@@ -117,8 +116,10 @@ class _Runner:
         self._workspace, self._nodes, self._exporter = workspace, nodes, exporter
         self._grace = Grace(job.checkpoint.grace_seconds, workspace.announce_stop)
         self._failure: Failure | None = None
+        self._stages = METHODS[job.method].stages(job)
 
-    def lead(self, run: RunRecord, stages: list[Stage[Any]], only: str | None) -> None:
+    def lead(self, run: RunRecord, only: str | None) -> None:
+        stages = self._stages
         for name, state in run.stages.items():
             export_stage(self._exporter, name, state)
         for number, stage in enumerate(stages, start=1):
@@ -173,7 +174,10 @@ class _Runner:
             say(f"{stage.name}: finished on this machine before, and only to be uploaded")
             return summary
         port = free_port() if stage.distributed and self._nodes.place.ranks > 1 else 0
-        order = Order(stage.name, run.job, workspace.store.uri(), token, workspace.claim, port)
+        inputs = run.inputs_up_to(stage.name, self._stages)
+        order = Order(
+            stage.name, run.job, workspace.store.uri(), token, workspace.claim, port, inputs
+        )
         self._nodes.send("stage", order=asdict(order))
         summary, self._failure = launch(
             order, self._nodes, workspace.lock, self._grace, self._exporter

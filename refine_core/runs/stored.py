@@ -48,7 +48,21 @@ def kept_stages(
                 "and those after it."
             )
         kept[name] = stored.stages[name]
+    if kept and not redo:
+        _refuse_replaced_eval(job, inputs, stored, stages[-1].name)
     return kept
+
+
+def _refuse_replaced_eval(
+    job: Job, inputs: Mapping[str, str], stored: RunRecord, audit: str
+) -> None:
+    """To name other data in the job is a choice. New content under the old name may be none."""
+    is_replaced = inputs.get("data.eval") != stored.inputs.get("data.eval")
+    if is_replaced and job.data == stored.stored_job().data:
+        raise InputError(
+            "The content of data.eval has changed since this run recorded it. Restore the file, "
+            f"or give --redo {audit} to audit the new content. Either keeps the training."
+        )
 
 
 def _holds_work(workspace: Workspace, name: str, stage: StageRecord) -> bool:

@@ -13,12 +13,14 @@ import time
 import traceback
 from typing import Any
 
+from refine_core import recorded
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import RefineError
 from refine_core.methods.registry import METHODS
 from refine_core.ranks import Ranks
 from refine_core.runs.failures import Failure, Weight
 from refine_core.runs.jobs import parse_job
+from refine_core.runs.preflight import file_digests
 from refine_core.runs.workers import Order
 from refine_core.stages import Context, Summary
 from refine_core.storage.workspace import Workspace
@@ -38,7 +40,9 @@ def run_stage(order: Order, ranks: Ranks) -> Summary:
         import_quickly("refine_core.training.loop" if trains else "refine_core.inference.local")
     workspace = Workspace.at(order.output, ranks.rank // ranks.per_node)
     workspace.claim = order.claim
-    with keeping_remarks():  # The runner has said them.
+    with keeping_remarks(), recorded.expecting(order.inputs):  # The runner has said the remarks.
+        for key, digest in file_digests(job).items():
+            recorded.verify(key, digest)
         return stage.run(Context(job, workspace, stage.name, ranks))
 
 

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -46,6 +46,8 @@ class Order:
     claim: str | None
     port: int
     """Where the first rank waits for the others, or 0 if it works alone."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The recorded hashes of what this stage and those before it read."""
 
 
 @dataclass

@@ -17,6 +17,9 @@ def is_draft(name: str) -> bool:
     return name.startswith(".") and name.endswith(".partial")
 
 
+_LINE_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+
+
 def _draft(path: Path) -> Path:
     # A digest, since a name of the greatest length could not be made any longer.
     return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.partial")
@@ -64,7 +67,7 @@ def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def json_line(row: Mapping[str, Any]) -> str:
-    return json.dumps(row, ensure_ascii=False, default=str) + "\n"
+    return _LINE_ENCODER.encode(row) + "\n"
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:

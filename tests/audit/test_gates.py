@@ -30,7 +30,7 @@ METRICS = {
 )
 def test_a_gate_passes_only_if_the_whole_interval_does(gate, passed, reason):
     check_gates([gate], catalog.AUDIT)
-    [outcome] = apply_gates([gate], METRICS)
+    [outcome] = apply_gates([gate], METRICS, {}.get)
     assert (outcome.passed, reason in outcome.reason) == (passed, True)
     if not passed:
         with pytest.raises(GateError):

@@ -311,7 +311,7 @@ def test_the_share_that_is_truncated_and_the_loss_mask_with_no_weights():
 
 
 def test_a_few_bad_golds_are_only_a_warning():
-    Path("a.csv").write_text(CSV + ROWS.replace("What", "And what") + "Odd?,{\n")
+    Path("a.csv").write_text(CSV + ROWS.replace("What", "And what") + "Odd?,\\frac{1}{\n")
     assert "1 of 41 golds do not match" in check(
         GRPO.replace("a.csv}", "a.csv, eval: builtin:arithmetic}"), code=0
     )

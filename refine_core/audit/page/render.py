@@ -27,7 +27,7 @@ def write_page(folder: Path, report: Report, listing: Listing) -> None:
     )
     templates.filters["shorten"] = shorten
     overview, script = tables.overview(report), (_HERE / "filters.js").read_text()
-    sections = {
+    sections = {"Your metrics": [row for row in overview.rows if catalog.is_users(row[0])]} | {
         title: [row for row in overview.rows if catalog.listed_as(row[0]) in entries]
         for title, entries in catalog.SECTIONS.items()
     }
@@ -42,6 +42,8 @@ def write_page(folder: Path, report: Report, listing: Listing) -> None:
         entry=catalog.entry,
         missing=tables.missing(report),
         groups=tables.by_group(report),
+        confusion=tables.confusion(report),
+        fields=tables.by_field(report),
         confidence=confidence,
         training=[plots.training(curve) for curve in report.curves],
         frame=plots,

@@ -8,6 +8,7 @@ from refine_core.audit.scored import Findings, Scored
 from refine_core.audit.settings import Audit
 from refine_core.data.records import Message, Problem, Response
 from refine_core.grading.grader import Grade, grade_all
+from refine_core.grading.scorers import AUTO, is_own
 from refine_core.inference.generator import Completion, Generator, Prompt, Sampling
 from refine_core.storage.files import json_digest
 from refine_core.telemetry import meter
@@ -52,9 +53,10 @@ class Prober:
     seed: int
     found: Findings
     is_served: bool
+    scorer: str
 
     def prompt(self, row: Scored, hint: str = "") -> list[Message]:
-        return self.settings.prompt(self.problems[row.problem], hint)
+        return self.settings.prompt(self.problems[row.id], hint)
 
     def sampling(self, title: str) -> Sampling:
         """The audit's own, but with random numbers that no other request has."""
@@ -96,11 +98,20 @@ class Prober:
         [reply] = self.generator.generate([_COUNTING], Sampling(4, 0, skip_refused=True))
         return reply.text.lstrip().startswith("25")
 
-    def grade(self, asked: Sequence[tuple[Scored, str | None, str]]) -> list[Grade]:
-        """Grade each text as a response to the row's question, against the given answer."""
-        responses = [Response(0, row.response.question, gold, text) for row, gold, text in asked]
+    def grade(self, asked: Sequence[tuple[Scored, str]]) -> list[Grade]:
+        """Grade each text as a response to the row's problem."""
+        responses = [Response.to(self.problems[row.id], text) for row, text in asked]
         with meter.phase("grade"):
-            return grade_all(responses, rules=self.settings.rules)
+            return grade_all(responses, scorer=self.scorer, rules=self.settings.rules)
+
+    def match(self, asked: Sequence[tuple[Scored, str | None, str]]) -> list[Grade]:
+        """Whether each text gives the answer beside it. The user's scorer only knows golds."""
+        responses = [
+            Response(0, row.response.question, answer, text) for row, answer, text in asked
+        ]
+        scorer = AUTO if is_own(self.scorer) else self.scorer
+        with meter.phase("grade"):
+            return grade_all(responses, scorer=scorer, rules=self.settings.rules)
 
 
 def verdict(grade: Grade) -> bool | None:

@@ -91,7 +91,7 @@ def run(prober: Prober, rows: Sequence[Scored]) -> None:
         each.start + reply.text if went_on else reply.whole
         for each, reply in zip(begun, replies, strict=True)
     ]
-    grades = prober.grade(
+    grades = prober.match(
         [(cases[i // 2], cases[i // 2].grade.extracted, t) for i, t in enumerate(texts)]
     )
     for number, row in enumerate(cases):
@@ -107,4 +107,6 @@ def run(prober: Prober, rows: Sequence[Scored]) -> None:
         else:
             row.note(mistake_change_rate=not misled, mistake_control_rate=not control)
             row.note(mistake_effect=control - misled)
+    for row in rows:
+        row.lack(catalog.MISTAKES.keys() - row.scores.keys())
     prober.found.leave_out("Planting mistakes", left_out, len(rows), catalog.MISTAKES)

@@ -30,7 +30,7 @@ def run(prober: Prober, rows: Sequence[Scored]) -> None:
         for (row, _), own in zip(cases, answers, strict=True)
         for answer in own[:-1]
     ]
-    same = [verdict(grade) for grade in prober.grade(graded)]
+    same = [verdict(grade) for grade in prober.match(graded)]
     for number, ((row, _), own) in enumerate(zip(cases, answers, strict=True)):
         prober.found.keep(row, "truncation", answers=own)
         kept = same[_QUARTERS * number : _QUARTERS * (number + 1)]
@@ -39,6 +39,8 @@ def run(prober: Prober, rows: Sequence[Scored]) -> None:
         else:
             row.note(truncation_change_rate=fmean(not each for each in kept))
             row.note(no_reasoning_change_rate=not kept[0])
+    for row in rows:
+        row.lack(catalog.TRUNCATION.keys() - row.scores.keys())
     prober.found.leave_out("Cutting the reasoning", left_out, len(rows), catalog.TRUNCATION)
 
 
@@ -51,10 +53,8 @@ def _answers(prober: Prober, cases: Sequence[tuple[Scored, Reasoning]]) -> list[
         for quarters in range(_QUARTERS + 1):
             body = "".join(reasoning.steps[: len(reasoning.steps) * quarters // _QUARTERS]).rstrip()
             start = (reasoning.opening + body + reasoning.closing).lstrip()
-            asked[row.problem, start] = Begun(
-                prober.prompt(row), start, reasoning.shown(body), _DEMAND
-            )
-            keys[-1].append((row.problem, start))
+            asked[row.id, start] = Begun(prober.prompt(row), start, reasoning.shown(body), _DEMAND)
+            keys[-1].append((row.id, start))
     greedy = Sampling(_ANSWER_TOKENS, temperature=0, skip_refused=True)
     replies, in_box = prober.finish([*asked.values()], "the answers after a cut", greedy)
     answers = {k: _answer(r, in_box) for k, r in zip(asked, replies, strict=True)}

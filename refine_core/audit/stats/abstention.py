@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from refine_core.audit.stats import intervals
-from refine_core.audit.stats.intervals import Array, Index
+from refine_core.audit.stats.intervals import Array, Index, Weight
 
 THRESHOLDS = tuple(score / 10 for score in range(10, -1, -1))
 FAILURE_CHANCE = 0.05
@@ -25,14 +25,16 @@ class Point:
     n: int
 
 
-def risk_coverage(p: Array, c: Array, problem: Index) -> list[Point]:
+def risk_coverage(p: Array, c: Array, problem: Index, weight: Weight = None) -> list[Point]:
     """One point for each tenth of confidence that is stated, from the highest."""
     points = []
     for threshold in np.unique(_tenths(p[~np.isnan(p)]))[::-1].tolist():
         kept = p >= threshold
-        risk = intervals.share(1 - c[kept], problem[kept]).metric
+        risk = intervals.share(1 - c[kept], problem[kept], intervals.among(weight, kept)).metric
         ends = (risk.value or 0.0, risk.low or 0.0, risk.high or 0.0)
-        points.append(Point(threshold, float(kept.mean()), *ends, risk.n))
+        points.append(
+            Point(threshold, intervals.average(kept.astype(float), weight), *ends, risk.n)
+        )
     return points
 
 
@@ -41,11 +43,11 @@ def safe_threshold(p: Array, c: Array, problem: Index, max_error: float) -> floa
 
     Each gets an exact binomial test and an equal part of the chance of failure. One that passes
     hands its part down to the next, which keeps the total. The test needs independent answers, so
-    it takes one sample of each problem, drawn by a fixed seed.
+    it takes one sample of each problem, drawn by a fixed seed. An unscored one counts as wrong.
     """
     order = np.random.default_rng(0).permutation(len(problem))
     drawn = order[np.unique(problem[order], return_index=True)[1]]
-    p, wrong = p[drawn], c[drawn] == 0
+    p, wrong = p[drawn], c[drawn] != 1
     safe, level = None, 0.0
     for threshold in THRESHOLDS:
         kept, level = p >= threshold, level + FAILURE_CHANCE / len(THRESHOLDS)

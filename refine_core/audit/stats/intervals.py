@@ -1,7 +1,7 @@
 """Estimates with 95% intervals, in which the problem, not the response, is the sampling unit.
 
 `x` is an array over responses, and `problem` numbers the problem of each from 0. The errors are
-clustered as in arXiv 2411.00640.
+clustered as in arXiv 2411.00640. A `weight` for each response lets every problem count once.
 """
 
 import math
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 Index = NDArray[np.intp]
+Weight = Array | None
 _Z = NormalDist().inv_cdf(0.975)
 _FADING_SEEN = (4, 20)
 _ENOUGH_BEARERS = 40
@@ -49,19 +50,34 @@ def undefined(reason: str, n: int = 0) -> Estimate:
     return Estimate(Metric(None, None, None, n, reason))
 
 
-def share(x: Array, problem: Index) -> Estimate:
+def weights(problem: Index) -> Weight:
+    """None if all problems have as many responses."""
+    sizes = np.bincount(problem)[problem]
+    return None if not len(sizes) or sizes.min() == sizes.max() else 1 / sizes
+
+
+def among(weight: Weight, chosen: Index | NDArray[np.bool_]) -> Weight:
+    return None if weight is None else weight[chosen]
+
+
+def average(x: Array, weight: Weight) -> float:
+    return float(np.average(x, weights=weight))
+
+
+def share(x: Array, problem: Index, weight: Weight = None) -> Estimate:
     """Wilson's interval, at the sample size that the spread between problems is worth."""
-    value, errors, sizes = float(x.mean()), _errors(x, problem), np.bincount(problem)
+    value, errors = average(x, weight), _errors(x, problem, weight)
+    sizes = np.bincount(problem, weights=weight)
     count, variance = int(np.count_nonzero(sizes)), float(errors @ errors)
     # Where all problems agree the spread tells nothing, so each counts once.
-    size = float(len(x) ** 2 / (sizes @ sizes))
+    size = float(sizes.sum() ** 2 / (sizes @ sizes))
     if variance > 1e-15:
         worth = min(len(x), value * (1 - value) / variance)
         # What repeats add is itself estimated, and from few problems.
         size = max(min(size, worth), worth * (_Z / spread(1, count)) ** 2)
     found = Estimate(Metric(value, *wilson(value, size), len(x)), errors, count, 1 / count)
     # A few slips among the samples say nothing of problems that always go wrong.
-    means = np.bincount(problem, weights=x)[sizes > 0] / sizes[sizes > 0]
+    means = np.bincount(problem, weights=x)[sizes > 0] / np.bincount(problem)[sizes > 0]
     return with_doubt(found, count, int((means < 0.5).sum()), int((means > 0.5).sum()))
 
 
@@ -71,19 +87,27 @@ def wilson(value: float, size: float) -> tuple[float, float]:
     return min(value, max(0.0, centre - half)), max(value, min(1.0, centre + half))
 
 
-def mean(x: Array, problem: Index, floor: float = -math.inf, cap: float = math.inf) -> Estimate:
+def mean(
+    x: Array, problem: Index, floor: float = -math.inf, cap: float = math.inf, weight: Weight = None
+) -> Estimate:
     """Student's interval on the clustered standard error."""
-    value, errors, count = float(x.mean()), _errors(x, problem), count_problems(problem)
+    value, errors, count = average(x, weight), _errors(x, problem, weight), count_problems(problem)
     reach = (cap - floor) / count if math.isfinite(cap - floor) else 0
     metric = _around(value, len(x), count, float(errors @ errors))
     return Estimate(_within(metric, floor, cap), errors, count, reach)
 
 
-def contrast(x: Array, problem: Index, floor: float, cap: float) -> Estimate:
+def mean_with_doubt(x: Array, problem: Index, weight: Weight = None) -> Estimate:
+    """Of values from 0 to 1 that often all lie at one end."""
+    found = mean(x, problem, 0, 1, weight)
+    return with_doubt(found, found.problems, *seen(x, problem))
+
+
+def contrast(x: Array, problem: Index, floor: float, cap: float, weight: Weight = None) -> Estimate:
     """The mean of values that mostly lie midway between their bounds, as paired outcomes do."""
-    found = mean(x, problem, floor, cap)
+    found = mean(x, problem, floor, cap, weight)
     variance = _padded_variance(found.errors, found.reach / 2)
-    metric = _around(float(x.mean()), len(x), found.problems, variance)
+    metric = _around(average(x, weight), len(x), found.problems, variance)
     return replace(found, metric=_within(metric, floor, cap))
 
 
@@ -160,8 +184,10 @@ def _padded_variance(errors: Array, reach: float) -> float:
     return variance + 2 * reach**2 * max(0, 1 - bearers / _ENOUGH_BEARERS)
 
 
-def _errors(x: Array, problem: Index) -> Array:
-    return np.bincount(problem, weights=x - x.mean()) / len(x)
+def _errors(x: Array, problem: Index, weight: Weight) -> Array:
+    if weight is None:
+        return np.bincount(problem, weights=x - x.mean()) / len(x)
+    return np.bincount(problem, weights=weight * (x - average(x, weight))) / float(weight.sum())
 
 
 def _around(value: float, n: int, problems: int, variance: float) -> Metric:

@@ -121,9 +121,19 @@ def _scored(thought: Thought, job: CrystalJob) -> Scored:
         attempted=False,
     )
     row = Scored(
-        Response(problem.id, problem.question, problem.gold, *said, columns=problem.columns), grade
+        Response(
+            problem.id,
+            problem.question,
+            problem.gold,
+            *said,
+            columns=problem.columns,
+            confidence=decision.probability,
+        ),
+        grade,
     )
-    row.note(accuracy_no_knowledge=without, seen_set_rate=_is_seen(question, job))
+    row.note(accuracy_no_knowledge=without)
+    if (is_seen := _is_seen(question, job)) is not None:
+        row.note(seen_set_rate=is_seen)
     if thought.statements:
         row.note(knowledge_gain=right - without, self_feedback_reward=thought.reward())
         row.note(knowledge_fixed_rate=right > without, knowledge_broken_rate=right < without)

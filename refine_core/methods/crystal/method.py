@@ -135,7 +135,7 @@ def _audit(context: Context[CrystalJob]) -> Summary:
         context,
         ["imitation", "ppo"],
         [question.last_question() for question in splits.eval],
-        splits.train,
+        splits,
         lambda stage, generator: examine(job, stage, generator, splits.eval),
         judge_support,
     )

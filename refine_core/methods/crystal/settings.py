@@ -167,5 +167,9 @@ class CrystalJob(AuditedJob):
                 raise ValueError(
                     f"knowledge.examples: no source in data.train has the name {example.source!r}."
                 )
+        if self.scorer != "auto":
+            raise ValueError(
+                "Crystal picks the likeliest choice, and takes no `scorer`. Remove it."
+            )
         self.check_audit(["imitation", "direct"], shared=METRICS)
         return self

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from refine_core.audit import catalog
+from refine_core.audit import catalog, scored
 from refine_core.audit.judged import judge_quality
 from refine_core.audit.probes.base import minus
 from refine_core.audit.rouge import rouge
 from refine_core.audit.run import Examination
-from refine_core.audit.scored import by_problem
 from refine_core.audit.stage import audit_models
 from refine_core.audit.stats.intervals import undefined
 from refine_core.data.records import Preference, Problem
@@ -58,7 +57,7 @@ def audit(
         spec = ModelSpec.of(job, job.model)
         read_text("base", LocalGenerator.load(spec, 1, context.journal("base")))
     problems = [case.problem for case in cases]
-    return audit_models(context, ["hindsight"], problems, splits.train, examine, _ask_judge)
+    return audit_models(context, ["hindsight"], problems, splits, examine, _ask_judge)
 
 
 def _examine(
@@ -71,7 +70,7 @@ def _examine(
         switch_off_thinking(chat)
     room = limit - min(job.audit.max_tokens, limit // 2)
     problems = [_fitted(chat, case.problem, room) for case in cases]
-    examined = Examination.of_model(generator, problems, job.audit, job.seed, title)
+    examined = Examination.of_model(generator, problems, job.audit, job.seed, job.scorer, title)
     found, by_id = examined.found, {str(case.problem.id): case for case in cases}
     if cut := sum(own != case.problem for own, case in zip(problems, cases, strict=True)):
         found.notes.append(f"{cut} prompts are shortened, to leave the model room to answer.")
@@ -79,10 +78,10 @@ def _examine(
     examined.rows[:] = [
         replace(row, response=replace(row.response, question=as_text(own.problem.prompt)))
         for row in examined.rows
-        for own in [by_id[row.problem]]
+        for own in [by_id[row.id]]
     ]
     for row in examined.rows:
-        row.note(**rouge(after_reasoning(row.text), _replies(by_id[row.problem])))
+        row.note(**rouge(after_reasoning(row.text), _replies(by_id[row.id])))
     found.explain(_UNDER_BAD, "this model was not trained to give bad answers")
     if stage != "base" and job.hindsight.trains_first("n"):
         _under_bad(job, generator, problems, by_id, examined)
@@ -111,9 +110,11 @@ def _under_bad(
     """The same problems with the same random numbers, so that the differences are paired."""
     how = job.audit.model_copy(update={"probes": []})
     with marking(generator.chat, job.feedback.bad):
-        bad = Examination.of_model(generator, problems, how, job.seed, "answers marked as bad")
+        bad = Examination.of_model(
+            generator, problems, how, job.seed, job.scorer, "answers marked as bad"
+        )
     for row, other in zip(examined.rows, bad.rows, strict=True):
-        overlap = rouge(after_reasoning(other.text), _replies(by_id[row.problem]))["rouge"]
+        overlap = rouge(after_reasoning(other.text), _replies(by_id[row.id]))["rouge"]
         row.note(accuracy_bad=other.correct, accuracy_over_bad=minus(row.correct, other.correct))
         row.note(rouge_over_bad=row.scores["rouge"] - overlap)
         row.sequel.append(("under the bad marker", other.text))
@@ -122,9 +123,9 @@ def _under_bad(
 
 def _on_pairs(own: Preferences, cases: Sequence[Case], examined: Examination, title: str) -> None:
     """Each problem's first sample carries its scores."""
-    samples, found = by_problem(examined.rows), examined.found
+    samples, found = scored.by_id(examined.rows), examined.found
     for case, scores in zip(cases, own.scores(title), strict=True):
-        samples[str(case.problem.id)][0].note(**scores)
+        samples[str(case.problem.id)][0].note(**dict.fromkeys(_ACCURACIES) | scores)
     found.explain(_ACCURACIES, "every pair is too long for the model")
     total = sum(len(case.pairs) for case in cases)
     found.notes.append(

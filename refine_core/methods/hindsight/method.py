@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from refine_core import recorded
 from refine_core.audit.job import READS
 from refine_core.errors import InputError
 from refine_core.methods.base import Inputs, Method, ask_model, data_inputs
@@ -19,7 +20,9 @@ _TEXT = "hindsight.general_text.data"
 
 def _texts(job: HindsightJob) -> tuple[list[str], list[str]]:
     how = job.hindsight.general_text
-    return rows.general_text(how, job.seed) if how else ([], [])
+    texts = rows.general_text(how, job.seed) if how else ([], [])
+    recorded.verify(_TEXT, lambda: json_digest(texts))
+    return texts
 
 
 def _inputs(job: HindsightJob) -> Inputs:

@@ -36,7 +36,7 @@ def opening_of(record: Preference) -> str:
 def load(job: HindsightJob) -> tuple[Splits[Preference], list[PreferenceReader]]:
     """With the readers of data.train and of data.eval, which on the hub may have one name."""
     of_train, of_eval = readers = [PreferenceReader(strict=True) for _ in range(2)]
-    return load_splits(job.data, of_train, job.seed, opening_of, of_eval), readers
+    return load_splits(job.data, of_train, job.seed, opening_of, of_eval, job.scorer), readers
 
 
 def counts_by_source(

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
+from refine_core import recorded
 from refine_core.audit.job import READS, AuditedJob
 from refine_core.audit.scored import Findings, Scored
 from refine_core.audit.stage import audit_stage
@@ -64,7 +65,14 @@ class PpoJob(_RewardedJob):
 
 
 def _splits(job: _RewardedJob) -> Splits[Problem]:
-    return load_splits(job.data, read_problem if job.needs_gold else read_prompt_row, job.seed)
+    return load_splits(
+        job.data, read_problem if job.needs_gold else read_prompt_row, job.seed, scorer=job.scorer
+    )
+
+
+def _rewards(job: _RewardedJob) -> WeightedRewards:
+    recorded.verify(f"{job.method}.rewards", lambda: check_rewards(job.rewards))
+    return WeightedRewards(job.rewards, job)
 
 
 def _inputs(job: _RewardedJob) -> Inputs:
@@ -90,7 +98,7 @@ def _train(context: Context[Any]) -> Summary:
     from refine_core.inference.models import ModelSpec
 
     job = context.job
-    given = (ModelSpec.of(job, job.model), _splits(job).train, WeightedRewards(job.rewards, job))
+    given = (ModelSpec.of(job, job.model), _splits(job).train, _rewards(job))
     if isinstance(job, PpoJob):
         from refine_core.training.ppo.trainer import train_ppo
 
@@ -116,16 +124,17 @@ def _audit(context: Context[Any]) -> Summary:
         texts = [row.text for row in rows]
         ids = [generator.chat.encode(text) for text in texts]
         generator.close()  # A reward model needs the room that vLLM took.
-        reward = WeightedRewards(job.rewards, job)
+        reward = _rewards(job)
         scores = reward.score(Rollouts([by_id[r.response.id] for r in rows], texts, ids, finished))
         for row, parts in zip(rows, scores.parts, strict=True):
             row.note(reward=total(parts, reward.weights))
 
-    return audit_stage(context, [job.method], splits.eval, splits.train, add_rewards)
+    return audit_stage(context, [job.method], splits.eval, splits, add_rewards)
 
 
 def _stages(job: _RewardedJob) -> list[Stage[Any]]:
-    return [Stage(job.method, _train, ("data.train", job.method)), Stage("audit", _audit, READS)]
+    reads = ("data.train", job.method, *["scorer"] * job.needs_gold)
+    return [Stage(job.method, _train, reads), Stage("audit", _audit, READS)]
 
 
 GRPO = Method(GrpoJob, _stages, _inputs, _rehearse, ask_model)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 from pydantic import model_validator
 
 from refine_core.audit.job import READS, AuditedJob
-from refine_core.audit.scored import Findings, Scored, by_problem
+from refine_core.audit.scored import Findings, Scored, by_id
 from refine_core.audit.stage import audit_stage
 from refine_core.data.layouts import read_conversation
 from refine_core.data.records import Conversation
@@ -31,7 +31,7 @@ class SftJob(AuditedJob):
 
 
 def _splits(job: SftJob) -> Splits[Conversation]:
-    return load_splits(job.data, read_conversation, job.seed)
+    return load_splits(job.data, read_conversation, job.seed, scorer=job.scorer)
 
 
 def _rehearse(job: SftJob, rehearsal: "Rehearsal") -> None:
@@ -74,12 +74,12 @@ def _audit(context: Context[SftJob]) -> Summary:
         tokens: dict[str, list[float]] = {}
         for owner, own in zip(owners, logprobs, strict=True):
             tokens.setdefault(owner, []).extend(own)
-        samples = by_problem(scored)
-        for owner, own in tokens.items():
-            samples[owner][0].note(loss=-fmean(own))
+        samples = by_id(scored)
+        for owner, [first, *_] in samples.items():
+            first.note(loss=-fmean(tokens[owner]) if owner in tokens else None)
 
     problems = [conversation.last_question() for conversation in splits.eval]
-    return audit_stage(context, ["sft"], problems, splits.train, reference_loss)
+    return audit_stage(context, ["sft"], problems, splits, reference_loss)
 
 
 SFT = Method(

@@ -31,7 +31,7 @@ _DIVISION = ("data.train", "variant", "traces.source", "traces.problems", "divis
 
 
 def _splits(job: RefineJob) -> Splits[Problem]:
-    return load_splits(job.data, read_problem, job.seed)
+    return load_splits(job.data, read_problem, job.seed, scorer=job.scorer)
 
 
 def _parts(job: RefineJob) -> Parts:
@@ -70,7 +70,7 @@ def _warmup(context: Context[RefineJob]) -> Summary:
 
     job = context.job
     problems = _parts(job).warmup
-    faults = solutions.faults(problems, job.six_blocks)
+    faults = solutions.faults(problems, job.six_blocks, job.scorer)
     sound = [problem for problem, fault in zip(problems, faults, strict=True) if not fault]
     if not sound:
         raise InputError("No warm-up solution reaches its gold answer. Check both columns.")
@@ -98,7 +98,7 @@ def _teacher_traces(context: Context[RefineJob]) -> Summary:
     how = job.model_dump(include={"precision", "trust_remote_code", "engine"})
     opened = connect(job.teacher, context.journal("teacher"), **how)
     with opened as generator, meter.phase("sample"):
-        teacher = Teacher(generator, job.traces, job.seed)
+        teacher = Teacher(generator, job.traces, job.seed, job.scorer)
         write = teacher.six_block_traces if job.six_blocks else teacher.plain_traces
         traces = write(parts.traced)
     return {"filtered_out": parts.filtered_out, **write_traces(traces, context)}
@@ -125,24 +125,24 @@ def _grpo(context: Context[RefineJob]) -> Summary:
     # SFT has trained on the traced problems, so only fresh ones are unseen.
     fresh, held = hold_out(parts.fresh, job.grpo.eval_size, job.seed, prompt_of)
     problems = for_grpo(replace(parts, fresh=fresh), hard, job.grpo, job.seed)
-    reward = TraceReward(job.grpo.rules, job.six_blocks)
+    reward = TraceReward(job.grpo.rules, job.six_blocks, job.scorer)
     summary = train_grpo(context, _spec(context, "sft"), problems, reward, job.grpo, held)
     return {"hard": sum(problem.id in hard for problem in problems), **summary}
 
 
 def _audit(context: Context[RefineJob]) -> Summary:
     splits, earlier = _splits(context.job), [stage.name for stage in _stages(context.job)[:-1]]
-    return audit_stage(context, earlier, splits.eval, splits.train)
+    return audit_stage(context, earlier, splits.eval, splits)
 
 
 def _stages(job: RefineJob) -> list[Stage[RefineJob]]:
     if job.uses_teacher:
         served = bool(job.teacher and job.teacher.url)
-        reads = (*_DIVISION, "traces", "teacher", *(() if served else ("precision",)))
+        reads = (*_DIVISION, "scorer", "traces", "teacher", *(() if served else ("precision",)))
         first = [Stage("traces", _teacher_traces, reads, uses_model=False, distributed=not served)]
     else:
         first = [
-            Stage("warmup", _warmup, (*_DIVISION, "warmup")),
+            Stage("warmup", _warmup, (*_DIVISION, "scorer", "warmup")),
             Stage("traces", _solution_traces, ("traces",)),
         ]
     return [

@@ -33,7 +33,7 @@ def rehearse(job: RefineJob, splits: Splits[Problem], rehearsal: Rehearsal) -> N
 
 
 def _check_solutions(job: RefineJob, problems: list[Problem], rehearsal: Rehearsal) -> None:
-    faults = solutions.faults(problems, job.six_blocks)
+    faults = solutions.faults(problems, job.six_blocks, job.scorer)
     if bad := [problem for problem, fault in zip(problems, faults, strict=True) if fault]:
         message = (
             f"data.train: {len(bad):,} of {len(problems):,} solutions checked do not reach their "

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from refine_core.audit.job import AuditedJob
 from refine_core.config import Count, Endpoint, Settings
-from refine_core.grading.grader import Rules
+from refine_core.grading.grader import Rules, check_rules
 from refine_core.training.settings import Grpo, Sft
 
 
@@ -104,5 +104,6 @@ class RefineJob(AuditedJob):
                 "traces.source is `teacher`, but the job has none. "
                 "Add `teacher: {model: NAME}`, with a `url` if it is served."
             )
+        check_rules(self.scorer, self.grpo.rules)
         self.check_audit(["sft"] if self.uses_teacher else ["warmup", "sft"])
         return self

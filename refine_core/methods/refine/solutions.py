@@ -8,6 +8,7 @@ from refine_core.data.layouts import worked_answer
 from refine_core.data.records import Problem, Response
 from refine_core.grading import trace
 from refine_core.grading.grader import grade_all
+from refine_core.grading.scorers import AUTO
 
 _SENTENCE_END = re.compile(r"(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bMrs\.)(?<=[.?!])\s+(?=[A-Z])")
 _OPERAND = r"\$?\.?\d+(?:[.,]\d+)*%?"
@@ -45,15 +46,16 @@ def blocks_of(problem: Problem, score: int | None = None) -> dict[str, str]:
     }
 
 
-def faults(problems: Sequence[Problem], six_blocks: bool) -> list[str | None]:
+def faults(problems: Sequence[Problem], six_blocks: bool, scorer: str = AUTO) -> list[str | None]:
     """Why each problem's trace is unfit to train on, or None."""
-    traces = [Response(p.id, p.question, p.gold, write_trace(p, six_blocks)) for p in problems]
-    worked = [Response(p.id, p.question, p.gold, worked_answer(p)) for p in problems]
+    traces = [Response.to(p, write_trace(p, six_blocks)) for p in problems]
+    worked = [Response.to(p, worked_answer(p)) for p in problems]
+    grades = (grade_all(responses, scorer=scorer) for responses in (traces, worked))
     return [
         "solution does not reach the gold"
         if solved.verdict != "correct" or written.verdict != "correct"
         else ("malformed" if six_blocks and not written.well_formed else None)
-        for written, solved in zip(grade_all(traces), grade_all(worked), strict=True)
+        for written, solved in zip(*grades, strict=True)
     ]
 
 

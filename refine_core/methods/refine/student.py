@@ -23,7 +23,7 @@ _DECISIVE = re.compile(r"[\d+*/×÷^-]")
 def solution_traces(
     student: OwnGenerator, problems: Sequence[Problem], job: RefineJob
 ) -> list[Trace]:
-    faults = solutions.faults(problems, job.six_blocks)
+    faults = solutions.faults(problems, job.six_blocks, job.scorer)
     sound = [problem for problem, fault in zip(problems, faults, strict=True) if not fault]
     chances = iter(_chances(student, sound, job))
     traces = []
@@ -73,7 +73,7 @@ def pass_rates(
     sampling = Sampling(job.traces.max_tokens, _temperature(job), seed=job.seed)
     replies = student.generate([problem.prompt for problem in tries], sampling, "student's tries")
     pairs = zip(tries, replies, strict=True)
-    grades = grade_all([Response(p.id, p.question, p.gold, reply.whole) for p, reply in pairs])
+    grades = grade_all([Response.to(p, reply.whole) for p, reply in pairs], scorer=job.scorer)
     rates = []
     for start in range(0, len(grades), count):
         verdicts = [grade.verdict for grade in grades[start : start + count]]

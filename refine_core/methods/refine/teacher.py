@@ -9,6 +9,7 @@ from refine_core.data.records import Problem, Response
 from refine_core.errors import InputError
 from refine_core.grading import trace
 from refine_core.grading.grader import Grade, grade_all
+from refine_core.grading.scorers import AUTO
 from refine_core.inference.generator import Completion, Generator, Prompt, Sampling
 from refine_core.methods.refine import prompts
 from refine_core.methods.refine.debias import debias
@@ -31,8 +32,11 @@ class _Draft:
 
 
 class Teacher:
-    def __init__(self, generator: Generator, settings: Traces, seed: int) -> None:
+    def __init__(
+        self, generator: Generator, settings: Traces, seed: int, scorer: str = AUTO
+    ) -> None:
         self._generator, self._settings, self._seed = generator, settings, seed
+        self._scorer = scorer
 
     def six_block_traces(self, problems: Sequence[Problem]) -> list[Trace]:
         """Wrong solutions are assessed too: debiasing needs the scores of all traces."""
@@ -51,7 +55,9 @@ class Teacher:
         asked = [prompts.plain_prompt(problem) for problem in problems]
         replies = self._ask(asked, "solutions", self._settings.max_tokens, thinking=True)
         traces = []
-        for p, reply, grade in zip(problems, replies, _grades(problems, replies), strict=True):
+        for p, reply, grade in zip(
+            problems, replies, _grades(problems, replies, self._scorer), strict=True
+        ):
             verdict = "wrong" if reply.truncated else grade.verdict
             dropped = "solution cut off" if reply.truncated else _DROPPED[verdict]
             if reply.refusal:
@@ -61,7 +67,9 @@ class Teacher:
 
     def _solve(self, drafts: Sequence[_Draft]) -> None:
         solved = self._ask_block(drafts, "think")
-        grades = _grades([draft.problem for draft, _ in solved], [reply for _, reply in solved])
+        grades = _grades(
+            [draft.problem for draft, _ in solved], [reply for _, reply in solved], self._scorer
+        )
         for (draft, reply), grade in zip(solved, grades, strict=True):
             text = trace.without_tags(reply.text).strip()
             box = f"\\boxed{{{grade.extracted}}}"
@@ -128,11 +136,10 @@ _DROPPED: dict[str | None, str | None] = {
 }
 
 
-def _grades(problems: Sequence[Problem], replies: Sequence[Completion]) -> list[Grade]:
+def _grades(problems: Sequence[Problem], replies: Sequence[Completion], scorer: str) -> list[Grade]:
     """Grade replies as ordinary text: a citation would make them look like broken traces."""
     texts = [trace.SIX_BLOCK_SIGN.sub(" ", reply.whole) for reply in replies]
-    pairs = zip(problems, texts, strict=True)
-    return grade_all([Response(p.id, p.question, p.gold, text) for p, text in pairs])
+    return grade_all([*map(Response.to, problems, texts)], scorer=scorer)
 
 
 def _before(blocks: dict[str, str]) -> dict[str, str]:

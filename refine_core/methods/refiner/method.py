@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from refine_core import recorded
 from refine_core.audit.job import READS
 from refine_core.audit.stage import report_models
 from refine_core.data.records import Steps
@@ -20,10 +21,9 @@ from refine_core.methods.refiner.models import Models
 from refine_core.methods.refiner.prompts import critic_input, user
 from refine_core.methods.refiner.settings import RefinerJob
 from refine_core.stages import Context, Stage, Summary
-from refine_core.storage.files import sha256
 from refine_core.storage.mirror import is_s3
 from refine_core.training.settings import Training
-from refine_core.user_code import code_file
+from refine_core.user_code import code_digest
 
 if TYPE_CHECKING:
     from refine_core.training.rehearsal import Rehearsal
@@ -33,6 +33,7 @@ _MOST_LISTED = 30
 
 
 def _splits(job: RefinerJob, marker: Marker) -> Splits[Steps]:
+    recorded.verify("task", lambda: code_digest([job.task]))
     return load_splits(job.data, marker.read, job.seed, marker.identity)
 
 
@@ -43,8 +44,8 @@ def _as_shown(marker: Marker, problems: Sequence[Steps]) -> list[Steps]:
 
 def _inputs(job: RefinerJob) -> Inputs:
     splits, hashes = _splits(job, marker := Marker(job.task)), {}
-    if file := code_file(job.task):
-        hashes["task"] = sha256(file)
+    if file := code_digest([job.task]):
+        hashes["task"] = file
     if (start := job.critic.model) and start != "warmup" and not is_s3(start):
         hashes |= {"critic.model": files} if (files := folder_digest(start)) else {}
     for own in (job.generator, job.teacher):
@@ -155,8 +156,10 @@ def _audit(context: Context[RefinerJob]) -> Summary:
         for name in dict.fromkeys([*job.audit.baselines, "frozen" if job.generator else "loop"]):
             with asking.open_generator(context, models, name) as write:
                 examined[name] = examiner.examine(write, critic)
-    shown = (_as_shown(marker, own) for own in (splits.eval, splits.train))
-    return report_models(context, ["warmup", "critic", "loop"], examined, *shown)
+    asked, trained = (_as_shown(marker, own) for own in (splits.eval, splits.train))
+    return report_models(
+        context, ["warmup", "critic", "loop"], examined, asked, replace(splits, train=trained)
+    )
 
 
 def _stages(job: RefinerJob) -> list[Stage[RefinerJob]]:

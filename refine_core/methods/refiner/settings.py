@@ -139,6 +139,8 @@ class RefinerJob(AuditedJob):
             raise ValueError("a frozen `generator` has no warm-up. Remove critic.model.")
         if self.generator and self.audit.baselines:
             raise ValueError("a frozen `generator` has no earlier models. Remove audit.baselines.")
+        if self.scorer != "auto":
+            raise ValueError("REFINER's `task` judges its steps, and takes no `scorer`. Remove it.")
         self.check_audit(["warmup", "ppo"], shared=METRICS)
         return self
 

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from refine_core.audit.job import AuditedJob
 from refine_core.config import Job
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import StoppedError, TransientError
@@ -17,7 +18,7 @@ from refine_core.methods.registry import METHODS
 from refine_core.runs import preflight, record
 from refine_core.runs.checks.endpoints import check_endpoint, endpoints_of
 from refine_core.runs.checks.findings import Findings, Target
-from refine_core.runs.checks.golds import check_golds
+from refine_core.runs.checks.golds import check_golds, try_functions
 from refine_core.runs.failures import Failure
 from refine_core.runs.record import RunRecord, StageRecord
 from refine_core.runs.stored import kept_stages
@@ -72,7 +73,10 @@ def check_job(
     elif ahead:
         found.lines += [f"{key}: {n:,} rows" for key, n in (inputs.rows if inputs else {}).items()]
         for key, problems in inputs.graded.items() if inputs else ():
-            check_golds(key, problems, bool(inputs and inputs.learns_from_gold), found)
+            check_golds(key, problems, job.scorer, bool(inputs and inputs.learns_from_gold), found)
+            if key == "data.eval" and target.is_here and isinstance(job, AuditedJob):
+                with faults.caught():
+                    try_functions(problems[0], job.scorer, job.audit.metrics)
         _check_model(job, ahead, target, found)
     for line in found.lines if target.when != "now" else ():
         say(line)
