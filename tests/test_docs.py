@@ -1,9 +1,11 @@
 import re
+import shlex
+from pathlib import Path
 
 import pytest
 
 from tests import commands_page, metrics_page, settings_page
-from tests.helpers import ROOT
+from tests.helpers import ROOT, call
 
 
 @pytest.mark.parametrize("page", [settings_page, metrics_page, commands_page])
@@ -26,3 +28,17 @@ def test_links_to_sections_lead_to_a_heading():
             headings = re.findall("^#+ (.*)", (page.parent / to if to else page).read_text(), re.M)
             names = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
             assert section in names, (page.name, to)
+
+
+@pytest.mark.parametrize(
+    ("title", "code"), [("Intent labels", 3), ("JSON extraction", 3), ("Your own scorer", 0)]
+)
+def test_an_example_of_a_scorer_prints_what_the_page_shows(tmp_path, monkeypatch, title, code):
+    monkeypatch.chdir(tmp_path)
+    section = (ROOT / "docs/scorers.md").read_text().split(f"\n## {title}")[1].split("\n## ")[0]
+    for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", section, re.DOTALL):
+        Path(name).write_text(content)
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL))
+    _, *arguments = shlex.split(blocks["sh"].replace("\\\n", ""))
+    printed = call(*arguments, code=code).stdout.splitlines()
+    assert [line for line in blocks["text"].splitlines() if line not in printed] == [], printed
