@@ -20,11 +20,12 @@ with atheris.instrument_imports(include=["refine_core"]) if IS_FUZZING else null
     from refine_core.data import equations, inspection, programs
     from refine_core.data.fields import Fields
     from refine_core.data.kinds import KINDS
-    from refine_core.data.records import Steps
+    from refine_core.data.records import Response, Steps
     from refine_core.data.remarks import keeping_remarks
     from refine_core.data.rows import Origin, Row
     from refine_core.errors import InputError
-    from refine_core.grading import choices, extract, literal, trace, upstream
+    from refine_core.grading import scorers, trace, upstream
+    from refine_core.grading.math import choices, literal
     from refine_core.methods.refiner.marker import Marker
     from refine_core.runs.jobs import load_job
     from refine_core.storage.files import json_line
@@ -32,6 +33,8 @@ with atheris.instrument_imports(include=["refine_core"]) if IS_FUZZING else null
 FOLDER = tempfile.TemporaryDirectory()
 FILE = Path(FOLDER.name, "input")
 ROOT = Path(__file__).parents[1]
+GOLDS = [(gold, "How many hours?") for gold in ("7", "x + 1", "1, 2", "cat", "[true]", "a; b")]
+GOLDS += [(letter, "(A) 12 (B) red") for letter in "AB"]
 TASKS = {
     Marker("math"): ("Ann has 3 and 4.", "#0: add ( number0, number1 ) | EOS"),
     Marker("logic"): ("If a cat is red, then it is big. The cat is red.", "#0: cat is big"),
@@ -48,17 +51,18 @@ def traces(data):
     assert 0 <= (trace.read_structure(text).confidence or 0) <= 1
     upstream.read_structure(text)
     upstream.extract_answer(text)
-    for kind in ({}, {"choices": True}, {"words": True}):
-        extract.extract_answer(text, **kind)
+    for gold, question in GOLDS:
+        scorers._first_look(Response(0, question, gold, text), text, "auto")
 
 
 def answers(data):
     gold, answer = halves(data)
     literal.compare(gold, answer)
+    scorers._first_look(Response(0, gold, gold, answer), answer, "auto")
     upstream.compare(gold, answer)
     options = choices.find_options(gold)
-    choices.gold_letter(answer, options)
-    choices.named_letter(answer, options)
+    choices.gold_letters(answer, options)
+    choices.named_letters(answer, options)
 
 
 def steps(data):

@@ -2,14 +2,15 @@
 
 import re
 
-_KEYWORDS = re.compile("confiden|certain|sure|置信|信心|把握")
+_KEYWORDS = re.compile("confiden|certain|sure|probability|置信|信心|把握")
 _NUMBER = r"(?:\d{1,9}(?:[.,]\d{1,9})?|\.\d{1,9})"
 _VALUE = (
     rf"(?P<number>[-+]?{_NUMBER})(?P<range> ?(?:[-–]|to) ?{_NUMBER})?"
     rf"(?:(?P<percent> ?(?:\\?[%％]|percent\b))|\** ?(?:/|out of) ?(?P<scale>{_NUMBER}))?"
 )
 _LABEL = (
-    r"(?=[cmw置信把])(?:\b(?:confidence|certainty)(?:[ _](?:level|score|rating))?[*_\"'} ]{0,4}"
+    r"(?=[cmpw置信把])(?:\b(?:confidence|certainty|probability (?:[a-z']+ ){0,4}correct)"
+    r"(?:[ _](?:level|score|rating))?[*_\"'} ]{0,4}"
     r"(?:\((?P<hint>[^()\n]{1,20})\)[*_ ]{0,3})?(?:[:：=>]| [-–—] )"
     r"|(?:\bmy |(?<![a-z] ))\bconfidence(?: level| score)?(?: in [a-z ]{1,30}?)? (?:is|at|as)\b"
     r"|(?:\bwith (?:an? )?|(?<![a-z] ))\bconfidence(?: level| score)?(?: of)?(?= [\d.])"

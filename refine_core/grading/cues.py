@@ -11,7 +11,8 @@ NEGATOR = r"(?:\b(?:not|never|cannot|neither|nor|no longer)|n['’]t)\b"
 HEDGES = "maybe|perhaps|possibly|probably|alternatively"
 _EXCLUDES = (
     r"\b(?:rather than|instead of|other than|except|anything but|unlike|differs from"
-    r"|different from|as opposed to|rul(?:e|es|ed|ing) out|eliminat(?:e|es|ed|ing)|doubt)"
+    r"|different from|as opposed to|rul(?:e|es|ed|ing) out|eliminat(?:e|es|ed|ing)|doubt"
+    r"|no way|false that|(?:mistake|wrong) to)"
 )
 _FILLER = (
     r"(?:be|been|equals?|equal to|to|exactly|just|quite|really|actually|possibly|necessarily|think"
@@ -20,10 +21,13 @@ _FILLER = (
 )
 _WRONG = r"(?:wrong|incorrect|false|a mistake|an error|impossible|unlikely|ruled out|too \w+)"
 
-_DENIES_NEXT = _pattern(rf"(?:{NEGATOR}|{_EXCLUDES})(?:[ ,]+{_FILLER}){{0,6}}[ :]*$")
+_DENIES_NEXT = _pattern(
+    rf"(?:(?:{NEGATOR}|{_EXCLUDES})(?:[ ,]+{_FILLER}){{0,6}}|{NEGATOR} (?:think|believe)[a-z' ]*)"
+    r"[ :]*$"
+)
 _DENIES_VERB = _pattern(rf"{NEGATOR} [a-z]+ $")
 _DENIES_LAST = _pattern(
-    rf" *(?:[a-z]+ )?(?:(?:is|was|would be|seems) (?:\w+ly )?{_WRONG}"
+    rf",? *(?:[a-z]+ )?(?:(?:is|was|would be|seems) (?:\w+ly )?{_WRONG}"
     r"|(?:is not|isn['’]t|cannot be|can['’]t be|would not be)"
     r" (?:it|right|correct|possible|the \w+))"
 )
@@ -42,12 +46,17 @@ _RETRACTION_WORDS = re.compile(
     "wrong|correct|right|mistake|error|scratch|actual|wait|sorry|oops|thought"
 )
 _DENIAL_WORDS = re.compile(
-    "no|n['’]t|ne[vi]|than|instead|except|but|unlike|diff|oppo|out|elim|doubt"
+    "no|n['’]t|ne[vi]|than|instead|except|but|unlike|diff|oppo|out|elim|doubt|false|mistake|wrong"
 )
 
+REPORTS = _pattern(
+    rf"(?:{NEGATOR} \w+|\b(?:false|claim\w*|said|says|thought|thinks|if|whether|way|doubt))"
+    r"(?: that)? the (?:\w+ )?$"
+)
+"""Before "answer is", these make it someone else's answer, or none."""
 GIVES_UP = _pattern(
-    r"\b(?:unknown|unsure|no idea|give up|n/a"
-    r"|(?:not|cannot|\w+n['’]t) (?:know|sure|tell|say|solve|be determined))\b"
+    r"\b(?:unknown|unsure|no idea|give up|n/a|sorry"
+    r"|(?:not|cannot|\w+n['’]t) (?:know|sure|tell|say|solve|help|be determined))\b"
 )
 CORRECTS = _pattern(
     r"\b(?:wait|but|however|actually|instead|mistake|wrong|incorrect|correct(?:ion|ed|ing)|oops"
@@ -64,13 +73,16 @@ OPENS_ANOTHER = _pattern(
     rf"\W*(?:or|alternatively|(?:it|that) (?:could|might|may) (?:also )?be|{HEDGES})\b"
 )
 COURTESY = _pattern(
-    r"\W*(?:let me know|feel free|please let|(?:I )?hope|if you|would you|do you|want |need (?:any"
-    r"|more)|thanks|thank you|happy to|good luck|sure\W*$|certainly\W*$|okay\W*$|of course\W*$)"
+    r"\W*(?:let me know|feel free|please let|(?:I )?hope|would you|do you|want |need (?:any"
+    r"|more)|if you(?:['’]d| would| have| need| want| like)|maybe you|generated in"
+    r"|thanks|thank you|happy to|good luck|sure\W*$|certainly\W*$|okay\W*$|of course\W*$)"
 )
-REASON = _pattern(r",? (?:because|since|which|given that|due to)\b|, as\b| as shown\b")
+REASON = _pattern(
+    r",? (?:because|since|which|given that|due to|although|though|whereas)\b|, as\b| as shown\b"
+)
 _SENTENCE_END = re.compile(
     r"(?=[\n ])(?:\n\s*|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[ap]\.m\.)"
-    r"(?<!\b(?:St|Mr|Ms|Dr|Mt|Jr|vs)\.)(?<!\bMrs\.) +"
+    r"(?<!\b(?:St|Mr|Ms|Dr|Mt|Jr|vs)\.)(?<!\bMrs\.)(?<!i\.e\.)(?<!e\.g\.) +"
     r"|(?<=[.!?]\)) +|(?<=\b[A-Z]\.) +(?=(?:It|The|This|That|Or|Option|So|But|I)\b))"
 )
 

@@ -5,6 +5,7 @@ A reply gives one answer, whatever the gold is. So to list several labels earns 
 
 import re
 import unicodedata
+from collections.abc import Callable
 from functools import lru_cache
 
 from refine_core.data.boxes import boxes
@@ -15,10 +16,16 @@ from refine_core.grading.reply import LONGEST_ANSWER, marks, unfenced
 
 _WRAPPING = " \t\n*_`\"'“”‘’«»「」"
 _NAMES = "answer|label|class|classification|category|intent|sentiment|topic|prediction|verdict"
-_KEYED = re.compile(rf"(?im)^[\W_]*(?:\w+ )?(?:{_NAMES}|output|result)[*_ ]*:[*_ ]*(\S.*)")
+_KEYED = re.compile(rf"(?im)^[\W_]*(?:\w+ )?(?:{_NAMES}|output|result)[*_ ]*[:=][*_ ]*(\S.*)")
 _TAGGED = re.compile(rf"<({_NAMES})>(.*?)</\1>", re.DOTALL)
+_DECORATION = re.compile(
+    r"^(?:[-•]|#+|\w+(?:ed|en) by) "
+    r"|(?: \((?:0?\.\d+|\d+%)\)"
+    r"| in \d{4}| ?[\u2600-\u27bf\U0001f300-\U0001faff\ufe0f]+)\.?$"
+)
 _COPULA = re.compile(
-    r"(?i)(?: (?:is|are|was|were|seems)(?: to be)?| be| as|(?:(?<=it)|(?<=that))['’]s|:):? "
+    r"(?i)(?: (?:is|are|was|were|seems|expresses)(?: to be)?| be| as"
+    r"|(?:(?<=it)|(?<=that))['’]s|:):? "
 )
 _PREPOSITION = re.compile(r"(?i)(?:^| )(?:at|in|on|under|about|by|called|named|say|choose|pick) ")
 _SUBJECT = re.compile(
@@ -34,7 +41,9 @@ _REMARK = re.compile(
 )
 _TRUTH = re.compile(r"(?i)[\W_]*(yes|no|true|false)[*_]*(?:[,.!:;]| [-–—])")
 _TRUTH_ALONE = re.compile(r"(?i)\b(?:yes|no|true|false)(?=\W*$|[,.!])")
-_EMPHASISED = re.compile(r"\*\*([^*\n]+)\*\*|`([^`\n]+)`|[\"“]([^\"”\n]+)[\"”]|\b(\w+_\w+)\b")
+_EMPHASISED = re.compile(
+    r"\*\*([^*\n]+)\*\*|`([^`\n]+)`|(?<=[si:] )[\"“]([^\"”\n]+)[\"”]|\b(\w+_\w+)\b"
+)
 _DOUBT = re.compile(rf"(?i){cues.NEGATOR}|\b(?:if|whether|than|wrong|incorrect|unlikely)\b")
 _CONTRAST = re.compile(r"(?i)[,;]? (?:but|however,?|so) ")
 _REJECTED = re.compile(r"(?i)(?:,| and|, and) not |,? (?:rather than|instead of) ")
@@ -70,8 +79,15 @@ def exact_answer(text: str, gold: str) -> str | None:
 def label_answer(text: str, gold: str, question: str) -> str | None:
     """The gold only tells how far to narrow the reply down, as it may hold `is` or a comma."""
     wanted, answer = normal_form(gold), text.strip()
-    steps = (_set_apart, lambda x: _stating(x, gold, question), _without_remark, _named)
-    for step in (*steps, _without_preposition):
+    steps: list[Callable[[str], str]] = [
+        _set_apart,
+        lambda text: _stating(text, gold, question),
+        _without_remark,
+        lambda clause: _named(clause, gold),
+        _without_decoration,
+        _without_noun,
+    ]
+    for step in steps:
         if normal_form(answer) == wanted:
             break
         answer = step(answer).strip()
@@ -82,7 +98,10 @@ def _set_apart(text: str) -> str:
     text = cues.after_retractions(with_english_cues(text[-5 * LONGEST_ANSWER :]))
     keyed = dict.fromkeys(_KEYED.findall(text))
     if (answer := delimited(text) or ", ".join(keyed)) and answer in text:
-        following = text.rpartition(answer)[2].lstrip("}$*")
+        before, _, following = text.rpartition(answer)
+        following = following.lstrip("}$*")
+        if cues.is_denied(re.sub(r"[$*]*\\boxed\{$", "", before), following):
+            return f"not {answer}"
         if cues.OPENS_ANOTHER.match(following):
             return f"{answer} or {following}"
     return (answer or text)[-LONGEST_ANSWER:]
@@ -112,7 +131,7 @@ def _without_remark(sentence: str) -> str:
         agreeing = {"yes", "true"} if truth[1].lower() in ("yes", "true") else {"no", "false"}
         return truth[1] if others <= agreeing else sentence
     *_, last = _CONTRAST.split(sentence)
-    clause = last if _COPULA.search(last) else sentence
+    clause = last if _COPULA.search(last) or _TRUTH.fullmatch(last) else sentence
     clause = re.sub(r"(?i)^(?:so|therefore|thus|hence|overall),? ", "", clause)
     if (remark := _REMARK.search(clause)) and not cues.OFFERS_ANOTHER.search(clause, remark.end()):
         head = clause[: remark.start()]
@@ -125,10 +144,12 @@ def _without_remark(sentence: str) -> str:
     return clause
 
 
-def _named(clause: str) -> str:
+def _named(clause: str, gold: str) -> str:
     head = _REJECTED.split(clause)[0]
     clause = clause if _COPULA.search(f"{head} ") and not _COPULA.search(head) else head
-    doubted = _DOUBT.search(_EMPHASISED.sub("", clause)) or clause.endswith("?")
+    # A label such as `not_spam` has a denial of its own.
+    own = len(_DOUBT.findall(normal_form(gold)))
+    doubted = len(_DOUBT.findall(_EMPHASISED.sub("", clause))) > own or clause.endswith("?")
     if doubted or re.search(r"(?i)\b(?:or|either)\b", clause):
         return clause
     if len(emphasised := _EMPHASISED.findall(clause)) == 1 and " and " not in clause:
@@ -141,5 +162,14 @@ def _named(clause: str) -> str:
     return _ADVERBS.sub("", predicate)
 
 
-def _without_preposition(phrase: str) -> str:
+def _without_decoration(phrase: str) -> str:
+    """Such as a bullet, a preposition, a probability or an emoji."""
+    phrase = _DECORATION.sub("", phrase)
     return phrase[opening.end() :] if (opening := _PREPOSITION.match(phrase)) else phrase
+
+
+def _without_noun(phrase: str) -> str:
+    """As in `a positive review`."""
+    rest, _, noun = phrase.rstrip(".").rpartition(" ")
+    is_generic = re.fullmatch(f"{_NAMES}|review|message|email|request|issue", noun)
+    return rest if rest and is_generic else phrase

@@ -14,9 +14,10 @@ _CLOSES = (
 )
 _CONTROLS = r"<\|start\|>assistant|<[|｜][\w▁]{1,30}[|｜]>|</s>|<end_of_turn>|</?SOLUTION>"
 _TOKEN = re.compile(rf"(?=[<\[◁])(?:(?P<opens>{_OPENS})|(?P<closes>{_CLOSES})|{_CONTROLS})")
-# gpt-oss's channels once a server has dropped the special tokens, and Granite's sentences.
+# gpt-oss's channels once a server has dropped the special tokens; Ollama; Granite.
 _IN_WORDS = (
     (re.compile(r"analysis(?=[A-Z])"), "assistantfinal"),
+    (re.compile(r"Thinking\.\.\.\n"), "...done thinking."),
     (re.compile("Here is my thought process:"), "Here is my response:"),
 )
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from refine_core.data.boxes import last_box
 from refine_core.grading import trace
 from refine_core.grading.confidence import without_confidence
+from refine_core.grading.cues import REPORTS
 from refine_core.grading.json_values import find_json
 from refine_core.grading.reasoning import after_reasoning, with_think_tags
 
@@ -20,7 +21,7 @@ _MARK = re.compile(
     r"(?=[<aA#]|^)(?:<answer>"
     rf"|(?i:(?:\b|(?<=_))answer[*_\"' ]{{0,3}}"
     rf"(?::|is\b(?! (?:not )?(?:{_REMARK})\b)[*_ ]{{0,3}}:?))"
-    r"|^[ \t*]{0,8}A:"
+    r"|^[ \t*]{0,8}A:|^[#* ]{1,8}(?i:(?:final )?answer)[* ]{0,4}$"
     # Four hashes followed by a heading's words are Markdown, not an answer.
     r"|(?<!#)####(?!#)(?![ \t*]{0,4}(?:\d+[.)] +\W{0,2}[A-Za-z]|[A-Za-z]+(?: +\w|:))))",
     re.MULTILINE,
@@ -29,7 +30,17 @@ _DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
 _JSON_VALUE = re.compile(r'\s*("[^"]*"|\[[^\]]*\]|[^,}\n]*)')
 _FENCED = re.compile(r"```[\w+-]*[ \t]*\n(.*?)\n?```", re.DOTALL)
 _ANSWER_KEYS = ("finalanswer", "answer", "finalresult", "result", "label", "choice", "prediction")
-_SIDE_KEYS = ("reasoning", "reason", "explanation", "rationale", "thought", "steps", "confidence")
+_SIDE_KEYS = (
+    "reasoning",
+    "reason",
+    "explanation",
+    "rationale",
+    "thought",
+    "steps",
+    "confidence",
+    "unit",
+    "units",
+)
 _MOST_MARKS = 50
 
 
@@ -66,6 +77,8 @@ class Mark(NamedTuple):
 def marks(text: str) -> Iterator[Mark]:
     """From the last to the first."""
     for mark in reversed(list(_MARK.finditer(text))[-_MOST_MARKS:]):
+        if REPORTS.search(text[max(0, mark.start() - 50) : mark.start()]):
+            continue
         rest = text[mark.end() : mark.end() + LONGEST_ANSWER]
         if mark[0] == "<answer>":
             span, _, rest = rest.partition("</answer>")

@@ -77,7 +77,7 @@ def _by_kind(gold: str) -> str | None:
     if gold.startswith(("{", "[")):
         value = json_values.parse_gold(gold)
         is_interval = re.fullmatch(r"\[[^,\"'\[]+,[^,\"'\[]+\]", gold) and "true" not in gold
-        if isinstance(value, dict | list) and not is_interval:
+        if (isinstance(value, dict | list) and not is_interval) or re.match(r'\[?\s*\{\s*"', gold):
             return "json"
     if is_math(gold):
         return "math"

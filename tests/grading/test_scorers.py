@@ -117,6 +117,8 @@ def test_auto_says_what_it_cannot_judge():
             [
                 "Positive.",
                 "Sentiment: positive",
+                "## Positive (0.98)",
+                "This is a positive review.",
                 "Positive, because it praises the film.",
                 '"positive"',
             ],

@@ -51,6 +51,15 @@ def test_gsm8k_think_traces(data):
     assert (len(rows), disagreements(rows)) == (500, [("20", "2000")])
 
 
+def test_think_traces_without_their_box_are_read_as_prose(data):
+    stored = lines(data / "gsm8k_think_traces/test.jsonl")
+    bare = [row["code"][0].partition("</think>")[0].replace("<think>", "") for row in stored]
+    rows = [
+        (r["question"], r["gt"], text, r["score"][0]) for r, text in zip(stored, bare, strict=True)
+    ]
+    assert len(disagreements(rows)) <= 15
+
+
 def test_math_solutions_match_their_own_gold_and_not_the_next(data):
     found = problems(data / "math500/test.jsonl")
     own = [(p.question, p.gold, p.solution, True) for p in found]

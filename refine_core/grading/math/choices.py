@@ -115,7 +115,9 @@ def _in_sentence(sentence: str, options: Options, is_marked: bool) -> tuple[str 
     for place, mention in reversed([*enumerate(kept)]):
         before, after = sentence[: mention.start()], sentence[mention.end() :]
         is_reason = cues.REASON.search(before) and place
-        is_said = _CHOOSES.search(before.rstrip("*(")) or _IS_RIGHT.match(after)
+        is_said = _CHOOSES.search(
+            (before + (mention["set_off"] or "")).rstrip("*([")
+        ) or _IS_RIGHT.match(after)
         if (is_said or (is_marked and not place)) and not is_reason:
             return _with_neighbours(sentence, kept, place), "", False
     set_off = (m for m in kept if m["set_off"] or (not m.start() and m.string[1:2] in ".)"))

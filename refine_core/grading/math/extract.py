@@ -6,6 +6,7 @@ from itertools import pairwise
 from refine_core.data.boxes import Box, boxes
 from refine_core.grading import cues
 from refine_core.grading.math import notation
+from refine_core.grading.math.bounds import is_bounded
 from refine_core.grading.math.golds import has_words, split_list
 from refine_core.grading.math.literal import plain, without_text_commands
 from refine_core.grading.math.prose import Parts, Prose, result_of
@@ -23,10 +24,10 @@ def extract_answer(reply: Reply, prose: Prose) -> Parts:
     said = reply.text
     text = cues.after_retractions(notation.usual(said))
     if (found := _explicit(text, prose)) is not None:
-        return found
+        return _second_thought(text, prose) or found
     found = prose.answer(text)
-    if found is None and (number := notation.spelt_number(text.strip())):
-        return [number]
+    if found is None and (spelt := notation.in_digits(text[-200:])) != text[-200:]:
+        found = prose.answer(spelt)
     if found == [] or not reply.reasoning or cues.GIVES_UP.search(text):
         return found or []
     thoughts = notation.usual(reply.reasoning)
@@ -38,6 +39,15 @@ def extract_answer(reply: Reply, prose: Prose) -> Parts:
     # In reasoning that was cut off, "the answer is" is only a thought.
     thoughts = thoughts if "</think>" in thoughts else thoughts.replace("nswer is", "")
     return found or _marked(thoughts.replace("</think>", "\n"), prose) or []
+
+
+def _second_thought(text: str, prose: Prose) -> Parts | None:
+    """A conclusion that follows "Wait", with no box or mark of its own."""
+    _, waited, rest = text.rpartition("Wait")
+    if not waited or boxes(rest) or next(marks(rest), None):
+        return None
+    conclusions = [said for said in cues.sentences(rest[-1000:]) if cues.CONCLUDES.match(said)]
+    return prose.in_sentence(conclusions[-1], []) if conclusions else None
 
 
 def _explicit(text: str, prose: Prose) -> Parts | None:
@@ -65,7 +75,7 @@ def _boxed(text: str, prose: Prose) -> Parts | None:
             break
         run.insert(0, box)
     before, after = _around(text, run[0])[0], _around(text, run[-1])[1]
-    if prose.is_bounded(before, after):
+    if is_bounded(before, after, prose.question):
         return []
     offered = _OFFERED_BEFORE.findall(before)
     # Beside a box, a fraction or a decimal is mostly the same value in another form.
@@ -116,20 +126,22 @@ def _in_mark(mark: Mark, prose: Prose) -> Parts | None:
     if not re.search(r"\w|[π∞]", bare):
         return None
     if not (
-        has_words(re.sub(r"\\text\w*\{[^{}]*\}", "", bare)) or re.search(r" or | \(.*\)$", bare)
+        has_words(re.sub(r"\\text\w*\{[^{}]*\}", "", bare)) or re.search(r" or | \(.*\)$|\?$", bare)
     ):
         parts: Parts | None = [bare if "$" in bare or "\\" in bare else result_of(bare, prose.gold)]
     elif mark.sign == "<answer>" and len(said) > 1:
         parts = prose.answer(span)
     else:
         parts = prose.in_sentence(span, denied, is_marked=True)
+    if span.endswith("?"):
+        return None
     if parts:
         return parts + prose.alternatives(f"{mark.span.removeprefix(span)}\n{mark.rest}")
     if parts == [] or denied:
         return []
     # A mark may also start a heading or a remark, and then its words are no answer.
-    if number := notation.spelt_number(cues.REASON.split(bare)[0]):
-        return [number]
+    if (spelt := notation.in_digits(bare)) != bare:
+        return prose.in_sentence(spelt, [], is_marked=True)
     if mark.sign == "####":
         words_count = not mark.rest
     elif "is" in mark.sign.lower():

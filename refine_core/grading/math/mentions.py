@@ -16,10 +16,11 @@ _LEXEME = re.compile(
     rf"|(?P<date>{dates.IN_WORDS})"
     r"|(?P<reference>(?i:\b(?:step|part|figure|equation|example|case|method|rule|line|question"
     r"|problem|section|chapter|source)s? \(?#?\d+\)?)|\[\d+\]|#\d+)"
-    rf"|(?P<number>(?:\d+ (?=\d+/\d))?(?:{_DIGITS}))"
+    r"|(?P<text>\\(?:text\w*|mathrm|mbox)\{[^{}]*\})|(?P<tag></?[a-z]{2,}(?: [^<>]{0,80})?>)"
+    rf"|(?P<number>\d*\.\d*\\overline\{{\d+\}}|(?:\d+ (?=\d+/\d))?(?:{_DIGITS}))"
     rf"|(?P<name>\\[A-Za-z]+|(?<![A-Za-z])(?:{FUNCTIONS})(?![A-Za-z]))"
     r"|(?P<word>[^\W\d_π]{2,}(?:['’][a-z]+|-?\d\w*)?|[A-Za-z]['’][a-z]+|[\u4e00-\u9fff])"
-    r"|(?P<operator>[-+*/^=<>×÷·≈≠≤≥±–∪]|!=)"
+    r"|(?P<operator>[-+*/^=<>×÷·≈≠≤≥±–∪→]|!=)"
     r"|(?P<symbol>\\?[A-Za-z()\[\]{}_|%π√∞$€£¥₹₩]|\\\\|&)"
     r"|(?P<stop>\S))"
 )
@@ -92,7 +93,7 @@ def _lexemes(sentence: str) -> Iterator[re.Match[str]]:
 
 def _is_mathematical(lexeme: re.Match[str], sentence: str) -> bool:
     if lexeme.lastgroup != "word":
-        return lexeme.lastgroup not in ("stop", "reference")
+        return lexeme.lastgroup not in ("stop", "reference", "tag")
     if len(word := lexeme[0]) > 3 or word in ("ab", "xy", "xyz", "abc"):
         return len(word) <= 3
     start, end = lexeme.span()
@@ -107,7 +108,11 @@ def _joins(last: re.Match[str], lexeme: re.Match[str]) -> bool:
         return True
     is_product = lexeme[0] == "x" and re.match(r" \$?\d", lexeme.string[lexeme.end() :][:3])
     is_product = is_product or (last[0] == "x" and re.match(r"[$\d]", lexeme[0]))
-    return bool(is_product) or "name" in (last.lastgroup, lexeme.lastgroup) or lexeme[0] in "π√%"
+    return (
+        bool(is_product)
+        or bool({"name", "text"} & {last.lastgroup, lexeme.lastgroup})
+        or lexeme[0] in "π√%"
+    )
 
 
 def _balanced(sentence: str, start: int, end: int) -> tuple[int, int]:

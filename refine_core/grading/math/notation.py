@@ -50,8 +50,11 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _WORDS = {word: n for n, word in enumerate(_SMALL.split())} | {
     word: 20 + 10 * n for n, word in enumerate(_TENS.split())
 }
+_NUMBER_WORD = rf"(?:{'|'.join(_WORDS)}|hundred|thousand|million|half|thirds?|quarters?|point)\b"
+_SPELT = re.compile(rf"(?i)\b{_NUMBER_WORD}(?:[ -]{_NUMBER_WORD}){{0,9}}")
 _SIGN_WORD = re.compile(
-    r"(?i)(?:\bnegative|(?:^|(?<=[=:>(*])|\b(?:is|are|was|be|to|of|at|equals|gives|get|makes)\b|'s)"
+    r"(?i)(?:\bnegative|(?:^|(?<=[=:>(*])|\b(?:is|are|was|be|to|of|at|equals|gives|get|makes"
+    r"|now|about|exactly|with|leaves|leaving|becomes|reaches)\b|'s)"
     r"(?P<space>\s*)minus) (?=[$€£]?\.?\d|\\[dt]?frac)"
 )
 _IN_WORDS = {
@@ -95,13 +98,17 @@ def usual(text: str) -> str:
     return text
 
 
-def spelt_number(text: str) -> str | None:
-    """The digits of a whole number under 100 that the text is, such as `forty-two`."""
-    values = [
-        _WORDS.get(word, -1) for word in re.split("[ -]", text.lower().strip("*. "), maxsplit=2)
-    ]
+def in_digits(text: str) -> str:
+    """Where the text's only number is a whole one under 100 in words, such as `forty-two`."""
+    if len(found := [*_SPELT.finditer(text)]) != 1 or re.search(r"\d", text):
+        return text
+    values = [_WORDS.get(word, -1) for word in re.split("[ -]", found[0][0].lower())]
     is_compound = len(values) == 2 and values[0] >= 20 and 0 < values[1] < 10
-    return str(sum(values)) if is_compound or (len(values) == 1 and values[0] >= 0) else None
+    # "One" is also a pronoun.
+    is_clear = values != [1] or text.strip("*. ").lower() == "one"
+    if not (is_clear and (is_compound or (len(values) == 1 and values[0] >= 0))):
+        return text
+    return usual(f"{text[: found[0].start()]}{sum(values)}{text[found[0].end() :]}")
 
 
 def _compatible(text: str) -> str:

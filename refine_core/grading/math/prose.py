@@ -8,36 +8,17 @@ import re
 from dataclasses import dataclass
 
 from refine_core.grading import cues
-from refine_core.grading.math import literal
+from refine_core.grading.math import literal, units
+from refine_core.grading.math.bounds import is_bounded
 from refine_core.grading.math.golds import Gold
 from refine_core.grading.math.mentions import Mention, mentions
+from refine_core.grading.math.remarks import BARE, is_only_explained, is_remark
 from refine_core.grading.reply import LONGEST_ANSWER
 
 Parts = list[str]
 
-_ABOVE = (
-    "at least|(?:more|greater|larger|higher|bigger|longer) than|no (?:less|fewer) than|exceeds?"
-)
-_BELOW = (
-    "at most|(?:less|fewer|smaller|lower|no more) than"
-    "|(?<!adds )(?<!sums )(?<!add )(?<!sum )(?<!rounds )(?<!round )up to"
-)
-_VERB = r"(?:is|are|be|was|just|well|has|costs?|takes?|somewhere) "
-_BOUND = re.compile(
-    rf"(?i)\b(?:(?P<above>{_ABOVE}|{_VERB}(?:over|above))"
-    rf"|(?P<below>{_BELOW}|{_VERB}(?:under|below))|between|almost|nearly"
-    r"|(?:half|third|quarter|root|multiple|factor) of|twice|double)(?: or equal to)? $"
-)
-_BOUND_AFTER = re.compile(
-    r"(?i),? ?(?:(?P<above>or (?:more|above|higher|greater)|and (?:up|above)|at least\W*$|\+\W*$)"
-    r"|(?P<below>or (?:less|fewer|below|lower)|at most\W*$))"
-)
-_ASKS_FOR = {
-    "above": re.compile(r"(?i)\b(?:least|minimum|fewest|smallest|needs?|needed|must|required?)\b"),
-    "below": re.compile(r"(?i)\b(?:most|maximum|greatest|largest|can|could)\b"),
-}
 _ALTERNATIVE = re.compile(
-    rf"(?i)[^.;]{{0,20}}?\b(?:or|{cues.HEDGES}|(?:could|might|may) (?:also )?be)"
+    rf"(?i)[^.;]{{0,40}}?\b(?:or|otherwise|{cues.HEDGES}|(?:could|might|may) (?:also )?be)"
     rf"(?:,? (?:{cues.HEDGES}|even|else|rather|it is|equivalently))*,? "
 )
 _APPROXIMATION = re.compile(r"(?i)[^.;]{0,20}?\b(?:about|approximately|roughly|around) ")
@@ -48,7 +29,11 @@ _CIRCUMSTANCE = re.compile(
     r"(?i)\b(?:in|from|out of|after|across|among|over|during|within)(?: the)? $"
 )
 _GOES_ON = re.compile(r"(?i)\b(?:is|are|means|equals|makes|gives|leaves|leaving|so|but|round\w*)\b")
-_CHECK = re.compile(r"check|verif|confirm|recount|tried|tested|reviewed|took me|note\b")
+_MAIN_CLAUSE = re.compile(r"(?i), (?:and )?(?:so|we|he|she|it|they|there|you|the)\b")
+_DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+_LAYOUT = re.compile(r"\\(?:begin|end)\{(?:align|equation|gather)\w*\*?\}|&(?= ?=)")
+_RESTATES = re.compile(r"[ ,(]*(?:or|i\.e\.|that is|which is)?,? ?")
+_ASKED_UNIT = re.compile(r"(?i)\bhow many (?:more |fewer |total )?((?:square |cubic )?[a-z]+)")
 _ASIDE = re.compile(
     r"(?<![-+*/=×÷^ ]) \((?:[^()]*[^\W\d_]{2}[^()]*|[-+*/×÷=$x\d. ]*\d[-+*/×÷=$x\d. ]*)\)"
     r"(?! ?[-+*/=×÷^])"
@@ -57,6 +42,7 @@ _BOLD = re.compile(r"(?<!\d)\*\*(.+?)\*\*")
 _EMPHASIS = re.compile(r"(?<![\w)])\*+(?=\S)|(?<=\S)\*+(?![\w(*])(?! [\d$(])|`")
 _CALCULATOR_NOTE = re.compile("<<[^<>]*>>")
 _ITEM = re.compile(r"^(?:[-*•>]|#+|\d+[.)]|\(?[a-z]\)) +")
+_MOST_OFFERING_WORDS = 7
 _MOST_SENTENCES = _MOST_MENTIONS = 30
 
 
@@ -67,13 +53,19 @@ class Prose:
 
     def answer(self, text: str) -> Parts | None:
         """That of the last sentence which gives one, and is no remark."""
-        said = cues.sentences(text[-2 * LONGEST_ANSWER :])[-_MOST_SENTENCES:]
+        text = _DISPLAY.sub(_on_one_line, text[-2 * LONGEST_ANSWER :])
+        said = cues.sentences(text)[-_MOST_SENTENCES:]
         denied: list[str] = []
+        if len(said) > 1 and is_only_explained(said):
+            return self.in_sentence(said[0], denied)
         for place in reversed(range(len(said))):
-            if _is_remark(said[place], is_first=not place):
+            if is_remark(said[place], self.question, is_first=not place):
                 continue
             if (parts := self.in_sentence(said[place], denied)) is not None:
-                if place and cues.OPENS_ANOTHER.match(said[place]):
+                is_listed = place and all(map(BARE.fullmatch, said[place - 1 : place + 1]))
+                if self.gold.parts == 1 and (
+                    is_listed or (place and cues.OPENS_ANOTHER.match(said[place]))
+                ):
                     parts = (self.in_sentence(said[place - 1], []) or []) + parts
                 if self.gold.parts > len(parts) == 1:
                     parts = self._listed(said[:place]) + parts
@@ -97,25 +89,23 @@ class Prose:
                 found.append(each)
         if not found:
             return None
+        if not (found := self._in_asked_unit(sentence, found)):
+            return []
         chosen = self._chosen(sentence, found, bold, is_marked) if len(found) > 1 else slice(0, 1)
         first, last = found[chosen.start], found[chosen.stop - 1]
         before = "" if "=" in first.value else sentence[: first.start]
-        if self.is_bounded(before, sentence[last.end :]):
+        if is_bounded(before, sentence[last.end :], self.question):
             return []
         if len(found[chosen]) == 2 and sentence[first.end : last.start] in (" to ", " through "):
             return [f"{first.value} to {self._written(last)}"]
         return [*map(self._written, found[chosen])]
 
-    def is_bounded(self, before: str, after: str) -> bool:
-        """ "At least 4" does answer a question for the least."""
-        if not (bound := _BOUND.search(before[-40:]) or _BOUND_AFTER.match(after)):
-            return False
-        return not (bound.lastgroup and _ASKS_FOR[bound.lastgroup].search(self.question))
-
     def alternatives(self, after: str) -> Parts:
         """What the text after an answer offers in its place."""
         said = cues.sentences(after[:200].lstrip("$*.) \n"))
         if not (said and cues.OPENS_ANOTHER.match(said[0])) or _APPROXIMATION.match(said[0]):
+            return []
+        if len(said[0].split()) > _MOST_OFFERING_WORDS or cues.COURTESY.match(said[0]):
             return []
         return self.in_sentence(said[0], []) or []
 
@@ -126,11 +116,37 @@ class Prose:
         head, rest = sentence[: digit.start()], sentence[digit.start() :]
         if "(" in rest:
             rest = _ASIDE.sub(lambda m: m[0] if cues.OFFERS_ANOTHER.search(m[0]) else "", rest)
-        reason = cues.REASON.search(rest)
-        goes_on = reason and re.search(r"=|round|means|leaves|gives|makes", rest[reason.end() :])
-        if reason and not (goes_on and reason[0].endswith("which")):
-            rest = rest[: reason.start()]
-        return head + rest
+        if not (reason := cues.REASON.search(rest)):
+            return head + rest
+        said, why = rest[: reason.start()], rest[reason.end() :]
+        if main := _MAIN_CLAUSE.search(why):
+            return head + said + why[main.start() :]
+        last = mentions(head + said)[-1:]
+        goes_on = reason[0].endswith("which") and re.search(
+            r"=|round|means|leaves|gives|makes|wrong|incorrect", why
+        )
+        is_premise = (
+            last and self._is_given(last[0]) and reason[0].endswith("which") and "," in reason[0]
+        )
+        return head + (rest if goes_on or is_premise else said)
+
+    def _in_asked_unit(self, sentence: str, found: list[Mention]) -> list[Mention]:
+        """A gold of 90 to "How many minutes?" is not met by 90 hours."""
+        named = found[-1].unit or re.fullmatch(r"\d+ [a-z ]+\d+ [a-z]+", found[-1].value)
+        asked = _ASKED_UNIT.findall(self.question) if named and not self.gold.has_unit else []
+        if not (asked and (wanted := units.measure(asked[-1]))):
+            return found
+
+        def name(mention: Mention) -> str | None:
+            known = units.measure(mention.unit or mention.value.rpartition(" ")[2])
+            return None if not known else known.name if mention.unit else "several"
+
+        if name(found[-1]) in (None, wanted.name):
+            return found
+        is_restated = len(found) > 1 and _RESTATES.fullmatch(
+            sentence, found[-2].end, found[-1].start
+        )
+        return found[:-1] if is_restated and name(found[-2]) in (None, wanted.name) else []
 
     def _is_value(self, mention: Mention) -> bool:
         if re.search(r"\d|[π√∞]|\\(?:pi|infty)", mention.value):
@@ -151,16 +167,24 @@ class Prose:
             place = results[-1]
         elif is_marked and not found[0].start and "=" not in sentence:
             place = 0
-        while (
-            place and not stressed and self._only_qualifies(sentence, *found[place - 1 : place + 1])
-        ):
-            place -= 1
+        if not stressed:
+            place = self._before_circumstances(sentence, found, place)
         start, stop = place, place + 1
         while start and _is_listed(sentence, found, start):
             start -= 1
         while stop < len(found) and _is_listed(sentence, found, stop):
             stop += 1
         return slice(start, stop)
+
+    def _before_circumstances(self, sentence: str, found: list[Mention], place: int) -> int:
+        """Numbers from the question yield to an earlier one of their clause that is new."""
+        chosen = place
+        while place and self._only_qualifies(sentence, *found[place - 1 : place + 1]):
+            place -= 1
+            purpose = re.search(r" to [a-z]+ ", sentence[found[place].end : found[place + 1].start])
+            if not self._is_given(found[place]) or (purpose and self._is_given(found[chosen])):
+                chosen = place
+        return chosen
 
     def _only_qualifies(self, sentence: str, first: Mention, second: Mention) -> bool:
         """As the second does in `12 eggs in 3 rows`, `5 more than 7` and `1/3, or about 0.3`."""
@@ -169,7 +193,7 @@ class Prose:
             return not self.gold.is_number or "/" in self.gold.text
         if re.search(r"[,;:]|\b(?:and|so|is|are)\b", gap) or "=" in second.value:
             return False
-        if self._is_given(first) or "=" in first.value:
+        if "=" in first.value:
             return False
         return self._is_given(second) or bool(_CIRCUMSTANCE.search(gap))
 
@@ -189,6 +213,10 @@ class Prose:
             r"(?s)^(?:\$\$?|\\[(\[])(.+?)(?:\$\$?|\\[)\]])$", r"\1", mention.value
         ).strip()
         value = result_of(re.sub(r"^[-–] (?=[$\d])", "", value), self.gold)
+        if (
+            scale := literal.plain(value).rpartition(" ")[2].rstrip("s")
+        ) in units.SCALES and re.search(rf"(?i)\b(?:how many|in) {scale}", self.question):
+            value = literal.plain(value).rpartition(" ")[0]
         if not self.gold.has_unit:
             return re.sub(r"\\?[$€£¥₹₩]", "", value)
         return f"{value} {mention.unit}".strip()
@@ -198,7 +226,7 @@ def result_of(formula: str, gold: Gold) -> str:
     """What a calculation comes to. An equation that is still to be solved stays whole."""
     if gold.is_equation or gold.parts > 1:
         return formula
-    *sides, result = re.split(r"(?<![!<>])=", formula)
+    *sides, result = re.split(r"[-=]>|→|(?<![!<>])=", formula)
     if len(sides) == 1 and re.search(r"[\d)] ?(?![gkm])[a-z]\b|\b[a-z] ?[-+^*/]", sides[0]):
         is_product = re.search(r"\d x \$?\d", sides[0])
         result = result if is_product or "\\text" in sides[0] else formula
@@ -227,13 +255,12 @@ def _is_listed(sentence: str, found: list[Mention], place: int) -> bool:
     return gap in (" and ", ", and ") and not is_sum
 
 
-def _is_remark(sentence: str, is_first: bool) -> bool:
-    if sentence.rstrip("*)").endswith("?") or cues.COURTESY.match(sentence):
-        return not cues.OPENS_ANOTHER.match(sentence)
-    is_aside = "(" in sentence[:3] and re.fullmatch(r"[*_]*\(.*[^\W\d_]{2}.*\)[.*_]*", sentence)
-    is_check = _CHECK.search(sentence.lower()) and not re.search(
-        r"(?i)\b(?:answer|gives|get)\b", sentence
+def _on_one_line(display: re.Match[str]) -> str:
+    """Of several aligned lines, the last."""
+    lines = _LAYOUT.sub("", display[0][2:-2])
+    last = (
+        lines.strip().removesuffix("\\\\").rpartition("\\\\")[2]
+        if lines != display[0][2:-2]
+        else lines
     )
-    if is_first or not (is_aside or is_check):
-        return False
-    return not (cues.CORRECTS.search(sentence) or cues.OFFERS_ANOTHER.search(sentence))
+    return f"\\[{' '.join(last.split())}\\]"
