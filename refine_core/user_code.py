@@ -9,7 +9,7 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,6 +19,9 @@ from refine_core.errors import InputError, RefineError, excerpt, suggest
 RewardFunction = Callable[..., Sequence[float | None]]
 """TRL's signature: keyword arguments `prompts`, `completions`, `completion_ids` and each column of
 the data, all lists. It returns one number for each completion, or None where it does not apply."""
+
+_LARGEST = 1e30
+"""Beyond it, sums of powers overflow."""
 
 
 class Asked(Protocol):
@@ -51,13 +54,15 @@ class UserFunction:
             values = self._function(**arguments)
             if inspect.iscoroutine(values):
                 values = _event_loop().run(values)
-        except Exception as error:
+            values = [*values] if isinstance(values, Iterator) else values
+        except (Exception, SystemExit) as error:  # An exit with 0 would pass for a passed gate.
             raise RefineError(f"{what} failed: {located(error)}") from None
         try:
             numbers = [math.nan if value is None else float(value) for value in values]
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             numbers = []
-        if len(numbers) != count or any(map(math.isinf, numbers)):
+        is_list = not isinstance(values, str | Mapping | Set)
+        if not is_list or len(numbers) != count or any(abs(x) > _LARGEST for x in numbers):
             raise InputError(
                 f"{what} returned {excerpt(values)} for {count} completions. "
                 "Return a list with one finite number, or None, for each."
@@ -103,7 +108,7 @@ def load_named(spec: str, what: str) -> Any:
         raise InputError(f"The {what} file {path} does not exist. Check the path.")
     try:
         module = _import_file(path) if path else _import_module(module_name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"Cannot import the {what} {spec}: {located(error)}") from None
     if not callable(found := getattr(module, name, None)):
         known = [n for n, value in vars(module).items() if callable(value)] or ["(none)"]
@@ -128,13 +133,13 @@ def _import_file(path: Path) -> Any:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(sys.modules[name])
-        except Exception:
+        except BaseException:
             del sys.modules[name]
             raise
     return sys.modules[name]
 
 
-def located(error: Exception) -> str:
+def located(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     is_ours = frame.filename == __file__ or frame.filename.startswith("<")
     place = "" if is_ours else f" ({frame.filename}, line {frame.lineno})"
