@@ -145,8 +145,11 @@ def compare(
     paired = _changes(shared) | _judged(sample(shared, max_judged, 0), judge, b.report, found)
     for name, (x, _, problem, reason) in paired.items():
         metrics[name] = estimate(name, x, problem, reason, weights(problem)).metric
-    unpaired = sum(len(side.problems) - len(shared) for side in (a, b))
-    unpaired += max(a.report.skipped_rows, b.report.skipped_rows)
+    only_a, only_b = (len(side.problems) - len(shared) for side in (a, b))
+    # What one side skipped may be what only the other has.
+    unpaired = (
+        only_a + only_b + max(a.report.skipped_rows - only_b, b.report.skipped_rows - only_a, 0)
+    )
 
     def ranges(name: str) -> Range | None:
         if name in paired:

@@ -54,7 +54,7 @@ def open_output(location: str | Path, kind: Kind, inputs: Iterable[str | None] =
 
 
 def write_audit(folder: Path, report: Report, examined: Examination) -> list[Path]:
-    write_rows(folder, examined.rows, report.group_by, report.rules)
+    write_rows(folder, examined.rows, report)
     shown = listing.of_responses(examined.rows, report.group_by)
     return [folder / RESPONSES, *_finish(folder, report, shown, examined.found.evidence)]
 

@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from refine_core.audit import catalog
+from refine_core.audit.report import Report
 from refine_core.audit.scored import Findings, Scored
 from refine_core.config import SCORERS
 from refine_core.data.kinds import context_columns
@@ -21,12 +22,14 @@ from refine_core.storage.files import write_jsonl
 from refine_core.user_code import name_of
 
 RESPONSES = "responses.jsonl"
+_SKIPPED = "skipped_rows"
 _OF_RESPONSE = ("id", "question", "gold", "response", "reasoning", "tokens", "truncated")
 _OF_GRADE = ("extracted", "verdict", "confidence", "well_formed", "attempted")
 
 
-def write_rows(folder: Path, rows: Iterable[Scored], column: str | None, rules: Rules) -> None:
-    """These lines can be audited again. `column` is the one to group by."""
+def write_rows(folder: Path, rows: Sequence[Scored], report: Report) -> None:
+    """These lines can be audited again, so the first also counts the rows that were skipped."""
+    column, rules = report.group_by, report.rules
 
     def line(row: Scored) -> dict[str, Any]:
         response = row.response
@@ -34,6 +37,7 @@ def write_rows(folder: Path, rows: Iterable[Scored], column: str | None, rules: 
             "sequel": row.sequel,
             "unmeasured": sorted(row.unmeasured),
             "metrics": row.metrics,
+            _SKIPPED: report.skipped_rows if row is rows[0] else 0,
             CONFIDENCE_GIVEN: response.confidence is not None,
         }
         return (
@@ -52,7 +56,7 @@ def write_rows(folder: Path, rows: Iterable[Scored], column: str | None, rules: 
 
 def _own_columns(response: Response) -> dict[str, Any]:
     """For the user's functions. One that a reader would take for a field of ours stays behind."""
-    ours = RESPONSE_COLUMNS | {"sequel", "unmeasured", "metrics"}
+    ours = RESPONSE_COLUMNS | {"sequel", "unmeasured", "metrics", _SKIPPED}
     return {name: x for name, x in response.columns.items() if plain_name(name) not in ours}
 
 
@@ -72,6 +76,7 @@ def take_over_scores(rows: Sequence[Scored], rules: Rules, found: Findings) -> N
     others = 0
     for row in (row for row in rows if is_audited(row.response.columns)):
         line, scorer = row.response.columns, name_of(row.grade.scorer or "")
+        found.skipped_rows += int(n) if (n := str(line.get(_SKIPPED))).isdecimal() else 0
         if line["rules"] != rules or name_of(str(line.get("scorer") or scorer)) != scorer:
             others += bool(line["scores"])
             continue

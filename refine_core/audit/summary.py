@@ -67,7 +67,7 @@ def summarise(
 
 def _repeats(measured: Measurements) -> list[str]:
     ids = len({row.id for row in measured.rows})
-    said = f"{ids} ids hold {len(measured.samples)} problems, as some repeat a question."
+    said = f"Questions repeat under other ids, so the {ids} ids count as {len(measured.samples)}."
     return [said] if ids > len(measured.samples) else []
 
 

@@ -82,7 +82,9 @@ class WholeSet:
         if catalog.listed_as(name) in catalog.SCORES:
             lacking &= np.array([name in row.unmeasured for row in measured.rows])
         elif name in catalog.OF_SCORERS:
-            lacking &= np.isnan(measured.c)
+            # `auto` takes an array of two numbers for an interval.
+            is_json = [(row.response.gold or "").startswith("[") for row in measured.rows]
+            lacking &= np.isnan(measured.c) | np.array(is_json)
         return extremes_of(name, x, lacking, measured.problem, self.absent)
 
     def _calibration(self, name: str, is_high: bool) -> Estimate:
@@ -110,10 +112,15 @@ class WholeSet:
         assert measured.classes
         known, (_, weight) = measured.classes.gold >= 0, _with_absent(measured.problem, 0)
         gold, given = measured.classes.gold[known], measured.classes.given[known]
-        reach = classes.largest_step(gold, given, weight[known]) * (
-            weight[~known].sum() + self.absent
+        missing = weight[~known].sum() + self.absent
+        reach = classes.largest_step(gold, given, weight[known]) * missing
+        # Each missing problem may also be the only one of a label, with an F1 of 0 or 1.
+        kept = (seen := len(np.unique(gold))) / (seen + math.ceil(missing - 1e-9))
+        low, high = (
+            _shifted(found, -reach * kept, kept),
+            _shifted(found, reach * kept + 1 - kept, kept),
         )
-        return Extremes(_shifted(found, -reach), _shifted(found, reach), int((~known).sum()))
+        return Extremes(low, high, int((~known).sum()))
 
     def _set_mean(self, name: str) -> Extremes | None:
         """All the absent problems may be the smallest set's."""
@@ -197,10 +204,11 @@ def _evened(c: Array, weight: Array) -> Array:
     return c
 
 
-def _shifted(found: Estimate, by: float) -> Estimate:
+def _shifted(found: Estimate, by: float, factor: float = 1) -> Estimate:
     ends = (found.metric.value, found.metric.low, found.metric.high)
-    value, low, high = (None if x is None else min(1.0, max(0.0, x + by)) for x in ends)
-    return replace(found, metric=replace(found.metric, value=value, low=low, high=high))
+    value, low, high = (None if x is None else min(1.0, max(0.0, factor * x + by)) for x in ends)
+    metric = replace(found.metric, value=value, low=low, high=high)
+    return replace(found, metric=metric, errors=factor * found.errors)
 
 
 def _outcome(name: str, rows: list[Scored], is_high: bool) -> float | None:

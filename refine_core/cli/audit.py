@@ -122,7 +122,7 @@ def audit(
         examined.mark_overlap(trained, problems)
     if judging:
         examined.ask_judge(judging)
-    examined.found.skipped_rows = rows.skipped + problems.skipped
+    examined.found.skipped_rows += rows.skipped + problems.skipped
     examined.found.notes.extend(remarks)
     report = examined.report(model or Path(responses or "").name)
     written = write_audit(workspace.folder, report, examined)

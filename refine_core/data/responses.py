@@ -93,7 +93,8 @@ def with_one_scale(responses: list[Response], bare: Sequence[int], path: str) ->
     """The largest bare confidence tells whether all are out of 1, of 10 or of 100."""
     if (largest := max((responses[i].confidence or 0 for i in bare), default=0)) <= 1:
         return
-    if largest <= 5:
+    # Beside a 95, a 0.95 is hardly a percentage.
+    if largest <= 5 or any(0 < (responses[i].confidence or 0) < 1 for i in bare):
         raise InputError(
             f"{path}: the confidences reach {largest:g}, of an unknown scale. {_HOW_TO_WRITE}"
         )

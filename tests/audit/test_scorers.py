@@ -25,6 +25,14 @@ def as_text(completions, **_):
     return [text.strip() == "a" for text in completions]
 def accuracy(completions, **_):
     return [1] * len(completions)
+def leaves(completions, **_):
+    raise SystemExit(0)
+def lazily(completions, **_):
+    return (1 / 0 for _ in completions)
+def by_place(completions, **_):
+    return {0: 1}
+def huge(completions, **_):
+    return [1e308]
 """
 WORDS = [
     {"question": f"Say w{n}.", "word": f"w{n}", "response": f"w{n - n % 2}!"} for n in range(10)
@@ -119,6 +127,10 @@ def test_the_users_scorer_and_metric_need_no_gold_and_serve_a_comparison(tmp_pat
         ("--scorer=task.py:has_wrod", 2, "Did you mean 'has_word'"),
         ("--scorer=absent.py:f", 2, "absent.py does not exist"),
         ("--metric=task.py:accuracy", 2, "built-in metric"),
+        ("--scorer=task.py:leaves", 1, "SystemExit"),
+        ("--scorer=task.py:lazily", 1, "ZeroDivisionError"),
+        ("--scorer=task.py:by_place", 2, "Return a list"),
+        ("--metric=task.py:huge", 2, "finite number"),
         ("--metric=length", 2, "file.py:name"),
         ("--gate=length<1", 2, "names no metric"),
         ("--gate=macro_f1>0", 3, "needs the scorer `label`"),
@@ -150,6 +162,7 @@ def test_a_scorer_that_would_not_be_used_is_refused(method, keys, message):
         ([1, 9, "50%"], [0.1, 0.9, 0.5]),
         ([1, 5, 90], [0.01, 0.05, 0.9]),
         ([1, 5, 3], "unknown scale"),
+        ([0.95, 0.95, 95], "unknown scale"),
         (["high", 1, 1], "line 1, field 'confidence'"),
         ([1, -0.2, 1], "line 2, field 'confidence'"),
     ],

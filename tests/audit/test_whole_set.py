@@ -105,9 +105,7 @@ def test_the_range_is_that_of_the_worst_and_the_best_completion():
     assert whole.range("brier").high == pytest.approx(worst["brier"].high)
 
 
-@pytest.mark.parametrize(
-    "gate", ["accuracy>=0.95", "macro_f1>=0.95", "brier<=0.05", "ece<=0.1", "auroc>=0.65"]
-)
+@pytest.mark.parametrize("gate", ["accuracy>=0.95", "brier<=0.05", "ece<=0.1", "auroc>=0.65"])
 def test_a_few_missing_rows_cost_only_their_share(gate):
     rows = [answer(n, n % 50 > 0, 10 * (n % 50 > 0)) for n in range(1000)]
     assert outcome(rows, gate, skipped=2).passed
@@ -126,7 +124,7 @@ def test_repeats_of_a_question_are_one_problem_with_one_weight():
     assert (found.problems, found.gates[0].passed) == (10, False)
     values = [found.metrics[name].value for name in ("accuracy", "brier", "ece")]
     assert values == pytest.approx([0.1, 0.9, 0.9])
-    assert "99 ids hold 10 problems" in found.notes[0]
+    assert "the 99 ids count as 10." in found.notes[0]
 
 
 def test_weights_give_what_copies_would():
@@ -174,6 +172,22 @@ def test_skipped_rows_count_against_a_gate(tmp_path):
     ]
     assert "30 bad rows were skipped" in call(*audit, "accuracy>=0.9", code=3).stderr
     assert "passed" in call(*audit, "accuracy>=0.6").stdout
+    again = ["--responses", tmp_path / "out/responses.jsonl", "--output", tmp_path / "again"]
+    assert "30 bad rows" in call("audit", *again, "--gate=accuracy>=0.9", code=3).stderr
+
+
+def test_a_missing_row_may_have_been_a_rare_label():
+    rows, rare = [*map(answer, range(400))], Response("x", "Pet?", "newt", "cat")
+    assert [outcome(own, "macro_f1>=0.9").passed for own in (rows, [*rows, rare])] == [True, False]
+    assert not outcome(rows, "macro_f1>=0.9", skipped=1).passed
+
+
+@pytest.mark.parametrize("gold", ["[1, 2]", '{"a": 1,}'])
+def test_a_json_gate_counts_the_golds_that_were_not_judged_as_json(gold):
+    rows = [
+        Response(n, f"q{n}", *(['{"a": 1}'] * 2 if n % 2 else [gold, "Oh ["])) for n in range(200)
+    ]
+    assert "100 responses have no value" in outcome(rows, "json_valid_rate>=0.9").reason
 
 
 @pytest.mark.parametrize(
