@@ -28,7 +28,7 @@ from refine_core.grading.trace import CITABLE, is_trace
 Metrics = dict[str, Metric]
 _ONE_SAMPLE = "it needs several samples of each problem"
 _NO_GOLD = "the problems have no gold answers"
-_NO_SCORE = "no response states a confidence with its scale, such as `Confidence: 9/10`"
+_NO_SCORE = "no response states a confidence with its scale, as `Confidence: X/10` does"
 _NO_BLOCKS = "no response has the blocks to cite"
 CALIBRATION = ("auroc", "brier", "brier_constant", "ece")
 _UPSTREAM_MOST_TOKENS = 31_000
