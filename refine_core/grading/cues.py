@@ -31,7 +31,7 @@ _DENIES_LAST = _pattern(
     r"|(?:is not|isn['’]t|cannot be|can['’]t be|would not be)"
     r" (?:it|right|correct|possible|the \w+))"
 )
-_NEGATION = _pattern(NEGATOR)
+_NEGATION = _pattern(rf"{NEGATOR}|\b(?:left|remain)")
 _RETRACTION = _pattern(
     r"(?:^|(?<=[.!?] )|(?<=\n)|(?<=, )(?=but |no,))"
     r"(?:(?:wait|but|no|actually|hmm|oops|oh)\W{1,3}){0,4}"

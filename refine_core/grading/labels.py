@@ -44,7 +44,9 @@ _TRUTH_ALONE = re.compile(r"(?i)\b(?:yes|no|true|false)(?=\W*$|[,.!])")
 _EMPHASISED = re.compile(
     r"\*\*([^*\n]+)\*\*|`([^`\n]+)`|(?<=[si:] )[\"“]([^\"”\n]+)[\"”]|\b(\w+_\w+)\b"
 )
-_DOUBT = re.compile(rf"(?i){cues.NEGATOR}|\b(?:if|whether|than|wrong|incorrect|unlikely)\b")
+_DOUBT = re.compile(
+    rf"(?i){cues.NEGATOR}|\b(?:if|whether|than|nothing|none|hardly|wrong|incorrect|unlikely)\b"
+)
 _CONTRAST = re.compile(r"(?i)[,;]? (?:but|however,?|so) ")
 _REJECTED = re.compile(r"(?i)(?:,| and|, and) not |,? (?:rather than|instead of) ")
 

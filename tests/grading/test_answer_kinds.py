@@ -84,6 +84,7 @@ KINDS = {
             "It is half of 12.",
             "It is 12 squared.",
             "Answer: 12+",
+            "Probably 12, though it could also be 14.",
             r"\boxed{12 \pm 1}",
         ],
     ),
@@ -358,6 +359,15 @@ KINDS = {
             "Both are metals.",
         ],
     ),
+    "options in small letters": ("Which? (a) 7 (b) 8 (c) 9", "9", ["The answer is (c)."], ["(b)"]),
+    "options in LaTeX": (
+        r"Which? $\textbf{(A)}\ 10 \qquad \textbf{(B)}\ 16$",
+        "A",
+        [r"\boxed{10}", r"\boxed{A}. Again, \boxed{\text{(A)}}."],
+        [r"\boxed{16}", "Answer: N/A"],
+    ),
+    "note": ("", "3/8 (of the cake)", [r"\boxed{\frac{3}{8}}"], ["3"]),
+    "function": ("", r"-\sin x", ["It is -sin x."], ["It is sin x."]),
     "several options": (
         EVENS,
         "A, C",
@@ -429,7 +439,7 @@ KINDS = {
         "Is 15 prime?",
         "no",
         ["No, it is not.", "The answer is no."],
-        ["No idea.", "Yes and no.", "Yes, no."],
+        ["No idea.", "Yes and no.", "Yes, no.", "Yes; nothing about it is no."],
     ),
     "address": (
         "Where does she live?",

@@ -57,7 +57,8 @@ def _prepare(text: str) -> str:
     text = text.replace("π", r"\pi ").replace("×", r"\times ").replace("**", "^")
     text = re.sub(r"(?:\\?sqrt|√)\(([^()]*)\)|√(\d+)", lambda m: rf"\sqrt{{{m[1] or m[2]}}}", text)
     text = re.sub(r"(\\sqrt\[[^\]]*\])\s*(\w)", r"\1{\2}", text)
-    text = re.sub(r"(?<![\\A-Za-z])pi\b", r"\\pi ", text)
+    text = re.sub(r"(?<![\\A-Za-z{])(pi|sin|cos|tan|cot|sec|csc|ln|log)\b", r"\\\1 ", text)
+    text = text.replace("{pi", r"{\pi ")
     text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)
     return text.replace(r"\mathrm{e}", "e").replace("\n", " ")
 

@@ -41,6 +41,10 @@ def find_options(question: str) -> Options:
     if not question.isascii():
         question = re.sub(r"(?<=[A-Z])[．、]", ". ", question)
         question = notation.half_width(question)
+    if "\\text" in question and "(A)" in question:
+        question = re.sub(r"\\q?quad|\\ |\$", " ", literal.without_text_commands(question))
+    if "(c)" in question and "(A)" not in question:  # Two are more often a question's parts.
+        question = re.sub(r"(?<!\w)\([a-e]\)", lambda letter: letter[0].upper(), question)
     for listing in _LISTINGS if "A" in question and "B" in question else ():
         marks, position = [], 0
         for pattern in listing:
@@ -145,6 +149,8 @@ def _is_option(mention: re.Match[str], options: Options) -> bool:
     """`A` and `I` are also words."""
     after = mention.string[mention.end() :]
     is_word = re.match(r" (?!(?:is|and|or|because|since|seems|must be|would be)\b)['a-z]", after)
+    if mention.string[: mention.end()].endswith("N/A"):
+        return False
     if mention["letter"] in "AI" and is_word and not mention["set_off"]:
         return False
     return mention["letter"] in (options or ascii_uppercase[:10])

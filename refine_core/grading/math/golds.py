@@ -72,7 +72,8 @@ def _is_formula(text: str) -> bool:
     if literal.is_value(literal.plain(text)) and re.search(r"\d [A-Za-z]|[a-z] \d", text):
         return True
     value, unit = literal.value_and_unit(text)
-    if unit and not units.is_counted(unit):
+    is_note = text.endswith(")") and unit == unit.lower()
+    if unit and not (is_note or units.is_counted(unit)):
         return False
     value = literal.plain(value)
     if _IDENTIFIER.fullmatch(value) and not re.fullmatch(r"[\d.]+(?:[eE]-?\d+|[AP]M)", value):

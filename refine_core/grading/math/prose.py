@@ -119,6 +119,8 @@ class Prose:
         if not (reason := cues.REASON.search(rest)):
             return head + rest
         said, why = rest[: reason.start()], rest[reason.end() :]
+        if cues.OFFERS_ANOTHER.search(why) and re.search("though|whereas", reason[0]):
+            return head + rest
         if main := _MAIN_CLAUSE.search(why):
             return head + said + why[main.start() :]
         last = mentions(head + said)[-1:]

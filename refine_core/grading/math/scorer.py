@@ -77,6 +77,7 @@ def _of_options(reply: Reply, gold: str, options: choices.Options, question: str
 
 def _letters(reply: Reply, options: choices.Options) -> str | None:
     said = cues.after_retractions(notation.usual(reply.text[-5 * LONGEST_ANSWER :]))
+    said = re.sub(r"(?<!\w)\([a-e]\)", lambda letter: letter[0].upper(), said) if options else said
     boxed = boxes(said)
     for mark in marks(said[boxed[-1].end :] if boxed else said):
         if mark.sign.endswith("A:") and not re.match(r"\(?[A-Z]\b", mark.span):
@@ -95,7 +96,13 @@ def _letters(reply: Reply, options: choices.Options) -> str | None:
         is_hedged = len(boxed) > 1 and cues.OFFERS_ANOTHER.search(
             said, boxed[-2].end, boxed[-1].end
         )
-        return None if None in named else "" if is_hedged else "".join(filter(None, named))
+        return (
+            None
+            if None in named
+            else ""
+            if is_hedged
+            else "".join(dict.fromkeys(filter(None, named)))
+        )
     is_short = len(said) < LONGEST_ANSWER and "\n" not in said.strip()
     is_plain = is_short and not cues.OFFERS_ANOTHER.search(said)
     named_alone = choices.named_letters(said.strip(), options) if is_plain else None
