@@ -13,7 +13,7 @@ _CLOSES = (
     r"|<\|channel\|>final(?: ?<\|constrain\|>\w+)?<\|message\|>"
 )
 _CONTROLS = r"<\|start\|>assistant|<[|｜][\w▁]{1,30}[|｜]>|</s>|<end_of_turn>|</?SOLUTION>"
-_TOKEN = re.compile(rf"(?=[<\[◁])(?:(?P<opens>{_OPENS})|(?P<closes>{_CLOSES})|{_CONTROLS})")
+_TOKEN = re.compile(f"{_OPENS}|{_CLOSES}|{_CONTROLS}")
 # gpt-oss's channels once a server has dropped the special tokens; Ollama; Granite.
 _IN_WORDS = (
     (re.compile(r"analysis(?=[A-Z])"), "assistantfinal"),
@@ -27,8 +27,12 @@ def with_think_tags(text: str) -> str:
     for opening, closing in _IN_WORDS:
         if opened := opening.match(text):
             text = "<think>" + text[opened.end() :].replace(closing, "</think>")
-    return _TOKEN.sub(
-        lambda t: "<think>" if t["opens"] else "</think>" if t["closes"] else "", text
+    return _TOKEN.sub(_as_think_tag, text)
+
+
+def _as_think_tag(token: re.Match[str]) -> str:
+    return (
+        "<think>" if re.match(_OPENS, token[0]) else "</think>" * bool(re.match(_CLOSES, token[0]))
     )
 
 

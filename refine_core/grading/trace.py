@@ -115,7 +115,7 @@ def _citations(think: str) -> frozenset[str]:
     return frozenset(
         tag
         for line in think.lower().splitlines()
-        if len(re.findall(r"\w+", _TAG.sub(" ", line))) >= 2
+        if "<" in line and len(re.findall(r"\w+", _TAG.sub(" ", line))) >= 2
         for tag in CITABLE
         if f"<{tag}>" in line
     )
