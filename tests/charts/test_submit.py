@@ -99,6 +99,9 @@ def test_what_a_pod_gets_runs_resumes_and_is_redone_once(store, minio, tmp_path,
     )
     data = jsonl(tmp_path / "sums é.jsonl", word_problems("train", 20, 0))
     own = sets(f"data.train={data}", "grpo.rewards=code/mine.py:half", "grpo.max_steps=1")
+    for name in ("judge", "measure"):
+        (laptop / f"{name}.py").write_text("def one(gold, **_): return [1] * len(gold)")
+    own += sets("scorer=code/judge.py:one", "audit.metrics=code/measure.py:one")
 
     def submit(*more, code=0):
         return refine("submit", SMOKE, *own, *more, cwd=laptop.parent, code=code).stderr
@@ -120,10 +123,8 @@ def test_what_a_pod_gets_runs_resumes_and_is_redone_once(store, minio, tmp_path,
     end()
     assert refine("status", "smoke-grpo").stdout.startswith("smoke-grpo: Succeeded\n")
     refine("data", "pull", store.uri("runs/smoke-grpo/audit"), tmp_path / "audit")
-    assert (
-        json.loads((tmp_path / "audit/report.json").read_text())["metrics"]["reward"]["value"]
-        == 0.5
-    )
+    metrics = json.loads((tmp_path / "audit/report.json").read_text())["metrics"]
+    assert [metrics[name]["value"] for name in ("reward", "accuracy", "one")] == [0.5, 1, 1]
     assert "audit.max_tokens was 24" in submit("--set=audit.max_tokens=9", code=2)
     assert "grpo: already done" in submit("--set=audit.max_tokens=9", "--redo=audit")
     stages = json.loads(store.read("runs/smoke-grpo/run.json"))["stages"]
