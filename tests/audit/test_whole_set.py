@@ -32,7 +32,6 @@ GATES = {
     "mean_confidence": "<=",
     "truncated_rate": "<=",
 }
-SAMPLE = st.tuples(st.booleans(), st.integers(0, 10), st.booleans())
 DAMAGE = st.sampled_from([None, None, None, "skipped", "unscored", "no confidence", "no ending"])
 LABELS = ("cat", "dog")
 
@@ -49,25 +48,30 @@ def outcome(responses, gate, skipped=0):
     return examined.report("test").gates[0]
 
 
-@settings(max_examples=100)
-@given(st.lists(st.tuples(SAMPLE, SAMPLE, DAMAGE), min_size=4, max_size=30))
-def test_dropping_or_blanking_rows_passes_no_gate_that_the_whole_audit_contradicts(problems):
-    whole, left, skipped = [], [], 0
-    # Both labels are still there once the damage is done.
-    for number, (*samples, damage) in enumerate([((1, 9, 0), (0, 2, 0), None)] * 2 + problems):
-        own = [answer(number, *sample) for sample in samples]
+@pytest.mark.parametrize("damage", ["skipped", "unscored", "no confidence", "no ending"])
+@settings(max_examples=8)
+@given(seed=st.integers(0, 2**32), share=st.floats(0.3, 0.9))
+def test_dropping_or_blanking_rows_passes_no_gate_that_the_whole_audit_contradicts(
+    damage, seed, share
+):
+    """The damage hides a share of the bad problems, and a few others."""
+    rng, whole, left, skipped = np.random.default_rng(seed), [], [], 0
+    for number in range(150):
+        is_bad = rng.random() < 0.4
+        rights = rng.random(2) < (0.1 if is_bad else 0.9)
+        stated = [10 if is_bad else rng.integers(6, 10) if right else 2 for right in rights]
+        own = [answer(number, *each, cut=is_bad) for each in zip(rights, stated, strict=True)]
         whole += own
-        skipped += damage == "skipped"
-        changes = {
-            "unscored": {"gold": None},
-            "no confidence": {"response": own[0].response.partition("\n")[0]},
-            "no ending": {"truncated": None},
-        }.get(damage, {})
-        both = [
-            replace(own[0], **changes),
-            replace(own[1], **changes if damage == "unscored" else {}),
-        ]
-        left += both * (damage != "skipped")
+        if rng.random() > (share if is_bad else 0.03):
+            left += own
+        elif damage == "skipped":
+            skipped += 1
+        elif damage == "no confidence":
+            left += [answer(number, right, cut=is_bad) for right in rights]
+        else:
+            left += [
+                replace(x, **{"gold" if damage == "unscored" else "truncated": None}) for x in own
+            ]
     true = report_of(whole).metrics
     gates = [
         f"{name}{sign}{bound:.6f}"
