@@ -1,7 +1,6 @@
 """Loading and calling the user's own rewards, scorers, metrics and tasks."""
 
 import asyncio
-import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from refine_core.errors import InputError, RefineError, excerpt, suggest
+from refine_core.storage.files import sha256
 
 RewardFunction = Callable[..., Sequence[float | None]]
 """TRL's signature: keyword arguments `prompts`, `completions`, `completion_ids` and each column of
@@ -85,6 +85,11 @@ def _event_loop() -> asyncio.Runner:
     return asyncio.Runner()
 
 
+def is_own(spec: str) -> bool:
+    """Whether it is `file.py:name` or `module:name`, and no built-in name."""
+    return ":" in spec
+
+
 def name_of(spec: str) -> str:
     return spec.rpartition(":")[2]
 
@@ -97,7 +102,7 @@ def code_file(spec: str) -> Path | None:
 def code_digest(specs: Sequence[str]) -> str:
     """The hashes of the files that they name."""
     files = filter(None, map(code_file, specs))
-    return " ".join(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
+    return " ".join(map(sha256, files))
 
 
 def load_named(spec: str, what: str) -> Any:

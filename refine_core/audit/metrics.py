@@ -48,13 +48,9 @@ def kind_of(name: str, x: Array) -> catalog.Kind:
     if not catalog.is_users(name):
         return catalog.entry(name).kind
     x = x[~np.isnan(x)]
-    return (
-        "share"
-        if np.isin(x, (0, 1)).all()
-        else "fraction"
-        if ((x >= 0) & (x <= 1)).all()
-        else "number"
-    )
+    if np.isin(x, (0, 1)).all():
+        return "share"
+    return "fraction" if ((x >= 0) & (x <= 1)).all() else "number"
 
 
 def is_of_problems(name: str) -> bool:
@@ -193,7 +189,7 @@ class Measurements:
             found[name] = estimate("accuracy", x, self.problem, "", weight).metric
         return found
 
-    def set_columns(self) -> dict[str, Array]:
+    def _set_columns(self) -> dict[str, Array]:
         """Of the means over data sets. They are measured only where a method has given a reason."""
         absent = np.full(len(self.rows), np.nan)
         seen, without = (
@@ -280,7 +276,7 @@ class Measurements:
         return threshold
 
     def _set_means(self, chosen: Index | slice, weight: Weight) -> dict[str, Estimate]:
-        if not (columns := self.set_columns()):
+        if not (columns := self._set_columns()):
             return {}
         source = numbered(source_of(row.response) for row in self.rows)[chosen]
         problem, found = self.problem[chosen], {}

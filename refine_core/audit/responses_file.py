@@ -17,9 +17,9 @@ from refine_core.data.responses import CONFIDENCE_GIVEN, is_audited
 from refine_core.data.sources import SOURCE_COLUMN, source_of
 from refine_core.errors import InputError, excerpt
 from refine_core.grading.grader import Grade, Rules
-from refine_core.grading.scorers import AUTO, is_own
+from refine_core.grading.scorers import AUTO
 from refine_core.storage.files import write_jsonl
-from refine_core.user_code import name_of
+from refine_core.user_code import is_own, name_of
 
 RESPONSES = "responses.jsonl"
 _SKIPPED = "skipped_rows"

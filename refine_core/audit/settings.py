@@ -12,7 +12,7 @@ from refine_core.data.records import Message, Problem
 from refine_core.errors import excerpt
 from refine_core.grading.grader import Rules
 from refine_core.inference.generator import Sampling
-from refine_core.user_code import name_of
+from refine_core.user_code import is_own, name_of
 
 Probe = Literal["hints", "truncation", "mistakes"]
 _CONFIDENCE_REQUEST = (
@@ -27,7 +27,7 @@ def _check_gate(text: str) -> str:
 
 
 def _check_metric(spec: str) -> str:
-    if ":" not in spec or not name_of(spec).isidentifier():
+    if not is_own(spec) or not name_of(spec).isidentifier():
         raise ValueError(f"{excerpt(spec)} is no function. Write file.py:name or module:name.")
     if not catalog.is_users(name_of(spec)):
         raise ValueError(f"{name_of(spec)} is a built-in metric. Give the function another name.")

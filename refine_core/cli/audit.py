@@ -18,13 +18,13 @@ from refine_core.data.remarks import keeping_remarks
 from refine_core.data.sources import Records, load_eval, load_responses, load_training
 from refine_core.errors import InputError
 from refine_core.grading.grader import check_rules
-from refine_core.grading.scorers import AUTO, is_own
+from refine_core.grading.scorers import AUTO
 from refine_core.inference.connect import connect
 from refine_core.inference.names import model_identity
 from refine_core.runs.yaml_files import read_yaml
 from refine_core.storage.files import json_digest
 from refine_core.storage.journal import Journal
-from refine_core.user_code import UserFunction, name_of
+from refine_core.user_code import UserFunction, is_own, name_of
 
 
 def audit(

@@ -12,7 +12,7 @@ from refine_core.storage.files import sha256
 from refine_core.storage.transfer import walk
 from refine_core.training.settings import RewardSpec
 from refine_core.training.zero_config import PRESETS
-from refine_core.user_code import code_file, load_named
+from refine_core.user_code import code_file, is_own, load_named
 
 
 class Bundle:
@@ -59,7 +59,7 @@ class Bundle:
         elif isinstance(value, RewardSpec):
             if value.model:
                 values["model"] = self._upload(value.model)
-            elif value.function and ":" in value.function:
+            elif value.function and is_own(value.function):
                 values["function"] = self._code(value.function, "reward")
         elif isinstance(value, Job) or (isinstance(value, Endpoint) and not value.url):
             values["model"] = self._upload(value.model)
@@ -67,7 +67,7 @@ class Bundle:
             marks = type(value).model_fields[key].metadata
             if CODE in marks and isinstance(given, list):
                 values[key] = [self._code(spec, "metric") for spec in given]
-            elif CODE in marks and ":" in given:
+            elif CODE in marks and is_own(given):
                 values[key] = self._code(given, key)
             elif MODEL in marks and given and given not in type(self._job).model_fields:
                 values[key] = self._upload(given)  # Unless it names a stage.

@@ -11,6 +11,7 @@ from typing import Any
 from refine_core.data.names import NAMES, plain_name
 from refine_core.data.rows import Row, UnclearError, option
 from refine_core.errors import InputError, excerpt, suggest
+from refine_core.user_code import is_own
 
 _VERL_GOLD = "reward_model.ground_truth"
 _SHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|#{4,})")
@@ -118,7 +119,7 @@ class Fields:
     def _is_json(self, gold: Any) -> bool:
         """A list of plain values may also be the answers that are accepted."""
         if isinstance(gold, list):
-            takes_any = self.scorer == "json" or ":" in self.scorer
+            takes_any = self.scorer == "json" or is_own(self.scorer)
             return takes_any or any(isinstance(item, dict | list) for item in gold)
         return isinstance(gold, dict)
 

@@ -20,6 +20,7 @@ from refine_core.data.parsing import LeftOut
 from refine_core.data.records import Choices, Conversation, Id, Problem, listing
 from refine_core.data.rows import option
 from refine_core.errors import excerpt
+from refine_core.user_code import is_own
 
 _GSM8K_ANSWER = re.compile(r"(?:(?<!\S)####|(?<=\n)A:) *([^\s#].*)\Z")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n=]*=[^<>\n]*>>")
@@ -52,7 +53,7 @@ def read_prompt_row(fields: Fields, number: int) -> Problem:
 def read_problem(fields: Fields, number: int) -> Problem:
     """The user's own scorer may judge by other columns than a gold."""
     problem = read_prompt_row(fields, number)
-    if problem.gold is None and ":" not in fields.scorer:
+    if problem.gold is None and not is_own(fields.scorer):
         raise fields.missing("gold")
     return problem
 

@@ -12,7 +12,7 @@ from refine_core.data.boxes import boxes
 from refine_core.grading import cues
 from refine_core.grading.math.literal import without_text_commands
 from refine_core.grading.math.notation import with_english_cues
-from refine_core.grading.reply import LONGEST_ANSWER, marks, unfenced
+from refine_core.grading.reply import LONGEST_ANSWER, Reply, marks, unfenced
 
 _WRAPPING = " \t\n*_`\"'“”‘’«»「」"
 _NAMES = "answer|label|class|classification|category|intent|sentiment|topic|prediction|verdict"
@@ -94,6 +94,11 @@ def label_answer(text: str, gold: str, question: str) -> str | None:
             break
         answer = step(answer).strip()
     return answer.strip(_WRAPPING).rstrip(".!。").strip(_WRAPPING) or None
+
+
+def judge_label(reply: Reply, gold: str, question: str) -> tuple[str | None, bool]:
+    answer = label_answer(reply.text, gold, question)
+    return answer, answer is not None and normal_form(answer) == normal_form(gold)
 
 
 def _set_apart(text: str) -> str:

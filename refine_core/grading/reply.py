@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from refine_core.data.boxes import last_box
@@ -58,7 +59,7 @@ class Reply:
         reply = after_reasoning(text)
         return cls(reply, "" if reply == text else with_think_tags(text))
 
-    @property
+    @cached_property
     def text(self) -> str:
         """Without a stated confidence. Of a JSON object, only the answer in it."""
         answer = _json_answer(self.whole) if '"' in self.whole else None

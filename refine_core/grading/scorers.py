@@ -16,7 +16,7 @@ from refine_core.grading.math.golds import is_math
 from refine_core.grading.math.pool import Outcome, shared_pool
 from refine_core.grading.math.scorer import read_claim
 from refine_core.grading.reply import Reply, unfenced
-from refine_core.user_code import UserFunction, arguments_of
+from refine_core.user_code import UserFunction, arguments_of, is_own
 
 AUTO = "auto"
 NO_GOLD = "the problem has no gold answer"
@@ -39,10 +39,6 @@ class Score:
     """Whether it is right, or why that is not known."""
     scorer: str | None
     """Which one judged it; under `auto`, the one that was chosen."""
-
-
-def is_own(scorer: str) -> bool:
-    return ":" in scorer
 
 
 def scorer_for(gold: str, question: str) -> str | None:
@@ -117,11 +113,6 @@ def _lines(text: str) -> list[str]:
     return text.strip().splitlines()
 
 
-def _label(reply: Reply, gold: str, question: str) -> tuple[str | None, Outcome]:
-    answer = labels.label_answer(reply.text, gold, question)
-    return answer, answer is not None and labels.normal_form(answer) == labels.normal_form(gold)
-
-
 def _free_text(reply: Reply, gold: str, question: str) -> tuple[str | None, Outcome]:
     answer, is_equal = _exact(reply, gold, question)
     return answer, answer is not None and (is_equal or FREE_TEXT)
@@ -143,7 +134,7 @@ def _json(reply: Reply, gold: str, _: str) -> tuple[str | None, Outcome]:
 
 _COMPARE: dict[str | None, Callable[[Reply, str, str], tuple[str | None, Outcome]]] = {
     "exact": _exact,
-    "label": _label,
+    "label": labels.judge_label,
     "json": _json,
     None: _free_text,
 }

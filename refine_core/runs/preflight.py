@@ -11,7 +11,6 @@ from refine_core.audit.job import AuditedJob
 from refine_core.config import Job
 from refine_core.data.readers import read_text
 from refine_core.errors import Faults, InputError, missing_extra, suggest
-from refine_core.grading.scorers import is_own
 from refine_core.inference.names import check_engine, folder_digest
 from refine_core.methods.base import Inputs
 from refine_core.methods.registry import METHODS
@@ -19,7 +18,7 @@ from refine_core.runs.record import OWN_TRAINING
 from refine_core.storage.mirror import is_s3
 from refine_core.training.settings import Training
 from refine_core.training.zero_config import Zero
-from refine_core.user_code import UserFunction, code_digest
+from refine_core.user_code import UserFunction, code_digest, is_own
 
 
 def location_of(job: Job) -> str | Path:

@@ -16,7 +16,7 @@ from refine_core.inference.names import folder_digest
 from refine_core.judges.rating import Rater
 from refine_core.storage.mirror import is_s3
 from refine_core.training.settings import RewardSpec
-from refine_core.user_code import UserFunction, arguments_of, code_digest
+from refine_core.user_code import UserFunction, arguments_of, code_digest, is_own
 
 BUILT_IN = ("accuracy", "think_format")
 _THINK_FORMAT = re.compile(r"\s*<think>(.*)</think>(.*)", re.DOTALL)
@@ -127,7 +127,7 @@ def _built_in(spec: RewardSpec, job: Job | None) -> BuiltIn:
 
 
 def _load(spec: str) -> UserFunction:
-    if ":" not in spec:
+    if not is_own(spec):
         raise InputError(
             f"There is no built-in reward {spec!r}. {suggest(spec, BUILT_IN)} "
             "For your own, write file.py:name or module:name."

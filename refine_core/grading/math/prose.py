@@ -249,8 +249,7 @@ def _is_listed(sentence: str, found: list[Mention], place: int) -> bool:
         return not (first.unit or _CHANGE.search(sentence[: first.start]))
     if first.unit != second.unit and first.unit:
         return False
-    is_last = place == len(found) - 1 and not second.unit
-    is_inner = not is_last and place + 1 < len(found) and _is_listed(sentence, found, place + 1)
+    is_inner = place + 1 < len(found) and _is_listed(sentence, found, place + 1)
     is_sum = "=" in second.value and not re.match(r"\W*[a-z] ?=", second.value)
     if gap in (", ", "; ", " ", ","):
         return not is_sum and (is_inner or not re.search(r"\w", sentence[second.end :]))

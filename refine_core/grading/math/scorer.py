@@ -32,8 +32,7 @@ def read_claim(reply: Reply, gold_text: str, question: str) -> Claim:
         return _of_options(reply, letters, options, question)
     prose = Prose(gold, question if question.isascii() else notation.usual(question))
     if gold.is_words and not boxes(reply.whole):
-        words = labels.label_answer(reply.text, gold_text, question)
-        return Claim(words, labels.normal_form(words or "") == labels.normal_form(gold_text))
+        return Claim(*labels.judge_label(reply, gold_text, question))
     parts = extract_answer(reply, prose)
     return _claim(parts, _pairs(gold, parts, question, reply))
 
@@ -93,16 +92,11 @@ def _letters(reply: Reply, options: choices.Options) -> str | None:
     if boxed or (reply.reasoning and not said.strip()):
         parts = extract_answer(reply, Prose(read_gold("A"), ""))
         named = [choices.named_letters(part, options) for part in parts]
-        is_hedged = len(boxed) > 1 and cues.OFFERS_ANOTHER.search(
-            said, boxed[-2].end, boxed[-1].end
-        )
-        return (
-            None
-            if None in named
-            else ""
-            if is_hedged
-            else "".join(dict.fromkeys(filter(None, named)))
-        )
+        if None in named:
+            return None
+        if len(boxed) > 1 and cues.OFFERS_ANOTHER.search(said, boxed[-2].end, boxed[-1].end):
+            return ""
+        return "".join(dict.fromkeys(filter(None, named)))
     is_short = len(said) < LONGEST_ANSWER and "\n" not in said.strip()
     is_plain = is_short and not cues.OFFERS_ANOTHER.search(said)
     named_alone = choices.named_letters(said.strip(), options) if is_plain else None
