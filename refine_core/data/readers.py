@@ -49,7 +49,7 @@ def file_rows(path: Path, origin: Origin) -> Iterator[Row]:
                 yield from workbook_rows(whole, origin)
         else:
             pieces = text_of(stream, origin)
-            pieces = chain([first := next(pieces)], pieces)
+            pieces = chain([first := next(pieces).removeprefix("\ufeff")], pieces)
             if _JSON.match(first) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", path.name.lower()):
                 yield from json_rows(pieces, origin)
             else:

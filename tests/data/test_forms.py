@@ -162,6 +162,7 @@ def test_any_text_comes_back_wherever_the_pieces_are_cut(
         ("cp1252", "Não há ação: 3 × 4 ÷ 2 = ½ €?"),
         ("cp1250", "Ile jabłek zostało, jeśli Paweł zjadł pięć jabłek?"),
         ("cp1251", "Сколько яблок осталось у Маши?"),
+        ("cp1255", "כמה תפוחים נשארו בסל"),
         ("cp1253", "Πόσα μήλα έμειναν στο καλάθι;"),
         ("cp936", "小明有五个苹果，他吃了两个，请问他现在还剩下多少个苹果？"),
         ("cp949", "철수는 사과 다섯 개를 가지고 있었는데 두 개를 먹었습니다. 몇 개가 남았습니까?"),
@@ -175,11 +176,13 @@ def test_a_code_page_is_found_and_named(tmp_path, encoding, question):
     assert "--encoding" in said[0]
 
 
-def test_an_unclear_code_page_is_settled_by_its_option(tmp_path):
-    content = table(rows=[(question := "כמה תפוחים נשארו בסל", 4)]).encode("cp1255")
-    with pytest.raises(InputError, match=r"code page is unclear.*--encoding NAME"):
-        read(tmp_path / "a.csv", content)
-    assert read(tmp_path / "a.csv", encoding="cp1255") == [(question, "4")]
+def test_a_named_encoding_is_used_without_a_guess(tmp_path):
+    content = table(rows=[(question := "Cik ābolu palika grozā?", 4)]).encode("cp1257")
+    with keeping_remarks() as said:
+        assert read(tmp_path / "a.csv", content, encoding="cp1257") == [(question, "4")]
+        marked = table(quoting=csv.QUOTE_ALL).encode("utf-8-sig")
+        assert read(tmp_path / "a.csv", marked, encoding="utf-8") == PAIRS
+    assert not said
 
 
 def test_the_first_accent_may_come_late(tmp_path):
@@ -187,9 +190,9 @@ def test_the_first_accent_may_come_late(tmp_path):
     assert read(tmp_path / "a.csv", table(rows=pairs).encode("cp1252"))[-1] == pairs[-1]
 
 
-def test_a_stray_byte_among_utf8_is_no_code_page(tmp_path):
+def test_a_byte_that_the_encoding_lacks_is_named_by_its_line(tmp_path):
     with pytest.raises(InputError, match="line 7: not UTF-8"):
-        read(tmp_path / "a.csv", table().encode() + b"caf\xe9,1\n")
+        read(tmp_path / "a.csv", table().encode() + b"caf\xe9,1\n", encoding="utf-8")
 
 
 @pytest.mark.parametrize(
