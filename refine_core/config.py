@@ -78,8 +78,11 @@ class Source(Settings):
         default=1.0, gt=0, le=1000, description="Times that each training row is used."
     )
     columns: dict[str, str] = Field(default={}, description="The column that holds each field.")
+    ignore_columns: Annotated[list[Text], OneOrMore()] = Field(
+        default=[], description="Columns, or keys of a turn, that are no part of a record."
+    )
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = Field(
-        default=None, description="Of a text file that is not Unicode, such as cp1250."
+        default=None, description="Of a text file, such as cp1250; else it is detected."
     )
     decimal: Literal["point", "comma"] | None = Field(
         default=None, description="The gold answers' decimal mark, which settles what 1,250 is."

@@ -38,6 +38,7 @@ def audit(
     scorer: sources.Scorer = None,
     metrics: Annotated[list[str] | None, setting(Audit, "metrics", "--metric")] = None,
     columns: sources.Columns = None,
+    ignored: sources.Ignored = None,
     encoding: sources.Encoding = None,
     decimal: sources.DecimalMark = None,
     sheet: sources.Sheet = None,
@@ -81,7 +82,7 @@ def audit(
     settings = _settings(plan, asking | reading, gates or [], metrics or [])
     scorer = scorer or (plan.scorer if plan and "scorer" in plan.model_fields_set else None)
     _check_functions(scoring := check_scorer(scorer or AUTO), settings)
-    options = (columns, encoding, decimal, sheet, skip_bad_rows)
+    options = (columns, ignored, encoding, decimal, sheet, skip_bad_rows)
     files = [sources.source_from(data, *options)] if data else plan.data if plan else []
     if responses:
         _refuse(asking | given(model=model, data=data, endpoint=endpoint, max_eval=max_eval))

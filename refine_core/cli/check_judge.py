@@ -24,6 +24,7 @@ def check_judge(
     criterion: Annotated[Criterion, typer.Option(help="What the labels rate.")] = "quality",
     gates: reporting.Gates = None,
     columns: sources.Columns = None,
+    ignored: sources.Ignored = None,
     encoding: sources.Encoding = None,
     decimal: sources.DecimalMark = None,
     sheet: sources.Sheet = None,
@@ -40,7 +41,7 @@ def check_judge(
     if not (judging := reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)):
         raise InputError("Name the judge with --judge MODEL.")
     workspace = open_output(output, "judge", [file])
-    source = sources.source_from(file, columns, encoding, decimal, sheet, skip_bad_rows)
+    source = sources.source_from(file, columns, ignored, encoding, decimal, sheet, skip_bad_rows)
     with keeping_remarks(aloud=True) as remarks:
         rows = load_preferences(source).sample(max_eval, 0)
     report, pairs = judge_check.check_judge(judging, criterion, rows, gates or [], rows.skipped)

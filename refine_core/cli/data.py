@@ -35,12 +35,13 @@ def inspect(
     file: File,
     kind: Annotated[str | None, _AS] = None,
     columns: sources.Columns = None,
+    ignored: sources.Ignored = None,
     encoding: sources.Encoding = None,
     decimal: sources.DecimalMark = None,
     sheet: sources.Sheet = None,
 ) -> None:
     """Say what a file holds: its layout, counts, lengths, duplicates, bad rows and a sample."""
-    source = sources.source_from(file, columns, encoding, decimal, sheet)
+    source = sources.source_from(file, columns, ignored, encoding, decimal, sheet)
     found = inspection.inspect(source, kind and _known(kind))
     print_rows([*_summary(found)])
     print()
@@ -69,13 +70,14 @@ def convert(
     file: File,
     kind: Annotated[str, _AS],
     columns: sources.Columns = None,
+    ignored: sources.Ignored = None,
     encoding: sources.Encoding = None,
     decimal: sources.DecimalMark = None,
     sheet: sources.Sheet = None,
     skip_bad_rows: sources.SkipBadRows = False,
 ) -> None:
     """Print a file's records as JSON lines, or nothing if a row is bad."""
-    source = sources.source_from(file, columns, encoding, decimal, sheet, skip_bad_rows)
+    source = sources.source_from(file, columns, ignored, encoding, decimal, sheet, skip_bad_rows)
     own, parser = KINDS[_known(kind)], Parser(source)
     with tempfile.TemporaryFile() as held:
         for _, record in parser.read(rows_at(source, None, 0, None), layout := own.layout()):

@@ -18,13 +18,14 @@ def grade(
     file: Annotated[str, typer.Argument(metavar="FILE", help="Rows of question, gold, response.")],
     scorer: sources.Scorer = None,
     columns: sources.Columns = None,
+    ignored: sources.Ignored = None,
     encoding: sources.Encoding = None,
     decimal: sources.DecimalMark = None,
     sheet: sources.Sheet = None,
     skip_bad_rows: sources.SkipBadRows = False,
 ) -> None:
     """Print one JSON line for each response: id, extracted, verdict and confidence."""
-    source = sources.source_from(file, columns, encoding, decimal, sheet, skip_bad_rows)
+    source = sources.source_from(file, columns, ignored, encoding, decimal, sheet, skip_bad_rows)
     responses = load_responses(source, check_scorer(scorer or AUTO))
     rows = score(responses, scorer or earlier_scorer(responses), "strict")
     for warning in why_unscored(rows):

@@ -30,6 +30,7 @@ def init(
         str | None, typer.Option(metavar="FILE", help="Your rows, in place of built-in ones.")
     ] = None,
     columns: sources.Columns = None,
+    ignored: sources.Ignored = None,
     encoding: sources.Encoding = None,
     decimal: sources.DecimalMark = None,
     sheet: sources.Sheet = None,
@@ -42,7 +43,7 @@ def init(
     """Print a commented job file that runs on a CPU as it is."""
     if method not in METHODS:
         raise InputError(f"There is no method {method!r}. {suggest(method.lower(), METHODS)}")
-    options = (columns, encoding, decimal, sheet, skip_bad_rows)
+    options = (columns, ignored, encoding, decimal, sheet, skip_bad_rows)
     if any(options) and not data:
         raise InputError("--column and the other options of a file need the file. Add --data FILE.")
     text = starter(method, sources.source_from(data, *options) if data else None)

@@ -16,6 +16,7 @@ Columns = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="FIELD=NAME", help="The column that holds a field."),
 ]
+Ignored = Annotated[list[str] | None, _option("ignore_columns", "--ignore-column", metavar="NAME")]
 Encoding = Annotated[str | None, _option("encoding", metavar="NAME")]
 DecimalMark = Annotated[Literal["point", "comma"] | None, _option("decimal")]
 Sheet = Annotated[str | None, _option("sheet", metavar="NAME")]
@@ -28,6 +29,7 @@ Scorer = Annotated[
 def source_from(
     path: str,
     columns: list[str] | None = None,
+    ignored: list[str] | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
     sheet: str | None = None,
@@ -37,5 +39,10 @@ def source_from(
     if not all(field and equals for field, equals, _ in pairs):
         raise InputError("Write --column as field=name, such as gold=target.")
     values = {"path": path, "columns": {field: name for field, _, name in pairs}}
-    more = {"encoding": encoding, "decimal": decimal, "sheet": sheet}
+    more = {
+        "ignore_columns": ignored or [],
+        "encoding": encoding,
+        "decimal": decimal,
+        "sheet": sheet,
+    }
     return Source.parse(values | more | {"skip_bad_rows": skip_bad_rows}, "the file")

@@ -4,6 +4,8 @@ import datetime
 import json
 import math
 import re
+import shlex
+from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -55,7 +57,12 @@ class Fields:
     """One row, read by field name. A column that the user chose for a field is no other's."""
 
     def __init__(self, row: Row, scorer: str = "auto") -> None:
-        self.row, self._chosen = row, row.origin.source.columns
+        self.columns, self._chosen = row.values, row.origin.source.columns
+        """The ignored ones too, since the user's own functions may read them."""
+        self.ignored = {*map(plain_name, row.origin.source.ignore_columns)}
+        self.row = row = (
+            replace(row, values=self.without_ignored(row.values)) if self.ignored else row
+        )
         self._candidates = _candidates(tuple(row.values), tuple(self._chosen.values()))
         self.used: dict[str, str] = {}
         """The column of each field that was read."""
@@ -76,6 +83,17 @@ class Fields:
             return None
         self.used[field] = column
         return self._cell(column)
+
+    def peek(self, field: str) -> Any:
+        """As `value`, for a caller that may not use it."""
+        return self._cell(column) if (column := self.column(field)) else None
+
+    def is_chosen(self, field: str) -> bool:
+        """Whether the user has named its column, or said that it has none."""
+        return field in self._chosen
+
+    def without_ignored(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: x for name, x in values.items() if plain_name(name) not in self.ignored}
 
     def optional_text(self, field: str) -> str | None:
         """Return text, or a number as it was typed; None when the cell is absent or blank."""
@@ -110,7 +128,7 @@ class Fields:
         other = "other " * (len(free) < len(self.row.values))
         return InputError(
             f"{self.row.place}: no {field} among the {other}columns {excerpt(free, 200)}."
-            f" Known names: {names}. {self._how_to_choose(field, 'NAME')}"
+            f" Known names: {names}. {self.how_to_choose(field, 'NAME')}"
         )
 
     def error(self, field: str, cause: str) -> InputError:
@@ -123,10 +141,15 @@ class Fields:
             return takes_any or any(isinstance(item, dict | list) for item in gold)
         return isinstance(gold, dict)
 
-    def _how_to_choose(self, field: str, column: str) -> str:
+    def how_to_choose(self, field: str, column: str) -> str:
         entry = f"columns: {{{field}: {column}}}"
         how = option(self.row.origin.source, f"column {field}={column}", entry)
         return f"Name the column with {how}."
+
+    def how_to_ignore(self, column: str) -> str:
+        entry = f"ignore_columns: [{json.dumps(column, ensure_ascii=False)}]"
+        how = option(self.row.origin.source, f"ignore-column {shlex.quote(column)}", entry)
+        return f"To go on without it, give {how}."
 
     def _find(self, chosen: str) -> str:
         if self._cell(chosen) is not _ABSENT:
@@ -152,7 +175,7 @@ class Fields:
             if str(values[other]).strip() != str(values[first]).strip():
                 raise UnclearError(
                     f"{self.row.place}: {first!r} and {other!r} could both be the {field}. "
-                    + self._how_to_choose(field, first)
+                    + self.how_to_choose(field, first)
                 )
         return first
 

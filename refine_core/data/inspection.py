@@ -68,7 +68,7 @@ def inspect(source: Source, kind: str | None) -> Inspection:
             found.origins.append(fields.row.origin)
         found.layout = found.layout or _layout_name(fields)
         found.used |= fields.used
-        found.columns |= dict.fromkeys(fields.row.values)
+        found.columns |= dict.fromkeys(fields.columns)
         found.sample += [values] * (len(found.sample) < _SHOWN)
         for name, text in _texts(values):
             found.lengths.setdefault(name, array("L")).append(len(text))

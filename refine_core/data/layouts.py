@@ -47,7 +47,7 @@ def read_prompt_row(fields: Fields, number: int) -> Problem:
             said = f"the column {fields.column('passage')!r} is put before each question"
             origin.remark_once("passage", f"{origin.name}: {said}. To leave it out, give {how}.")
     id_ = row_id(fields, number)
-    return Problem(id_, question, gold, solution, tuple(context), fields.row.values)
+    return Problem(id_, question, gold, solution, tuple(context), fields.columns)
 
 
 def read_problem(fields: Fields, number: int) -> Problem:
@@ -77,7 +77,7 @@ def read_choices(fields: Fields, number: int) -> Choices:
         read_knowledge(fields),
         options.passage,
         len(options.texts) - len(texts),
-        fields.row.values,
+        fields.columns,
     )
 
 
@@ -106,7 +106,7 @@ def read_conversation(fields: Fields, number: int) -> Conversation:
         else:
             turns.append(assistant_turn(fields, worked_answer(problem)))
     turns = complete_turns(fields, "messages", turns, "assistant")
-    return Conversation(row_id(fields, number), tuple(turns), gold, fields.row.values)
+    return Conversation(row_id(fields, number), tuple(turns), gold, fields.columns)
 
 
 def verdict_of(fields: Fields) -> bool | None:

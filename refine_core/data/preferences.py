@@ -111,7 +111,7 @@ def _why_unusable(records: list[Preference]) -> str:
 
 
 def _read(fields: Fields, number: int) -> list[Preference]:
-    id_, columns = row_id(fields, number), fields.row.values
+    id_, columns = row_id(fields, number), fields.columns
     reference = fields.optional_text("reference")
     if comparisons.is_qa_feedback(fields):
         question, groups = comparisons.read_qa_feedback(fields)

@@ -30,7 +30,7 @@ def read_responses(fields: Fields, number: int) -> list[Response]:
             fields.column("gold") or not problem.gold
         ):
             return [_single(fields, problem, reply.strip())]
-        if not (models := _by_model(problem.columns)):
+        if not (models := _by_model(fields.row.values)):
             raise fields.missing("response")
         return [
             Response.to(replace(problem, columns={**problem.columns, MODEL_COLUMN: name}), text)

@@ -35,7 +35,7 @@ def read_steps(fields: Fields, number: int, is_math: bool = False) -> Steps:
         question, steps = _math(fields)
     else:
         question, steps = fields.text("question"), fields.text("steps")
-    return Steps(row_id(fields, number), question, gold, columns=fields.row.values, steps=steps)
+    return Steps(row_id(fields, number), question, gold, columns=fields.columns, steps=steps)
 
 
 def _math(fields: Fields) -> tuple[str, str]:
