@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any
 
-Message = dict[str, str]
+Message = dict[str, Any]
 Id = str | int
 
 

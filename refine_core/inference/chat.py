@@ -64,12 +64,13 @@ class Chat:
         """Return token ids and labels that train each reply on the prompt it would really get.
 
         That is one sequence, unless the template rewrites earlier turns: then a reply whose
-        prompt no longer continues the text so far starts a sequence of its own.
+        prompt no longer continues the text so far starts a sequence of its own. A reply
+        with a `weight` of 0 is only part of the later prompts.
         """
         sequences: list[tuple[list[int], list[int]]] = []
         so_far = ""
         for index, message in enumerate(messages):
-            if message["role"] != "assistant":
+            if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
             prompt, reply = _join(self.render(messages[:index]), message["content"])
             if not (sequences and prompt.startswith(so_far)):
@@ -109,10 +110,9 @@ class Chat:
         self.tokenizer.chat_template = own | {"default": text} if isinstance(own, dict) else text
 
     def _apply(self, messages: Sequence[Message], **options: bool) -> str:
+        turns = [{"role": turn["role"], "content": turn["content"]} for turn in messages]
         try:
-            return str(
-                self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
-            )
+            return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
         except TemplateError as error:
             raise InputError(
                 f"The chat template cannot render a conversation: {error}. "

@@ -65,6 +65,31 @@ def test_turns_share_a_sequence_unless_the_template_rewrites_history():
     assert [labels for _, labels in decoded(chat_with("qwen3"), messages)] == ended
 
 
+@pytest.mark.parametrize(
+    ("model", "name", "learnt"),
+    [
+        ("tiny:causal", "smollm2", ["2<|im_end|>4<|im_end|>"]),
+        ("tiny:causal", "qwen3_5_nothink", ["2<|im_end|>", "4<|im_end|>"]),
+        ("tiny:seq2seq", None, ["2<|im_end|>", "4<|im_end|>"]),
+    ],
+)
+def test_a_reply_of_weight_zero_is_context_only(model, name, learnt):
+    messages = [turn for reply in "1234" for turn in exchange("q", reply).messages]
+    for index in (1, 5):
+        messages[index] |= {"weight": 0}
+    chat = load_chat(ModelSpec(model, name and template(name)))
+    sequences = decoded(chat, messages)
+    assert [labels for _, labels in sequences] == learnt
+    assert sequences[-1][0] == f"{chat.render(messages[:-1])}4<|im_end|>"
+
+
+def test_a_template_is_not_shown_a_weight():
+    chat = load_chat(ModelSpec("tiny:causal"))
+    chat.template = "{{ messages[1].keys() | list if messages[1:] }}" + chat.template
+    unlearnt = {"role": "assistant", "content": "1", "weight": 0}
+    assert chat.render([*QUESTION, unlearnt, *QUESTION]).startswith("['role', 'content']<")
+
+
 def test_a_broken_template_is_bad_input(tmp_path):
     (tmp_path / "t.jinja").write_text("{% if %}")
     with pytest.raises(InputError, match="chat template cannot render"):
