@@ -5,24 +5,16 @@ from contextlib import suppress
 from typing import Any
 
 from refine_core import limits
-from refine_core.data.fields import Fields, is_blank, is_whole_text
+from refine_core.data.fields import Fields, is_blank
 from refine_core.data.records import Message
-from refine_core.data.word_problems import whole_problem
+from refine_core.data.turns import read_turn, with_reasoning
+from refine_core.data.word_problems import whole_problem, whole_question
 from refine_core.errors import excerpt
 
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-}
 
-
-def decoded(value: Any) -> Any:
+def decoded(value: Any, openings: str = "[") -> Any:
     """Return the list that a table's cell holds as JSON, or else the value as it is."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
+    if isinstance(value, str) and value.lstrip().startswith(tuple(openings)):
         with suppress(ValueError, RecursionError):
             return value if limits.is_too_deep(found := json.loads(value)) else found
     return value
@@ -36,41 +28,10 @@ def read_turns(fields: Fields, field: str) -> list[Message]:
     return [read_turn(fields, field, turn, number) for number, turn in enumerate(turns, start=1)]
 
 
-def read_turn(
-    fields: Fields, field: str, turn: Any, number: int, may_be_empty: bool = False
-) -> Message:
-    if not isinstance(turn, dict):
-        raise fields.error(field, f"turn {number} must be an object with `role` and `content`.")
-    role = turn.get("role", turn.get("from"))
-    content = turn.get("content", turn.get("value"))
-    if not isinstance(role, str) or role.lower() not in _ROLES:
-        cause = f"turn {number} has the role {excerpt(role)}. Use system, user or assistant."
-        raise fields.error(field, cause)
-    if turn.get("tool_calls"):
-        raise fields.error(field, f"turn {number} calls a tool, which cannot be trained on.")
-    role = _ROLES[role.lower()]
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str) or not (content.strip() or role == "system" or may_be_empty):
-        raise fields.error(field, f"turn {number} needs text as content, got {excerpt(content)}.")
-    reasoning = turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking")
-    if role == "assistant" and isinstance(reasoning, str):
-        content = _with_reasoning(content, reasoning)
-    if not is_whole_text(content):
-        raise fields.error(field, f"turn {number} holds half of a Unicode character. Remove it.")
-    return {"role": role, "content": content}
-
-
 def are_turns(value: object) -> bool:
     """A text may itself be a JSON list."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and ({"role", "content"} <= first.keys() or "from" in first)
-
-
-def _with_reasoning(reply: str, reasoning: str) -> str:
-    return f"<think>\n{reasoning.strip()}\n</think>\n\n{reply}"
 
 
 def complete_turns(fields: Fields, field: str, turns: list[Message], last: str) -> list[Message]:
@@ -96,8 +57,7 @@ def read_prompt(fields: Fields) -> list[Message]:
     if _holds_turns(fields, "question"):
         return complete_turns(fields, "question", read_turns(fields, "question"), "user")
     if fields.column("question"):
-        is_svamp = fields.column("equation")
-        question = whole_problem(fields)[0] if is_svamp else fields.text("question")
+        question = whole_problem(fields)[0] if fields.column("equation") else whole_question(fields)
     elif fields.column("instruction"):
         parts = (fields.text("instruction"), fields.optional_text("input"))
         question = "\n\n".join(part for part in parts if part)
@@ -111,16 +71,16 @@ def read_prompt(fields: Fields) -> list[Message]:
     return complete_turns(fields, "question", turns, "user")
 
 
-def last_reply(fields: Fields) -> str | None:
+def last_reply(fields: Fields) -> Message | None:
     """The assistant's last turn, in a row whose question is among its messages."""
     if fields.column("question") or fields.column("instruction") or not fields.column("messages"):
         return None
     last = read_turns(fields, "messages")[-1]
-    return last["content"] if last["role"] == "assistant" else None
+    return last if last["role"] == "assistant" else None
 
 
 def _holds_turns(fields: Fields, field: str) -> bool:
-    value = fields.value(field)
+    value = fields.peek(field)
     return isinstance(value, list) or are_turns(decoded(value))
 
 
@@ -147,5 +107,5 @@ def read_reply(fields: Fields) -> list[Message]:
 def assistant_turn(fields: Fields, reply: str) -> Message:
     """The reply, after the row's reasoning if it has any."""
     if reasoning := fields.optional_text("reasoning"):
-        reply = _with_reasoning(reply, reasoning)
+        reply = with_reasoning(reply, reasoning)
     return {"role": "assistant", "content": reply}

@@ -26,7 +26,7 @@ class Options:
 
 def _is_nested(fields: Fields) -> bool:
     """Whether the question is an object that holds its choices, as in AI2's files."""
-    value = fields.value("question")
+    value = fields.peek("question")
     return isinstance(value, dict) and "stem" in value
 
 
@@ -44,7 +44,7 @@ def read_options(
     fields: Fields, question: str, gold: str | None, expected: bool = False
 ) -> Options | None:
     """Return None for a row without choices. Where they are `expected`, it looks in more places."""
-    given = decoded(fields.value("choices"))
+    given = decoded(fields.value("choices"), "[{")
     if _is_nested(fields):
         given = fields.value("question").get("choices") or []
     elif is_blank(given):
@@ -64,11 +64,13 @@ def read_options(
 
 
 def read_passage(fields: Fields) -> str:
-    parts = fields.value("passage")
+    parts = fields.peek("passage")
     if isinstance(parts, list) and all(isinstance(part, str) for part in parts):
-        return "\n".join(parts).strip()
-    if isinstance(parts, dict | list) and not fields.column("choices"):
-        return ""  # Some other use of so common a name.
+        return "\n".join(fields.value("passage")).strip()
+    if isinstance(parts, dict | list) and not (
+        fields.column("choices") or fields.is_chosen("passage")
+    ):
+        return ""  # Left unread, so that it is refused as a column that may be ignored.
     return fields.optional_text("passage") or ""
 
 
@@ -100,9 +102,15 @@ def split_choices(text: str, lower: bool) -> list[str]:
 
 
 def _texts_and_labels(fields: Fields, given: Any) -> tuple[list[Any], list[str] | None]:
-    """From a list of texts, a list of objects, or an object of lists."""
+    """From a list of texts or of objects, an object of lists, or an object from label to text."""
     texts, labels = given, None
-    if isinstance(given, dict):
+    if isinstance(given, dict) and "text" not in given:
+        # A fixed schema gives every row the last letters too.
+        labels = [label for label in given if given[label] is not None]
+        if all(len(label) == 1 for label in labels):
+            labels.sort()
+        texts = [given[label] for label in labels]
+    elif isinstance(given, dict):
         texts, labels = given.get("text"), given.get("label")
     elif isinstance(given, list) and given and all(isinstance(item, dict) for item in given):
         texts, labels = ([item.get(key) for item in given] for key in ("text", "label"))
@@ -141,6 +149,8 @@ def _gold_index(fields: Fields, gold: str, choices: Sequence[Any], labels: list[
     readings = {texts.index(gold)} if gold in texts and not only_index else set()
     if re.fullmatch("[0-9]{1,2}", gold) and int(gold) < len(texts) and not (labels or only_text):
         readings.add(int(gold))
+    if not readings and labels and gold.swapcase() in labels:
+        return labels.index(gold.swapcase())
     if len(readings) == 1:
         return readings.pop()
     raise fields.error(

@@ -4,9 +4,10 @@ import re
 from dataclasses import replace
 from itertools import groupby, takewhile
 
-from refine_core.data.chat import are_turns, complete_turns, decoded, read_turn
+from refine_core.data.chat import are_turns, complete_turns, decoded
 from refine_core.data.fields import Fields, trimmed
-from refine_core.data.records import Answer, Message
+from refine_core.data.records import Answer, Message, unmarked
+from refine_core.data.turns import read_turn
 
 # Without the two line breaks, these words also occur within messages.
 _OPENING = re.compile(r"\n\n(Human|Assistant):")
@@ -79,7 +80,8 @@ def _side(fields: Fields, field: str) -> list[Message]:
     if are_turns(turns) or (isinstance(fields.value(field), list | dict) and turns):
         *before, last = enumerate(turns, start=1)
         read = [read_turn(fields, field, turn, number) for number, turn in before]
-        return [*read, read_turn(fields, field, last[1], last[0], may_be_empty=True)]
+        read.append(read_turn(fields, field, last[1], last[0], may_be_empty=True))
+        return [*map(unmarked, read)]
     text = fields.optional_text(field) or ""
     return [{"role": "assistant", "content": trimmed(value) if isinstance(value, str) else text}]
 

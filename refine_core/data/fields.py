@@ -8,14 +8,17 @@ import shlex
 from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
+from types import NoneType
 from typing import Any
 
-from refine_core.data.names import NAMES, plain_name
+from refine_core.data.names import FIELD_OF, NAMES, plain_name
 from refine_core.data.rows import Row, UnclearError, option
 from refine_core.errors import InputError, excerpt, suggest
 from refine_core.user_code import is_own
 
 _VERL_GOLD = "reward_model.ground_truth"
+SWIFT_GOLD = "labels"
+_PANDAS_LIST = re.compile(r"\['([^'\\]*)'\]")
 _SHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|#{4,})")
 _ABSENT = object()
 _SCALAR = (str, int, float, Decimal)
@@ -25,6 +28,13 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, float):
         return math.isnan(value)
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def is_empty(value: Any) -> bool:
+    """Also what a table or a fixed schema holds in place of nothing."""
+    if isinstance(value, dict | list):
+        return all(map(is_empty, value.values() if isinstance(value, dict) else value))
+    return is_blank(value) or (isinstance(value, str) and value.strip() in ("[]", "{}", "null"))
 
 
 def is_whole_text(value: Any) -> bool:
@@ -66,6 +76,8 @@ class Fields:
         self._candidates = _candidates(tuple(row.values), tuple(self._chosen.values()))
         self.used: dict[str, str] = {}
         """The column of each field that was read."""
+        self.sought: set[str] = set()
+        """The fields that the layout would have read, had they been there."""
         self.scorer = scorer
         """It decides whether a gold may be a list, or absent."""
 
@@ -74,11 +86,10 @@ class Fields:
             return self._find(chosen) if chosen else None
         if len(found := self._candidates[field]) > 1:
             return self._agreed(field, found)
-        if not found and field == "gold" and isinstance(self._cell(_VERL_GOLD), _SCALAR):
-            return _VERL_GOLD
-        return found[0] if found else None
+        return found[0] if found else self._tools_gold() if field == "gold" else None
 
     def value(self, field: str) -> Any:
+        self.sought.add(field)
         if (column := self.column(field)) is None:
             return None
         self.used[field] = column
@@ -97,13 +108,11 @@ class Fields:
 
     def optional_text(self, field: str) -> str | None:
         """Return text, or a number as it was typed; None when the cell is absent or blank."""
-        value = self.value(field)
+        value = self._one_gold(self.value(field)) if field == "gold" else self.value(field)
         if is_blank(value):
             return None
         if isinstance(value, bool) and field in ("gold", "label"):
             return str(value).lower()
-        if field == "gold" and self._is_json(value):
-            value = json.dumps(value, ensure_ascii=False, default=_plain_value)
         if isinstance(value, bool) or not isinstance(value, _SCALAR):
             raise self.error(field, _why_no_text(value, field))
         text = str(value).strip()
@@ -134,12 +143,24 @@ class Fields:
     def error(self, field: str, cause: str) -> InputError:
         return self.row.error(self.column(field) or field, cause)
 
-    def _is_json(self, gold: Any) -> bool:
-        """A list of plain values may also be the answers that are accepted."""
-        if isinstance(gold, list):
-            takes_any = self.scorer == "json" or is_own(self.scorer)
-            return takes_any or any(isinstance(item, dict | list) for item in gold)
-        return isinstance(gold, dict)
+    def _tools_gold(self) -> str | None:
+        """Where verl and ms-swift keep it. Elsewhere, `labels` is a list of verdicts or tokens."""
+        if isinstance(self._cell(_VERL_GOLD), (*_SCALAR, list)):
+            return _VERL_GOLD
+        labels = self._cell(SWIFT_GOLD)
+        is_answer = isinstance(labels, (*_SCALAR, NoneType)) and not isinstance(labels, bool)
+        is_only = self._candidates["messages"] and not self._candidates["solution"]
+        return SWIFT_GOLD if is_answer and is_only else None
+
+    def _one_gold(self, gold: Any) -> Any:
+        """A list of several plain values is left, as all or any of them may be meant."""
+        if isinstance(gold, str) and self.row.origin.is_table:
+            gold = [found[1]] if (found := _PANDAS_LIST.fullmatch(gold)) else gold
+        is_plain = isinstance(gold, list) and not any(isinstance(x, dict | list) for x in gold)
+        if is_plain and self.scorer != "json" and not is_own(self.scorer):
+            return gold if len({*map(str, gold)}) > 1 else next(iter(gold), None)
+        is_json = isinstance(gold, dict | list)
+        return json.dumps(gold, ensure_ascii=False, default=_plain_value) if is_json else gold
 
     def how_to_choose(self, field: str, column: str) -> str:
         entry = f"columns: {{{field}: {column}}}"
@@ -183,7 +204,7 @@ class Fields:
 def check_field_names(columns: dict[str, str]) -> None:
     for field in columns:
         if field not in NAMES:
-            owner = next((f for f, groups in NAMES.items() if field in groups[0]), None)
+            owner = FIELD_OF.get(field)
             hint = f"Did you mean {owner!r}?" if owner else suggest(field, NAMES)
             raise InputError(f"There is no field {field!r}. {hint} The field comes first.")
 
@@ -194,7 +215,10 @@ def _plain_value(value: Any) -> Any:
 
 def _why_no_text(value: Any, field: str) -> str:
     if isinstance(value, list) and field == "gold":
-        return f"expected text, got {excerpt(value)}. Write one answer, or set the scorer to json."
+        return (
+            f"expected text, got {excerpt(value)}. Write one answer. If the list is the answer, "
+            "set the scorer to json; if any item will do, to a function of your own."
+        )
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return (
             f"holds a date or a time ({value}), as a spreadsheet makes of 1/2 or 3:4. "

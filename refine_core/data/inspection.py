@@ -19,6 +19,7 @@ from refine_core.data.parsing import Parser
 from refine_core.data.places import rows_at
 from refine_core.data.remarks import keeping_remarks
 from refine_core.data.rows import Origin, Row, UnclearError
+from refine_core.data.unread import UnreadColumnError
 from refine_core.errors import InputError
 
 _TRIED_ROWS = 50
@@ -88,7 +89,11 @@ def _fitting(rows: Sequence[Row], source: Source) -> list[str]:
     for name, kind in KINDS.items():
         parser = Parser(source, counts_all=True)
         with suppress(UnclearError), keeping_remarks():
-            if [*parser.read(map(_anew, rows), kind.layout())]:
+            try:
+                is_read = bool([*parser.read(map(_anew, rows), kind.layout())])
+            except UnreadColumnError:
+                is_read, parser.rows = True, len(rows)
+            if is_read:
                 counts[name] = parser.rows - parser.bad
     if len(counts) > 1:  # A row that lacks its answer is bad, and not a bare prompt.
         counts.pop("prompts", None)

@@ -24,7 +24,7 @@ NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "truncated": (("truncated",),),
     "confidence": (("confidence",),),
     "messages": (("messages", "conversations"),),
-    "system": (("system",),),
+    "system": (("system", "system_prompt", "system_message", "system_instruction"),),
     "instruction": (("instruction",),),
     "input": (("input",),),
     "history": (("history",),),
@@ -33,7 +33,7 @@ NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "rejected": (("rejected",),),
     "first": (("output_1",),),
     "second": (("output_2",),),
-    "label": (("label",),),
+    "label": (("label", "kto_tag"),),
     "chosen_feedback": (("chosen_feedback",),),
     "rejected_feedback": (("rejected_feedback",),),
     "scores": (("scores", "rewards", "ratings"),),
@@ -64,7 +64,8 @@ NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "norm": (("norm",),),
     "moral_action": (("moral_action",),),
 }
-KNOWN = frozenset(name for groups in NAMES.values() for group in groups for name in group)
+FIELD_OF = {name: field for field, groups in reversed(NAMES.items()) for g in groups for name in g}
+KNOWN = frozenset(FIELD_OF)
 RESPONSE_COLUMNS = frozenset(
     name
     for field in (

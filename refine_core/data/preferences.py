@@ -10,9 +10,10 @@ from refine_core.data import comparisons, dialogues, rankings
 from refine_core.data.chat import complete_turns, decoded, read_prompt, read_reply, read_turns
 from refine_core.data.fields import Fields
 from refine_core.data.layouts import gold_and_solution, row_id
-from refine_core.data.records import Answer, Message, Preference
+from refine_core.data.records import Answer, Message, Preference, unmarked
 from refine_core.data.remarks import remark
 from refine_core.data.rows import Row
+from refine_core.data.unread import check_prompt
 from refine_core.errors import InputError, excerpt
 
 _RANKS = {"1": (0, 1), "2": (1, 0), "tie": (0, 0)}
@@ -51,6 +52,7 @@ class PreferenceReader:
             self._note(fields.row, "dropped_diverged")
             return []
         first = records[0]
+        check_prompt(fields, first.prompt)
         if self._strict and not first.gold and first.task != "qa" and fields.optional_text("gold"):
             self._note(fields.row, "gold_as_reference")
         if len(first.answers) == 1:
@@ -126,6 +128,7 @@ def _read(fields: Fields, number: int) -> list[Preference]:
     if gold and _is_prose(gold):
         gold, solution = None, solution or gold
     prompt, answers, task = _layout(fields)
+    prompt = [*map(unmarked, prompt)]
     task = task or ("reasoning" if gold else "dialogue" if len(prompt) > 2 else None)
     return [
         Preference(id_, tuple(prompt), tuple(answers), gold, reference or solution, task, columns)
@@ -147,7 +150,7 @@ def _layout(fields: Fields) -> tuple[list[Message], list[Answer], str | None]:
             return _prompt(fields), answers, None
         if shared[0]["role"] == "assistant":  # Both go on from a prompt of their own column.
             shared = [*_prompt(fields), *shared]
-        elif isinstance(fields.value("question"), list):  # It may add a system turn.
+        elif isinstance(fields.peek("question"), list):  # It may add a system turn.
             given = _prompt(fields)
             shared = given if given[-len(shared) :] == shared else shared
         task = "dialogue" if dialogues.is_transcript(fields.value("chosen")) else None
@@ -180,7 +183,7 @@ def _answers(fields: Fields) -> list[Answer]:
 
 
 def _prompt(fields: Fields) -> list[Message]:
-    if dialogues.is_transcript(fields.value("question")):
+    if dialogues.is_transcript(fields.peek("question")):
         return dialogues.read_transcript_prompt(fields, "question")
     if fields.column("question") or fields.column("instruction"):
         return read_prompt(fields)

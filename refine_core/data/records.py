@@ -6,7 +6,13 @@ from string import ascii_uppercase
 from typing import Any
 
 Message = dict[str, Any]
+WEIGHT = "weight"
+"""A turn has this key, with a 0, if it is a reply that must carry no loss."""
 Id = str | int
+
+
+def unmarked(turn: Message) -> Message:
+    return {"role": turn["role"], "content": turn["content"]}
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,11 @@ class Problem:
 
     @property
     def prompt(self) -> list[Message]:
+        return [*map(unmarked, self.turns)]
+
+    @property
+    def turns(self) -> list[Message]:
+        """The prompt with its loss marks, to train a reply after."""
         return [*self.context, {"role": "user", "content": self.question}]
 
 
@@ -54,7 +65,8 @@ class Response:
     @classmethod
     def to(cls, problem: Problem, response: str, **more: Any) -> "Response":
         asked = (problem.id, problem.question, problem.gold)
-        return cls(*asked, response, columns=problem.columns, context=problem.context, **more)
+        context = tuple(map(unmarked, problem.context))
+        return cls(*asked, response, columns=problem.columns, context=context, **more)
 
     @property
     def prompt(self) -> list[Message]:

@@ -7,16 +7,21 @@ from typing import Any
 
 from refine_core.data.chat import are_turns, decoded, last_reply, read_turns
 from refine_core.data.fields import Fields, is_blank
-from refine_core.data.layouts import read_problem, read_prompt_row
+from refine_core.data.layouts import has_reply_as_gold, problem_in, require_gold
+from refine_core.data.names import plain_name
 from refine_core.data.records import Problem, Response
 from refine_core.data.remarks import remark
 from refine_core.data.rows import UnclearError
+from refine_core.data.unread import check_problem, role_of
 from refine_core.errors import InputError, excerpt
 
 MODEL_COLUMN = "answered_by"
 CONFIDENCE_GIVEN = "confidence_given"
 """In an audit's line, whether `confidence` came with the data and not from the response."""
 _TEXT_KEYS = ("response", "solution")
+_NO_MODEL = re.compile(
+    r"(?:\w*_)?(?:info|meta|metadata|extras?|doc|data|answer|solution)|reward_model"
+)
 _TRUTHS = dict.fromkeys(("true", "1", "1.0", "yes", "y", "t"), True)
 _TRUTHS |= dict.fromkeys(("false", "0", "0.0", "no", "n", "f"), False)
 _CONFIDENCE = re.compile(r"(\d*[.,]?\d+(?:e-\d+)?) ?(?:(%)|(?:/|out of) ?([1-9]\d{0,2}))?")
@@ -24,12 +29,27 @@ _HOW_TO_WRITE = "Write each as 0.9, 90% or 9/10, or leave the column out with --
 
 
 def read_responses(fields: Fields, number: int) -> list[Response]:
-    problem = (read_prompt_row if is_audited(fields.row.values) else read_problem)(fields, number)
+    problem = problem_in(fields, number)
+    if is_audited(fields.row.values):
+        return _responses_to(fields, problem)
+    require_gold(fields, problem)
+    responses = _responses_to(fields, problem)
+    check_problem(fields, problem, is_answered=True)
+    return responses
+
+
+def repeats_last_reply(fields: Fields, response: Response) -> bool | None:
+    """For a gold that was taken from the last reply: whether that may be this very response."""
+    if response.gold is None or not has_reply_as_gold(fields):
+        return None
+    reply = (last_reply(fields) or {})["content"].rpartition("</think>")[2].strip()
+    return response.response.rpartition("</think>")[2].strip() in ("", reply)
+
+
+def _responses_to(fields: Fields, problem: Problem) -> list[Response]:
     if not (fields.column("response") or fields.column("samples")):
-        if (reply := last_reply(fields)) is not None and (
-            fields.column("gold") or not problem.gold
-        ):
-            return [_single(fields, problem, reply.strip())]
+        if (reply := last_reply(fields)) and not (problem.gold and has_reply_as_gold(fields)):
+            return [_single(fields, problem, reply["content"].strip())]
         if not (models := _by_model(fields.row.values)):
             raise fields.missing("response")
         return [
@@ -140,5 +160,9 @@ def _nested_text(value: Any) -> str | None:
 
 
 def _by_model(values: Mapping[str, Any]) -> dict[str, str]:
-    texts = {name: _nested_text(value) for name, value in values.items()}
+    texts = {
+        name: _nested_text(value)
+        for name, value in values.items()
+        if not (role_of(name) or _NO_MODEL.fullmatch(plain_name(name)))
+    }
     return {name: text for name, text in texts.items() if text is not None}

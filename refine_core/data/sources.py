@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from refine_core import recorded
 from refine_core.config import Data, Source
+from refine_core.data.fields import Fields
 from refine_core.data.parsing import Layout, Parser
 from refine_core.data.places import Split, rows_at
 from refine_core.data.preferences import PreferenceReader
@@ -18,6 +19,7 @@ from refine_core.data.responses import (
     check_samples,
     has_bare_confidence,
     read_responses,
+    repeats_last_reply,
     with_one_scale,
 )
 from refine_core.errors import Faults, InputError
@@ -104,13 +106,21 @@ def load_eval(
 
 def load_responses(source: Source, scorer: str = "auto") -> Records[Response]:
     parser, responses = Parser(source, scorer=scorer), list[Response]()
-    places, bare = list[str](), list[int]()
+    places, bare, repeats = list[str](), list[int](), dict[bool | None, Fields]()
     layout: Layout[Response] = read_responses
     for fields, response in parser.read(rows_at(source, "eval", 0, None), layout):
         bare += [len(responses)] * has_bare_confidence(fields, response)
+        repeats.setdefault(repeats_last_reply(fields, response), fields)
         responses.append(response)
         places.append(fields.row.place)
     parser.conclude()
+    # One response that differs shows that the last replies are references.
+    if True in repeats and False not in repeats:
+        raise InputError(
+            f"{repeats[True].row.place}: no gold, since the last of the messages is the response "
+            f"itself. {repeats[True].how_to_choose('gold', 'NAME')} "
+            "An empty name suits a scorer that needs none."
+        )
     with_one_scale(responses, bare, source.path)
     check_samples(responses, places)
     return Records(responses, parser.bad)

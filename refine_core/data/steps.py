@@ -9,7 +9,8 @@ from refine_core.data.programs import (
     write_program,
 )
 from refine_core.data.records import Steps
-from refine_core.data.word_problems import texts_of, whole_problem
+from refine_core.data.unread import check_problem
+from refine_core.data.word_problems import texts_of, whole_problem, whole_question
 from refine_core.errors import excerpt
 
 NOTHING, NOTHING_FOLLOWS = "Nothing", "nothing follows"
@@ -34,8 +35,10 @@ def read_steps(fields: Fields, number: int, is_math: bool = False) -> Steps:
     elif is_math or (fields.column("equation") and not fields.column("steps")):
         question, steps = _math(fields)
     else:
-        question, steps = fields.text("question"), fields.text("steps")
-    return Steps(row_id(fields, number), question, gold, columns=fields.columns, steps=steps)
+        question, steps = whole_question(fields), fields.text("steps")
+    record = Steps(row_id(fields, number), question, gold, columns=fields.columns, steps=steps)
+    check_problem(fields, record)
+    return record
 
 
 def _math(fields: Fields) -> tuple[str, str]:

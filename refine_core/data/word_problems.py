@@ -9,12 +9,18 @@ from refine_core.errors import excerpt
 _VALUE = re.compile(r"-?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?")
 
 
+def whole_question(fields: Fields) -> str:
+    question = fields.text("question")
+    body = fields.optional_text("body")
+    # Beside `Ques`, its last sentence, the question is whole already.
+    if not body or fields.column("last_sentence") or question.startswith(body):
+        return question
+    return f"{body} {question}"
+
+
 def whole_problem(fields: Fields, equation: str = "") -> tuple[str, str]:
     """The question gets its numbers in digits, so it is all that the equation needs."""
-    question, body = fields.text("question"), fields.optional_text("body")
-    # Beside `Ques`, its last sentence, the question is whole already.
-    if body and not (fields.column("last_sentence") or question.startswith(body)):
-        question = f"{body} {question}"
+    question = whole_question(fields)
     return _filled(fields, question, equation) if SLOT.search(question) else (question, equation)
 
 

@@ -38,7 +38,7 @@ class Chat:
     def render(self, messages: Sequence[Message], thinking: bool | None = None) -> str:
         """Return the text after which the assistant answers, or goes on with a last turn."""
         if messages[-1]["role"] == "assistant":
-            prompt, begun = self.render(messages[:-1], thinking), messages[-1]["content"]
+            prompt, begun = self.render(messages[:-1], thinking), str(messages[-1]["content"])
             return (_ANY_THINK.sub("", prompt) if begun.startswith("<think>") else prompt) + begun
         switch = {} if thinking is None else {"enable_thinking": thinking}
         return self._apply(messages, add_generation_prompt=True, **switch)

@@ -51,7 +51,7 @@ class Generator(Protocol):
 
 
 def is_begun(prompt: Prompt) -> bool:
-    return prompt[-1]["role"] == "assistant"
+    return bool(prompt[-1]["role"] == "assistant")
 
 
 def split_reasoning(text: str) -> tuple[str, str | None]:

@@ -84,7 +84,7 @@ def _ask(task: str, shown: str, scale: str) -> list[Message]:
 
 def as_text(request: Prompt) -> str:
     if len(request) == 1:
-        return request[0]["content"]
+        return str(request[0]["content"])
     return "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in request)
 
 

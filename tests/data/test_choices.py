@@ -93,7 +93,7 @@ def test_a_bad_row_is_named(tmp_path, changes, message):
 
 def test_what_only_looks_like_a_multiple_choice_layout_is_read_as_it_is(tmp_path):
     parts = "Let f be odd.\\n(a) Find f(1).\\n(b) Find f(2)."
-    rows = [{"question": parts, "answer": 4}, {"instruction": "Do.", "query": "no", "answer": 4}]
+    rows = [{"question": parts, "answer": 4}, {"instruction": "Do.", "query": "", "answer": 4}]
     found = load(jsonl(tmp_path / "d.jsonl", rows), read_problem)
     assert [problem.question for problem in found] == [parts, "Do."]
     path = jsonl(tmp_path / "d.jsonl", [{"q": "Q?", "option_a": "x", "option_b": "y", "a": "B"}])

@@ -367,7 +367,7 @@ def test_indented_rows_after_a_broken_one_are_kept(tmp_path):
 def test_a_context_is_put_before_the_question_unless_it_is_turned_off(tmp_path):
     with keeping_remarks() as said:
         assert read(tmp_path / "a.csv", "question,context,answer\nq,c,1") == [("c\nq", "1")]
-    assert "--column passage=" in said[0]
+    assert "--ignore-column context" in said[0]
     assert read(tmp_path / "a.csv", columns={"passage": ""}) == [("q", "1")]
 
 

@@ -32,7 +32,7 @@ def test_json_numbers_stay_as_typed(tmp_path):
         ("a.jsonl", b'{"question": "q", "gold": 1}\n7', "line 2: expected an object"),
         ("a.jsonl", b'{"question": "q", "gold": 1, "gold": 2}', "'gold' is there twice"),
         ("a.jsonl", b"[" * 100_000, "nested too deeply"),
-        ("a.jsonl", b'{"question": "q", "gold": [1]}', "line 1, field 'gold': expected text"),
+        ("a.jsonl", b'{"question": "q", "gold": [1, 2]}', "line 1, field 'gold': expected text"),
         ("a.jsonl", b'{"question": " ", "gold": 1}', "field 'question': is empty"),
         ("a.jsonl", b'{"question": "q", "gold": NaN}', "field 'gold': is empty"),
         ("a.jsonl", b'{"question": "\\ud83d", "gold": 1}', "half of a Unicode"),

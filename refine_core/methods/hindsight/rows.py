@@ -30,7 +30,7 @@ class Case:
 
 def opening_of(record: Preference) -> str:
     """A dialogue gives a row for each of its replies, and all must fall on one side of a split."""
-    return next(turn["content"] for turn in record.prompt if turn["role"] == "user")
+    return next(str(turn["content"]) for turn in record.prompt if turn["role"] == "user")
 
 
 def load(job: HindsightJob) -> tuple[Splits[Preference], list[PreferenceReader]]:

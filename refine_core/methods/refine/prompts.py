@@ -76,4 +76,4 @@ def plain_prompt(problem: Problem) -> list[Message]:
 
 
 def _asked(problem: Problem, text: str) -> list[Message]:
-    return [*problem.context, {"role": "user", "content": text}]
+    return [*problem.prompt[:-1], {"role": "user", "content": text}]

@@ -34,7 +34,7 @@ class Trace:
 
 
 def conversation(problem: Problem, reply: str) -> Conversation:
-    turns = (*problem.prompt, {"role": "assistant", "content": reply})
+    turns = (*problem.turns, {"role": "assistant", "content": reply})
     return Conversation(problem.id, turns, problem.gold)
 
 
