@@ -106,17 +106,21 @@ def jobs(data):
 def _seeds():
     from tests.data.test_forms import FORMS
     from tests.data.test_kinds import LAYOUTS
+    from tests.data.test_logs import FORMS as LOG_FORMS
+    from tests.data.test_logs import batch, harness, sample
     from tests.helpers import lines, trace
 
     cases = lines(ROOT / "tests/grading/answers.jsonl")
     dialogue = "\n\nHuman: Hi\n\nAssistant: Yes\n\nHuman: Why?\n\nAssistant: "
     rows = ("".join(json.dumps(row) + "\n" for row in own) for own, *_ in LAYOUTS.values())
+    logs = [json.dumps(harness()), json.dumps(batch("4"))]
+    logs += [write(sample()) for write in LOG_FORMS.values()]
     found = {
         traces: [trace(), *(case["response"] for case in cases)],
         answers: [f"{case['gold']}\0{case['response'][-40:]}" for case in cases],
         steps: [*(gold for _, gold in TASKS.values()), "(3 + 4) * 5", "* + 3 4 number0"],
         transcripts: [f"{dialogue}So.\0{dialogue}No.", "The sky is blue.\0The sky is red."],
-        tables: [*FORMS.values(), *rows],
+        tables: [*FORMS.values(), *rows, *logs],
         jobs: [path.read_text() for path in sorted(ROOT.glob("jobs/[slc]*/*.yaml"))],
     }
     return {f: [s if isinstance(s, bytes) else s.encode() for s in own] for f, own in found.items()}

@@ -13,7 +13,8 @@ from typing import Any
 from refine_core.config import Source
 from refine_core.data import comparisons, dialogues
 from refine_core.data.chat import decoded
-from refine_core.data.fields import Fields
+from refine_core.data.eval_logs import plain_rows
+from refine_core.data.fields import SWIFT_GOLD, Fields
 from refine_core.data.kinds import KINDS, Values
 from refine_core.data.parsing import Parser
 from refine_core.data.places import rows_at
@@ -100,7 +101,7 @@ def _fitting(rows: Sequence[Row], source: Source) -> list[str]:
     fitting = [name for name, count in counts.items() if 2 * count >= max(counts.values())]
     with suppress(InputError):
         # A dialogue may end in a short reply, which would pass for a gold.
-        fields = Fields(next(row for row in rows if not row.fault)) if fitting else None
+        fields = Fields(next(row for row in plain_rows(rows) if not row.fault)) if fitting else None
         if fields and fields.column("messages") and not fields.column("gold"):
             fitting.sort(key=lambda name: name == "problems")
     return fitting
@@ -113,6 +114,10 @@ def _anew(row: Row) -> Row:
 
 def _layout_name(fields: Fields) -> str:
     used, values = fields.used, fields.row.values
+    if tool := fields.row.origin.tool:
+        return tool
+    if used.get("gold") == SWIFT_GOLD:
+        return "ms-swift"
     if fields.row.origin.is_unifiedqa:
         return "UnifiedQA"
     if isinstance(values.get("reward_model"), dict):

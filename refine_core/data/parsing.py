@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from refine_core.config import Source
+from refine_core.data.eval_logs import plain_rows
 from refine_core.data.fields import Fields, check_field_names, is_blank
 from refine_core.data.remarks import remark
 from refine_core.data.rows import Row, UnclearError, option
@@ -39,7 +40,7 @@ class Parser:
 
     def read(self, rows: Iterable[Row], layout: Layout[T]) -> Iterator[tuple[Fields, T]]:
         fields = None
-        for row in rows:
+        for row in plain_rows(rows):
             if not row.fault and all(map(is_blank, row.values.values())):
                 continue
             self.rows += 1

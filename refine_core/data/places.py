@@ -23,7 +23,7 @@ _BUILTIN = {
     "steps": stories.step_problems,
 }
 _BUILTIN_ROWS = {"train": 2000, "eval": 400}
-_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|xlsx|parquet)(\.gz)?$")
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|xlsx|parquet|eval)(\.gz)?$")
 _NO_DATA = re.compile(r"(^|/)(\.|~\$|readme|licen[cs]e|dataset_infos?\.json)")
 _SPLIT_WORDS = {
     "train": {"train", "training"},

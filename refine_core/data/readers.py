@@ -13,7 +13,7 @@ from typing import IO
 
 from refine_core import limits
 from refine_core.config import Source
-from refine_core.data.formats.json_rows import json_rows
+from refine_core.data.formats.json_rows import INSPECT_LOG, inspect_log_rows, json_rows
 from refine_core.data.formats.tables import table_rows
 from refine_core.data.formats.text import lines_of, text_of
 from refine_core.data.rows import Origin, Row, numbered
@@ -42,6 +42,13 @@ def file_rows(path: Path, origin: Origin) -> Iterator[Row]:
 
             with _seekable(stream) as whole:
                 yield from numbered(parquet_values(whole, origin), origin)
+        elif start.startswith(b"PK\x03\x04") and (
+            path.suffix == ".eval" or b"_journal/start.json" in start
+        ):
+            from refine_core.data.formats.inspect_archives import archive_rows
+
+            with _seekable(stream) as whole:
+                yield from archive_rows(whole, origin)
         elif start.startswith(b"PK\x03\x04"):
             from refine_core.data.formats.workbooks import workbook_rows
 
@@ -50,7 +57,9 @@ def file_rows(path: Path, origin: Origin) -> Iterator[Row]:
         else:
             pieces = text_of(stream, origin)
             pieces = chain([first := next(pieces).removeprefix("\ufeff")], pieces)
-            if _JSON.match(first) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", path.name.lower()):
+            if INSPECT_LOG.match(first):
+                yield from inspect_log_rows(pieces, origin)
+            elif _JSON.match(first) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", path.name.lower()):
                 yield from json_rows(pieces, origin)
             else:
                 yield from table_rows(lines_of(pieces, origin), origin)

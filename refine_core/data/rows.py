@@ -26,6 +26,8 @@ class Origin:
     """In such a table, `1,250` may mean one and a quarter."""
     is_unifiedqa: bool = False
     is_table: bool = False
+    tool: str | None = None
+    """The program whose log it is."""
     said: set[str] = field(default_factory=set)
 
     def remark_once(self, topic: str, message: str) -> None:

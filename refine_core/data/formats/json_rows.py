@@ -9,9 +9,10 @@ from typing import Any, Self
 from refine_core import limits
 from refine_core.data.names import KNOWN, plain_name
 from refine_core.data.rows import Origin, Row, numbered, row_of
-from refine_core.errors import InputError
+from refine_core.errors import InputError, excerpt
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
+INSPECT_LOG = re.compile(r'\s*\{\s*"version": ?\d+,\s*"status": ?"\w+",\s*"eval":')
 _FIX = "Write one object on each line, or one array of objects."
 
 
@@ -150,6 +151,35 @@ def json_rows(pieces: Iterator[str], origin: Origin) -> Iterator[Row]:
         is_first = False
 
 
+def inspect_log_rows(pieces: Iterator[str], origin: Origin) -> Iterator[Row]:
+    """inspect_ai's JSON log is one object, too large for a row, so its samples are read in turn."""
+    cursor = _Cursor(pieces, origin.name)
+    origin.form.insert(0, "a JSON log")
+    cursor.take("{")
+    while not cursor.take("}"):
+        try:
+            key = cursor.value()
+            if not cursor.take(":"):
+                raise ValueError("a colon must follow a name")
+            if cursor.peek() and key == "samples" and cursor.take("["):
+                yield from _array(cursor, origin)
+            elif (value := cursor.value()) and key == "status":
+                yield from unfinished_log(value, origin)
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"{cursor.place}: not valid JSON ({error}). Copy it again.") from None
+        cursor.take(",")
+        cursor.peek()
+
+
+def unfinished_log(status: str, origin: Origin) -> Iterator[Row]:
+    """A bad row stands for the samples that such a log lacks."""
+    if status != "success":
+        fault = f"the log's status is {excerpt(status)}, so samples are missing."
+        yield Row({}, origin.name, origin, f"{fault} Run `inspect eval-retry`.")
+
+
 def _array(cursor: _Cursor, origin: Origin) -> Iterator[Row]:
     """A fault here ends the file, since nothing tells where the next row starts."""
     number = 0
@@ -170,5 +200,7 @@ def _wrapped(value: Any) -> list[Any] | None:
     """The rows of a file such as `{"version": 1, "data": [...]}`."""
     if not isinstance(value, dict) or KNOWN.intersection(map(plain_name, value)) - {"id", "info"}:
         return None
+    if "eval" in value and isinstance(samples := value.get("samples"), list):  # Its keys sorted.
+        return samples
     lists = [x for x in value.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
     return lists[0] if len(lists) == 1 else None
