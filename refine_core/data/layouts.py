@@ -16,9 +16,9 @@ from refine_core.data.chat import (
 )
 from refine_core.data.choices import own_stem, read_knowledge, read_options, read_passage
 from refine_core.data.fields import SWIFT_GOLD, Fields, is_whole_text
-from refine_core.data.numbers import with_decimal_point
 from refine_core.data.parsing import LeftOut
 from refine_core.data.records import WEIGHT, Choices, Conversation, Id, Problem, listing
+from refine_core.data.table_golds import check_table_gold, with_decimal_point
 from refine_core.data.unread import BAD_GRADE, check_gold, check_problem, check_prompt, check_reply
 from refine_core.data.word_problems import whole_question
 from refine_core.errors import excerpt
@@ -220,6 +220,8 @@ def gold_and_solution(fields: Fields) -> tuple[str | None, str | None]:
     if solution and not fields.column("gold"):
         gold = gold or _answer_in(solution)
         solution = None if solution == gold else solution
+    if gold:
+        check_table_gold(gold, fields)
     return gold and with_decimal_point(gold, fields), solution
 
 

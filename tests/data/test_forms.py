@@ -102,6 +102,10 @@ FORMS = {
     "bare solutions.csv": table(header=("problem", "solution")),
     "index.csv": table(header=("", "question", "answer"), rows=[(0, *p) for p in PAIRS]),
     "trailing separators.csv": table(end=",,\n"),
+    "a total.csv": table(rows=[*PAIRS, ("Total:", "1,007.5")]),
+    "a total.xlsx": workbook(("question", "answer"), *PAIRS, ("Grand total", 7.5), ("Mean", 2)),
+    "a separator after each row.csv": "question,answer,notes\n"
+    + table(header=(), end=",,\n").partition("\n")[2],
     "two files joined.csv": table(rows=PAIRS[:2]) + "\ufeff" + table(rows=PAIRS[2:]),
     "packed.csv.gz": gzip.compress(table().encode()),
     "packed.jsonl.gz": gzip.compress(LINES.encode("utf-16")),
@@ -329,6 +333,37 @@ def test_a_decimal_comma_among_tabs_gets_one_warning(tmp_path):
 def test_a_cell_that_slipped_under_no_name_is_a_bad_row(tmp_path):
     with pytest.raises(InputError, match="line 2: 4 cells under a header of 2"):
         read(tmp_path / "a.csv", "question,answer,,\nMetres in a km?,1,000,\n")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "Sum?,1,\nIf 3, what is twice that?,6,\nHalf?,2,\n",
+        "Sum?,1,a\nMetres in a km?,1,000,\n",
+        "Sum?,1\nIf 3, what is twice that?,6\n",
+    ],
+)
+def test_a_row_is_never_shifted_into_an_empty_column(tmp_path, rows):
+    with pytest.raises(InputError, match=r"line 3.*[Qq]uote cells"):
+        read(tmp_path / "a.csv", f"question,answer,notes\n{rows}")
+
+
+def test_rows_that_are_all_shifted_are_no_style_of_writing(tmp_path):
+    with pytest.raises(InputError, match="line 2: 4 cells under a header of 3"):
+        read(tmp_path / "a.csv", "question,answer,notes\nTake 3, double it,6,\nTake 1, add 1,2,\n")
+    assert read(tmp_path / "a.csv", "question,answer\nq,1,\nr,2\n") == [("q", "1"), ("r", "2")]
+
+
+@pytest.mark.parametrize("typed", ["(2)", "($1,250.50)", "2-", "(2.5%)"])
+def test_an_accountants_negative_is_settled_by_an_option(tmp_path, typed):
+    with pytest.raises(InputError, match=r"line 2, field 'answer'.*negative.*--decimal point"):
+        read(tmp_path / "a.csv", table(rows=[("q", typed)]), skip_bad_rows=True)
+    assert read(tmp_path / "a.csv", decimal="point") == [("q", typed)]
+
+
+def test_what_only_looks_like_a_total_or_a_negative(tmp_path):
+    pairs = [("Which? (1) oak (2) tin", "(2)"), ("Where?", "(2,5)"), ("Total", "a sum")]
+    assert read(tmp_path / "a.csv", table(rows=pairs)) == pairs
 
 
 @pytest.mark.parametrize(

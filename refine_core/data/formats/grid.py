@@ -1,16 +1,22 @@
 """Cells under a header, as CSV files and workbooks have them."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from refine_core.data.fields import is_blank
-from refine_core.data.names import KNOWN, plain_name
+from refine_core.data.names import FIELD_OF, KNOWN, plain_name
 from refine_core.data.remarks import remark
 from refine_core.data.rows import Origin, Row
 from refine_core.errors import InputError, excerpt
 
 HEADER_WITHIN = 30
 """Rows that are not empty."""
+_TOTAL = re.compile(
+    r"(?i)[\s*]*(?:(?:grand|sub|overall)[ -]?)?(?:totals?|sum|average|avg|mean|overall"
+    r"|gesamt|summe|totale?|totaal|итого|合计|总计|合計|합계)[\s*:：]*"
+)
+_FIGURE = re.compile(r"[-−+($€£]*\d[\d.,\s]*(?:[eE][-+]?\d+)?[)%€]?|=\w+\(.*\)|-")
 
 
 class Line(NamedTuple):
@@ -57,9 +63,17 @@ def note_titles(lines: Sequence[Line], header: Line, origin: Origin, unit: str) 
 
 
 def rows_under(
-    header: Line, lines: Iterable[Line], origin: Origin, unit: str, separator: str = ""
+    header: Line,
+    lines: Iterable[Line],
+    origin: Origin,
+    unit: str,
+    separator: str = "",
+    width: int = 0,
 ) -> Iterator[Row]:
-    """Without a `separator`, a cell cannot have slipped into the next column."""
+    """With a `separator`, a row of more than `width` cells may have one that slipped.
+
+    That holds for empty ones too, unless the last column is one that no row leaves empty.
+    """
     names = ["" if is_blank(cell) else str(cell).strip() for cell in header.cells]
     named = {name: place for place, name in enumerate(names) if name}
     if len(named) < len(header.filled):
@@ -67,6 +81,7 @@ def rows_under(
         raise InputError(f"{origin.name}: the column {twice!r} is there twice. Rename one.")
     first, opening = min(named.values()), plain_name(next(iter(named)))
     del names[max(named.values()) + 1 :]
+    may_end_empty = FIELD_OF.get(plain_name(names[-1])) not in ("question", "gold")
 
     def once(kind: str, place: str, message: str) -> None:
         origin.remark_once(kind, f"{place}: {message} So is any other such {kind}.")
@@ -81,7 +96,11 @@ def rows_under(
         if _is_name(filled[0], opening) and _repeats(filled, named):
             once("row", place, "this repeats the header, and is left out.")
             continue
-        if separator and not all(map(is_blank, cells[len(names) :])):
+        if _is_total(filled):
+            once("total", place, f"{excerpt(filled[0])} sums up other rows, and is left out.")
+            continue
+        is_wide = len(cells) > width and may_end_empty
+        if separator and (is_wide or not all(map(is_blank, cells[len(names) :]))):
             yield Row(
                 {},
                 place,
@@ -98,6 +117,13 @@ def rows_under(
             if stray := [cell for cell in unnamed if not is_blank(cell)]:
                 once("cell", place, f"{excerpt(stray[0])} is under no name, and is left out.")
         yield Row(values, place, origin)
+
+
+def _is_total(cells: Sequence[Any]) -> bool:
+    label, *figures = cells
+    if not (isinstance(label, str) and len(label) < 30 and _TOTAL.fullmatch(label)):
+        return False
+    return all(len(text := str(x).strip()) < 60 and _FIGURE.fullmatch(text) for x in figures)
 
 
 def _is_name(cell: Any, name: str) -> bool:

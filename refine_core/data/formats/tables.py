@@ -42,11 +42,21 @@ def table_rows(lines: Iterator[str], origin: Origin) -> Iterator[Row]:
     rest = chain(start[header.number - 1 :], lines)
     split = _split(rest, separator, header.number, len(header.cells), origin)
     next(split)
-    yield from grid.rows_under(header, split, origin, "line", separator)
+    width = _usual_width(start[header.number - 1 :], separator)
+    yield from grid.rows_under(header, split, origin, "line", separator, width)
 
 
-def _sample(start: list[str], separator: str) -> list[Line]:
-    reader, found, number = csv.reader(start, delimiter=separator, skipinitialspace=True), [], 1
+def _usual_width(start: list[str], separator: str) -> int:
+    """That of the header, or of all rows if their writer ends each with a separator."""
+    header, *rows = _sample(start, separator, trims=False)
+    # A comma in a sentence has a space after it.
+    has_prose = any(cell.startswith(" ") for row in rows for cell in row.cells[1:])
+    least = min(len(row.cells) for row in rows) if len(rows) > 1 and not has_prose else 0
+    return max(len(header.cells), least)
+
+
+def _sample(start: list[str], separator: str, trims: bool = True) -> list[Line]:
+    reader, found, number = csv.reader(start, delimiter=separator, skipinitialspace=trims), [], 1
     with suppress(csv.Error):
         for cells in reader:
             if (line := Line(number, cells)).filled:

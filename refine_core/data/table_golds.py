@@ -1,9 +1,10 @@
-"""Gold answers from a table whose decimal mark may be a comma."""
+"""Gold answers from a table: decimal commas, accountants' signs, and cells that slipped."""
 
 import re
 
 from refine_core.data.fields import Fields
 from refine_core.data.rows import UnclearError, option
+from refine_core.errors import excerpt
 
 # A sign, the digits, and an exponent or a unit.
 _NUMBER = re.compile(
@@ -12,6 +13,33 @@ _NUMBER = re.compile(
 _THOUSANDS = r"[1-9]\d{0,2}(?:[.\s]\d{3})+"
 _WITH_COMMA = re.compile(rf"(?:{_THOUSANDS}|\d+)(?:,\d+)?")
 _PLAIN_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_ACCOUNTING = re.compile(
+    r"[$€£]? ?\([$€£]? ?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)? ?[%€]?\)|[$€£]?\d[\d.,]*[-−]"
+)
+_ACCOUNTING_WITH_COMMA = re.compile(r"\(\d[\d.]*,\d+ ?[%€]?\)")
+_END_OF_QUESTION = re.compile(r"[a-z]+ [^\n]*\?")
+
+
+def check_table_gold(gold: str, fields: Fields) -> None:
+    origin = fields.row.origin
+    if not origin.is_table or origin.source.decimal == "point":
+        return
+    field = "gold" if fields.column("gold") else "solution"
+    has_commas = origin.has_semicolons or origin.source.decimal
+    is_signed = _ACCOUNTING.fullmatch(gold) or (
+        has_commas and _ACCOUNTING_WITH_COMMA.fullmatch(gold)
+    )
+    is_slipped = gold[-1] == "?" and _END_OF_QUESTION.fullmatch(gold)
+    if not (is_signed or is_slipped):
+        return
+    question = str(fields.peek("question") or "")
+    as_typed = f"To keep it as typed, give {option(origin.source, 'decimal point')}."
+    if is_signed and gold not in question:  # There it is a choice's label.
+        cause = f"{gold} may be a spreadsheet's negative number. Write its sign first. {as_typed}"
+        raise UnclearError(str(fields.error(field, cause)))
+    if is_slipped and question[-1:].isalnum():
+        cause = f"{excerpt(gold)} may be the question's end. Quote cells that hold a separator."
+        raise fields.error(field, f"{cause} {as_typed}")
 
 
 def with_decimal_point(gold: str, fields: Fields) -> str:
