@@ -19,6 +19,8 @@ from refine_core.user_code import is_own
 
 _MAYBE_PROMPT, _MAYBE_GOLD = "prompt, if several words", "gold, if there is no other"
 _OWNER = "(?:(?:system|sys|user|task|problem|question|extra|additional|retrieved|input|sql)_)"
+_CHOICE = "(?:choice|option|answer)_?[a-e]|op[a-e]|c"
+"""Columns a and b alone may be operands."""
 _FORM = r"(?:_(?:text|str|body|[ab])|_?\d+)?"
 # Patterns for a column's plain name, by what it may be. The first that fits counts.
 _ROLES = {
@@ -31,8 +33,7 @@ _ROLES = {
         rf"{_OWNER}?(?:question|problem|prompt|query|instruction|input|context|passage|paragraph"
         rf"|body|text|premise|hypothesis|sentence|hint|message|conversation|choice|option)s?{_FORM}"
         rf"|{_OWNER}(?:description|statement|msg|content)|system|preamble|source_text|question_stem"
-        r"|(?:chat_|conversation_)?history|dialog(?:ue)?|starter_code|ctxs?"
-        r"|(?:choice|option|answer)_?[a-e]|op[a-e]"
+        rf"|(?:chat_|conversation_)?history|dialog(?:ue)?|starter_code|ctxs?|{_CHOICE}"
     ),
     # These also name ids and categories, which are one word.
     _MAYBE_PROMPT: (
@@ -131,13 +132,17 @@ def _unread(fields: Fields, *roles: str) -> Iterator[tuple[str, Any]]:
 
 def _how_to_prompt(fields: Fields, column: str) -> str:
     """Only a field that this layout looks for, and that has no column yet, can take it."""
+    if re.fullmatch(_CHOICE, plain_name(column)):
+        return "Choices in columns A, B and so on need a capital letter as the gold."
     is_order = re.search("sys|instruction|preamble", plain_name(column))
     field = "system" if is_order else "passage"
     if FIELD_OF.get(plain_name(column)) == "question" and "question" in fields.used:
         field = "question"
     elif field not in fields.sought or field in fields.used:
         return "Write it into the prompt."
-    is_text = field == "question" or isinstance(decoded(fields.row.values[column]), str)
+    value = fields.row.values[column]
+    parts = value if field == "passage" and isinstance(value, list) else [decoded(value)]
+    is_text = field == "question" or all(isinstance(part, str) for part in parts)
     return f"It can be the {field}. {fields.how_to_choose(field, column)}" if is_text else ""
 
 

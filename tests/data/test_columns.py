@@ -39,6 +39,8 @@ UNREAD = [
     (SUM, "problems", "messages", [{"role": "system", "content": MORE}, USER]),
     (SUM, "problems", "image_1", "a.png"),
     (SUM, "problems", "option_a", "five"),
+    (SUM | {"A": "three", "B": "four"}, "problems", "C", "five"),
+    (SUM, "problems", "passages", [MORE]),
     (SUM, "problems", "target", 5),
     (SUM, "problems", "correct_answer", "5"),
     (SUM | {"response": "4"}, "responses", "input", MORE),
@@ -85,7 +87,7 @@ def test_an_unread_column_is_refused_until_it_is_ignored(file, row, kind, column
     if offer := re.search(r"--column (\w+)=", said):
         path = file(*[row | {column: True}] * (offer[1] == "label"), row | {column: value})
         used = convert(path, kind, "--column", f"{offer[1]}={column}")
-        assert used == clean if offer[1] == "label" else str(value) in json.dumps(used)
+        assert used == clean if offer[1] == "label" else str(value).strip("[']") in json.dumps(used)
 
 
 METADATA = {
