@@ -16,6 +16,8 @@ _PIECE = 2**20
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 # What Windows saves. With the Baltic cp1257 among them, Western text is often taken for it.
 _CODE_PAGES = [f"cp{n}" for n in (*range(1250, 1257), 874, 932, 949)] + ["gb18030", "big5"]
+_ENOUGH = re.compile(rb"(?:[\0-\x7f]*+[^\0-\x7f]){256}[^\n]*")
+"""The sample. A damaged byte after it is named by its line, and cannot sway the whole file."""
 _LINE_END = re.compile(r"\r\r?\n|\r")
 
 
@@ -75,7 +77,7 @@ def _decoded(stream: IO[bytes], origin: Origin, code_pages: bool) -> Iterator[st
 def _detected(content: bytes, origin: Origin, code_pages: bool) -> str:
     found = chardet.detect(
         content,
-        max_bytes=len(content),
+        max_bytes=enough.end() if (enough := _ENOUGH.match(content)) else len(content),
         include_encodings=_UNICODE + _CODE_PAGES * code_pages,
         no_match_encoding="utf-8",
         compat_names=False,
