@@ -103,6 +103,9 @@ FORMS = {
     "index.csv": table(header=("", "question", "answer"), rows=[(0, *p) for p in PAIRS]),
     "trailing separators.csv": table(end=",,\n"),
     "a total.csv": table(rows=[*PAIRS, ("Total:", "1,007.5")]),
+    "a numbered total.csv": table(
+        header=("no", "question", "answer"), rows=[(1, *p) for p in [*PAIRS, ("Total points", 5)]]
+    ),
     "a total.xlsx": workbook(("question", "answer"), *PAIRS, ("Grand total", 7.5), ("Mean", 2)),
     "a separator after each row.csv": "question,answer,notes\n"
     + table(header=(), end=",,\n").partition("\n")[2],
@@ -195,6 +198,8 @@ def test_the_first_accent_may_come_late(tmp_path):
 
 
 def test_a_byte_that_the_encoding_lacks_is_named_by_its_line(tmp_path):
+    with pytest.raises(InputError, match="line 52: not UTF-8"):
+        read(tmp_path / "a.csv", table(rows=[("还剩多少？", 1)] * 50).encode() + b"caf\xe9,1\n")
     with pytest.raises(InputError, match="line 7: not UTF-8"):
         read(tmp_path / "a.csv", table().encode() + b"caf\xe9,1\n", encoding="utf-8")
 

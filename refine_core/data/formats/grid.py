@@ -14,7 +14,8 @@ HEADER_WITHIN = 30
 """Rows that are not empty."""
 _TOTAL = re.compile(
     r"(?i)[\s*]*(?:(?:grand|sub|overall)[ -]?)?(?:totals?|sum|average|avg|mean|overall"
-    r"|gesamt|summe|totale?|totaal|итого|合计|总计|合計|합계)[\s*:：]*"
+    r"|gesamt|summe|totale?|totaal|итого|合计|总计|合計|합계)"
+    r"(?: \w+| ?\(.*\))?[\s*:：]*"
 )
 _FIGURE = re.compile(r"[-−+($€£]*\d[\d.,\s]*(?:[eE][-+]?\d+)?[)%€]?|=\w+\(.*\)|-")
 
@@ -120,10 +121,12 @@ def rows_under(
 
 
 def _is_total(cells: Sequence[Any]) -> bool:
-    label, *figures = cells
-    if not (isinstance(label, str) and len(label) < 30 and _TOTAL.fullmatch(label)):
+    """A word such as `Total` among figures, of which one follows it."""
+    if any(isinstance(cell, str) and len(cell) > 40 for cell in cells):
         return False
-    return all(len(text := str(x).strip()) < 60 and _FIGURE.fullmatch(text) for x in figures)
+    texts = [str(cell).strip() for cell in cells]
+    words = [text for text in texts if not _FIGURE.fullmatch(text)]
+    return len(words) == 1 and words[0] != texts[-1] and bool(_TOTAL.fullmatch(words[0]))
 
 
 def _is_name(cell: Any, name: str) -> bool:
