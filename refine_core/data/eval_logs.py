@@ -53,7 +53,10 @@ def plain_rows(rows: Iterable[Row]) -> Iterator[Row]:
                 row, fault=f"this is not a whole entry of {tool}'s. Export the log again."
             )
         else:
-            yield from (replace(row, values=values) for values in found)
+            for values in found:
+                if file := origin.name.removeprefix(origin.source.path).lstrip("/"):
+                    values["id"] = f"{file}/{values['id']}"  # Each log of a folder counts anew.
+                yield replace(row, values=values)
 
 
 def _lm_eval(entry: Values) -> list[Values]:
@@ -73,7 +76,9 @@ def _lm_eval(entry: Values) -> list[Values]:
         question = question[0] if isinstance(question, list) else question
     if isinstance(target, str) and target.startswith(("['", '["')):  # It is logged by `str`.
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            target = ast.literal_eval(target)
+            target = [*map(str, ast.literal_eval(target))]
+    if "instruction_id_list" in doc:  # IFEval has rules, and a placeholder as its target.
+        target = None
     gold = (last_box(target) or target) if isinstance(target, str) else target
     asked = {"id": entry["doc_id"], "doc": doc, "question": question, "gold": gold}
     return [_metadata(doc) | _metadata(entry) | asked | {"response": text} for text in texts]
@@ -86,6 +91,8 @@ def _inspect(sample: Values) -> list[Values]:
         )
     asked = {"id": sample["id"], "question": sample["input"], "gold": sample["target"]}
     asked |= {"choices": sample.get("choices"), "epoch": sample["epoch"]}
+    if asked["choices"] and sample["epoch"] != 1:  # Each epoch may shuffle them.
+        asked["id"] = f"{sample['id']}/{sample['epoch']}"
     output = sample["output"]
     # Its scorers read the first choice only.
     choice = (output.get("choices") or [{"message": {"content": output.get("completion")}}])[0]

@@ -98,6 +98,13 @@ def test_a_log_in_lines(tmp_path, name):
     assert convert(jsonl(tmp_path / "a.jsonl", rows), "responses") == records
 
 
+def test_a_folder_of_logs_keeps_their_ids_apart(tmp_path):
+    jsonl(tmp_path / "a.jsonl", [harness()])
+    jsonl(tmp_path / "b.jsonl", [harness(doc={"question": "1+3?"})])
+    graded = map(json.loads, call("grade", tmp_path).stdout.splitlines())
+    assert [line["id"] for line in graded] == ["a.jsonl/0", "b.jsonl/0"]
+
+
 FORMS = {
     "a.json": lambda *samples, **how: json.dumps(log(*samples, **how), indent=2).encode(),
     "a.eval": archive,
@@ -146,6 +153,7 @@ def test_what_an_inspect_log_lacks_is_a_bad_row(tmp_path, name):
     ("row", "cause"),
     [
         (harness(resps=[[["-1.5", "False"]], [["-0.2", "True"]]]), "log-likelihoods"),
+        (harness(doc={"prompt": "No commas.", "instruction_id_list": []}, target="0"), "empty"),
         (harness(doc=None), "not a whole entry"),
         (batch(response=None, error={"code": "batch_expired"}), "batch_expired"),
         (batch(response={"status_code": 500, "body": {"error": {"message": "down"}}}), "down"),
