@@ -54,8 +54,9 @@ def complete_turns(fields: Fields, field: str, turns: list[Message], last: str) 
 
 def read_prompt(fields: Fields) -> list[Message]:
     """Read the turns that a model is to answer."""
-    if _holds_turns(fields, "question"):
-        return complete_turns(fields, "question", read_turns(fields, "question"), "user")
+    is_named = any(map(fields.column, ("question", "instruction", "messages")))
+    if _holds_turns(fields, field := "question" if is_named else "input"):
+        return complete_turns(fields, field, read_turns(fields, field), "user")
     if fields.column("question"):
         question = whole_problem(fields)[0] if fields.column("equation") else whole_question(fields)
     elif fields.column("instruction"):

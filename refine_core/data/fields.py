@@ -18,7 +18,7 @@ from refine_core.user_code import is_own
 
 _VERL_GOLD = "reward_model.ground_truth"
 SWIFT_GOLD = "labels"
-_PANDAS_LIST = re.compile(r"\['([^'\\]*)'\]")
+_LIST_AS_TEXT = re.compile(r"""\[(['"])([^'"]*)\1\]""")
 _SHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|#{4,})")
 _ABSENT = object()
 _SCALAR = (str, int, float, Decimal)
@@ -109,6 +109,8 @@ class Fields:
     def optional_text(self, field: str) -> str | None:
         """Return text, or a number as it was typed; None when the cell is absent or blank."""
         value = self._one_gold(self.value(field)) if field == "gold" else self.value(field)
+        if field == "solution" and isinstance(value, list) and len(value) == 1:
+            [value] = value
         if is_blank(value):
             return None
         if isinstance(value, bool) and field in ("gold", "label"):
@@ -154,8 +156,11 @@ class Fields:
 
     def _one_gold(self, gold: Any) -> Any:
         """A list of several plain values is left, as all or any of them may be meant."""
-        if isinstance(gold, str) and self.row.origin.is_table:
-            gold = [found[1]] if (found := _PANDAS_LIST.fullmatch(gold)) else gold
+        if isinstance(gold, str) and (found := _LIST_AS_TEXT.fullmatch(gold)):
+            # Elsewhere than in verl's column, valid JSON is a gold for the `json` scorer.
+            is_pandas = found[1] == "'" and self.row.origin.is_table
+            if is_pandas or self.column("gold") == _VERL_GOLD:
+                gold = [found[2].replace("\\\\", "\\")]
         is_plain = isinstance(gold, list) and not any(isinstance(x, dict | list) for x in gold)
         if is_plain and self.scorer != "json" and not is_own(self.scorer):
             return gold if len({*map(str, gold)}) > 1 else next(iter(gold), None)
@@ -164,7 +169,7 @@ class Fields:
 
     def how_to_choose(self, field: str, column: str) -> str:
         entry = f"columns: {{{field}: {column}}}"
-        how = option(self.row.origin.source, f"column {field}={column}", entry)
+        how = option(self.row.origin.source, f"column {shlex.quote(f'{field}={column}')}", entry)
         return f"Name the column with {how}."
 
     def how_to_ignore(self, column: str) -> str:

@@ -71,10 +71,16 @@ def require_gold(fields: Fields, problem: Problem) -> None:
 
 def read_prompt_row(fields: Fields, number: int, needs_gold: bool = False) -> Problem:
     problem = problem_in(fields, number)
+    # With no reply in the row, it is the solution that a label or a grade rates.
+    is_rated = problem.solution and not any(map(fields.column, ("response", "samples", "messages")))
+    if is_rated and _is_labelled_bad(fields):
+        raise LeftOut(
+            f"are left out, as their {fields.used['label']} says that the solution is bad"
+        )
     if needs_gold:
         require_gold(fields, problem)
     check_problem(fields, problem)
-    if problem.gold and has_reply_as_gold(fields):
+    if (problem.gold and has_reply_as_gold(fields)) or (is_rated and not fields.column("gold")):
         check_reply(fields)
     return problem
 
@@ -214,7 +220,8 @@ def gold_and_solution(fields: Fields) -> tuple[str | None, str | None]:
                 solution = _CALCULATOR_NOTE.sub("", text[: marked.start()]).strip() or None
     if gold and fields.column("gold") == SWIFT_GOLD:  # It is the whole reference reply.
         gold, origin = last_box(gold) or gold, fields.row.origin
-        if not fields.column("response"):
+        reply = last_reply(fields)
+        if not reply or reply["content"] != fields.peek("response"):  # As ms-swift's would.
             said = f"the column {SWIFT_GOLD!r} is read as the gold"
             origin.remark_once("gold", f"{origin.name}: {said}. {fields.how_to_ignore(SWIFT_GOLD)}")
     if solution and not fields.column("gold"):

@@ -38,12 +38,16 @@ def read_responses(fields: Fields, number: int) -> list[Response]:
     return responses
 
 
-def repeats_last_reply(fields: Fields, response: Response) -> bool | None:
-    """For a gold that was taken from the last reply: whether that may be this very response."""
-    if response.gold is None or not has_reply_as_gold(fields):
+def is_own_gold(fields: Fields, response: Response) -> bool | None:
+    """For a gold that was taken from a reply or a solution: whether that may be this response."""
+    if response.gold is None or fields.column("gold"):
         return None
-    reply = (last_reply(fields) or {})["content"].rpartition("</think>")[2].strip()
-    return response.response.rpartition("</think>")[2].strip() in ("", reply)
+    reply = last_reply(fields) if has_reply_as_gold(fields) else None
+    source = reply["content"] if reply else fields.optional_text("solution") or ""
+    if not reply and source == response.gold:
+        return None
+    source, said = (text.rpartition("</think>")[2].strip() for text in (source, response.response))
+    return source.startswith(said) or said.startswith(source)  # One may have kept an end token.
 
 
 def _responses_to(fields: Fields, problem: Problem) -> list[Response]:

@@ -10,7 +10,6 @@ from typing import Generic, TypeVar
 
 from refine_core import recorded
 from refine_core.config import Data, Source
-from refine_core.data.fields import Fields
 from refine_core.data.parsing import Layout, Parser
 from refine_core.data.places import Split, rows_at
 from refine_core.data.preferences import PreferenceReader
@@ -18,8 +17,8 @@ from refine_core.data.records import Choices, Conversation, Preference, Problem,
 from refine_core.data.responses import (
     check_samples,
     has_bare_confidence,
+    is_own_gold,
     read_responses,
-    repeats_last_reply,
     with_one_scale,
 )
 from refine_core.errors import Faults, InputError
@@ -106,20 +105,20 @@ def load_eval(
 
 def load_responses(source: Source, scorer: str = "auto") -> Records[Response]:
     parser, responses = Parser(source, scorer=scorer), list[Response]()
-    places, bare, repeats = list[str](), list[int](), dict[bool | None, Fields]()
+    places, bare, own_golds = list[str](), list[int](), dict[str, bool]()
     layout: Layout[Response] = read_responses
     for fields, response in parser.read(rows_at(source, "eval", 0, None), layout):
         bare += [len(responses)] * has_bare_confidence(fields, response)
-        repeats.setdefault(repeats_last_reply(fields, response), fields)
+        if (is_own := is_own_gold(fields, response)) is not None:
+            own_golds[fields.row.place] = is_own or own_golds.get(fields.row.place, False)
         responses.append(response)
         places.append(fields.row.place)
     parser.conclude()
-    # One response that differs shows that the last replies are references.
-    if True in repeats and False not in repeats:
+    # A row whose responses all differ from the gold's source shows that those are references.
+    if own_golds and all(own_golds.values()):
         raise InputError(
-            f"{repeats[True].row.place}: no gold, since the last of the messages is the response "
-            f"itself. {repeats[True].how_to_choose('gold', 'NAME')} "
-            "An empty name suits a scorer that needs none."
+            f"{next(iter(own_golds))}: no gold, but for the response's own answer. "
+            f"{fields.how_to_choose('gold', 'NAME')} An empty name suits a scorer that needs none."
         )
     with_one_scale(responses, bare, source.path)
     check_samples(responses, places)

@@ -1,5 +1,6 @@
 """One turn of a conversation: its role, its content in any form, and its loss mark."""
 
+from collections.abc import Callable
 from typing import Any
 
 from refine_core.data.fields import Fields, is_empty, is_whole_text
@@ -19,7 +20,8 @@ _TOOL_KEYS = ("tool_calls", "function_call", "function_calls", "tools", "functio
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos", "attachments")
 _LOSS_KEYS = (
     *("weight", "loss", "loss_mask", "loss_scale", "loss_weight", "step_loss_mask"),
-    *("train", "trainable", "training", "train_detail", "train_details", "masked"),
+    *("train", "trainable", "training", "train_detail", "train_details", "learn"),
+    *("masked", "mask"),
 )
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
@@ -58,15 +60,27 @@ def read_turn(
     if not is_whole_text(content):
         raise fault("holds half of a Unicode character. Remove it.")
     message: Message = {"role": role, "content": content}
-    for key in filter(extras.__contains__, _LOSS_KEYS if role == "assistant" else ()):
-        if (flag := _FLAGS.get(str(extras[key]).strip().lower())) is None:
-            raise fault(
-                f"has {excerpt(extras[key])} as its {key!r}, but a reply is learnt whole or not "
-                f"at all. Write 0 or 1. {fields.how_to_ignore(key)}"
-            )
-        if flag == (key == "masked"):
-            message[WEIGHT], fields.used[WEIGHT] = 0, key
+    if role == "assistant" and (mark := _no_loss_mark(fields, extras, fault)):
+        message[WEIGHT], fields.used[WEIGHT] = 0, mark
     return message
+
+
+def _no_loss_mark(fields: Fields, turn: Message, fault: Callable[[str], InputError]) -> str | None:
+    """The key that takes the loss from a reply, if one does."""
+    found = "label" if turn.get("label") is False else None
+    parts = turn["content"] if isinstance(turn.get("content"), list) else []
+    for own in (turn, *(fields.without_ignored(part) for part in parts if isinstance(part, dict))):
+        for key in (key for key in _LOSS_KEYS if not is_empty(own.get(key))):
+            flag = _FLAGS.get(str(own[key]).strip().lower())
+            is_off = flag is (key == "masked")
+            # Tools read `mask` in opposite ways.
+            if flag is None or key == "mask" or (is_off and own is not turn):
+                raise fault(
+                    f"has {excerpt(own[key])} as a {key!r}. A reply is learnt whole or not at all: "
+                    f"give its turn a `weight` of 1 or 0. {fields.how_to_ignore(key)}"
+                )
+            found = key if is_off else found
+    return found
 
 
 def text_and_reasoning(content: Any) -> tuple[str, str]:

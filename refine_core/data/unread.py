@@ -4,7 +4,7 @@ Such a column is refused by its name, unless it is empty or the record holds its
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -32,13 +32,15 @@ _ROLES = {
     "prompt": (
         rf"{_OWNER}?(?:question|problem|prompt|query|instruction|input|context|passage|paragraph"
         rf"|body|text|premise|hypothesis|sentence|hint|message|conversation|choice|option)s?{_FORM}"
-        rf"|{_OWNER}(?:description|statement|msg|content)|system|preamble|source_text|question_stem"
-        rf"|(?:chat_|conversation_)?history|dialog(?:ue)?|starter_code|ctxs?|{_CHOICE}"
+        rf"|{_OWNER}(?:description|statement|msg|content)|system|preamble|question_stem"
+        r"|(?:source|pre|post)_text|(?:source|starter)_code|code_context|search_results|chunks"
+        r"|custom_instructions|chat_template_kwargs"
+        rf"|(?:chat_|conversation_)?history|dialog(?:ue)?|ctxs?|{_CHOICE}"
     ),
     # These also name ids and categories, which are one word.
     _MAYBE_PROMPT: (
-        r"(?:article|document|story|scenario|background|table|schema|statement|content|code"
-        rf"|snippet|evidence|excerpt|transcript|claim|constraint|prefix|tool|function)s?{_FORM}"
+        r"(?:article|document|story|scenario|background|table|schema|statement|content|code|rule"
+        rf"|snippet|evidence|excerpt|transcript|claim|caption|constraint|prefix|tool|function)s?{_FORM}"
     ),
     "gold": (
         r"(?:target|gold|gt|ground_?truth|ideal|answer_?key|expected(?:_output|_result|_response)?"
@@ -47,18 +49,17 @@ _ROLES = {
     ),
     _MAYBE_GOLD: r"labels?|references?|answers|correct|output",
 }
+_CHOICE_LETTER = re.compile(r"(?m)^\([A-Z]\) ")
 _REPLY = re.compile(
     r"response|completion|output|reply|reasoning(?:_content|_trace)?|thinking|thoughts?"
-    r"|cot|chain_of_thought|rationale"
+    r"|(?:complex_|long_)?cot|chain_of_thought|rationale"
 )
 _WEIGHT = re.compile(r"(?:(?:sample|example|loss|turn)_)?weights?|(?:step_)?loss_(?:mask|scale)s?")
 _GRADE = re.compile(
     r"(?:is_)?(?:correct|good|desirable|accepted|chosen|valid|trainable|passed|success)"
     r"|label|kto_tag|train|loss|verdict|thumbs_up|reward|score|rating|exact_match"
 )
-BAD_GRADE = re.compile(
-    r"(?i)false|no|bad|wrong|incorrect|rejected|undesirable|0(?:\.0*)?|-\d*\.?\d+"
-)
+BAD_GRADE = re.compile(r"(?i)false|no|bad|wrong|incorrect|rejected|undesirable|0(?:\.0*)?|-[\d.]+")
 
 
 class UnreadColumnError(UnclearError):
@@ -74,13 +75,27 @@ def check_problem(fields: Fields, problem: Problem, is_answered: bool = False) -
 def check_gold(fields: Fields, problem: Problem) -> None:
     if problem.gold is None or is_own(fields.scorer) or fields.is_chosen("gold"):
         return
-    has_own = fields.column("gold") or fields.column("solution")
-    for column, value in _unread(fields, "gold", *[_MAYBE_GOLD] * (not has_own)):
-        if not (isinstance(value, bool) or _agrees(fields, problem, value)):
-            use = fields.how_to_choose("gold", column)
-            raise _refusal(
-                fields, column, f"may be the gold, in place of {excerpt(problem.gold)}", use
-            )
+    rivals = dict(_unread(fields, "gold"))
+    if not fields.column("gold"):
+        weaker = dict(_unread(fields, _MAYBE_GOLD))
+        if fields.column("solution"):  # Beside it, a label in words is a category.
+            rivals |= {k: x for k, x in weaker.items() if "label" in k and re.search(r"\d", str(x))}
+        else:
+            rivals |= weaker | _inner_golds(fields)
+    for column, value in rivals.items():
+        if [*_texts(value)] and not _agrees(fields, problem, value):
+            cause = f"may be the gold, in place of {excerpt(problem.gold)}"
+            raise _refusal(fields, column, value, cause, fields.how_to_choose("gold", column))
+
+
+def _inner_golds(fields: Fields) -> dict[str, Any]:
+    return {
+        f"{column}.{key}": value
+        for column, inner in _unread(fields)
+        if isinstance(inner, dict)
+        for key, value in inner.items()
+        if role_of(key) == "gold" or FIELD_OF.get(plain_name(key)) == "gold"
+    }
 
 
 def check_prompt(fields: Fields, turns: Sequence[Message], is_answered: bool = False) -> None:
@@ -89,28 +104,38 @@ def check_prompt(fields: Fields, turns: Sequence[Message], is_answered: bool = F
         if isinstance(value, bool) or (role == _MAYBE_PROMPT and _is_tag(fields, column, value)):
             continue
         if role in ("media", "tools"):
-            raise _refusal(fields, column, f"may be {role} for the model, but only text is read")
+            raise _refusal(
+                fields, column, value, f"may be {role} for the model, but only text is read"
+            )
         parts = [*_texts(value)]
-        may_be_rendering = is_answered or plain_name(column) == "text"
+        if _holds(_contents(turns), parts):
+            continue
         asked = next(turn["content"] for turn in reversed(turns) if turn["role"] == "user")
-        is_rendering = may_be_rendering and _squeezed(asked) in _squeezed(" ".join(parts))
-        if not (is_rendering or _holds(turns, parts)):
-            cause = "may be part of the prompt, but is not in it"
-            raise _refusal(fields, column, cause, _how_to_prompt(fields, column))
+        has_question = _holds(parts, _CHOICE_LETTER.sub("", asked).split("\n"))
+        is_whole_row = plain_name(column) == "text" and _holds_answer(fields, parts)
+        if not (has_question and (is_answered or is_whole_row)):
+            use = _how_to_prompt(fields, column, has_question)
+            raise _refusal(
+                fields, column, value, "may be part of the prompt, but is not in it", use
+            )
 
 
 def check_reply(fields: Fields, turns: Sequence[Message] = ()) -> None:
     """For a row whose reply is learnt or believed. `turns` are all that is learnt."""
+    column = fields.used.get("question") if turns and fields.column("instruction") else None
+    if column and turns[-2]["content"].endswith(turns[-1]["content"]):
+        cause = "ends with the reply, so it is the whole row and no prompt"
+        raise _refusal(fields, column, turns[-2]["content"], cause)
     for column, value in _unread(fields):
         name, text = plain_name(column), str(value).strip()
         if _WEIGHT.fullmatch(name) and text.lower() not in ("1", "1.0", "true"):
             cause = "may weigh the row, but rows count alike. A `weight` of 0 goes in a turn"
-            raise _refusal(fields, column, cause)
+            raise _refusal(fields, column, value, cause)
         if _GRADE.fullmatch(name) and BAD_GRADE.fullmatch(text) and not fields.is_chosen("label"):
             use = "As the label, it leaves such rows out. " + fields.how_to_choose("label", column)
-            raise _refusal(fields, column, "may say that the reply is bad", use)
-        if turns and _REPLY.fullmatch(name) and not _holds(turns, [*_texts(value, whole=True)]):
-            raise _refusal(fields, column, "may be part of the reply, but is not in it")
+            raise _refusal(fields, column, value, "may say that the reply is bad", use)
+        if turns and _REPLY.fullmatch(name) and not _holds(_contents(turns), _texts(value, True)):
+            raise _refusal(fields, column, value, "may be part of the reply, but is not in it")
 
 
 @lru_cache(maxsize=1024)
@@ -130,13 +155,15 @@ def _unread(fields: Fields, *roles: str) -> Iterator[tuple[str, Any]]:
                 yield column, value
 
 
-def _how_to_prompt(fields: Fields, column: str) -> str:
+def _how_to_prompt(fields: Fields, column: str, has_question: bool) -> str:
     """Only a field that this layout looks for, and that has no column yet, can take it."""
     if re.fullmatch(_CHOICE, plain_name(column)):
         return "Choices in columns A, B and so on need a capital letter as the gold."
+    if column == fields.column("messages") and "question" in fields.used:
+        return f"To ask with these turns, ignore the column {fields.used['question']!r} instead."
     is_order = re.search("sys|instruction|preamble", plain_name(column))
     field = "system" if is_order else "passage"
-    if FIELD_OF.get(plain_name(column)) == "question" and "question" in fields.used:
+    if has_question and "question" in fields.used:
         field = "question"
     elif field not in fields.sought or field in fields.used:
         return "Write it into the prompt."
@@ -146,17 +173,17 @@ def _how_to_prompt(fields: Fields, column: str) -> str:
     return f"It can be the {field}. {fields.how_to_choose(field, column)}" if is_text else ""
 
 
-def _refusal(fields: Fields, column: str, cause: str, use: str = "") -> UnclearError:
-    value = excerpt(fields.row.values[column], 40)
-    message = " ".join(filter(None, [f"{value} {cause}.", use, fields.how_to_ignore(column)]))
-    return UnreadColumnError(str(fields.row.error(column, message)))
+def _refusal(fields: Fields, column: str, value: Any, cause: str, use: str = "") -> UnclearError:
+    outer = column if column in fields.row.values else column.rpartition(".")[0]
+    parts = [f"{excerpt(value, 40)} {cause}.", use, fields.how_to_ignore(outer)]
+    return UnreadColumnError(str(fields.row.error(column, " ".join(filter(None, parts)))))
 
 
 def _is_tag(fields: Fields, column: str, value: Any) -> bool:
     """One word; or a model's samples, which some harnesses call `code`."""
     if isinstance(value, dict | list):
         return column == fields.column("samples")
-    return not re.search(r"[\s(]|[^\0-\x7f]{8}", str(value).strip())
+    return not re.search(r"[\s(=;]|[^\0-\x7f]{8}", str(value).strip())
 
 
 def _texts(value: Any, whole: bool = False) -> Iterator[str]:
@@ -169,13 +196,29 @@ def _texts(value: Any, whole: bool = False) -> Iterator[str]:
         value = [part for key, part in value.items() if key not in ("type", "label")]
     if isinstance(value, list):
         yield from (text for part in value for text in _texts(part, whole))
-    elif not is_empty(value):
+    elif not (is_empty(value) or isinstance(value, bool)):
         yield str(value)
 
 
-def _holds(turns: Sequence[Message], parts: Sequence[str]) -> bool:
-    shown = _squeezed(" ".join(turn["content"] for turn in turns))
-    return all(_squeezed(part) in shown for part in parts)
+def _contents(turns: Sequence[Message]) -> list[str]:
+    return [turn["content"] for turn in turns]
+
+
+def _holds(texts: Iterable[str], parts: Iterable[str]) -> bool:
+    """A short part must stand alone: 1 is not in 10."""
+    whole = _squeezed(" ".join(texts))
+    return all(
+        re.search(rf"(?a)(?<!\w){re.escape(part)}(?!\w)", whole)
+        if 0 < len(part) < 12
+        else part in whole
+        for part in map(_squeezed, parts)
+    )
+
+
+def _holds_answer(fields: Fields, texts: Sequence[str]) -> bool:
+    named = ("response", "gold", "solution", "messages", "chosen")
+    answers = ([*_texts(fields.peek(field), whole=True)][-1:] for field in named)
+    return any(answer and _holds(texts, answer) for answer in answers)
 
 
 def _agrees(fields: Fields, problem: Problem, value: Any) -> bool:

@@ -41,6 +41,13 @@ UNREAD = [
     (SUM, "problems", "option_a", "five"),
     (SUM | {"A": "three", "B": "four"}, "problems", "C", "five"),
     (SUM, "problems", "passages", [MORE]),
+    (SUM | {"question": "Twice 10?"}, "problems", "input", 1),
+    (SUM, "problems", "text", f"{MORE} 2+2?"),
+    (SUM, "problems", "code", "x=1;y=x"),
+    ({"question": "2+2?", "solution": "So \\boxed{4}."}, "problems", "label", "5"),
+    ({"question": "2+2?", "solution": "So \\boxed{4}."}, "problems", "is_correct", False),
+    ({"instruction": "Add.", "output": "4"}, "conversations", "prompt", "Task: Add. Reply: 4"),
+    (CHAT, "conversations", "chat_template_kwargs", {"custom_instructions": MORE}),
     (SUM, "problems", "target", 5),
     (SUM, "problems", "correct_answer", "5"),
     (SUM | {"response": "4"}, "responses", "input", MORE),
@@ -84,7 +91,7 @@ def test_an_unread_column_is_refused_until_it_is_ignored(file, row, kind, column
     path = file(row | {column: value})
     assert convert(path, kind, "--ignore-column", column) == clean
     # A way to use the column is offered only where it works.
-    if offer := re.search(r"--column (\w+)=", said):
+    if offer := re.search(r"--column '?(\w+)=", said):
         path = file(*[row | {column: True}] * (offer[1] == "label"), row | {column: value})
         used = convert(path, kind, "--column", f"{offer[1]}={column}")
         assert used == clean if offer[1] == "label" else str(value).strip("[']") in json.dumps(used)
@@ -113,7 +120,7 @@ METADATA = {
     "context": None,
     "image": {"bytes": None},
     "prompt": "2+2?",
-    "text": "### Question: 2+2? ### Answer: 4",
+    "text": "### Question: 2+2? ### Answer: 4. So \\boxed{4}.",
     "target": "4",
 }
 
@@ -124,6 +131,21 @@ METADATA = {
 )
 def test_metadata_empty_cells_and_copies_need_no_flag(file, row, kind):
     assert convert(file(row | METADATA), kind) == convert(file(row), kind)
+
+
+def test_alpacas_rendered_text_is_a_copy(file):
+    row = {"instruction": "Add.", "input": "2 3", "output": "5"}
+    text = "### Instruction:\nAdd.\n### Input:\n2 3\n### Response:\n5"
+    assert convert(file(row | {"text": text}), "conversations") == convert(
+        file(row), "conversations"
+    )
+
+
+def test_a_gold_inside_metadata_is_not_passed_over_for_the_reply(file):
+    path = file(CHAT | {"extra_info": {"ground_truth": 5}})
+    assert "--column gold=extra_info.ground_truth" in refusal(path, "problems")
+    assert convert(path, "problems", "--column", "gold=extra_info.ground_truth")[0]["gold"] == "5"
+    assert convert(path, "problems", "--ignore-column", "extra_info")[0]["gold"] == "4"
 
 
 def test_a_body_and_a_system_prompt_are_used(file):
@@ -174,6 +196,18 @@ def test_a_reply_is_never_its_own_gold(file, empty, other):
         load_responses(Source(path=str(path)))
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        CHAT | {"response": REPLY["content"] + "<|im_end|>"},
+        CHAT | {"generations": [REPLY["content"], "5"]},
+        {"question": "2+2?", "solution": REPLY["content"], "response": REPLY["content"]},
+    ],
+)
+def test_a_copy_of_the_response_gives_no_gold(file, row):
+    assert "no gold, but for the response's own" in call("grade", file(row), code=2).stderr
+
+
 def test_a_last_reply_is_the_reference_if_a_response_differs_from_it(file, tmp_path):
     path = file(*(CHAT | {"response": reply["content"]} for reply in (REPLY, WRONG)))
     call("audit", "--responses", path, "--output", tmp_path / "out")
@@ -197,10 +231,12 @@ def test_a_row_that_is_labelled_bad_gives_no_reply_and_no_gold(file, kind, mark)
 def test_a_label_counts_beside_a_gold_too(file):
     rows = [SUM | {"response": "5", "label": False}, SUM]
     assert [row["id"] for row in convert(file(*rows), "conversations")] == [2]
+    rows.append(SUM | {"solution": "Guess.", "kto_tag": False})
+    assert [row["id"] for row in convert(file(*rows), "problems")] == [1, 2]
 
 
 MARKS = [{"weight": 0}, {"loss_mask": False}, {"trainable": False}, {"train": "false"}]
-MARKS += [{"loss": False}, {"loss_scale": 0.0}, {"masked": True}]
+MARKS += [{"loss": False}, {"loss_scale": 0.0}, {"masked": True}, {"label": False}]
 
 
 @pytest.mark.parametrize("mark", MARKS)
@@ -232,6 +268,8 @@ def test_a_mark_in_a_prompt_reaches_training_but_no_model_or_server(file):
     ("extra", "named"),
     [
         ({"weight": 0.5}, "'weight'"),
+        ({"mask": True}, "'mask'"),
+        ({"content": [{"type": "text", "text": "4", "train": False}]}, "'train'"),
         ({"train_detail": [{"begin_offset": 0, "train": False}]}, "'train_detail'"),
         ({"function_call": {"name": "add"}}, "'function_call'"),
         ({"images": ["a.png"]}, "'images'"),
@@ -276,8 +314,9 @@ def test_options_as_an_object(file, options, gold):
 
 def test_a_gold_in_a_list_is_its_item_unless_the_scorer_takes_lists(file, tmp_path):
     rows = [SUM | {"answer": gold} for gold in (["4"], [4, 4])]
-    rows.append({"prompt": [USER], "reward_model": {"ground_truth": ["4"]}})
-    assert [row["gold"] for row in convert(file(*rows), "problems")] == ["4"] * 3
+    rows.append({"prompt": [USER], "reward_model": {"ground_truth": '["4"]'}})
+    rows.append({"input": [USER], "solution": ["So \\boxed{4}."]})
+    assert [row["gold"] for row in convert(file(*rows), "problems")] == ["4"] * 4
     assert load_training(Source(path=str(file(*rows))), read_problem, 0, "json")[0].gold == '["4"]'
     (path := tmp_path / "a.csv").write_text("question,answer\n2+2?,['4']\n")
     assert convert(path, "problems")[0]["gold"] == "4"
