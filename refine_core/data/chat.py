@@ -7,9 +7,12 @@ from typing import Any
 from refine_core import limits
 from refine_core.data.fields import Fields, is_blank
 from refine_core.data.records import Message
+from refine_core.data.rows import UnclearError
 from refine_core.data.turns import read_turn, with_reasoning
 from refine_core.data.word_problems import whole_problem, whole_question
 from refine_core.errors import excerpt
+
+_REASONING_MODES = ("on", "off", "true", "false", "none", "low", "medium", "high")
 
 
 def decoded(value: Any, openings: str = "[") -> Any:
@@ -108,5 +111,9 @@ def read_reply(fields: Fields) -> list[Message]:
 def assistant_turn(fields: Fields, reply: str) -> Message:
     """The reply, after the row's reasoning if it has any."""
     if reasoning := fields.optional_text("reasoning"):
+        if reasoning.lower() in _REASONING_MODES:
+            cause = f"{reasoning!r} is a mode, and would be learnt as the reasoning."
+            how = fields.how_to_ignore(fields.used["reasoning"])
+            raise UnclearError(str(fields.error("reasoning", f"{cause} {how}")))
         reply = with_reasoning(reply, reasoning)
     return {"role": "assistant", "content": reply}

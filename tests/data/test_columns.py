@@ -70,6 +70,7 @@ UNREAD = [
     (CHAT, "conversations", "sample_weight", 2.5),
     (CHAT, "conversations", "trainable", False),
     (SAID, "conversations", "label", 0),
+    (SAID, "conversations", "reasoning", "on"),
     (SUM, "conversations", "label", False),
     (SAID, "conversations", "reward", -1.0),
     (SAID, "conversations", "thinking", MORE),
