@@ -214,9 +214,11 @@ def test_one_scorer_pays_the_reward_and_decides_the_gate(tmp_path):
 
 
 def test_a_list_is_a_gold_only_for_a_scorer_that_takes_json(tmp_path):
-    data = jsonl(tmp_path / "rows.jsonl", [{"question": f"q{n}", "gold": ["a"]} for n in range(20)])
+    data = jsonl(
+        tmp_path / "rows.jsonl", [{"question": f"q{n}", "gold": ["a", "b"]} for n in range(20)]
+    )
     keys = [f"data={{train: {data}}}", "grpo.rewards=accuracy"]
     with pytest.raises(InputError, match="set the scorer to json"):
         check_inputs(load_job(ROOT / "jobs/smoke/grpo.yaml", keys))
     inputs = check_inputs(load_job(ROOT / "jobs/smoke/grpo.yaml", [*keys, "scorer=json"]))
-    assert inputs.graded["data.eval"][0].gold == '["a"]'
+    assert inputs.graded["data.eval"][0].gold == '["a", "b"]'
