@@ -50,7 +50,7 @@ class OwnGenerator(ABC):
         completions = [too_long] * len(prompts)
         for i, sample in zip(asked, samples, strict=True):
             if is_begun(prompts[i]):
-                text, reasoning = self.chat.decode(sample.content), None
+                text, reasoning = self.chat.format.read_rest(self.chat.decode(sample.content)), None
             else:
                 text, reasoning = split_reasoning(self.chat.reply(texts[i], sample.content))
             completions[i] = Completion(text, reasoning, len(sample.ids), not sample.ended)

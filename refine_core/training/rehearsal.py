@@ -45,6 +45,10 @@ class Rehearsal:
         if self.spec.is_seq2seq:
             raise InputError(f"model: {self.job.model} is an encoder-decoder model. {fix}")
 
+    def require_plain(self) -> None:
+        if {*self.open} - {"audit"}:
+            self.chat.require_plain(self.job.method)
+
     def conversations(self, stage: str, rows: Sequence[Conversation], how: Sft) -> None:
         if stage not in self.open:
             return None

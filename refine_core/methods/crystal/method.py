@@ -54,6 +54,7 @@ def _inputs(job: CrystalJob) -> Inputs:
 def _rehearse(job: CrystalJob, rehearsal: "Rehearsal") -> None:
     from refine_core.methods.crystal.prompts import Prompts
 
+    rehearsal.require_plain()
     questions, limit = rehearsal.some(_splits(job).train), job.max_question_tokens
     prompts = Prompts(rehearsal.chat, limit)
     cut, key = prompts.count_shortened(questions), "max_question_tokens"

@@ -44,6 +44,7 @@ def _rehearse(job: HindsightJob, rehearsal: "Rehearsal") -> None:
     from refine_core.methods.hindsight.training import rehearse
 
     rehearsal.require_causal(NEEDS_CAUSAL)
+    rehearsal.require_plain()
     rehearse(job, rehearsal.some(rows.load(job)[0].train), rehearsal)
 
 

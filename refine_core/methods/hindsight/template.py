@@ -1,6 +1,7 @@
 """The marker as part of a chat template, which any server then adds by itself."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ from refine_core.methods.hindsight.chains import lead
 
 # The empty text keeps Jinja from trimming the spaces that a template may end in.
 _ADDITION = "{{ '' }}{# The hindsight marker. #}"
+_ADDED = re.compile(re.escape(_ADDITION) + r'.*?" }}{% endif %}')
 
 
 def is_marked(chat: Chat) -> bool:
@@ -17,7 +19,7 @@ def is_marked(chat: Chat) -> bool:
 
 def set_marker(chat: Chat, marker: str | None) -> None:
     """Replace the marker that the template has, if any. It never stands in a think block."""
-    chat.template = chat.template.partition(_ADDITION)[0]
+    chat.template = _ADDED.sub("", chat.template)
     chat.drop_think_prefill()
     if marker is not None:
         text = json.dumps(lead(marker), ensure_ascii=False)

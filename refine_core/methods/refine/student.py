@@ -108,7 +108,9 @@ def _decisive_tokens(chat: Chat, problem: Problem, six_blocks: bool) -> Labelled
     text = text.partition("</final_answer>")[0]
     answer_start = text.rfind("boxed{") + len("boxed{")
     answer = range(answer_start, answer_start + len(problem.gold or ""))
-    prompt = chat.encode(chat.render(problem.prompt))
+    asked = chat.render(problem.prompt)
+    opening, found, _ = chat.format.write(asked, text)[1].partition(text)
+    prompt = chat.encode(asked + opening.rstrip(" ") if found else asked)
     encoded = chat.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
     untagged = text.replace("</think>", " " * len("</think>"))
     labels = [

@@ -64,8 +64,13 @@ def _inputs(job: RefinerJob) -> Inputs:
 
 def _rehearse(job: RefinerJob, rehearsal: "Rehearsal") -> None:
     """The critic and the loop read a try as well, for which the gold steps stand here."""
+    from refine_core.inference.models import ModelSpec, load_chat
     from refine_core.inference.scoring import continued
 
+    rehearsal.require_plain()
+    own = job.critic.model
+    if "critic" in rehearsal.open and own and own != "warmup" and not is_s3(own):
+        load_chat(ModelSpec.of(job, own)).require_plain(job.method)
     marker, chat, limit = Marker(job.task), rehearsal.chat, job.audit.max_tokens
     problems = rehearsal.some(_splits(job, marker).train)
     targets = [[*chat.encode(problem.steps), chat.end_of_turn] for problem in problems]
