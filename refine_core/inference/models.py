@@ -121,9 +121,14 @@ def load_chat(spec: ModelSpec) -> Chat:
             f"{spec.name} has no chat template. Use its instruction-tuned version, "
             "or train it in a job that sets `chat_template: chatml`."
         )
-    if tokenizer.pad_token is None:
+    embeddings, stops = len(tokenizer), []
+    if spec.name not in TINY:
+        embeddings = getattr(spec.config.get_text_config(), "vocab_size", None) or embeddings
+        stops = _end_tokens(_generation_config(spec))
+    # A trainer would pad with it, and write it into a config with which the model does not load.
+    if tokenizer.pad_token is None or tokenizer.pad_token_id >= embeddings:
         tokenizer.pad_token = tokenizer.eos_token
-    chat = (Seq2SeqChat if spec.is_seq2seq else Chat)(tokenizer)
+    chat = (Seq2SeqChat if spec.is_seq2seq else Chat)(tokenizer, stops, embeddings)
     if spec.six_blocks:
         chat.drop_think_prefill()
     return chat
@@ -142,7 +147,7 @@ def load_model(
             model.to(torch.float32 if isinstance(dtype, str) else dtype)
         else:
             model = whole_model(kind, location, dtype, spec.trust_remote_code)
-    _add_end_tokens(model.generation_config, chat)
+    model.generation_config = _for_chat(model.generation_config, chat)
     return (model.to(device()) if to_device else model).eval()
 
 
@@ -156,22 +161,45 @@ def whole_model(kind: Any, location: str, dtype: torch.dtype | str, trust_remote
     return model
 
 
+def empty_model(spec: ModelSpec) -> Any:
+    """The model's layers, with no storage behind their weights."""
+    kind: Any = AutoModelForSeq2SeqLM if spec.is_seq2seq else AutoModelForCausalLM
+    config = spec.config
+    with loading(spec), torch.device("meta"):
+        return kind.from_config(config, trust_remote_code=spec.trust_remote_code)
+
+
 def load_configs(spec: ModelSpec, chat: Chat) -> tuple[Any, Any]:
     """Return the config and the generation config that `load_model` would give the model."""
+    return spec.config, _for_chat(_generation_config(spec), chat)
+
+
+class _SavableGenerationConfig(GenerationConfig):
+    """transformers loads a setting that it does not use, such as a temperature without
+    `do_sample`, but refuses to save it again. vLLM does use that one, so all of them are kept."""
+
+    def validate(self, strict: bool = False, *rest: Any, **named: Any) -> None:
+        super().validate(False, *rest, **named)
+
+
+def _generation_config(spec: ModelSpec) -> GenerationConfig:
     with loading(spec) as location:
-        config = AutoConfig.from_pretrained(location, trust_remote_code=spec.trust_remote_code)
         try:
-            generation = GenerationConfig.from_pretrained(location)
+            return GenerationConfig.from_pretrained(location)
         except OSError:
-            generation = GenerationConfig.from_model_config(config)
-    _add_end_tokens(generation, chat)
-    return config, generation
+            return GenerationConfig.from_model_config(spec.config)
 
 
-def _add_end_tokens(config: Any, chat: Chat) -> None:
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    ends = [*ends, chat.tokenizer.eos_token_id, chat.end_of_turn]
-    config.eos_token_id = [token for token in dict.fromkeys(ends) if token is not None]
+def _end_tokens(config: GenerationConfig) -> list[int]:
+    ends = config.eos_token_id
+    return ends if isinstance(ends, list) else [] if ends is None else [ends]
+
+
+def _for_chat(config: GenerationConfig, chat: Chat) -> GenerationConfig:
+    """A copy that also stops at the chat's end tokens, and at none that the model lacks."""
+    ends = dict.fromkeys([*_end_tokens(config), chat.tokenizer.eos_token_id, chat.end_of_turn])
+    kept = [token for token in ends if token is not None and token < chat.embeddings]
+    return _SavableGenerationConfig.from_dict(config.to_dict() | {"eos_token_id": kept})
 
 
 @contextmanager

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from refine_core.config import Job
 from refine_core.errors import InputError, suggest
-from refine_core.inference.models import ModelSpec, loading
+from refine_core.inference.models import ModelSpec, empty_model
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.training.memory import GB, Machine, Shape, estimate
 from refine_core.training.settings import Lora, Online, Training
@@ -87,16 +86,8 @@ def _room(job: Job, target: Target) -> tuple[float | None, str, bool]:
     return _ASSUMED_GPU, "assumed for a GPU (set resources.gpu_memory_gb)", False
 
 
-def _hollow(spec: ModelSpec) -> Any:
-    """The model's layers, with no storage behind their weights."""
-    kind: Any = AutoModelForSeq2SeqLM if spec.is_seq2seq else AutoModelForCausalLM
-    config = spec.config
-    with loading(spec), torch.device("meta"):
-        return kind.from_config(config, trust_remote_code=spec.trust_remote_code)
-
-
 def _shape(spec: ModelSpec, lora: Lora | None, stage: str, found: Findings) -> Shape:
-    model, config = _hollow(spec), spec.config.get_text_config()
+    model, config = empty_model(spec), spec.config.get_text_config()
     parameters = sum(weight.numel() for weight in model.parameters())
     trained = _adapters(model, lora, stage, found) if lora else parameters
     width, heads = config.hidden_size, config.num_attention_heads
