@@ -6,14 +6,14 @@ from copy import deepcopy
 from typing import Any, TypeVar
 
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import TrainingArguments, set_seed
 
-from refine_core.errors import InputError, TransientError
+from refine_core.errors import TransientError
 from refine_core.inference.models import ModelSpec, device, load_chat, load_model
 from refine_core.stages import Context
 from refine_core.training import zero
 from refine_core.training.checkpoints.shelf import DRAFTS
+from refine_core.training.lora import with_adapters
 from refine_core.training.overrides import use_one_gpu
 from refine_core.training.settings import Training
 from refine_core.training.team import Team
@@ -31,6 +31,8 @@ class Setup:
     def __init__(self, context: Context[Any], spec: ModelSpec, settings: Training) -> None:
         self.context, self.spec, self.settings = context, spec, settings
         self.chat, self.team = load_chat(spec), Team(context.ranks)
+        self.chat.require_trainable()
+        self.chat.add_end_token()
         self.drafts = context.folder / DRAFTS
         self.micro_batch = settings.micro_batch(context.ranks.count, context.stage)
         self.zero = Zero.load(context.job.deepspeed) if context.job.deepspeed else None
@@ -82,11 +84,7 @@ class Setup:
         set_seed(self.context.job.seed)
         if lora is None:
             return model
-        task = "SEQ_2_SEQ_LM" if self.spec.is_seq2seq else "CAUSAL_LM"
-        try:
-            return get_peft_model(model, LoraConfig(task_type=task, **lora.model_dump()))
-        except ValueError as error:
-            raise InputError(f"{self.context.stage}.lora.target_modules: {error}") from None
+        return with_adapters(model, self.settings, self.context.stage, self.spec.on_vllm)
 
 
 def data_order(rows: int, count: int, seed: int) -> list[int]:

@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from refine_core.config import MODEL, Job
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import InputError, RefineError
-from refine_core.inference.models import ModelSpec, load_chat
+from refine_core.inference.chat import Chat
+from refine_core.inference.models import ModelSpec, empty_model, load_chat
 from refine_core.methods.registry import METHODS
 from refine_core.runs.checks.endpoints import endpoints_of
 from refine_core.runs.checks.findings import Findings, Target
@@ -19,7 +22,7 @@ from refine_core.storage.mirror import is_s3
 from refine_core.storage.store import inside
 from refine_core.storage.workspace import Workspace
 from refine_core.training.rehearsal import Rehearsal
-from refine_core.training.settings import RewardSpec
+from refine_core.training.settings import RewardSpec, Training
 
 _MARKER = "QUESTIONGOESHERE"
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
@@ -52,8 +55,9 @@ def check_model(job: Job, stages: Sequence[str], target: Target, found: Findings
         for fault in rehearsal.faults.found:
             found.faults.add(fault)
         for stage in stages:
-            with _part(found, f"the memory of {stage}"):
+            with _part(found, f"the stage {stage}"):
                 check_memory(job, stage, spec, rehearsal.tokens.get(stage), target, found)
+                _check_training(own, stage, spec, chat, target)
         found.lines += filter(None, [rehearsal.example])
 
 
@@ -66,6 +70,24 @@ def _part(found: Findings, what: str) -> Iterator[None]:
         found.faults.add(error)
     except Exception as error:
         found.warnings.append(f"Cannot check {what}: {type(error).__name__}: {error}")
+
+
+def _check_training(job: Job, stage: str, spec: ModelSpec, chat: Chat, target: Target) -> None:
+    """What a training stage would refuse as it starts, which may be hours into the run."""
+    if not isinstance(how := getattr(job, stage, None), Training):
+        return
+    if (name := getattr(how, "model", None)) and name not in type(job).model_fields:
+        if is_s3(name):
+            return
+        chat = load_chat(spec := ModelSpec.of(job, name))
+    chat.require_trainable()
+    if how.lora:
+        from refine_core.training.lora import with_adapters  # PEFT takes a second to import.
+
+        may_colocate = job.engine == "vllm" or (job.engine == "auto" and target.gpus > 0)
+        colocates = spec.on_vllm if target.is_here else may_colocate and not spec.is_seq2seq
+        with torch.device("meta"):
+            with_adapters(empty_model(spec), how, stage, colocates)
 
 
 def _check_others(job: Job, stages: Sequence[str], found: Findings) -> None:

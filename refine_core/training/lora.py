@@ -1,0 +1,67 @@
+"""LoRA adapters: the layers that can have one, and merging them into the model."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+
+from refine_core.errors import InputError
+from refine_core.training.settings import Grpo, Online, Sft, Training
+
+# PEFT warns that a tied weight with an adapter would be merged wrongly, which `merged` sees to,
+# and that a checkpoint then holds the embeddings. Flan-T5's config calls them tied in error.
+_HANDLED = ".*(tie_word_embeddings=|save_embedding_layers)"
+
+
+def with_adapters(model: Any, how: Training, stage: str, on_vllm: bool) -> Any:
+    """Raise if an adapter could not be trained, sampled from or exported."""
+    assert how.lora
+    warnings.filterwarnings("ignore", _HANDLED)
+    key, is_seq2seq = f"{stage}.lora.target_modules", model.config.is_encoder_decoder
+    inputs, output = model.get_input_embeddings(), model.get_output_embeddings()
+    task = "SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM"
+    try:
+        adapted = get_peft_model(model, LoraConfig(task_type=task, **how.lora.model_dump()))
+    except ValueError as error:
+        raise InputError(f"{key}: {' '.join(str(error).split())}") from None
+    tied = _tied_layers(adapted)
+    feeds_vllm = isinstance(how, Online) and (on_vllm or how.vllm_mode == "server")
+    for name, layer in _adapted_layers(adapted).items():
+        if layer is output and isinstance(how, Sft | Grpo) and not is_seq2seq:
+            fault = "is the output layer, whose adapter SFT and GRPO cannot train. Remove it."
+        elif is_seq2seq and layer is not output and layer.weight is inputs.weight:
+            fault = "is one of the embeddings that encoder and decoder must share. Remove it."
+        elif feeds_vllm and layer in tied:
+            fault = (
+                "shares its weight with another layer, so vLLM would apply its adapter to both. "
+                "Remove it, or set engine to transformers."
+            )
+        else:
+            continue
+        raise InputError(f"{key}: {name.rpartition('.')[2]!r} {fault}")
+    return adapted
+
+
+def merged(model: Any) -> Any:
+    """Return the plain model. If an adapter changes one of two tied layers, they are untied."""
+    if shared := {layer.weight for layer in _tied_layers(model)}:
+        for layer in model.modules():
+            for name, weight in [*layer.named_parameters(recurse=False)]:
+                if weight in shared:
+                    setattr(layer, name, torch.nn.Parameter(weight.clone(), requires_grad=False))
+        config = model.get_base_model().config
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
+def _adapted_layers(model: Any) -> dict[str, Any]:
+    return {n: x.get_base_layer() for n, x in model.named_modules() if isinstance(x, LoraLayer)}
+
+
+def _tied_layers(model: Any) -> list[Any]:
+    """Those with an adapter whose weight is also another layer's."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    return [x for x in _adapted_layers(model).values() if uses[getattr(x, "weight", None)] > 1]
