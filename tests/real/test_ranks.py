@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from eval.machines import Machines
 from refine_core.inference import tiny
 from tests.helpers import lines, sets
+from tests.templates import model_folder
 from tests.training.tools import GENERAL_TEXT, REWARDS, weights
 
 pytestmark = pytest.mark.real
@@ -122,6 +123,21 @@ def test_lora_under_the_users_own_deepspeed_file(train, tmp_path):
     assert_same_model(
         train("sft", 2, *lora, f"deepspeed={tmp_path / 'ds.json'}"), train("sft", 1, *lora)
     )
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("method", "deepspeed", "targets"),
+    [("sft", "zero3", "embed_tokens"), ("ppo", "zero2", "embed_tokens, lm_head")],
+)
+def test_deepspeed_unties_embeddings_that_have_an_adapter(
+    train, tmp_path, method, deepspeed, targets
+):
+    keys = (f"model={model_folder(tmp_path, tied=True)}", f"{method}.learning_rate=1e-2")
+    keys += (f"{method}.lora={{target_modules: [{targets}]}}",)
+    whole, sharded = train(method, 1, *keys), train(method, 2, *keys, f"deepspeed={deepspeed}")
+    assert not json.loads((sharded / "model/config.json").read_text())["tie_word_embeddings"]
+    assert torch.allclose(weights(sharded), weights(whole), atol=1e-3)
 
 
 @exhaustive

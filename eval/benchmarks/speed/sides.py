@@ -109,7 +109,7 @@ def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
     given = Context(job, Workspace.at(folder), case.method), ModelSpec.of(job, job.model)
     settings, pairs = getattr(job, case.method), [*enumerate(order["exchanges"])]
     with (
-        patch("refine_core.training.loop._export"),
+        patch("refine_core.training.loop.export_model"),
         patch.object(grpo, "OwnSampler", partial(OwnSampler, min_tokens=least)),
         watch.sampling(
             OwnSampler, "sample", lambda a, b: zip(a[2], (s.ids for s in b), strict=True)

@@ -1,0 +1,129 @@
+"""Writing a stage's model, which appears only once it has loaded again with the trained loss."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from refine_core.errors import InputError, RefineError
+from refine_core.inference.chat import Chat
+from refine_core.inference.decoding import context_length
+from refine_core.inference.models import load_chat, load_model
+from refine_core.inference.scoring import Labelled, continued, label_logprobs
+from refine_core.storage.files import new_folder
+from refine_core.training import lora, zero
+from refine_core.training.best import Best
+from refine_core.training.setup import Setup
+from refine_core.training.value_head import VALUE_HEAD
+
+# Every stage can be checked on these, whether or not it has replies to learn or rows held out.
+_EXCHANGES = (
+    ("What is 17 + 25?", "17 + 25 = 42. The answer is 42."),
+    ("Name a primary colour.", "Red is one, and blue is another."),
+    ("Why is ice slippery?", "A thin film of water covers it."),
+)
+_MOST_TOKENS = 96
+
+# How far a row's loss may move: in fp32; from a model that was loaded in bf16, where constants such
+# as Gemma's embedding scale were rounded; and from one that DeepSpeed computes in bf16.
+_FP32 = {"atol": 1e-3, "rtol": 0.0}
+_BF16_CONSTANTS = {"atol": 0.01, "rtol": 0.005}
+_BF16 = {"atol": 0.1, "rtol": 0.1}
+
+
+@torch.no_grad()
+def export_model(setup: Setup, trained: Any, best: Best | None) -> None:
+    """Write the stage's `model/`. All ranks call this, and `trained` is of no use afterwards."""
+    model = trained.eval()
+    rows = _rows(setup.chat, model.config)
+    sharded = None
+    if setup.zero:
+        with setup.spec.autocast():
+            sharded = _losses(model, rows)
+        model = _gathered(setup, model)
+
+    def write() -> None:
+        if sharded is not None:
+            limits = _BF16 if setup.spec.bf16 else _FP32
+            _compare(setup, sharded, _losses(model.float(), rows), limits)
+        if best:
+            best.restore(model)
+        limits = _BF16_CONSTANTS if setup.spec.bf16 and setup.settings.lora else _FP32
+        expected = _losses(model.float(), rows)
+        with new_folder(setup.context.folder / "model") as draft:
+            _save(model, setup.chat, draft)
+            model.to("meta")  # The copy that is loaded takes its place in memory.
+            _compare(setup, expected, _reloaded_losses(setup, draft), limits)
+
+    setup.team.from_lead(write)
+
+
+def _gathered(setup: Setup, trained: Any) -> Any:
+    """The whole model with its fp32 masters, on the first rank's CPU."""
+    unset_hf_deepspeed_config()
+    model = setup.load_trainable().float().eval() if setup.context.ranks.leads else None
+    setup.team.gather(None)
+    for name, weight in zero.trained_weights(trained, is_sharded=True):
+        if model is not None:
+            model.get_parameter(name).copy_(weight)
+    if model is not None:
+        # The trainer has brought their special tokens into line with the tokenizer's.
+        plain = model.get_base_model() if isinstance(model, PeftModel) else model
+        plain.config, plain.generation_config = trained.config, trained.generation_config
+    return model
+
+
+def _save(model: Any, chat: Chat, folder: Path) -> None:
+    if hasattr(model, VALUE_HEAD):
+        delattr(model, VALUE_HEAD)
+    plain = lora.merged(model) if isinstance(model, PeftModel) else model
+    plain.config.use_cache = True
+    plain.save_pretrained(folder)
+    chat.tokenizer.save_pretrained(folder)
+
+
+def _reloaded_losses(setup: Setup, folder: Path) -> torch.Tensor:
+    """With nothing but the folder's own weights, tokenizer and template."""
+    spec = replace(setup.spec, name=str(folder), chat_template=None, six_blocks=False)
+    try:
+        chat = load_chat(spec)
+        model = load_model(spec, chat, torch.float32, to_device=not setup.zero)
+    except InputError as error:
+        raise _failure(setup, f"does not load. {str(error).splitlines()[0]}") from None
+    return _losses(model, _rows(chat, model.config))
+
+
+def _rows(chat: Chat, config: Any) -> list[Labelled]:
+    rows, most = [], min(_MOST_TOKENS, context_length(config))
+    for question, answer in _EXCHANGES:
+        prompt = chat.encode(chat.render([{"role": "user", "content": question}]))
+        ids, labels = continued(prompt, [*chat.encode(answer), chat.end_of_turn])
+        rows.append((ids[-most:], labels[-most:]))
+    return rows
+
+
+def _losses(model: Any, rows: Sequence[Labelled]) -> torch.Tensor:
+    return torch.tensor([-fmean(logprobs) for logprobs in label_logprobs(model, rows)])
+
+
+def _compare(
+    setup: Setup, expected: torch.Tensor, found: torch.Tensor, limits: dict[str, Any]
+) -> None:
+    if not torch.allclose(found, expected, **limits):
+        row = (found - expected).abs().argmax()
+        cause = f"has a loss of {found[row]:.4f} where the trained model has {expected[row]:.4f}."
+        raise _failure(setup, cause)
+
+
+def _failure(setup: Setup, cause: str) -> RefineError:
+    stage = setup.context.stage
+    return RefineError(
+        f"{stage}: the export {cause}\nIt was not kept, and the checkpoints are intact. Check the "
+        "disk, then run again. If it fails again, transformers cannot store this model as it was "
+        "trained" + (f": change {stage}.lora.target_modules." if setup.settings.lora else ".")
+    )
