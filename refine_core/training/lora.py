@@ -47,11 +47,9 @@ def with_adapters(model: Any, how: Training, stage: str, on_vllm: bool) -> Any:
 
 def merged(model: Any) -> Any:
     """Return the plain model. If an adapter changes one of two tied layers, they are untied."""
-    if shared := {layer.weight for layer in _tied_layers(model)}:
-        for layer in model.modules():
-            for name, weight in [*layer.named_parameters(recurse=False)]:
-                if weight in shared:
-                    setattr(layer, name, torch.nn.Parameter(weight.clone(), requires_grad=False))
+    if _tied_layers(model):
+        for layer in _sharing_layers(model):  # All of them, since the config has one switch.
+            layer.weight = torch.nn.Parameter(layer.weight.clone(), requires_grad=False)
         config = model.get_base_model().config
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     return model.merge_and_unload()
@@ -61,7 +59,13 @@ def _adapted_layers(model: Any) -> dict[str, Any]:
     return {n: x.get_base_layer() for n, x in model.named_modules() if isinstance(x, LoraLayer)}
 
 
-def _tied_layers(model: Any) -> list[Any]:
-    """Those with an adapter whose weight is also another layer's."""
-    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
-    return [x for x in _adapted_layers(model).values() if uses[getattr(x, "weight", None)] > 1]
+def _sharing_layers(model: Any) -> list[Any]:
+    """Those whose weight is also another layer's."""
+    weights = {x: dict(x.named_parameters(recurse=False)).get("weight") for x in model.modules()}
+    uses = Counter(weights.values())
+    return [layer for layer, weight in weights.items() if weight is not None and uses[weight] > 1]
+
+
+def _tied_layers(model: Any) -> set[Any]:
+    """Those that share their weight, and have an adapter."""
+    return {*_sharing_layers(model)} & {*_adapted_layers(model).values()}
