@@ -57,7 +57,7 @@ def export_model(setup: Setup, trained: Any, best: Best | None) -> None:
         expected = _losses(model.float(), rows)
         with new_folder(setup.context.folder / "model") as draft:
             _save(model, setup.chat, draft)
-            model.to("meta")  # The copy that is loaded takes its place in memory.
+            model.to("meta")  # Frozen weights make room for the copy that is loaded.
             _compare(setup, expected, _reloaded_losses(setup, draft), limits)
 
     setup.team.from_lead(write)

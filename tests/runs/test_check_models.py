@@ -36,6 +36,7 @@ def test_the_check_names_the_fault(tmp_path, name):
     assert cause in check("check", tmp_path, method, keys, 2)
 
 
+@pytest.mark.real
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["escaped", "crystal", "output layer"])
 def test_a_run_is_refused_before_its_first_stage(tmp_path, name):

@@ -1,6 +1,7 @@
 """An export is the model that was trained, by the judgement of plain transformers."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -16,15 +17,16 @@ from transformers import (
 from refine_core import InputError, RefineError
 from refine_core.inference import tiny
 from refine_core.inference.models import ModelSpec
-from tests.helpers import exchange, lines
+from tests.helpers import exchange, lines, refine, sets
 from tests.templates import TEMPLATES, UNTRAINABLE, model_folder
 from tests.training.test_resume import stop_after
-from tests.training.tools import architecture, grpo, ppo, sft, weights
+from tests.training.tools import GENERAL_TEXT, architecture, grpo, ppo, sft, weights
 
-exhaustive = pytest.mark.exhaustive
+SLOW = [pytest.mark.real, pytest.mark.exhaustive]
 QUICK = {"max_steps": 2, "batch_size": 4, "learning_rate": 1e-2}
 PLAIN = [exchange(f"Say {i}.", "Yes.", i) for i in range(20)]
 REASONED = [exchange(f"Say {i}.", "<think>\nHm.\n</think>\n\nYes.", i) for i in range(20)]
+UNUSED = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "length_penalty": 2, "output_scores": True}
 YES = {"content": "Yes."}
 WITH_REASONING = {
     "channels": YES | {"thinking": "Hm."},
@@ -42,19 +44,20 @@ def own_loss(stage, reply=YES, kind="causal"):
     """The export's loss on the rows that were held out, with no code of ours."""
     tokenizer, losses = AutoTokenizer.from_pretrained(stage / "model"), []
     loader = AutoModelForCausalLM if kind == "causal" else AutoModelForSeq2SeqLM
+    encode = partial(tokenizer.encode, add_special_tokens=False)
     model = loader.from_pretrained(stage / "model")
     for sample in lines(stage / "samples.jsonl")[-2:]:
         asked = [{"role": "user", "content": sample["question"]}]
         if kind == "causal":
             prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True).input_ids
             turns = [*asked, {"role": "assistant"} | reply]
-            ids = tokenizer(tokenizer.apply_chat_template(turns, tokenize=False).rstrip()).input_ids
+            ids = encode(tokenizer.apply_chat_template(turns, tokenize=False).rstrip())
             assert ids[: len(prompt)] == prompt
             assert ids[-1] in model.generation_config.eos_token_id
             labels = [-100] * len(prompt) + ids[len(prompt) :]
         else:
             texts = (sample["question"], reply["content"])
-            ids, labels = (tokenizer(text + tokenizer.eos_token).input_ids for text in texts)
+            ids, labels = (encode(text + tokenizer.eos_token) for text in texts)
         losses.append(model(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item())
     return sum(losses) / len(losses)
 
@@ -113,8 +116,8 @@ def test_adapters_are_exported_as_they_were_trained(tmp_path, kind, tied, target
     [
         (grpo, ["embed_tokens"]),
         (ppo, ["embed_tokens", "lm_head"]),
-        pytest.param(ppo, ["lm_head"], marks=exhaustive),
-        pytest.param(ppo, ["embed_tokens"], marks=exhaustive),
+        pytest.param(ppo, ["lm_head"], marks=SLOW),
+        pytest.param(ppo, ["embed_tokens"], marks=SLOW),
     ],
 )
 def test_rl_changes_only_the_tied_layers_that_have_an_adapter(tmp_path, train, targets):
@@ -125,6 +128,28 @@ def test_rl_changes_only_the_tied_layers_that_have_an_adapter(tmp_path, train, t
     after = AutoModelForCausalLM.from_pretrained(tmp_path / train.__name__ / "model")
     layers = {"embed_tokens": after.model.embed_tokens, "lm_head": after.lm_head}
     assert [name for name, x in layers.items() if not torch.equal(x.weight, before)] == targets
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("method", "template", "stages"),
+    [
+        ("refine", "channels", ["warmup", "sft", "grpo"]),
+        ("hindsight", "no end token", ["hindsight"]),
+        ("crystal", "brackets", ["imitation", "ppo"]),
+        ("refiner", "brackets", ["warmup", "critic", "loop"]),
+    ],
+)
+def test_each_method_exports_a_flawed_model_with_tied_adapters(tmp_path, method, template, stages):
+    flaws = UNUSED | {"tied": True, "beyond": {"pad_token": "<new>"}}
+    keys = [f"model={model_folder(tmp_path / 'base', TEMPLATES[template], **flaws)}"]
+    keys += [f"{stage}.lora={{target_modules: [embed_tokens, q_proj]}}" for stage in stages]
+    keys += [GENERAL_TEXT] * (method == "hindsight")
+    refine("run", f"jobs/smoke/{method}.yaml", "--output", tmp_path / "run", *sets(*keys))
+    for stage in stages:
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / stage / "model")
+        assert model.lm_head.weight is not model.model.embed_tokens.weight
 
 
 def test_adapters_on_tied_embeddings_resume(tmp_path, monkeypatch, capsys):
@@ -158,9 +183,6 @@ def test_vllm_is_never_sent_one_adapter_for_two_layers(tmp_path, monkeypatch):
         ppo(tmp_path, job=job, lora={"target_modules": ["embed_tokens"]})
 
 
-UNUSED = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "length_penalty": 2, "output_scores": True}
-
-
 def test_generation_settings_that_transformers_would_not_save_are_kept(tmp_path):
     base = model_folder(tmp_path / "base", **UNUSED)
     assert_exported(tmp_path, base, job={"checkpoint": {"every_steps": 1}})
@@ -174,7 +196,7 @@ def test_an_unused_token_beyond_the_embeddings_does_no_harm(tmp_path, token):
     assert_exported(tmp_path, model_folder(tmp_path / "base", beyond={token: "<new>"}))
 
 
-@pytest.mark.parametrize("train", [pytest.param(grpo, marks=exhaustive), ppo])
+@pytest.mark.parametrize("train", [pytest.param(grpo, marks=SLOW), ppo])
 def test_rl_exports_a_model_with_all_of_these_flaws(tmp_path, train):
     flaws = UNUSED | {"beyond": {"pad_token": "<new>"}, "eos_token_id": [257, 9999]}
     job = {"model": model_folder(tmp_path / "base", TEMPLATES["channels"], **flaws)}
@@ -234,13 +256,13 @@ def test_a_wrong_export_is_not_kept_and_costs_no_checkpoint(
     assert "resuming after step 1" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("lora", [{}, pytest.param(None, marks=exhaustive)], ids=["lora", "full"])
+@pytest.mark.parametrize("lora", [{}, pytest.param(None, marks=SLOW)], ids=["lora", "full"])
 @pytest.mark.parametrize(
     "kind",
     [
         "gemma",
         *(
-            pytest.param(kind, marks=exhaustive)
+            pytest.param(kind, marks=SLOW)
             for kind in ("gemma2", "gemma3_text", "gpt2", "gpt_oss", "mixtral", "qwen3", "xglm")
         ),
     ],

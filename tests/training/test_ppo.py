@@ -69,7 +69,7 @@ def test_before_the_updates_each_model_encodes_a_prompt_once(tmp_path, monkeypat
     monkeypatch.setattr(tiny, "seq2seq", watched)
     settings = {"max_steps": 1, "eval_size": 0, "per_device_train_batch_size": 8}
     ppo(tmp_path, job={"model": "tiny:seq2seq"}, **settings)
-    assert read == [(False, 8)] * 2 + [(True, 8)] * 4
+    assert read[:-1] == [(False, 8)] * 2 + [(True, 8)] * 4  # The last is the export's check.
 
 
 def test_the_value_head_learns_and_its_gradient_reaches_the_shared_layers(tmp_path):

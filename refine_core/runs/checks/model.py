@@ -13,6 +13,7 @@ from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import InputError, RefineError
 from refine_core.inference.chat import Chat
 from refine_core.inference.models import ModelSpec, empty_model, load_chat
+from refine_core.inference.reply_format import QUESTION
 from refine_core.methods.registry import METHODS
 from refine_core.runs.checks.endpoints import endpoints_of
 from refine_core.runs.checks.findings import Findings, Target
@@ -24,7 +25,6 @@ from refine_core.storage.workspace import Workspace
 from refine_core.training.rehearsal import Rehearsal
 from refine_core.training.settings import RewardSpec, Training
 
-_MARKER = "QUESTIONGOESHERE"
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 
 
@@ -38,7 +38,7 @@ def check_model(job: Job, stages: Sequence[str], target: Target, found: Findings
             cause = f"vLLM cannot run {job.model}, an encoder-decoder model."
             found.faults.add(InputError(f"engine: {cause} Set it to transformers."))
         rehearsal = Rehearsal(own, spec, chat := load_chat(spec), stages)
-        if _MARKER not in chat.render([{"role": "user", "content": _MARKER}]):
+        if QUESTION["content"] not in chat.render([QUESTION]):
             cause = "it does not write out the user's turn. Name a Jinja template, or `chatml`."
             raise InputError(f"chat_template: {cause}")
         if (folder := Path(job.model).expanduser()).is_dir() and not any(
