@@ -141,6 +141,21 @@ def test_deepspeed_unties_embeddings_that_have_an_adapter(
 
 
 @exhaustive
+def test_weights_that_are_not_gathered_fail_the_export_on_every_rank(train, tmp_path):
+    (tmp_path / "spoil.py").write_text(
+        "def lose_weights(completions, **_):\n"
+        "    from refine_core.training import zero\n"
+        "    zero.trained_weights = lambda *_, **__: []\n"
+        "    return [len(set(turns[0]['content'])) for turns in completions]\n"
+    )
+    reward = f"grpo.rewards={tmp_path / 'spoil.py'}:lose_weights"
+    folder = train("grpo", 2, reward, "deepspeed=zero3", code=1)
+    assert "the export has a loss of" in (folder.parent / "node-0.log").read_text()
+    assert not (folder / "model").exists()
+    assert (folder / "checkpoints/step-2/manifest.json").exists()
+
+
+@exhaustive
 @pytest.mark.parametrize("deepspeed", ["zero2", "zero3"])
 def test_a_bf16_run_exports_its_fp32_masters(train, deepspeed):
     exported = weights(train("sft", 2, "precision=bf16", f"deepspeed={deepspeed}"))
