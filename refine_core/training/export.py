@@ -30,10 +30,11 @@ _EXCHANGES = (
 _MOST_TOKENS = 96
 
 # How far a row's loss may move: in fp32; from a model that was loaded in bf16, where constants such
-# as Gemma's embedding scale were rounded; and from one that DeepSpeed computes in bf16.
+# as Gemma's embedding scale were rounded; and from one that DeepSpeed computes in bf16,
+# which alone has moved a row of SmolLM2's by 0.17.
 _FP32 = {"atol": 1e-3, "rtol": 0.0}
 _BF16_CONSTANTS = {"atol": 0.01, "rtol": 0.005}
-_BF16 = {"atol": 0.1, "rtol": 0.1}
+_BF16 = {"atol": 0.5, "rtol": 0.1}
 
 
 @torch.no_grad()
