@@ -9,6 +9,7 @@ from refine_core.runs.checks.checkup import check_job
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.jobs import salvage_job
 from refine_core.runs.preflight import check_stage_names, location_of
+from refine_core.runs.redo import stage_of
 from refine_core.telemetry.progress import say
 
 
@@ -24,7 +25,7 @@ def check(
     if not (loaded := salvage_job(job, overrides_of(overrides, output), found.faults)):
         say("The data and the model can be checked once the job loads.")
         return found.faults.raise_any()
-    check_stage_names(loaded, redo)
+    check_stage_names(loaded, stage_of(redo))
     checked = check_job(loaded, location_of(loaded), _target(loaded, nproc, redo), found)
     resolved, kept = loaded.model_dump(mode="json"), checked.kept
     print(yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True), end="", flush=True)

@@ -15,7 +15,11 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as sft.batch_size=8."),
 ]
 Redo = Annotated[
-    str | None, typer.Option(metavar="STAGE", help="Replace this stage and those after it.")
+    str | None,
+    typer.Option(
+        metavar="STAGE[:LABEL]",
+        help="Replace this stage and those after it. It acts once for each label, then resumes.",
+    ),
 ]
 Nproc = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Ranks on this machine, one for each GPU.")

@@ -29,6 +29,7 @@ from refine_core.runs.checks.checkup import Checked, check_job
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.jobs import parse_job
 from refine_core.runs.preflight import check_ranks, check_stage_names
+from refine_core.runs.redo import Redo, stage_of
 from refine_core.runs.stored import open_run
 from refine_core.runs.yaml_files import read_yaml
 from refine_core.storage import transfer
@@ -62,7 +63,7 @@ class Submission:
                 f"{request.name!r} cannot be part of a pod's name. Give --name with at most 36 "
                 "small letters, digits and hyphens, and a letter first."
             )
-        check_stage_names(request.job, request.redo)
+        check_stage_names(request.job, stage_of(request.redo))
         if request.redo and not request.checks_data:
             raise InputError("--redo has to read the data. Leave out --no-check-data.")
         self._layers = layers = [*map(_read_values, request.values), request.chosen]
@@ -96,9 +97,10 @@ class Submission:
             for path, address in self._bundle.uploads.items():
                 copied = transfer.push(path, address, overwrite=False).copied
                 say(f"{path} {'is uploaded to' if copied else 'was already at'} {address}")
-            if checked.workspace and request.redo:  # Here: a pod would redo it on each restart.
+            if checked.workspace and request.redo:
+                redo = Redo.of(request.redo, request.job, ranks_of(self.workload))
                 with checked.workspace.owned():
-                    open_run(self._as_sent(), checked.hashes, checked.workspace, request.redo, None)
+                    open_run(self._as_sent(), checked.hashes, checked.workspace, redo, None)
         for old in ended:
             workloads.delete(old)
         workloads.create(self.objects)

@@ -71,6 +71,8 @@ class RunRecord(BaseModel):
     inputs: dict[str, str]
     packages: dict[str, str]
     stages: dict[str, StageRecord]
+    redone: list[str] = []
+    """Each `--redo` that this run has been given."""
 
     @classmethod
     def new(cls, job: Job, inputs: dict[str, str], stages: dict[str, StageRecord]) -> Self:

@@ -25,6 +25,7 @@ from refine_core.runs.nodes import Nodes
 from refine_core.runs.placement import Placement
 from refine_core.runs.preflight import check_inputs, check_ranks, check_stage_names, location_of
 from refine_core.runs.record import RunRecord
+from refine_core.runs.redo import Redo, stage_of
 from refine_core.runs.stored import open_run
 from refine_core.runs.workers import Order
 from refine_core.signals import Grace, stop_on_sigterm
@@ -44,11 +45,12 @@ def run_job(
 ) -> Path:
     """Run the job's stages or resume them, and return the run's folder.
 
-    `stage` runs only that one. `redo` first deletes that stage and those after it. `nproc` is the
-    number of ranks on this machine. For an output on S3, the folder is a local copy with run.json
-    and, once it is done, the audit. A failed gate raises `GateError`, after all is stored.
+    `stage` runs only that one. `redo` replaces that stage and those after it, and resumes when it
+    is given again; as `STAGE:LABEL`, it starts over once for each label. `nproc` is the number of
+    ranks on this machine. For an output on S3, the folder is a local copy with run.json and, once
+    it is done, the audit. A failed gate raises `GateError`, after all is stored.
     """
-    check_stage_names(job, stage, redo)
+    check_stage_names(job, stage, stage_of(redo))
     nodes = Nodes(place := Placement.find(nproc))
     # The inner one lets the other nodes be told that it was a stop.
     with stop_on_sigterm(), exporting(job.name) as exporter, nodes.joined(), stop_on_sigterm():
@@ -63,7 +65,8 @@ def run_job(
         else:
             _compare_plans(nodes, plan)
             with _last_scrape(exporter), workspace.owned():
-                runner.lead(open_run(job, inputs, workspace, redo, stage), stage)
+                run = open_run(job, inputs, workspace, Redo.of(redo, job, place.ranks), stage)
+                runner.lead(run, stage)
     return workspace.folder
 
 

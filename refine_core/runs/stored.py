@@ -10,14 +10,17 @@ from refine_core.errors import InputError
 from refine_core.methods.registry import METHODS
 from refine_core.runs import record
 from refine_core.runs.record import RunRecord, StageRecord
+from refine_core.runs.redo import Redo
 from refine_core.runs.results import local_work
 from refine_core.storage.journal import JOURNALS
+from refine_core.storage.store import Store
 from refine_core.storage.workspace import Workspace
+from refine_core.telemetry.progress import warn
 from refine_core.training.checkpoints import shelf
 
 
 def kept_stages(
-    job: Job, inputs: Mapping[str, str], workspace: Workspace, redo: str | None = None
+    job: Job, inputs: Mapping[str, str], workspace: Workspace, redo: Redo | None = None
 ) -> dict[str, StageRecord]:
     """Return the stored stages that the job can build on, or raise if it would spoil one."""
     stages, store = METHODS[job.method].stages(job), workspace.store
@@ -31,15 +34,16 @@ def kept_stages(
         return {}
     stored = RunRecord.read(workspace)
     stored_names, kept = list(stored.stages), {}
+    replaceable = _stages_from(job, redo)
     for position, stage in enumerate(stages):
-        if stage.name == redo:
-            break
         name = stored_names[position] if position < len(stored_names) else None
         if name is None or not _holds_work(workspace, name, stored.stages[name]):
             break
         changes = stored.changes(job, inputs, stage)
         if name != stage.name:
             changes.append(f"the job now has the stage {stage.name} in its place")
+        if stage.name in replaceable and (changes or _is_gone(store, name, stored.stages[name])):
+            break
         if changes:
             raise InputError(
                 f"The stage {name} in {store.uri()} was run with other settings or inputs:\n"
@@ -48,9 +52,16 @@ def kept_stages(
                 "and those after it."
             )
         kept[name] = stored.stages[name]
+    if redo and redo.starts_over(workspace, stored, [n for n in replaceable if n in kept]):
+        return {name: stage for name, stage in kept.items() if name not in replaceable}
     if kept and not redo:
         _refuse_replaced_eval(job, inputs, stored, stages[-1].name)
     return kept
+
+
+def _stages_from(job: Job, redo: Redo | None) -> list[str]:
+    names = [stage.name for stage in METHODS[job.method].stages(job)]
+    return names[names.index(redo.stage) :] if redo and redo.stage else []
 
 
 def _refuse_replaced_eval(
@@ -65,6 +76,10 @@ def _refuse_replaced_eval(
         )
 
 
+def _is_gone(store: Store, name: str, stage: StageRecord) -> bool:
+    return stage.state == "done" and not store.list(name)
+
+
 def _holds_work(workspace: Workspace, name: str, stage: StageRecord) -> bool:
     """A stage that ended before it saved anything has nothing that a change could spoil.
 
@@ -77,7 +92,7 @@ def _holds_work(workspace: Workspace, name: str, stage: StageRecord) -> bool:
 
 
 def open_run(
-    job: Job, inputs: dict[str, str], workspace: Workspace, redo: str | None, only: str | None
+    job: Job, inputs: dict[str, str], workspace: Workspace, redo: Redo | None, only: str | None
 ) -> RunRecord:
     """Write run.json for the job, and delete the stages that it cannot build on."""
     kept, store = kept_stages(job, inputs, workspace, redo), workspace.store
@@ -87,16 +102,20 @@ def open_run(
         if states[name].state != "done":
             raise InputError(f"The stage {only} needs {name} first. Run that, or omit --stage.")
     for name, state in kept.items():
-        if state.state == "done" and not store.list(name):
+        if _is_gone(store, name, state):
             raise InputError(f"{store.uri(name)} is gone. Restore it, or give --redo {name}.")
-    before = RunRecord.read(workspace).stages if store.read(record.FILE) is not None else {}
+    stored = RunRecord.read(workspace) if store.read(record.FILE) is not None else None
+    before, redone = (stored.stages, stored.redone) if stored else ({}, [])
+    new_requests = [redo.request] if redo and redo.request not in redone else []
     stale = [name for name in before | states if name not in kept and name.isidentifier()]
     opened = next((name for name in names if name not in kept), "")
-    if not redo and opened in before and before[opened].state not in ("pending", "done"):
+    has_started = opened in before and before[opened].state != "pending"
+    if has_started and not new_requests and not _holds_work(workspace, opened, before[opened]):
         # It starts over, as it holds no work, but its failed starts still count.
         history = before[opened].model_dump(exclude={"token", "seconds", "summary"})
         states[opened] = StageRecord(**history)
     run = RunRecord.new(job, inputs, states)
+    run.redone = redone + new_requests
     for text in _texts(run.job):
         for name in stale:
             if _is_within(text, store.uri(name)):
@@ -108,6 +127,11 @@ def open_run(
     run.write(workspace)
     for name in stale:
         store.delete(name)
+    if redo and (spared := [name for name in _stages_from(job, redo) if name in kept]):
+        warn(
+            f"--redo {redo.request} keeps {', '.join(spared)}, which these same settings made. "
+            f"To start over all the same, give --redo {redo.stage}:LABEL with a new label."
+        )
     return run
 
 

@@ -91,3 +91,23 @@ def test_two_nodes_of_two_ranks(bucket, tmp_path, deepspeed):
 def has_checkpoint(store, stage, step):
     names = " ".join(store.list(f"{stage}/checkpoints"))
     return any(int(found) >= step for found in re.findall(r"step-(\d+)/manifest", names))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_redo_that_is_killed_and_repeated_resumes(bucket, tmp_path, nodes):
+    store = S3Store(bucket.uri("run"))
+    job = ["jobs/smoke/sft.yaml", "--output", store.uri(), *sets("checkpoint.every_steps=4")]
+    redo = [*job, *sets("sft.max_steps=200"), "--redo", "sft"]
+    with Machines(tmp_path, nodes) as machines:
+        assert machines.run(*job, *sets("sft.max_steps=2")) == [0] * nodes, machines.log()
+        machines.start(*redo)
+        assert machines.until(partial(has_checkpoint, store, "sft", 8)), machines.log()
+        machines.kill()
+        assert machines.wait() == [-9] * nodes
+        machines.wipe()
+        assert machines.run(*redo) == [0] * nodes, machines.log()
+        assert int(re.search(r"sft: resuming after step (\d+)", machines.log())[1]) >= 8
+        stored = store.list("sft")
+        assert machines.run(*redo) == [0] * nodes, machines.log()
+        assert store.list("sft") == stored

@@ -167,8 +167,9 @@ def test_a_change_in_how_problems_are_divided_is_explained(run):
         run("grpo.problems=20")
 
 
+@pytest.mark.parametrize("again", [None, "sft"])
 def test_a_redo_that_is_killed_while_it_deletes_leaves_nothing_to_resume_from(
-    run, tmp_path, monkeypatch
+    run, tmp_path, monkeypatch, again
 ):
     run()
     write_text(old := tmp_path / "run/sft/checkpoints/step-2/manifest.json", "{}")
@@ -176,7 +177,7 @@ def test_a_redo_that_is_killed_while_it_deletes_leaves_nothing_to_resume_from(
         patch.setattr("refine_core.storage.store.FolderStore.delete", lambda *_: sys.exit())
         run("sft.learning_rate=0.5", redo="sft")
     assert old.exists()
-    assert run("sft.learning_rate=0.5") == ALL[2:]
+    assert run("sft.learning_rate=0.5", redo=again) == ALL[2:]
     assert not old.exists()
 
 

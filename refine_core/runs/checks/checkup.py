@@ -21,6 +21,7 @@ from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.golds import check_golds, try_functions
 from refine_core.runs.failures import Failure
 from refine_core.runs.record import RunRecord, StageRecord
+from refine_core.runs.redo import Redo
 from refine_core.runs.stored import kept_stages
 from refine_core.stages import Stage
 from refine_core.storage.workspace import Workspace
@@ -54,7 +55,8 @@ def check_job(
     found.warnings += remarks
     if checked.workspace and inputs and is_whole:
         with faults.caught():
-            checked.kept = kept_stages(sent or job, inputs.hashes, checked.workspace, target.redo)
+            redo = Redo.of(target.redo, job, target.ranks)
+            checked.kept = kept_stages(sent or job, inputs.hashes, checked.workspace, redo)
             is_resumed = target.when == "now" and _is_unchanged(job, checked, checked.workspace)
     if target.when == "now" and any(isinstance(each, TransientError) for each in faults.found):
         faults.raise_any()  # In an outage, further checks could make a passing fault look final.

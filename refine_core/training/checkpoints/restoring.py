@@ -90,12 +90,9 @@ def _manifest(shelf: Shelf, step: int) -> Manifest | str:
 
 
 def _check_fit(manifest: Manifest, shelf: Shelf, team: Team, deepspeed: str | None) -> None:
-    """Without DeepSpeed, every rank reads the same files, so their number may change."""
-    then, now = (
-        _describe(manifest.deepspeed, manifest.ranks),
-        _describe(deepspeed, team.ranks.count),
-    )
-    if then != now:
+    if not manifest.fits(deepspeed, team.ranks.count):
+        then = _describe(manifest.deepspeed, manifest.ranks)
+        now = _describe(deepspeed, team.ranks.count)
         stage = shelf.key(manifest.step).partition("/")[0]
         raise InputError(
             f"The checkpoint {shelf.store.uri(shelf.key(manifest.step))} was written {then}, and "

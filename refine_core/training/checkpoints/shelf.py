@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -40,6 +40,10 @@ class Manifest(BaseModel):
     """What decides the form of the optimiser's files, if DeepSpeed wrote them."""
     files: dict[str, File]
 
+    def fits(self, deepspeed: str | None, ranks: int) -> bool:
+        """Without DeepSpeed, every rank reads the same files, so their number may change."""
+        return self.deepspeed == deepspeed and (deepspeed is None or self.ranks == ranks)
+
 
 class Receipt(Manifest):
     """One rank's files. It is written after them, and goes once there is a manifest."""
@@ -47,6 +51,9 @@ class Receipt(Manifest):
     rank: int
     attempt: str
     """The same on all ranks, and new with each start: shards of two starts must not be mixed."""
+
+
+M = TypeVar("M", bound=Manifest)
 
 
 class Shelf:
@@ -73,11 +80,18 @@ class Shelf:
         return _steps(path.name for path in (self.workspace.folder / self._root).glob("step-*"))
 
     def local_receipts(self, step: int) -> list[Receipt]:
-        found = (_receipt(path.read_bytes()) for path in self.path(step, _RECEIPTS).glob("rank-*"))
-        return [receipt for receipt in found if receipt]
+        paths = self.path(step, _RECEIPTS).glob("rank-*")
+        return [*filter(None, (_parsed(Receipt, path.read_bytes()) for path in paths))]
 
     def stored_receipt(self, step: int, rank: int) -> Receipt | None:
-        return _receipt(self.store.read(self.key(step, self.receipt_name(rank))))
+        return _parsed(Receipt, self.store.read(self.key(step, self.receipt_name(rank))))
+
+    def manifests(self, token: str) -> list[Manifest]:
+        """Those in the store, and this machine's receipts of what is still on its way there."""
+        keys = (self.key(step, MANIFEST) for step in self.stored_steps())
+        stored = filter(None, (_parsed(Manifest, self.store.read(key)) for key in keys))
+        steps = self.local_steps() if self.workspace.has_files_of(self._stage, token) else []
+        return [*stored, *(receipt for step in steps for receipt in self.local_receipts(step))]
 
     def upload(self, receipt: Receipt) -> None:
         def send(name: str) -> None:
@@ -121,8 +135,8 @@ def _steps(names: Iterable[str]) -> list[int]:
     return sorted({int(match[1]) for match in matches if match}, reverse=True)
 
 
-def _receipt(content: bytes | None) -> Receipt | None:
+def _parsed(kind: type[M], content: bytes | None) -> M | None:
     try:
-        return Receipt.model_validate_json(content or b"")
+        return kind.model_validate_json(content or b"")
     except ValidationError:
         return None
