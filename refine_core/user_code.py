@@ -58,16 +58,26 @@ class UserFunction:
         except (Exception, SystemExit) as error:  # An exit with 0 would pass for a passed gate.
             raise RefineError(f"{what} failed: {located(error)}") from None
         try:
-            numbers = [math.nan if value is None else float(value) for value in values]
-        except (TypeError, ValueError, OverflowError):
+            numbers = _numbers(values)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
             numbers = []
-        is_list = not isinstance(values, str | Mapping | Set)
-        if not is_list or len(numbers) != count or any(abs(x) > _LARGEST for x in numbers):
+        if len(numbers) != count or any(abs(x) > _LARGEST for x in numbers):
             raise InputError(
                 f"{what} returned {excerpt(values)} for {count} completions. "
                 "Return a list with one finite number, or None, for each."
             )
         return [None if math.isnan(number) else number for number in numbers]
+
+
+def _numbers(values: Any) -> list[float]:
+    """From a list, an array or a tensor, whose items may be arrays of one number."""
+    is_keyed = hasattr(values, "keys") and not hasattr(values, "tolist")  # As a dict or a table.
+    if is_keyed or isinstance(values, str | bytes | Set):
+        raise TypeError
+    items = [value.item() if hasattr(value, "item") else value for value in values]
+    if any(isinstance(item, str | bytes) for item in items):
+        raise TypeError
+    return [math.nan if item is None else float(item) for item in items]
 
 
 def arguments_of(asked: Sequence[Asked], texts: Sequence[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Reward functions, as a user would write them."""
 
+import math
 import os
 import time
 from pathlib import Path
@@ -55,6 +56,35 @@ def only_odd(completion_ids, **kwargs):
 
 def never(completions, **kwargs):
     return [None] * len(completions)
+
+
+def nan(completions, **kwargs):
+    return [math.nan] * len(completions)
+
+
+def from_step_3(completions, trainer_state, **kwargs):
+    return digits(completions) if trainer_state.global_step >= 2 else never(completions)
+
+
+def until_step_2(completions, trainer_state, **kwargs):
+    return digits(completions) if trainer_state.global_step < 2 else nan(completions)
+
+
+def at_the_end(completions, trainer_state, **kwargs):
+    is_last = trainer_state.global_step == trainer_state.max_steps - 1
+    return digits(completions) if is_last else never(completions)
+
+
+def one_row(gold, **kwargs):
+    return [1.0 if each == "3" else None for each in gold]
+
+
+def when_right(completions, gold, **kwargs):
+    return [1.0 if c[0]["content"] == g else None for c, g in zip(completions, gold, strict=True)]
+
+
+def returning(returned, **kwargs):
+    return returned[0]
 
 
 def mean_id(completion_ids, **kwargs):

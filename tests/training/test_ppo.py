@@ -116,8 +116,8 @@ def test_sigterm_among_a_steps_updates_saves_the_whole_step(tmp_path, monkeypatc
 
 
 def test_unscored_completions_teach_nothing(tmp_path, capsys):
-    ppo(tmp_path, "never", max_steps=2, learning_rate=1e-2, normalization_samples=4)
-    assert (logged(tmp_path, "unscored"), logged(tmp_path, "grad_norm")) == ([1, 1], [0, 0])
+    ppo(tmp_path, "from_step_3", max_steps=3, learning_rate=1e-2, normalization_samples=4)
+    assert (logged(tmp_path, "unscored"), logged(tmp_path, "grad_norm")[:2]) == ([1, 1, 0], [0, 0])
     assert "ppo: 8 completions are unscored" in capsys.readouterr().err
 
 

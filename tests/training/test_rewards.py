@@ -1,3 +1,7 @@
+import math
+
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from transformers import LlamaForSequenceClassification
@@ -53,6 +57,40 @@ def test_a_reward_that_cannot_load_is_named(functions, message):
 def test_a_reward_that_misbehaves_stops_the_run(name, message):
     with pytest.raises(RefineError, match=message):
         rewards(f"{REWARDS}:{name}").score(ROLLOUTS)
+
+
+def scores_from(returned):
+    problems = [Problem(i, "q", "4", columns={"returned": returned}) for i in range(2)]
+    scores = rewards(f"{REWARDS}:returning").score(Rollouts(problems, ["a", "b"], [[], []]))
+    return [parts["returning"] for parts in scores.parts]
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [
+        *({"a": 1, "b": 2}, {0: 1.0, 1: 2.0}, {1, 2}, pd.DataFrame([[1, 2], [3, 4]])),
+        *("12", b"12", ["1", "2"], np.array(["1", "2"]), 1.0, None, torch.tensor(1.0)),
+        *([1, 2, 3], [[1], [2]], [{"score": 1}] * 2, torch.ones(2, 2), np.ones((2, 2))),
+        *([1, math.inf], [-math.inf, 1], [1, 10**400], [1, 1j]),
+    ],
+    ids=lambda returned: repr(returned)[:20],
+)
+def test_a_malformed_return_is_refused(returned):
+    with pytest.raises(InputError, match=r"for 2 completions\. Return a list with one finite"):
+        scores_from(returned)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [tuple, iter, np.array, torch.tensor, pd.Series])
+def test_arrays_and_tensors_count_as_lists(kind):
+    assert scores_from(kind([0.5, math.nan])) == [0.5, None]
+    assert scores_from(kind([True, False])) == [1, 0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_classifiers_column_of_logits_counts_as_a_list():
+    logits = torch.tensor([[0.5], [2.0]], dtype=torch.bfloat16, requires_grad=True)
+    assert scores_from(logits) == scores_from(np.array([[0.5], [2.0]])) == [0.5, 2]
 
 
 def reward_model(folder, chat_template=tiny.CHATML, **changes):
