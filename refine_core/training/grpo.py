@@ -61,10 +61,9 @@ def train_grpo(
     def evaluate() -> Evaluation:
         return roller.evaluate(held, trainer, trainer.state)
 
+    course = Course(settings.num_iterations, rewards=roller.reward_watch)
     with server_faults(trainer.args):
-        result = train_and_export(
-            setup, trainer, evaluate if held else None, Course(settings.num_iterations)
-        )
+        result = train_and_export(setup, trainer, evaluate if held else None, course)
     return {"problems": len(problems), "held_out": len(held), **result}
 
 
@@ -104,7 +103,7 @@ def build_trainer(
     sampler = (
         VllmSampler(setup, settings) if arguments.use_vllm else OwnSampler(setup, model, settings)
     )
-    roller = GroupRoller(setup, sampler, reward, settings)
+    roller = GroupRoller(setup, sampler, reward, settings, problems)
     with server_faults(arguments), starting_vllm(setup.spec):
         trainer = (PackedGrpoTrainer if can_pack(model) else GrpoTrainer)(
             model=model,

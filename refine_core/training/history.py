@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from refine_core.storage.files import read_jsonl
 from refine_core.training.checkpoints.shelf import LOGS
 from refine_core.training.steplog import StepLog
 
@@ -37,6 +38,12 @@ def merged(lines: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         known = [values[name] for values in lines if values.get(name) is not None]
         found[name] = combined(name, known) if known else None
     return found
+
+
+def lines_in(checkpoint: Path) -> list[dict[str, Any]]:
+    """The figures of the steps up to a checkpoint, logged or not."""
+    unlogged = json.loads((checkpoint / _STATE).read_bytes())["unlogged"]
+    return [*read_jsonl(checkpoint / LOGS[0]), *unlogged]
 
 
 class History:

@@ -17,8 +17,9 @@ from refine_core.training import gauges, zero
 from refine_core.training.checkpoints.restoring import restore
 from refine_core.training.checkpoints.saving import Saver
 from refine_core.training.checkpoints.shelf import Shelf
-from refine_core.training.history import Evaluation, History, merged
+from refine_core.training.history import Evaluation, History, lines_in, merged
 from refine_core.training.overrides import save_trainer
+from refine_core.training.reward_watch import RewardWatch
 from refine_core.training.setup import Setup
 from refine_core.training.trackers import Trackers
 
@@ -40,6 +41,7 @@ class Course:
     checks: Collection[int] = ()
     """Steps that are evaluated whatever `eval_steps` is."""
     kept: Sequence[Kept] = ()
+    rewards: RewardWatch | None = None
 
 
 class Monitor(TrainerCallback):
@@ -66,6 +68,8 @@ class Monitor(TrainerCallback):
             say(f"{self._stage}: resuming after step {self._saved}")
             for kept in course.kept:
                 kept.load(self.resume_from)
+            if course.rewards:
+                course.rewards.resume(lines_in(self.resume_from))
         self.saver = Saver(self._shelf, self._team, saving, setup.drafts, layout)
         self.history = History(context.folder, self.resume_from, context.ranks.leads)
         self.trackers = Trackers(context, trainer)
@@ -121,6 +125,8 @@ class Monitor(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._log_if_due(self.step)
+        if self._course.rewards:
+            self._course.rewards.finish()
 
     def stop(self) -> NoReturn:
         """Save a run whose ranks were all interrupted, none of them within a step's gradient."""

@@ -1,5 +1,6 @@
 """Rewards for a batch of completions: built-in ones, the user's functions, models and judges."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -85,6 +86,7 @@ class WeightedRewards:
     """The rewards that a job lists. Make it before the trainer, whose ZeRO-3 shards models."""
 
     def __init__(self, specs: Sequence[RewardSpec], job: Job | None = None) -> None:
+        self.specs = {spec.title: spec for spec in specs}
         self.weights = {spec.title: spec.weight for spec in specs}
         self._functions: dict[str, UserFunction] = {}
         self._built_in: dict[str, BuiltIn] = {}
@@ -96,7 +98,7 @@ class WeightedRewards:
 
     def score(self, rollouts: Rollouts) -> Scores:
         logged: dict[str, list[float]] = defaultdict(list)
-        columns = {name: reward(rollouts) for name, reward in self._built_in.items()}
+        columns = {name: self.values_of(name, rollouts) for name in self._built_in}
         # With only one of these missing, the other parts would rank an unscored answer as bad.
         unscored = {i for values in columns.values() for i, x in enumerate(values) if x is None}
         columns |= {
@@ -107,6 +109,13 @@ class WeightedRewards:
             for i in range(len(rollouts.texts))
         ]
         return Scores(parts, logged)
+
+    def values_of(self, name: str, rollouts: Rollouts) -> list[float | None]:
+        """What one reward gives, whatever the others do."""
+        if name in self._functions:
+            return self._functions[name](_arguments(rollouts, defaultdict(list)))
+        values = self._built_in[name](rollouts)
+        return [x if x is not None and math.isfinite(x) else None for x in values]
 
 
 def _built_in(spec: RewardSpec, job: Job | None) -> BuiltIn:

@@ -11,6 +11,7 @@ from refine_core.inference.decoding import Sampled
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
 from refine_core.training.history import Evaluation
+from refine_core.training.reward_watch import RewardWatch
 from refine_core.training.rewards import Reward, Rollouts, Scores, total
 from refine_core.training.samplers import Sampler
 from refine_core.training.settings import Grpo, Online
@@ -33,7 +34,15 @@ class Rolled:
 class Roller:
     """Each rank samples and scores a run of consecutive rows, and then learns of the others'."""
 
-    def __init__(self, setup: Setup, sampler: Sampler, reward: Reward, settings: Online) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        sampler: Sampler,
+        reward: Reward,
+        settings: Online,
+        problems: Sequence[Problem],
+    ) -> None:
+        self.reward_watch = RewardWatch(setup, reward, problems)
         self._team, self._chat, self._seed = setup.team, setup.chat, setup.context.job.seed
         self._sampler, self._reward, self._settings = sampler, reward, settings
         self._stage = setup.context.stage
@@ -100,7 +109,9 @@ class Roller:
         with meter.phase(phases[0]), self._sampler.ready(trainer):
             return self._team.together(roll)
 
-    def watch(self, rolled: Rolled) -> None:
+    def watch(self, rolled: Rolled, state: Any) -> None:
+        ids = [sample.ids for sample in rolled.samples]
+        self.reward_watch.observe(Rollouts([], rolled.texts, ids, state), rolled.scores.parts)
         totals, samples, limit = (
             self.totals(rolled),
             rolled.samples,
@@ -126,8 +137,15 @@ class Roller:
 class GroupRoller(Roller):
     """For GRPO."""
 
-    def __init__(self, setup: Setup, sampler: Sampler, reward: Reward, settings: Grpo) -> None:
-        super().__init__(setup, sampler, reward, settings)
+    def __init__(
+        self,
+        setup: Setup,
+        sampler: Sampler,
+        reward: Reward,
+        settings: Grpo,
+        problems: Sequence[Problem],
+    ) -> None:
+        super().__init__(setup, sampler, reward, settings, problems)
         self._grpo, self._tied_streak = settings, 0
 
     def for_training(self, problems: Sequence[Problem], trainer: Any) -> dict[str, Any]:
@@ -141,8 +159,8 @@ class GroupRoller(Roller):
         totals = self.totals(whole)
         size = self._grpo.num_generations
         ties = [len(set(totals[i : i + size]) - {None}) < 2 for i in range(0, len(totals), size)]
+        self.watch(whole, state)
         self._watch_ties(ties)
-        self.watch(whole)
         tokens = sum(map(len, own.prompts)) + sum(len(sample.ids) for sample in own.samples)
         meter.add("tokens_total", tokens * self._grpo.num_iterations, "trained")
         return {

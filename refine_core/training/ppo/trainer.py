@@ -103,7 +103,7 @@ class PpoRun:
         self._sampler = TracingSampler(
             inner, setup, policy, self.reference if how.kl_coef else None
         )
-        self.roller = Roller(setup, self._sampler, reward_of(self), how)
+        self.roller = Roller(setup, self._sampler, reward_of(self), how, problems)
 
     @property
     def state(self) -> TrainerState:
@@ -121,7 +121,9 @@ class PpoRun:
         if self._how.lora and not setup.zero:
             kept.append(KeptHead(trainer.model, setup.team.ranks.leads))
         with samplers.server_faults(self._how):
-            course = Course(ends=trainer.ends, checks=checks, kept=kept)
+            course = Course(
+                ends=trainer.ends, checks=checks, kept=kept, rewards=self.roller.reward_watch
+            )
             result = train_and_export(setup, trainer, evaluate, course, best)
         if self._how.normalization_samples and (scale := self._normalization):
             result |= {"reward_gain": scale.gain, "reward_bias": scale.bias}
@@ -164,7 +166,7 @@ class PpoRun:
         self, rolled: Rolled, normalize: Normalization
     ) -> tuple[dict[int, Experience], dict[str, float | None]]:
         """Unscored completions stay out of every statistic, and of the loss."""
-        self.roller.watch(rolled)
+        self.roller.watch(rolled, self.state)
         rewards = {i: x for i, x in enumerate(self.roller.totals(rolled)) if x is not None}
         figures = self.roller.figures(rolled)
         if not rewards:
