@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from refine_core.errors import InputError, RefineError, excerpt, suggest
+from refine_core.own_imports import imports_in, own_modules
 from refine_core.storage.files import sha256
 
 RewardFunction = Callable[..., Sequence[float | None]]
@@ -22,6 +23,8 @@ the data, all lists. It returns one number for each completion, or None where it
 
 _LARGEST = 1e30
 """Beyond it, sums of powers overflow."""
+_LOADED_WITH: dict[str, set[str]] = {}
+"""By each file or module, those beside it that loading it imported, also by a computed name."""
 
 
 class Asked(Protocol):
@@ -109,10 +112,28 @@ def code_file(spec: str) -> Path | None:
     return Path(module).expanduser() if module.endswith(".py") else None
 
 
-def code_digest(specs: Sequence[str]) -> str:
+def code_digest(specs: Sequence[str], with_imports: bool = False) -> str:
     """The hashes of the files that they name."""
-    files = filter(None, map(code_file, specs))
+    files = [*filter(None, map(code_file, specs))]
+    for spec in filter(is_own, specs) if with_imports else ():
+        files += imported_files(spec).values()
     return " ".join(map(sha256, files))
+
+
+def code_folder(spec: str) -> Path:
+    """Where Python looks for the modules that it imports."""
+    return path.resolve().parent if (path := code_file(spec)) else Path.cwd()
+
+
+def imported_files(spec: str) -> dict[str, Path]:
+    """The user's own modules that it imports, and for `module:name` that module too."""
+    path, module = code_file(spec), spec.rpartition(":")[0]
+    names = [*(imports_in(path) if path else [module]), *_LOADED_WITH.get(_origin(spec), ())]
+    return own_modules(names, code_folder(spec))
+
+
+def _origin(spec: str) -> str:
+    return str(path.resolve()) if (path := code_file(spec)) else spec.rpartition(":")[0]
 
 
 def load_named(spec: str, what: str) -> Any:
@@ -121,15 +142,23 @@ def load_named(spec: str, what: str) -> Any:
     path = code_file(spec)
     if path and not path.is_file():
         raise InputError(f"The {what} file {path} does not exist. Check the path.")
+    before = set(sys.modules)
     try:
         module = _import_file(path) if path else _import_module(module_name)
     except (Exception, SystemExit) as error:
         raise InputError(f"Cannot import the {what} {spec}: {located(error)}") from None
+    loaded = sys.modules.keys() - before - {module.__name__}
+    _LOADED_WITH.setdefault(_origin(spec), _within(code_folder(spec), loaded))
     if not callable(found := getattr(module, name, None)):
         known = [n for n, value in vars(module).items() if callable(value)] or ["(none)"]
         kind = "class" if what == "task" else "function"
         raise InputError(f"{module_name} has no {kind} {name!r}. {suggest(name, known)}")
     return found
+
+
+def _within(folder: Path, modules: Set[str]) -> set[str]:
+    files = {name: getattr(sys.modules.get(name), "__file__", None) or "" for name in modules}
+    return {name for name, file in files.items() if Path(file).is_relative_to(folder)}
 
 
 def _import_module(name: str) -> Any:

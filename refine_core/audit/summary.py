@@ -48,7 +48,7 @@ def summarise(
         rules=settings.rules,
         scorer=next(iter(scorers)) if len(scorers) == 1 else AUTO if scorers else None,
         scorers=dict(scorers),
-        scorer_sha256=code_digest([*scorers]) or None,
+        scorer_sha256=code_digest([*scorers], with_imports=True) or None,
         skipped_rows=found.skipped_rows,
         gates=apply_gates(settings.gates, metrics, WholeSet(measured, found.skipped_rows).range),
         warnings=[*found.warnings, *why_unscored(rows), *_warnings(rows)],

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,14 @@ from refine_core.storage.files import sha256
 from refine_core.storage.transfer import walk
 from refine_core.training.settings import RewardSpec
 from refine_core.training.zero_config import PRESETS
-from refine_core.user_code import code_file, is_own, load_named
+from refine_core.user_code import (
+    code_file,
+    code_folder,
+    imported_files,
+    is_own,
+    load_named,
+    name_of,
+)
 
 
 class Bundle:
@@ -23,7 +29,7 @@ class Bundle:
     """
 
     def __init__(self, job: Job, uploads: str, imports: bool) -> None:
-        """With `imports`, the user's code is loaded to find the modules that it imports."""
+        """With `imports`, the user's code is loaded, which may show further imports."""
         self._job, self._root, self._imports = job, uploads, imports
         self.uploads: dict[str, str] = {}
         """The address of each local path."""
@@ -96,23 +102,14 @@ class Bundle:
         return self.uploads[location]
 
     def _code(self, spec: str, what: str) -> str:
-        module, _, name = spec.rpartition(":")
         file = code_file(spec)
-        folder = file.resolve().parent if file else Path.cwd().resolve()
-        place = _place_of(file).parent if file else Path()
-        before = set(sys.modules)
+        folder, place = code_folder(spec), _place_of(file).parent if file else Path()
         if self._imports:
             load_named(spec, what)
-        for imported in sys.modules.keys() - before:
-            path = Path(getattr(sys.modules[imported], "__file__", None) or "/")
-            is_own = "site-packages" not in path.parts and not imported.startswith("refine_core")
-            if is_own and path.suffix == ".py" and path.is_relative_to(folder):
+        for path in imported_files(spec).values():
+            if path.is_relative_to(folder):
                 self.add_file(path, place / path.relative_to(folder))
-        own = file or Path(f"{module.replace('.', '/')}.py")
-        if not own.is_file():
-            return spec
-        sent = self.add_file(own)
-        return f"{sent}:{name}" if file else spec
+        return f"{self.add_file(file)}:{name_of(spec)}" if file and file.is_file() else spec
 
 
 def _is_here(location: str) -> bool:

@@ -1,24 +1,26 @@
 """What can be checked, and hashed, before any stage starts."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from refine_core.audit.job import AuditedJob
-from refine_core.config import Job
+from refine_core.config import CODE, Job
 from refine_core.data.readers import read_text
 from refine_core.errors import Faults, InputError, missing_extra, suggest
 from refine_core.inference.names import check_engine, folder_digest
 from refine_core.methods.base import Inputs
 from refine_core.methods.registry import METHODS
 from refine_core.runs.record import OWN_TRAINING
+from refine_core.sections import sections_of
+from refine_core.storage.files import sha256
 from refine_core.storage.mirror import is_s3
-from refine_core.training.settings import Training
+from refine_core.training.settings import RewardSpec, Training
 from refine_core.training.zero_config import Zero
-from refine_core.user_code import UserFunction, code_digest, is_own
+from refine_core.user_code import UserFunction, code_digest, imported_files, is_own, load_named
 
 
 def location_of(job: Job) -> str | Path:
@@ -66,7 +68,7 @@ def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
     with faults.caught():
         inputs = METHODS[job.method].inputs(job)
     faults.raise_any()
-    return replace(inputs, hashes=inputs.hashes | hashes)
+    return replace(inputs, hashes=inputs.hashes | hashes | import_digests(job))
 
 
 def file_digests(job: Job) -> dict[str, Callable[[], str]]:
@@ -79,6 +81,31 @@ def file_digests(job: Job) -> dict[str, Callable[[], str]]:
     if isinstance(job, AuditedJob) and job.audit.metrics:
         found["audit.metrics"] = partial(_code_digest, job.audit.metrics, "metric")
     return found
+
+
+def import_digests(job: Job) -> dict[str, str]:
+    """The hash of each module of the user's own that the job's code imports, as `KEY (MODULE)`.
+
+    Each has a key of its own, and only keys that both sides have are compared. So a run that
+    recorded none resumes, and so does one whose pod has installed what a laptop has as source.
+    """
+    found: dict[str, str] = {}
+    for key, spec in _own_code(job):
+        load_named(spec, "code")  # It may add to `sys.path`.
+        found |= {f"{key} ({name})": sha256(path) for name, path in imported_files(spec).items()}
+    return found
+
+
+def _own_code(job: Job) -> Iterator[tuple[str, str]]:
+    for above, section in sections_of(job):
+        if isinstance(section, RewardSpec) and is_own(section.function or ""):
+            yield above, str(section.function)
+        for name, value in section:
+            if CODE in type(section).model_fields[name].metadata:
+                key = f"{above}.{name}".removeprefix(".")
+                several = isinstance(value, list)
+                specs = {f"{key}.{i}": x for i, x in enumerate(value)} if several else {key: value}
+                yield from (item for item in specs.items() if is_own(item[1]))
 
 
 def _code_digest(specs: Sequence[str], role: str) -> str:

@@ -47,6 +47,7 @@ _BY_CONTENT = (
     *("model", "chat_template", "data.train", "data.eval"),
     *("critic.model", "hindsight.general_text.data"),
 )
+_CODE_KEYS = ("function", "scorer", "metrics", "task")
 
 State = Literal["pending", "running", "stopped", "failed", "done"]
 
@@ -136,21 +137,23 @@ class RunRecord(BaseModel):
 
 
 def _is_read(key: str, reads: Sequence[str]) -> bool:
-    return any(f"{key}.".startswith(f"{read}.") for read in reads)
+    """An imported module's key is that of the code, and then the module's name in brackets."""
+    return any(f"{key.partition(' (')[0]}.".startswith(f"{read}.") for read in reads)
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
-        elif isinstance(value, list):
-            yield f"{prefix}{key}", [*map(_without_free_keys, value)]
         else:
-            yield f"{prefix}{key}", value
+            yield f"{prefix}{key}", _compared(key, value)
 
 
-def _without_free_keys(item: Any) -> Any:
-    """A list's entry may hold an endpoint, as a reward does its judge."""
-    if not isinstance(item, dict):
-        return item
-    return {k: _without_free_keys(value) for k, value in item.items() if k not in _FREE_KEYS}
+def _compared(key: str, value: Any) -> Any:
+    """Code counts by its content, so it may move. A list may hold endpoints, as rewards do."""
+    if isinstance(value, list):
+        return [_compared(key, item) for item in value]
+    if isinstance(value, dict):
+        return {k: _compared(k, item) for k, item in value.items() if k not in _FREE_KEYS}
+    is_code = key in _CODE_KEYS and isinstance(value, str)
+    return value.rpartition("/")[2] if is_code else value

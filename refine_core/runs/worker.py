@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from functools import partial
 from typing import Any
 
 from refine_core import recorded
@@ -20,7 +21,7 @@ from refine_core.methods.registry import METHODS
 from refine_core.ranks import Ranks
 from refine_core.runs.failures import Failure, Weight
 from refine_core.runs.jobs import parse_job
-from refine_core.runs.preflight import file_digests
+from refine_core.runs.preflight import file_digests, import_digests
 from refine_core.runs.workers import Order
 from refine_core.stages import Context, Summary
 from refine_core.storage.workspace import Workspace
@@ -43,6 +44,8 @@ def run_stage(order: Order, ranks: Ranks) -> Summary:
     with keeping_remarks(), recorded.expecting(order.inputs):  # The runner has said the remarks.
         for key, digest in file_digests(job).items():
             recorded.verify(key, digest)
+        for key, found in import_digests(job).items():
+            recorded.verify(key, partial(str, found))
         return stage.run(Context(job, workspace, stage.name, ranks))
 
 
