@@ -130,6 +130,13 @@ def test_what_a_pod_gets_runs_resumes_and_is_redone_once(store, minio, tmp_path,
     stages = json.loads(store.read("runs/smoke-grpo/run.json"))["stages"]
     assert [stage["state"] for stage in stages.values()] == ["done", "pending"]
     assert "redo" not in str(pod_templates(made()))
+    end()
+    store.write(work := "runs/smoke-grpo/audit/partial/0.json", b"[]")
+    record = json.loads(store.read("runs/smoke-grpo/run.json"))
+    record["stages"]["audit"]["state"] = "running"
+    store.write("runs/smoke-grpo/run.json", json.dumps(record).encode())
+    assert "audit: will resume" in submit("--set=audit.max_tokens=9", "--redo=audit")
+    assert store.read(work)
     assert len(get("pytorchjobs")["items"]) == 1
 
 
