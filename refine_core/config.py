@@ -133,7 +133,9 @@ class Endpoint(Settings):
     url: Url | None = Field(
         default=None, description="An OpenAI-compatible server, as http://HOST:PORT/v1."
     )
-    api_key_env: Text = Field(default=API_KEY, description="The variable that holds the key.")
+    api_key_env: Text | None = Field(
+        default=API_KEY, description="The variable that holds this server's key; null for none."
+    )
     concurrency: Count = Field(
         default=16, description="Requests in flight, or a local model's batch."
     )

@@ -22,6 +22,7 @@ class ScriptedServer:
         self.script = lambda request: reply("ok")
         self.models = ["m", "j"]
         self.requests = []
+        self.headers = []
         self.most_at_once = self._at_once = 0
         self._lock = threading.Lock()
         outer = self
@@ -37,6 +38,7 @@ class ScriptedServer:
                 self.reply(*((200, {}, listed) if outer.models else fault(404)))
 
             def reply(self, status, headers, body):
+                outer.headers.append({k.title(): v for k, v in self.headers.items()})
                 with suppress(OSError):
                     self.send_response(status)
                     self.send_header("Content-Type", "application/json")

@@ -38,7 +38,8 @@ image:
 imagePullSecrets: []
 # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
 storeSecret: ""
-# A Secret with REFINE_API_KEY, for the model servers.
+# A Secret with REFINE_API_KEY. It goes only to the platform's model servers, unless
+# env.REFINE_API_KEY_HOSTS lists other hosts.
 apiKeySecret: ""
 # A Secret with HF_TOKEN, for gated models and data sets.
 hubTokenSecret: ""

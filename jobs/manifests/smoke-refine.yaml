@@ -109,6 +109,10 @@ spec:
                 - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
                 - name: REFINE_API_KEY
                   valueFrom: {secretKeyRef: {name: "refine-api-key", key: REFINE_API_KEY}}
+                - name: POD_NAMESPACE
+                  valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+                - name: REFINE_API_KEY_HOSTS
+                  value: "refine-*,refine-*.$(POD_NAMESPACE),refine-*.$(POD_NAMESPACE).svc,refine-*.$(POD_NAMESPACE).svc.cluster.local"
           volumes:
             - name: job
               configMap:
@@ -191,6 +195,10 @@ spec:
                 - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
                 - name: REFINE_API_KEY
                   valueFrom: {secretKeyRef: {name: "refine-api-key", key: REFINE_API_KEY}}
+                - name: POD_NAMESPACE
+                  valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+                - name: REFINE_API_KEY_HOSTS
+                  value: "refine-*,refine-*.$(POD_NAMESPACE),refine-*.$(POD_NAMESPACE).svc,refine-*.$(POD_NAMESPACE).svc.cluster.local"
           volumes:
             - name: job
               configMap:

@@ -19,6 +19,7 @@ from refine_core.data.sources import Records, load_eval, load_responses, load_tr
 from refine_core.errors import InputError
 from refine_core.grading.grader import check_rules
 from refine_core.grading.scorers import AUTO
+from refine_core.inference.api_keys import check_shared_key
 from refine_core.inference.connect import connect
 from refine_core.inference.names import model_identity
 from refine_core.runs.yaml_files import read_yaml
@@ -112,6 +113,11 @@ def audit(
     else:
         values = {"model": model, "url": endpoint, "concurrency": settings.batch_size}
         target = Endpoint.parse(values, "refine audit")
+        check_shared_key(
+            {"--endpoint": target} | ({"--judge-endpoint": judging.settings} if judging else {}),
+            "To keep it for --endpoint, add --judge-set api_key_env=NAME, with the variable that "
+            "holds the judge's key, or null for none.",
+        )
         # What the model says is kept until the report is written, so that a second try resumes.
         asked = json_digest([model_identity(target), endpoint])[:16]
         journal = Journal(workspace.store, f"partial-{asked}")

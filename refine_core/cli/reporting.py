@@ -61,7 +61,8 @@ def judge_from(
     pairs = [key.partition("=") for key in keys or []]
     if not all(name and value for name, _, value in pairs):
         raise InputError("Write --judge-set as key=value, such as max_tokens=512.")
-    values = {name: value for name, _, value in pairs} | given(model=model, url=url)
+    values = {name: None if value == "null" else value for name, _, value in pairs}
+    values |= given(model=model, url=url)
     settings = JudgeSettings.parse(values, "the judge")
     if not settings.url:
         check_model_name(settings.model)

@@ -12,6 +12,7 @@ import openai
 from refine_core.config import Endpoint
 from refine_core.environment import SERVER_PATIENCE, seconds
 from refine_core.errors import InputError, RefineError, TransientError, excerpt, suggest
+from refine_core.inference.api_keys import KeyRefusedError, how_to_give_key, key_for
 from refine_core.inference.generator import Completion, Prompt, Sampling, is_begun, split_reasoning
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry import meter
@@ -26,10 +27,7 @@ _LOADING_STATUS = (502, 503, 504)
 _REFUSED_PROMPT_STATUS = (400, 413, 422)
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _PROBE_SECONDS = 15
-
-
-class KeyRefusedError(InputError):
-    pass
+_ACCOUNT_HEADERS = ("OpenAI-Organization", "OpenAI-Project")
 
 
 class EndpointGenerator:
@@ -39,11 +37,8 @@ class EndpointGenerator:
     and waits as long as Retry-After asks, up to two minutes.
     """
 
-    def __init__(
-        self, endpoint: Endpoint, journal: Journal = UNKEPT, sends_key: bool = True
-    ) -> None:
-        self._endpoint, self._journal = endpoint, journal
-        self._key = os.environ.get(endpoint.api_key_env, "").strip() if sends_key else ""
+    def __init__(self, endpoint: Endpoint, journal: Journal = UNKEPT) -> None:
+        self._endpoint, self._journal, self._key = endpoint, journal, key_for(endpoint)
 
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
@@ -116,10 +111,15 @@ class EndpointGenerator:
                 raise InputError(f"{cause} {suggest(model, map(str, served[:20]))}") from None
 
     def _client(self, timeout: float, retries: int) -> openai.OpenAI:
-        # An explicit key keeps the library from sending OPENAI_API_KEY to any server.
+        """The library would send any server what its own variables hold, so each is overridden."""
+        lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+        ambient = [line.partition(":")[0].strip() for line in lines if ":" in line]
+        headers: dict[str, Any] = dict.fromkeys([*ambient, *_ACCOUNT_HEADERS], openai.omit)
+        key = self._key or "none"
         return openai.OpenAI(
             base_url=self._endpoint.url,
-            api_key=self._key or "none",
+            api_key=key,
+            default_headers=headers | {"Authorization": f"Bearer {key}"},
             timeout=openai.Timeout(timeout, connect=10),
             max_retries=retries,
         )
@@ -187,7 +187,7 @@ class EndpointGenerator:
         status = error.status_code if isinstance(error, openai.APIStatusError) else None
         if status in (401, 403):
             return KeyRefusedError(
-                f"{endpoint.url} refused the key (HTTP {status}). Set {endpoint.api_key_env}."
+                f"{endpoint.url} refused the key (HTTP {status}). {how_to_give_key(endpoint)}"
             )
         if status and status < 500 and status not in _PASSING_STATUS:
             return InputError(

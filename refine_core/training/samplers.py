@@ -98,9 +98,9 @@ class VllmSampler:
         def ask() -> list[Sampled]:
             client, every = trainer.vllm_generation.vllm_client, [*chain(*everyones)]
             url, at_once = f"{client.base_url}/v1", min(len(every), _SERVER_REQUESTS)
-            endpoint = Endpoint(model=client.model, url=url, concurrency=at_once)
             # A rollout server has no key, and must not learn that of the judges.
-            return EndpointGenerator(endpoint, sends_key=False).sample(every)
+            endpoint = Endpoint(model=client.model, url=url, concurrency=at_once, api_key_env=None)
+            return EndpointGenerator(endpoint).sample(every)
 
         start = sum(map(len, everyones[: self._team.ranks.rank]))
         return self._team.from_lead(ask)[start : start + len(requests)]

@@ -3,6 +3,8 @@ import re
 import pytest
 import yaml
 
+from refine_core.config import Endpoint
+from refine_core.inference.api_keys import key_for
 from tests.helpers import ROOT
 from tests.kube import JOB_CHART, LAUNCHERS, get, helm, one, pod_templates, render, run
 
@@ -194,6 +196,21 @@ def test_a_rollout_server_runs_beside_the_first_node_only():
     assert "initContainers" in str(job(job=own.replace("mine", "localhost")))
     assert "No server is at" in refusal(job=own.replace("mine:8000", "localhost:9"))
     assert master["containers"][0]["resources"]["requests"] == {"cpu": "4", "memory": "32Gi"}
+
+
+def test_the_platforms_key_goes_only_to_its_own_servers(monkeypatch):
+    def receivers(**values):
+        [pod] = pod_templates(job(platform="ours", **values))
+        own = variables(pod["spec"]["containers"][0])
+        monkeypatch.setenv("REFINE_API_KEY", "secret")
+        hosts = own["REFINE_API_KEY_HOSTS"].replace("$(POD_NAMESPACE)", "team")
+        monkeypatch.setenv("REFINE_API_KEY_HOSTS", hosts)
+        return [x for x in ours + others if key_for(Endpoint(model="m", url=f"http://{x}:8000/v1"))]
+
+    ours = [f"ours-judge{end}" for end in ("", ".team", ".team.svc", ".team.svc.cluster.local")]
+    others = ["mine", "api.example", "ours-judge.example", "ours-judge.other.svc", "ours-a.b.team"]
+    assert receivers() == ours
+    assert receivers(env={"REFINE_API_KEY_HOSTS": "api.example"}) == ["api.example"]
 
 
 def test_users_text_stays_text():

@@ -62,6 +62,13 @@ spec:
         - {name: REFINE_SERVER_WAIT_SECONDS, value: "{{ int $v.serverWaitSeconds }}"}
         - name: REFINE_API_KEY
           valueFrom: {secretKeyRef: {name: {{ quote .plan.apiKeySecret }}, key: REFINE_API_KEY}}
+        {{- if not (hasKey $v.env "REFINE_API_KEY_HOSTS") }}
+        - name: POD_NAMESPACE
+          valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+        {{- $local := printf "%s-*.$(POD_NAMESPACE)" $v.platform }}
+        - name: REFINE_API_KEY_HOSTS
+          value: {{ printf "%s-*,%s,%s.svc,%s.svc.cluster.local" $v.platform $local $local $local | quote }}
+        {{- end }}
         {{- if eq $v.launcher "job" }}
         - {name: PET_NNODES, value: "{{ int .plan.nodes }}"}
         - {name: PET_NPROC_PER_NODE, value: "{{ int .plan.ranks }}"}

@@ -16,7 +16,7 @@ from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import StoppedError, TransientError
 from refine_core.methods.registry import METHODS
 from refine_core.runs import preflight, record
-from refine_core.runs.checks.endpoints import check_endpoint, endpoints_of
+from refine_core.runs.checks.endpoints import check_endpoint, endpoints_to_ask
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.golds import check_golds, try_functions
 from refine_core.runs.failures import Failure
@@ -67,9 +67,8 @@ def check_job(
             checked.workspace.check_writable()
     # A run that has begun is not given up over a server that a later stage needs.
     of_servers = Findings() if is_resumed else found
-    for key, endpoint in endpoints_of(job, ahead).items():
-        if endpoint.url:
-            check_endpoint(key, endpoint, target, of_servers)
+    for key, endpoint in endpoints_to_ask(job, ahead, target, found).items():
+        check_endpoint(key, endpoint, target, of_servers)
     if is_resumed:
         found.warnings += [*of_servers.warnings, *map(str, of_servers.faults.found)]
     elif ahead:

@@ -8,8 +8,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from refine_core.config import Endpoint, Job
-from refine_core.environment import SERVER_PATIENCE
+from refine_core.environment import API_KEY, SERVER_PATIENCE
 from refine_core.errors import InputError, TransientError, suggest
+from refine_core.inference.api_keys import KeyRefusedError, check_shared_key
+from refine_core.methods.registry import METHODS
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.sections import sections_of
 from refine_core.stages import Stage
@@ -27,8 +29,35 @@ def endpoints_of(job: Job, stages: Sequence[Stage[Any]]) -> dict[str, Endpoint]:
     return {key: own for key, own in found.items() if key.partition(".")[0] in reads}
 
 
+def endpoints_to_ask(
+    job: Job, stages: Sequence[Stage[Any]], target: Target, found: Findings
+) -> dict[str, Endpoint]:
+    """The served ones of these stages. None gets a key that may be another's.
+
+    A stage that is done counts too, since the key may have been set for its server.
+    """
+    served = {key: own for key, own in endpoints_of(job, stages).items() if own.url}
+    if not served:
+        return {}
+    try:
+        check_shared_key(
+            endpoints_of(job, METHODS[job.method].stages(job)),
+            "Give each its own api_key_env: the variable that holds its key, or null for none.",
+        )
+    except InputError as error:
+        if target.is_here:
+            found.faults.add(error)
+            return {}
+        # A pod has its own keys.
+        return {
+            key: own.model_copy(update={"api_key_env": None}) if own.api_key_env == API_KEY else own
+            for key, own in served.items()
+        }
+    return served
+
+
 def check_endpoint(key: str, endpoint: Endpoint, target: Target, found: Findings) -> None:
-    from refine_core.inference.endpoint import EndpointGenerator, KeyRefusedError
+    from refine_core.inference.endpoint import EndpointGenerator
 
     host = urlsplit(endpoint.url or "").hostname or ""
     is_loopback, waits = bool(_LOOPBACK.fullmatch(host)), bool(os.environ.get(SERVER_PATIENCE))
