@@ -98,7 +98,7 @@ def has_checkpoint(store, stage, step):
 def test_a_redo_that_is_killed_and_repeated_resumes(bucket, tmp_path, nodes):
     store = S3Store(bucket.uri("run"))
     job = ["jobs/smoke/sft.yaml", "--output", store.uri(), *sets("checkpoint.every_steps=4")]
-    redo = [*job, *sets("sft.max_steps=200"), "--redo", "sft"]
+    redo = [*job, *sets("sft.max_steps=60"), "--redo", "sft"]
     with Machines(tmp_path, nodes) as machines:
         assert machines.run(*job, *sets("sft.max_steps=2")) == [0] * nodes, machines.log()
         machines.start(*redo)

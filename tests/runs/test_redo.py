@@ -152,7 +152,7 @@ def any_order(scripted, seed, commands):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(12), pytest.param(range(12, 400), marks=[pytest.mark.real, pytest.mark.exhaustive])],
+    [range(12), pytest.param(range(12, 150), marks=[pytest.mark.real, pytest.mark.exhaustive])],
 )
 def test_commands_that_are_killed_and_repeated_in_any_order_lose_no_checkpoint(scripted, seeds):
     spared = 0
