@@ -138,8 +138,8 @@ def rollout_server(served, key, monkeypatch):
     """A real one has no key. This one has, so each of the two clients is handed it."""
     start = openai.OpenAI
 
-    def keyed(api_key, **settings):
-        assert api_key != "secret"
+    def keyed(api_key, default_headers, **settings):
+        assert "secret" not in str([api_key, default_headers])
         return start(api_key="secret", **settings)
 
     monkeypatch.setattr("requests.sessions.default_headers", lambda: dict(KEY))
