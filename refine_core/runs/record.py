@@ -47,6 +47,10 @@ _BY_CONTENT = (
     *("model", "chat_template", "data.train", "data.eval"),
     *("critic.model", "hindsight.general_text.data"),
 )
+_READ_ANEW = (
+    ". If the file is the same, it is now read more fully than when the run was stored: name "
+    "columns and marks such as `system_prompt` or `weight` in ignore_columns, or give its encoding"
+)
 _CODE_KEYS = ("function", "scorer", "metrics", "task")
 
 State = Literal["pending", "running", "stopped", "failed", "done"]
@@ -127,8 +131,10 @@ class RunRecord(BaseModel):
             for key in old | new
             if matters(key) and key not in hashed and old.get(key) != new.get(key)
         ]
+        is_first_release = "ignore_columns" not in json.dumps(self.job.get("data"))
         return changed + [
             f"the content of {key} has changed"
+            + _READ_ANEW * (is_first_release and key.startswith("data."))
             if re.fullmatch("[0-9a-f ]*", inputs[key])
             else f"the {key} was {self.inputs[key]}, and is now {inputs[key]}"
             for key in inputs

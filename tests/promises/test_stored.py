@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from refine_core.runs.record import FORMAT_VERSION
-from tests.helpers import call, lines, refine, report
+from tests.helpers import call, jsonl, lines, refine, report
 from tests.promises.stored import LAST
 
 SLOW = [pytest.mark.real, pytest.mark.exhaustive]
@@ -40,6 +40,13 @@ def test_a_stopped_run_resumes_as_it_did_then(method):
     for name in ("loss", "grad_norm", "learning_rate"):  # Another CPU rounds in another way.
         assert now[len(before)][name] == pytest.approx(then[len(before)][name], rel=1e-2, abs=1e-5)
     assert report(Path(method, "audit"))["metrics"]
+
+
+def test_other_data_names_what_would_be_read_as_it_was():
+    jsonl(Path("sft.jsonl"), [row | {"system_prompt": "Be brief."} for row in lines("sft.jsonl")])
+    assert (
+        "`system_prompt` or `weight` in ignore_columns" in call("check", "sft.yaml", code=2).stderr
+    )
 
 
 def test_a_finished_run_is_shown_gated_compared_and_asked():
