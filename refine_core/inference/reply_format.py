@@ -6,7 +6,7 @@ form, such as gpt-oss's channels or Mistral's `[THINK]`, and this translates bet
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from refine_core.data.records import Message
@@ -46,6 +46,10 @@ class ReplyFormat:
     """Where the template wants a turn's reasoning, if it cannot take a think block."""
     hides_marks: bool = False
     """Whether the template names marks for reasoning, but writes none in a finished turn."""
+    empty_think: str | None = None
+    """For a template that writes think blocks itself: what it puts before a bare answer."""
+    trims: bool = False
+    """Whether the template drops the spaces around a reply."""
     fault: str | None = None
     """Why no reply can be trained in this format, with the fix."""
 
@@ -67,11 +71,17 @@ class ReplyFormat:
         opening, prefill = head.removeprefix(bare), prompt.removeprefix(bare)
         closing = ending.partition(end_token)[0] if end_token in ending else ""
         key, marks = _find_marks(lambda turn: after_question(turn).removeprefix(bare))
+        spaced = after_question(ANSWER | {"content": f" {ANSWER['content']}\n"})
+        plain = cls(closing=closing, reasoning_key=key, trims=spaced == after_question(ANSWER))
+        if marks == _THINK_MARKS:
+            return replace(plain, empty_think=opening)
         if not marks:
             hides_marks = "<think>" not in template and "<think>" in with_think_tags(template)
-            return cls("" if "think>" in opening else opening, None, closing, "", key, hides_marks)
+            return replace(
+                plain, opening="" if "think>" in opening else opening, hides_marks=hides_marks
+            )
         is_thought = THINK_PREFILL.search(prefill) or prefill.startswith(marks[0].rstrip())
-        return cls(opening, marks, closing, prefill if is_thought else "", key)
+        return replace(plain, opening=opening, marks=marks, prefill=prefill if is_thought else "")
 
     def turn(self, message: Message) -> Message:
         """The message as the template takes it."""
@@ -91,6 +101,14 @@ class ReplyFormat:
                 "finished turn, so their form is unknown. Write them into the data's replies, in "
                 "place of any think block, or set chat_template to `chatml`."
             )
+        reply = reply.strip() if self.trims else reply
+        if self.empty_think is not None:
+            answer, reasoning = split_reasoning(_EMPTY_THINK.sub("", reply))
+            given = found[0] if (found := THINK_PREFILL.search(prompt)) else ""
+            if reasoning:
+                reply = _think_block(reasoning, answer)
+            elif "think>" not in answer and self.empty_think.startswith(given):
+                return prompt, self.empty_think.removeprefix(given) + answer + self.closing
         if not self.marks:
             prompt, text = _join(prompt, reply.removeprefix(self.opening))
             return prompt, self._lead(prompt) + text + self.closing
@@ -162,10 +180,7 @@ def _find_marks(render: Callable[[Message], str]) -> tuple[str | None, tuple[str
         end, found, _ = rest.partition(answer)
         if found and end.strip() and "type" not in start:  # Others write the list out as it is.
             is_parsed = render(ANSWER | {"content": _think_block(_REASONING, answer)}) == text
-            return None if is_parsed else key, None if (start, end) == _THINK_MARKS else (
-                start,
-                end,
-            )
+            return None if is_parsed else key, (start, end)
     return None, None
 
 

@@ -29,7 +29,7 @@ def decoded(chat, messages):
 def test_reasoning_is_learned_and_renders_with_one_think_block(name, opening):
     [(text, labels)] = decoded(chat_with(name), exchange("Sum?", f"{opening}hm</think>4").messages)
     assert (text.count("<think>"), text.count("</think>")) == (1, 1)
-    assert labels.endswith("hm</think>4<|im_end|>")
+    assert labels.replace("\n", "").endswith("hm</think>4<|im_end|>")
     assert "Sum?" not in labels
 
 
