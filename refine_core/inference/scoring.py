@@ -3,7 +3,8 @@
 Shapes: B = rows, T = positions, N = labelled tokens, V = vocabulary.
 """
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +24,32 @@ FILLER: Labelled = [0, 0], [IGNORED, 0]
 """For a pass with nothing to train: all ranks make each one, and give every weight a gradient."""
 
 _BATCH_TOKENS = 2048
+
+
+@contextmanager
+def in_fp32(model: Any) -> Iterator[None]:
+    """Compute as the model's export will. Frozen bf16 blocks are widened one at a time."""
+    narrow = {p: p.data for p in model.parameters() if p.dtype in (torch.bfloat16, torch.float16)}
+    lists = (x for x in model.modules() if isinstance(x, torch.nn.ModuleList))
+    # A list within a block is part of that block.
+    blocks = [block for own in lists for block in own]
+    inner = {part for block in blocks for part in block.modules() if part is not block}
+
+    def hold(weights: Iterable[Any], is_wide: bool) -> None:
+        for weight in narrow.keys() & weights:
+            weight.data = narrow[weight].float() if is_wide else narrow[weight]
+
+    with ExitStack() as stack:
+        if wrapped := vars(model).pop("forward", None):  # A trainer's, which turns autocast on.
+            stack.callback(setattr, model, "forward", wrapped)
+        stack.callback(hold, narrow, False)
+        hold(narrow.keys() - {p for block in blocks for p in block.parameters()}, True)
+        for block in set(blocks) - inner:
+            own = [*block.parameters()]
+            stack.enter_context(block.register_forward_pre_hook(lambda *_, x=own: hold(x, True)))
+            stack.enter_context(block.register_forward_hook(lambda *_, x=own: hold(x, False)))
+        with torch.autocast(model.device.type, enabled=False):
+            yield
 
 
 def labelled_output(model: Any, ids_BT: Tensor, labels_BT: Tensor, mask: Any = None) -> Any:

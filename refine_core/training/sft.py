@@ -1,6 +1,8 @@
 """Supervised fine-tuning, with the loss on each reply and its end token."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from datasets import Dataset
@@ -13,7 +15,7 @@ from refine_core.inference.chat import IGNORED
 from refine_core.inference.generator import Sampling
 from refine_core.inference.local import LocalGenerator
 from refine_core.inference.models import ModelSpec, device
-from refine_core.inference.scoring import label_logprobs
+from refine_core.inference.scoring import in_fp32, label_logprobs
 from refine_core.stages import Context, Summary
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import say
@@ -112,7 +114,8 @@ def _batches(examples: Sequence[Example], steps: int, size: int, seed: int) -> l
 
 def _evaluate(setup: Setup, model: Any, held: Sequence[Example]) -> Evaluation:
     team, shown = setup.team, held[: setup.settings.eval_samples]
-    rows = team.split(lambda part: label_logprobs(model, part), [(e.ids, e.labels) for e in held])
+    with nullcontext() if setup.zero else in_fp32(model):
+        rows = team.split(partial(label_logprobs, model), [(e.ids, e.labels) for e in held])
     logprobs = [logprob for row in rows for logprob in row]
     problems = [example.source.last_question() for example in shown]
     longest = max((sum(label != IGNORED for label in e.labels) for e in shown), default=1)

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from transformers import (
 from refine_core import InputError, RefineError
 from refine_core.inference import tiny
 from refine_core.inference.models import ModelSpec
-from tests.helpers import exchange, lines, refine, sets
+from tests.helpers import exchange, lines, refine, sets, template
 from tests.templates import TEMPLATES, UNTRAINABLE, model_folder
 from tests.training.test_resume import stop_after
 from tests.training.tools import GENERAL_TEXT, architecture, grpo, ppo, sft, weights
@@ -133,7 +134,7 @@ def test_rl_changes_only_the_tied_layers_that_have_an_adapter(tmp_path, train, t
 @pytest.mark.real
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("method", "template", "stages"),
+    ("method", "form", "stages"),
     [
         ("refine", "channels", ["warmup", "sft", "grpo"]),
         ("hindsight", "no end token", ["hindsight"]),
@@ -141,9 +142,9 @@ def test_rl_changes_only_the_tied_layers_that_have_an_adapter(tmp_path, train, t
         ("refiner", "brackets", ["warmup", "critic", "loop"]),
     ],
 )
-def test_each_method_exports_a_flawed_model_with_tied_adapters(tmp_path, method, template, stages):
+def test_each_method_exports_a_flawed_model_with_tied_adapters(tmp_path, method, form, stages):
     flaws = UNUSED | {"tied": True, "beyond": {"pad_token": "<new>"}}
-    keys = [f"model={model_folder(tmp_path / 'base', TEMPLATES[template], **flaws)}"]
+    keys = [f"model={model_folder(tmp_path / 'base', TEMPLATES[form], **flaws)}"]
     keys += [f"{stage}.lora={{target_modules: [embed_tokens, q_proj]}}" for stage in stages]
     keys += [GENERAL_TEXT] * (method == "hindsight")
     refine("run", f"jobs/smoke/{method}.yaml", "--output", tmp_path / "run", *sets(*keys))
@@ -274,3 +275,23 @@ def test_rounding_in_bf16_is_not_taken_for_a_wrong_export(tmp_path, kind, lora):
     job = {"model": str(tmp_path / "base"), "precision": "bf16"}
     summary = sft(tmp_path, PLAIN, job, lora=lora, **QUICK)
     assert own_loss(tmp_path / "sft") == pytest.approx(summary["eval_loss"], rel=0.05)
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_a_training_in_bf16_evaluates_what_it_exports(tmp_path, lora):
+    (model := tiny.causal()).lm_head.weight.data *= 15  # Sharp logits show the rounding.
+    model.bfloat16().save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    job = {"model": str(tmp_path / "base"), "precision": "bf16"}
+    summary = sft(tmp_path, PLAIN, job, lora=lora, **QUICK | {"eval_steps": 1})
+    assert own_loss(tmp_path / "sft") == pytest.approx(summary["eval_loss"], abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("qwen3", "Yes."), ("qwen3", "<think>Hm.</think>Yes."), ("qwen3_5_think", " Yes.\n")],
+)
+def test_a_think_block_and_spaces_are_trained_as_the_template_writes_them(tmp_path, name, text):
+    base = model_folder(tmp_path / "base", Path(template(name)).read_text())
+    rows = [exchange(f"Say {i}.", text, i) for i in range(20)]
+    assert_exported(tmp_path, base, rows, {"content": text})
