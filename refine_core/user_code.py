@@ -44,6 +44,8 @@ class UserFunction:
     def __init__(self, spec: str, role: str) -> None:
         self.name, self._role = name_of(spec), role
         self._function = load_named(spec, role)
+        self.has_given_nan = False
+        """NaN counts as None, but is a fault where None says that it does not apply."""
         parameters = inspect.signature(self._function).parameters.values()
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
             raise InputError(
@@ -64,15 +66,16 @@ class UserFunction:
             numbers = _numbers(values)
         except (TypeError, ValueError, OverflowError, RuntimeError):
             numbers = []
-        if len(numbers) != count or any(abs(x) > _LARGEST for x in numbers):
+        if len(numbers) != count or any(abs(x or 0) > _LARGEST for x in numbers):
             raise InputError(
                 f"{what} returned {excerpt(values)} for {count} completions. "
                 "Return a list with one finite number, or None, for each."
             )
-        return [None if math.isnan(number) else number for number in numbers]
+        self.has_given_nan |= any(math.isnan(x or 0) for x in numbers)
+        return [None if math.isnan(x or 0) else x for x in numbers]
 
 
-def _numbers(values: Any) -> list[float]:
+def _numbers(values: Any) -> list[float | None]:
     """From a list, an array or a tensor, whose items may be arrays of one number."""
     is_keyed = hasattr(values, "keys") and not hasattr(values, "tolist")  # As a dict or a table.
     if is_keyed or isinstance(values, str | bytes | Set):
@@ -80,7 +83,7 @@ def _numbers(values: Any) -> list[float]:
     items = [value.item() if hasattr(value, "item") else value for value in values]
     if any(isinstance(item, str | bytes) for item in items):
         raise TypeError
-    return [math.nan if item is None else float(item) for item in items]
+    return [None if item is None else float(item) for item in items]
 
 
 def arguments_of(asked: Sequence[Asked], texts: Sequence[str]) -> dict[str, Any]:

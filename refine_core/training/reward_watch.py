@@ -74,8 +74,8 @@ class RewardWatch:
             self._require_scores(self._never_scored, is_stalled=False)
 
     def _require_scores(self, names: Iterable[str], is_stalled: bool) -> None:
-        reward, last = self._reward, self._last
-        specs = reward.specs if isinstance(reward, WeightedRewards) else {}
+        own = self._reward if isinstance(self._reward, WeightedRewards) else None
+        specs, last = own.specs if own else {}, self._last
         steps = self._unscored_steps if is_stalled else self._steps
         if not last:  # It has resumed after its last step.
             return
@@ -85,7 +85,10 @@ class RewardWatch:
                 spec = specs.get(name, _ACCURACY)
                 most = _JUDGES_TRIALS if spec.judge else None
                 trials = islice(self._trials(last, is_stalled), most)
-                if not any(x is not None for trial in trials for x in self._values(name, trial)):
+                if any(x is not None for trial in trials for x in self._values(name, trial)):
+                    continue
+                # Beside a reward that scores, one may be for a behaviour that has not come up.
+                if is_stalled or not (own and own.only_declines(name)):
                     raise InputError(
                         f"{self._stage}: the reward {name} has scored no completion in {steps} "
                         f"steps, and none for other rows either. {_fix(spec)} "

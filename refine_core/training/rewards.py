@@ -110,6 +110,10 @@ class WeightedRewards:
         ]
         return Scores(parts, logged)
 
+    def only_declines(self, name: str) -> bool:
+        """Whether it is the user's function, and all scores that it left out were None."""
+        return name in self._functions and not self._functions[name].has_given_nan
+
     def values_of(self, name: str, rollouts: Rollouts) -> list[float | None]:
         """What one reward gives, whatever the others do."""
         if name in self._functions:

@@ -41,7 +41,7 @@ def steps_taken(folder, method):
         (["nan"], 30, 4),
         (["never"], 2, 2),
         (["digits", "nan"], 30, 4),
-        (["digits", "never"], 2, 2),
+        (["digits", "nan"], 2, 2),
         (["until_step_2"], 30, 6),
     ],
     ids=str,
@@ -54,7 +54,7 @@ def test_a_reward_that_scores_nothing_ends_the_stage_early(tmp_path, method, rew
 
 @BOTH
 @pytest.mark.parametrize(
-    ("rewards", "steps"), [(["nan"], 30), (["digits", "never"], 30), (["nan"], 3)]
+    ("rewards", "steps"), [(["nan"], 30), (["digits", "nan"], 30), (["nan"], 3)]
 )
 def test_the_count_goes_on_after_a_resume(tmp_path, monkeypatch, method, rewards, steps):
     settings = {"steps": steps, "logging_steps": 1 if steps > 3 else 3}
@@ -73,10 +73,10 @@ def test_what_was_scored_before_a_resume_counts(tmp_path, monkeypatch, method):
 
 @BOTH
 def test_rewards_that_seldom_apply_are_no_fault(tmp_path, capsys, method):
-    rewards = ("digits", "one_row", "when_right", "at_the_end")
+    rewards = ("digits", "one_row", "when_right", "never", "at_the_end")
     assert train(tmp_path, method, *rewards, steps=7, rows=500)["steps"] == 7
     said = capsys.readouterr().err
-    assert [name for name in rewards if f"{name} applied to no" in said] == [*rewards[1:3]]
+    assert [name for name in rewards if f"{name} applied to no" in said] == [*rewards[1:4]]
 
 
 def test_a_reward_for_rows_that_never_came_up_trains_nothing(tmp_path):
