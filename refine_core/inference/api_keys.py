@@ -66,7 +66,10 @@ def _port_of(endpoint: Endpoint) -> int:
 
 
 def _hosts() -> list[str]:
-    return os.environ.get(API_KEY_HOSTS, "").lower().replace(",", " ").split()
+    hosts = os.environ.get(API_KEY_HOSTS, "").lower().replace(",", " ").split()
+    if address := next((host for host in hosts if "/" in host), None):
+        raise InputError(f"{API_KEY_HOSTS} has the address {address}. Write HOST or HOST:PORT.")
+    return hosts
 
 
 def _is_withheld(endpoint: Endpoint) -> bool:

@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 
 from refine_core import InputError, load_job, run_job
+from refine_core.config import Endpoint
+from refine_core.inference.api_keys import key_for
 from refine_core.inference.generator import Sampling
 from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.models import Models
@@ -99,6 +101,12 @@ def test_the_key_goes_only_to_the_listed_hosts(server, other, monkeypatch):
     other.script = lambda _: fault(401)
     with pytest.raises(InputError, match=r"only to the hosts in REFINE_API_KEY_HOSTS.*envSecrets"):
         ask(other)
+
+
+def test_an_address_among_the_hosts_is_refused(server, monkeypatch):
+    monkeypatch.setenv("REFINE_API_KEY_HOSTS", server.url)
+    with pytest.raises(InputError, match="Write HOST or HOST:PORT"):
+        key_for(Endpoint(model="m", url=server.url))
 
 
 def test_a_job_for_a_cluster_is_checked_without_an_unclear_key(server, other):
