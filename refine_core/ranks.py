@@ -1,5 +1,6 @@
 """A process's place among those that run one stage."""
 
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -28,3 +29,9 @@ class Ranks:
 
     def share_of(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.count]
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])

@@ -1,6 +1,5 @@
 """Running one stage on every node, so that all end it in the same way."""
 
-import socket
 from typing import NamedTuple
 
 from refine_core.errors import StoppedError
@@ -18,12 +17,6 @@ class Outcome(NamedTuple):
     summary: Summary | None
     """The first rank's. With it the stage is done, whatever befell the others afterwards."""
     failure: Failure | None
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])
 
 
 def launch(

@@ -15,12 +15,13 @@ from refine_core.config import Job
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import InputError, RefineError, StoppedError
 from refine_core.methods.registry import METHODS
+from refine_core.ranks import free_port
 from refine_core.runs import record, restarts, results
 from refine_core.runs.checks.checkup import check_job
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.exported import export_audit, export_stage
 from refine_core.runs.failures import Failure
-from refine_core.runs.launcher import free_port, launch
+from refine_core.runs.launcher import launch
 from refine_core.runs.nodes import Nodes
 from refine_core.runs.placement import Placement
 from refine_core.runs.preflight import check_inputs, check_ranks, check_stage_names, location_of

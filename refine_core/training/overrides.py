@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import compress
@@ -20,6 +21,7 @@ from trl.trainer.utils import split_tensor_dict
 from refine_core.errors import InputError
 from refine_core.inference.models import ModelSpec, device
 from refine_core.inference.scoring import FILLER, continued, tensors, token_logprobs
+from refine_core.ranks import free_port
 from refine_core.training.history import LOGPROB_GAP, combined
 from refine_core.training.value_head import VALUE_HEAD
 
@@ -63,6 +65,8 @@ def starting_vllm(spec: ModelSpec) -> Iterator[None]:
         atexit.register(stop_vllm, llm)
         return llm
 
+    # TRL would take 29500 if it is free now, as would any other run that starts meanwhile.
+    os.environ.setdefault("MASTER_PORT", str(free_port()))
     with patch.object(vllm_generation, "LLM", start, create=True):
         yield
 

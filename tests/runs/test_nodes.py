@@ -13,8 +13,8 @@ import torch
 
 from eval.machines import Machines
 from refine_core import InputError, TransientError, load_job, run_job
+from refine_core.ranks import free_port
 from refine_core.runs import workers
-from refine_core.runs.launcher import free_port
 from refine_core.runs.nodes import Nodes
 from refine_core.runs.placement import Placement
 from refine_core.runs.worker import explain

@@ -11,7 +11,7 @@ from refine_core.errors import InputError, TransientError
 from refine_core.inference import tiny
 from refine_core.inference.endpoint import EndpointGenerator
 from refine_core.inference.generator import Sampling
-from refine_core.runs.launcher import free_port
+from refine_core.ranks import free_port
 from refine_core.serving.engines import Server
 from tests.helpers import REFINE, refine
 from tests.serving.routes import open_routes

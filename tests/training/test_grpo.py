@@ -1,7 +1,10 @@
+import os
 from statistics import fmean
+from unittest.mock import patch
 
 import pytest
 import torch
+from trl.trainer.utils import ensure_master_addr_port
 
 from refine_core.data.records import Problem
 from refine_core.inference import tiny
@@ -10,6 +13,7 @@ from refine_core.inference.local import LocalGenerator
 from refine_core.inference.models import ModelSpec
 from refine_core.methods.refine.reward import TraceReward
 from refine_core.training.grpo import build_trainer
+from refine_core.training.overrides import starting_vllm
 from refine_core.training.rewards import WeightedRewards
 from refine_core.training.setup import Setup
 from tests.helpers import POWER_TOWER, lines, problems, trace
@@ -151,3 +155,12 @@ def test_the_kl_term_starts_at_zero_and_evaluation_is_logged(tmp_path, lora):
     ]
     assert [sample["step"] for sample in lines(tmp_path / "grpo/samples.jsonl")] == [2, 3]
     assert weights(tmp_path / "grpo").isfinite().all()
+
+
+def test_engines_that_start_together_get_ports_of_their_own():
+    ports = set()
+    for _ in range(3):
+        with patch.dict(os.environ, clear=True), starting_vllm(ModelSpec("tiny:causal")):
+            ensure_master_addr_port()
+            ports.add(os.environ["MASTER_PORT"])
+    assert len(ports) > 1

@@ -15,7 +15,7 @@ from refine_core.config import Endpoint
 from refine_core.errors import InputError, TransientError
 from refine_core.inference.connect import connect
 from refine_core.inference.generator import Sampling
-from refine_core.runs.launcher import free_port
+from refine_core.ranks import free_port
 from tests.helpers import GPU_PINS, REFINE, ROOT, call, lines, pins
 from tests.kube import JOB_CHART, PLATFORM_CHART, pod_templates, render, until
 from tests.serving.routes import open_routes
