@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from refine_core.data.records import Message
+from refine_core.data.records import WEIGHT, Message
 from refine_core.errors import InputError, excerpt
 from refine_core.inference.reply_format import ANSWER, QUESTION, THINK_PREFILL, ReplyFormat
 
@@ -73,7 +73,7 @@ class Chat:
         sequences: list[tuple[list[int], list[int]]] = []
         so_far = ""
         for index, message in enumerate(messages):
-            if message["role"] != "assistant" or message.get("weight") == 0:
+            if message["role"] != "assistant" or message.get(WEIGHT) == 0:
                 continue
             prompt, reply = self.format.write(self.render(messages[:index]), message["content"])
             if not (sequences and prompt.startswith(so_far)):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from refine_core.data.records import Message
+from refine_core.data.records import Message, unmarked
 from refine_core.errors import InputError, excerpt
 from refine_core.grading.reasoning import with_think_tags
 from refine_core.inference.generator import split_reasoning
@@ -89,7 +89,7 @@ class ReplyFormat:
             answer, reasoning = split_reasoning(message["content"])
             if reasoning:
                 return _reasoned(self.reasoning_key, reasoning, answer)
-        return {"role": message["role"], "content": message["content"]}
+        return unmarked(message)
 
     def write(self, prompt: str, reply: str) -> tuple[str, str]:
         """Return the prompt that the reply would get, and its text up to the end token."""
