@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from refine_core.ranks import free_port
+from refine_core.config.ranks import free_port
 from refine_core.storage.store import Store
 
 ROOT = Path(__file__).parents[1]

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from refine_core.api import audit_responses, grade
     from refine_core.audit.stats.intervals import Metric
-    from refine_core.config import Job
+    from refine_core.config.job import Job
     from refine_core.data.records import Response
     from refine_core.errors import GateError, InputError, RefineError, StoppedError, TransientError
     from refine_core.grading.grader import Grade
     from refine_core.methods.refiner.task import Mistake, Task
-    from refine_core.runs.jobs import load_job
+    from refine_core.runs.jobs.loading import load_job
     from refine_core.runs.runner import run_job
-    from refine_core.user_code import RewardFunction
+    from refine_core.user_code.functions import RewardFunction
 
 __all__ = [
     "GateError",
@@ -41,14 +41,14 @@ __all__ = [
 _MODULES = {
     "api": ["audit_responses", "grade"],
     "audit.stats.intervals": ["Metric"],
-    "config": ["Job"],
+    "config.job": ["Job"],
     "data.records": ["Response"],
     "errors": ["GateError", "InputError", "RefineError", "StoppedError", "TransientError"],
     "grading.grader": ["Grade"],
     "methods.refiner.task": ["Mistake", "Task"],
-    "runs.jobs": ["load_job"],
+    "runs.jobs.loading": ["load_job"],
     "runs.runner": ["run_job"],
-    "user_code": ["RewardFunction"],
+    "user_code.functions": ["RewardFunction"],
 }
 
 # Where its image decoder does not load, importing vLLM logs a traceback, though text needs none.

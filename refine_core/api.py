@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from refine_core.audit import folder
-from refine_core.audit.run import Examination
+from refine_core.audit.report import folder
+from refine_core.audit.run import ModelAudit
 from refine_core.audit.settings import Audit
 from refine_core.audit.stats.intervals import Metric
+from refine_core.data.layouts.responses import check_samples
 from refine_core.data.records import Response
-from refine_core.data.responses import check_samples
 from refine_core.errors import InputError
 from refine_core.grading.grader import Grade, grade_all
 
@@ -36,8 +36,8 @@ def audit_responses(
         raise InputError("There are no responses to audit.")
     check_samples(rows, [f"response {number}" for number in range(1, len(rows) + 1)])
     workspace = None if output is None else folder.open_output(output, "audit")
-    examined = Examination.of(rows, Audit(), scorer=scorer)
-    report = examined.report("responses")
+    audited = ModelAudit.of(rows, Audit(), scorer=scorer)
+    report = audited.report("responses")
     if workspace:
-        folder.store(workspace, folder.write_audit(workspace.folder, report, examined))
+        folder.store(workspace, folder.write_audit(workspace.folder, report, audited))
     return report.metrics

@@ -16,18 +16,19 @@ if IS_FUZZING := __name__ == "__main__":
     import atheris
 
 with atheris.instrument_imports(include=["refine_core"]) if IS_FUZZING else nullcontext():
-    from refine_core.config import Source
-    from refine_core.data import equations, inspection, programs
-    from refine_core.data.fields import Fields
+    from refine_core.config.job import Source
+    from refine_core.data import inspection
+    from refine_core.data.columns.fields import Fields
+    from refine_core.data.formats.rows import Origin, Row
     from refine_core.data.kinds import KINDS
+    from refine_core.data.math import equations, programs
     from refine_core.data.records import Response, Steps
     from refine_core.data.remarks import keeping_remarks
-    from refine_core.data.rows import Origin, Row
     from refine_core.errors import InputError
     from refine_core.grading import scorers, trace, upstream
     from refine_core.grading.math import choices, literal
     from refine_core.methods.refiner.marker import Marker
-    from refine_core.runs.jobs import load_job
+    from refine_core.runs.jobs.loading import load_job
     from refine_core.storage.files import json_line
 
 FOLDER = tempfile.TemporaryDirectory()

@@ -7,13 +7,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 from refine_core.cli.main import main
-from refine_core.config import Source
-from refine_core.data.fields import Fields
+from refine_core.config.job import Source
+from refine_core.context import Context
+from refine_core.data.columns.fields import Fields
+from refine_core.data.formats.rows import Origin, Row
 from refine_core.data.records import Conversation, Problem
-from refine_core.data.rows import Origin, Row
 from refine_core.grading.trace import render
-from refine_core.runs.jobs import parse_job
-from refine_core.stages import Context
+from refine_core.runs.jobs.loading import parse_job
 from refine_core.storage.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from refine_core.ranks import free_port
+from refine_core.config.ranks import free_port
 from tests.helpers import ROOT
 
 JOB_CHART, PLATFORM_CHART = ROOT / "charts/refine-job", ROOT / "charts/refine-platform"

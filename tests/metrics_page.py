@@ -1,6 +1,6 @@
 """Writes docs/metrics.md from the audit's catalog: `python -m tests.metrics_page`."""
 
-from refine_core.audit import catalog
+from refine_core.audit.metrics import catalog
 from tests.helpers import ROOT
 
 PAGE = ROOT / "docs/metrics.md"

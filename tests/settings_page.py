@@ -3,15 +3,16 @@
 import json
 from typing import Literal, get_args, get_origin
 
-from refine_core import config
 from refine_core.audit.settings import Audit
+from refine_core.config import job as config
+from refine_core.config import training
 from refine_core.judges.settings import JudgeSettings
 from refine_core.methods.crystal import settings as crystal
 from refine_core.methods.hindsight import settings as hindsight
 from refine_core.methods.plain.rewarded import Rewarded
 from refine_core.methods.refine import settings as refine
 from refine_core.methods.refiner import settings as refiner
-from refine_core.training import settings as training
+from refine_core.rollouts.reward_specs import RewardSpec
 from tests.helpers import ROOT
 
 PAGE = ROOT / "docs/settings.md"
@@ -33,7 +34,7 @@ SECTIONS = [
     ("`ppo` adds", training.Ppo, training.Online),
     ("`lora`, in any training stage", training.Lora, None),
     ("`method: grpo` and `method: ppo` add to their section", Rewarded, None),
-    ("An entry of `rewards`", training.RewardSpec, None),
+    ("An entry of `rewards`", RewardSpec, None),
     ("`method: refine` adds", refine.RefineJob, config.Job),
     ("`method: refine`: `teacher`", config.Endpoint, None),
     ("`method: refine`: `traces`", refine.Traces, None),

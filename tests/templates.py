@@ -3,7 +3,7 @@
 import json
 import re
 
-from refine_core.inference import tiny
+from refine_core.models import tiny
 
 
 def _template(user, assistant, prompt=""):

@@ -8,7 +8,7 @@ import typer
 from eval.benchmarks.speed import __main__ as bench
 from eval.benchmarks.speed import sides
 from eval.benchmarks.speed.cases import CASES, exchanges
-from refine_core.inference import tiny
+from refine_core.models import tiny
 from tests.helpers import jsonl
 from tests.training.tools import ending_often
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from refine_core.data.names import KNOWN
+from refine_core.data.columns.names import KNOWN
 from tests import fuzz
 from tests.data.test_kinds import LAYOUTS
 

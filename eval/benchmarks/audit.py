@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 import typer
 
-from refine_core.config import Source
+from refine_core.config.job import Source
 from refine_core.data.sources import load_responses
 from refine_core.grading.trace import render
 from refine_core.storage.files import write_jsonl

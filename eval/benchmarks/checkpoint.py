@@ -20,12 +20,12 @@ from unittest.mock import patch
 
 import typer
 
-from refine_core.data.layouts import read_conversation
+from refine_core.context import Context
+from refine_core.data.layouts.problems import read_conversation
 from refine_core.data.sources import load_splits
 from refine_core.errors import RefineError
-from refine_core.inference.models import ModelSpec
-from refine_core.runs.jobs import parse_job
-from refine_core.stages import Context
+from refine_core.models.loading import ModelSpec
+from refine_core.runs.jobs.loading import parse_job
 from refine_core.storage.files import remove
 from refine_core.storage.workspace import Workspace
 from refine_core.training.monitor import Monitor

@@ -20,10 +20,10 @@ from unittest.mock import patch
 
 import typer
 
-from refine_core.data.layouts import read_choices
+from refine_core.context import Context
+from refine_core.data.layouts.problems import read_choices
 from refine_core.data.sources import load_splits
-from refine_core.runs.jobs import parse_job
-from refine_core.stages import Context
+from refine_core.runs.jobs.loading import parse_job
 from refine_core.storage.workspace import Workspace
 
 VARIANTS = {"four": "four models", "two": "two models", "lora": "one model, with LoRA"}
@@ -32,8 +32,8 @@ VARIANTS = {"four": "four models", "two": "two models", "lora": "one model, with
 def measure(variant: str, model: str, steps: int, batch_size: int) -> dict[str, float]:
     import torch
 
-    from refine_core.inference.models import ModelSpec
     from refine_core.methods.crystal.feedback import train_feedback
+    from refine_core.models.loading import ModelSpec
 
     how = {"max_steps": steps, "schedule": "ppo_only", "normalization_samples": 0}
     how |= {"batch_size": batch_size, "lora": {} if variant == "lora" else None}
@@ -57,10 +57,11 @@ def measure(variant: str, model: str, steps: int, batch_size: int) -> dict[str, 
 def _add_usual_models(stack: ExitStack, spec: Any) -> None:
     import torch
 
-    from refine_core.inference.models import load_chat, load_model
-    from refine_core.inference.scoring import labelled_output
+    from refine_core.generation.loading import load_chat
     from refine_core.methods.crystal.reasoner import score_choices
-    from refine_core.training.value_head import Valued
+    from refine_core.models.loading import load_model
+    from refine_core.models.logprobs import labelled_output
+    from refine_core.models.value_head import Valued
 
     chat = load_chat(spec)
     rewarder = load_model(spec, chat)

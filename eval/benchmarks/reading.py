@@ -20,7 +20,7 @@ from statistics import median
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import NamedTuple
 
-from refine_core import limits
+from refine_core.config import limits
 
 SIZES = (100_000, 1_000_000)
 FORMS = ("jsonl", "json", "csv", "jsonl.gz", "parquet", "xlsx")

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import yaml
 
-from refine_core.audit.metrics import Metrics
-from refine_core.audit.report import FILE, Report
-from refine_core.audit.tables import cell
+from refine_core.audit.metrics.compute import Metrics
+from refine_core.audit.report.schema import FILE, Report
+from refine_core.audit.report.tables import cell
 from refine_core.cli.rows import print_rows
-from refine_core.config import Job
+from refine_core.config.job import Job
 from refine_core.errors import GateError
 from refine_core.runs import record
 from refine_core.storage.workspace import Workspace

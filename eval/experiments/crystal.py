@@ -17,9 +17,9 @@ import yaml
 from eval.experiments import commands
 from eval.experiments.commands import ROOT, print_table, refine, report_at
 from refine_core import RefineError, load_job
-from refine_core.audit.folder import EVIDENCE
-from refine_core.audit.metrics import Metrics, numbered
-from refine_core.audit.responses_file import read_rows
+from refine_core.audit.metrics.compute import Metrics, numbered
+from refine_core.audit.report.folder import EVIDENCE
+from refine_core.audit.report.responses_file import read_rows
 from refine_core.audit.stats.intervals import share
 from refine_core.methods.crystal.formulas import Rule, combine
 from refine_core.storage.files import read_jsonl

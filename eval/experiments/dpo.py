@@ -15,12 +15,13 @@ from peft import LoraConfig, PeftModel
 from trl import DPOConfig, DPOTrainer
 
 from refine_core import RefineError, load_job
-from refine_core.inference.models import ModelSpec, device, load_chat, load_model
+from refine_core.context import Context
+from refine_core.generation.loading import load_chat
 from refine_core.methods.hindsight import method, rows
 from refine_core.methods.hindsight.settings import HindsightJob
 from refine_core.methods.hindsight.template import set_marker
 from refine_core.methods.hindsight.training import divide
-from refine_core.stages import Context
+from refine_core.models.loading import ModelSpec, device, load_model
 from refine_core.storage.files import new_folder
 from refine_core.storage.store import files_in
 from refine_core.storage.workspace import Workspace

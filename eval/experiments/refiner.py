@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from eval.experiments import commands
 from eval.experiments.commands import ROOT, print_table, refine, report_at
 from refine_core import Metric, RefineError, load_job
-from refine_core.audit.metrics import Metrics
+from refine_core.audit.metrics.compute import Metrics
 from refine_core.storage.workspace import Workspace
 
 SHOWN = (

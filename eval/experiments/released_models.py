@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from eval.experiments.commands import ROOT, is_done, print_table, refine, report_at
-from refine_core.audit.metrics import Metrics
+from refine_core.audit.metrics.compute import Metrics
 
 MODELS = [f"cesun/ReFIne-qwen3-{size}" for size in ("1.7b", "4b", "8b")]
 SUITES = ["aime2024", "gpqa_diamond", "math500", "gsm8k"]

@@ -12,8 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from eval.gpu_check.harness import ROOT, Check, Figures, Harness, require
-from refine_core.inference.chat import IGNORED
-from refine_core.inference.models import ModelSpec, load_chat
+from refine_core.generation.loading import load_chat
+from refine_core.models.labels import IGNORED
+from refine_core.models.loading import ModelSpec
 from refine_core.storage.files import read_jsonl
 from refine_core.training.history import LOGPROB_GAP
 

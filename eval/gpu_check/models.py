@@ -14,8 +14,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from refine_core.inference import tiny
-from refine_core.inference.chat import CHATML
+from refine_core.models import tiny
+from refine_core.models.names import CHATML
 
 _BYTES = len(tiny.tokenizer())
 _END = _BYTES - 1

@@ -11,27 +11,27 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from refine_core.audit import catalog, groups
-from refine_core.audit import report as reports
 from refine_core.audit.gates import apply_gates
-from refine_core.audit.judged import judge_quality, judge_readability
-from refine_core.audit.metrics import Measurements, Metrics, array, estimate, numbered
-from refine_core.audit.report import Abstention, Report
-from refine_core.audit.responses_file import RESPONSES, read_rows
-from refine_core.audit.scored import Findings, Scored, by_problem
-from refine_core.audit.stats.intervals import Array, Estimate, Index, difference, undefined, weights
-from refine_core.audit.worst_case import (
+from refine_core.audit.metrics import catalog, groups
+from refine_core.audit.metrics.compute import Measurements, Metrics, array, estimate, numbered
+from refine_core.audit.metrics.judged import judge_quality, judge_readability
+from refine_core.audit.metrics.worst_case import (
     Range,
     WholeSet,
     extremes_of,
     range_of_difference,
     with_unpaired,
 )
+from refine_core.audit.report import schema
+from refine_core.audit.report.responses_file import RESPONSES, read_rows
+from refine_core.audit.report.schema import Abstention, Report
+from refine_core.audit.scored import Findings, Scored, by_problem
+from refine_core.audit.stats.intervals import Array, Estimate, Index, difference, undefined, weights
 from refine_core.data.sources import sample
 from refine_core.errors import InputError
 from refine_core.judges.judge import Judge
 from refine_core.storage.workspace import Workspace
-from refine_core.user_code import name_of
+from refine_core.user_code.functions import name_of
 
 RUN_FILE = "run.json"
 Samples = list[Scored]
@@ -52,12 +52,10 @@ class Side:
         """From an audit's folder, or from a run's."""
         place = Workspace.at(location)
         keys = ["audit/"] if place.store.list(RUN_FILE) else ["", "audit/"]
-        key = next((k for k in keys if place.store.list(k + reports.FILE)), None)
+        key = next((k for k in keys if place.store.list(k + schema.FILE)), None)
         if key is None:
-            raise InputError(
-                f"{location} has no {reports.FILE}. Give an audit's or a run's output."
-            )
-        report = Report.read(place.pull(key + reports.FILE).parent)
+            raise InputError(f"{location} has no {schema.FILE}. Give an audit's or a run's output.")
+        report = Report.read(place.pull(key + schema.FILE).parent)
         if report.kind != "audit":
             raise InputError(f"{location} holds a {report.kind} report. Give an audit's output.")
         path = place.pull(key + RESPONSES)

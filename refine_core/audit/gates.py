@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from refine_core.audit import catalog
+from refine_core.audit.metrics import catalog
+from refine_core.audit.metrics.worst_case import Range
 from refine_core.audit.stats.intervals import Metric
-from refine_core.audit.worst_case import Range
 from refine_core.errors import GateError, InputError, excerpt, suggest
 
 _FORM = re.compile(r"\s*([\w@]+)\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*")

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-from refine_core.audit import catalog
 from refine_core.audit.gates import Gate, check_gates
+from refine_core.audit.metrics import catalog
 from refine_core.audit.settings import Audit
 from refine_core.audit.stats.voting import pass_sizes
-from refine_core.config import Job
+from refine_core.config.job import Job
 from refine_core.grading.grader import check_rules
 from refine_core.judges.settings import JudgeSettings
 

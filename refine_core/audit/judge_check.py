@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from refine_core.audit import catalog
 from refine_core.audit.gates import apply_gates
-from refine_core.audit.judged import NO_VERDICT
-from refine_core.audit.metrics import array, estimate, numbered
-from refine_core.audit.report import Report
+from refine_core.audit.metrics import catalog
+from refine_core.audit.metrics.compute import array, estimate, numbered
+from refine_core.audit.metrics.judged import NO_VERDICT
+from refine_core.audit.metrics.worst_case import Range, extremes_of
+from refine_core.audit.report.schema import Report
 from refine_core.audit.stats.intervals import weights
-from refine_core.audit.worst_case import Range, extremes_of
 from refine_core.data.records import Preference
 from refine_core.judges.judge import Judge
 from refine_core.judges.pairs import Judged, judge_pairs

@@ -4,21 +4,21 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from refine_core.audit import catalog
-from refine_core.audit.groups import group_column
-from refine_core.audit.judged import judge_commitment, judge_readability
+from refine_core.audit.metrics import catalog
+from refine_core.audit.metrics.groups import group_column
+from refine_core.audit.metrics.judged import judge_commitment, judge_readability
 from refine_core.audit.probes import hints, mistakes, truncation
 from refine_core.audit.probes.base import Prober
-from refine_core.audit.report import Report
-from refine_core.audit.responses_file import take_over_scores
+from refine_core.audit.report.responses_file import take_over_scores
+from refine_core.audit.report.schema import Report
+from refine_core.audit.report.summary import summarise
 from refine_core.audit.scored import Findings, Scored, add_metrics, by_problem, score
 from refine_core.audit.settings import Audit, Probe
-from refine_core.audit.summary import summarise
 from refine_core.data.overlap import Asked, seen_in_training
 from refine_core.data.records import Problem, Response
 from refine_core.data.sources import sample
+from refine_core.generation.generator import Generator
 from refine_core.grading.scorers import AUTO
-from refine_core.inference.generator import Generator
 from refine_core.judges.judge import Judge
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
@@ -49,7 +49,7 @@ def _respond(
 
 
 @dataclass
-class Examination:
+class ModelAudit:
     """One model's graded responses, to which each further test adds its scores."""
 
     rows: list[Scored]
@@ -64,7 +64,7 @@ class Examination:
     @classmethod
     def of(
         cls, responses: Sequence[Response], settings: Audit, seed: int = 0, scorer: str = AUTO
-    ) -> "Examination":
+    ) -> "ModelAudit":
         group_column(responses, settings.group_by)
         with meter.phase("grade"):
             return cls(score(responses, scorer, settings.rules), settings, seed)
@@ -72,10 +72,10 @@ class Examination:
     @classmethod
     def of_file(
         cls, responses: Sequence[Response], settings: Audit, seed: int, scorer: str
-    ) -> "Examination":
-        examined = cls.of(responses, settings, seed, scorer)
-        take_over_scores(examined.rows, settings.rules, examined.found)
-        return examined
+    ) -> "ModelAudit":
+        audited = cls.of(responses, settings, seed, scorer)
+        take_over_scores(audited.rows, settings.rules, audited.found)
+        return audited
 
     @classmethod
     def of_model(
@@ -87,20 +87,20 @@ class Examination:
         scorer: str = AUTO,
         title: str = "responses",
         is_served: bool = False,
-    ) -> "Examination":
+    ) -> "ModelAudit":
         """Ask the model, and then run the probes."""
-        examined = cls.of(
+        audited = cls.of(
             _respond(generator, problems, settings, seed, title), settings, seed, scorer
         )
-        examined.sampling = settings.model_dump(include=_SAMPLING) | {"seed": seed}
+        audited.sampling = settings.model_dump(include=_SAMPLING) | {"seed": seed}
         by_id = {str(problem.id): problem for problem in problems}
-        prober = Prober(generator, by_id, settings, seed, examined.found, is_served, scorer)
+        prober = Prober(generator, by_id, settings, seed, audited.found, is_served, scorer)
         for name, run in _PROBES.items():
             if name in settings.probes:
-                run(prober, examined.probed())
-        return examined
+                run(prober, audited.probed())
+        return audited
 
-    def ask_judge(self, judge: Judge, other: "Examination | None" = None) -> None:
+    def ask_judge(self, judge: Judge, other: "ModelAudit | None" = None) -> None:
         """`other` answered the same problems, and is what readability is measured against."""
         self.judge = judge.settings.model
         for row in self.rows:  # An earlier audit's judge may have been another.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from refine_core.audit import catalog
+from refine_core.audit.metrics import catalog
 from refine_core.audit.stats.intervals import Metric
 from refine_core.data.overlap import words_of
 from refine_core.data.records import Response
@@ -13,7 +13,7 @@ from refine_core.grading.grader import Grade, Rules, grade_all
 from refine_core.grading.math import literal
 from refine_core.grading.scorers import NO_GOLD
 from refine_core.grading.trace import whole_text
-from refine_core.user_code import UserFunction, arguments_of
+from refine_core.user_code.functions import UserFunction, arguments_of
 
 _GRADED_AT_ONCE = 10_000
 

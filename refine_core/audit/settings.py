@@ -5,14 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
-from refine_core.audit import catalog
 from refine_core.audit.gates import Gate
-from refine_core.config import CODE, Count, OneOrMore, ScorerName, Settings, Sources, Text
+from refine_core.audit.metrics import catalog
+from refine_core.config.job import CODE, Count, OneOrMore, ScorerName, Settings, Sources, Text
 from refine_core.data.records import Message, Problem
 from refine_core.errors import excerpt
+from refine_core.generation.generator import Sampling
 from refine_core.grading.grader import Rules
-from refine_core.inference.generator import Sampling
-from refine_core.user_code import is_own, name_of
+from refine_core.user_code.functions import is_own, name_of
 
 Probe = Literal["hints", "truncation", "mistakes"]
 _CONFIDENCE_REQUEST = (

@@ -1,1 +1,1 @@
-"""One module for each command: parse, call, print."""
+"""The `refine` command."""

@@ -35,7 +35,7 @@ COMMANDS = {
 
 def load_command(name: str) -> Any:
     module, summary = COMMANDS[name]
-    own = getattr(import_module(f"refine_core.cli.{module}"), name.replace("-", "_"))
+    own = getattr(import_module(f"refine_core.cli.commands.{module}"), name.replace("-", "_"))
     if not isinstance(holder := own, typer.Typer):
         holder = typer.Typer(rich_markup_mode=None, add_completion=False)
         holder.command(name)(own)

@@ -6,16 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from refine_core.audit import folder
 from refine_core.audit.gates import enforce
-from refine_core.audit.page.render import PAGE
-from refine_core.audit.report import Report
+from refine_core.audit.report import folder
+from refine_core.audit.report.page.render import PAGE
+from refine_core.audit.report.schema import Report
 from refine_core.cli.show import show_report
-from refine_core.config import Engine, Settings
+from refine_core.config.job import Engine, Settings
 from refine_core.errors import InputError
-from refine_core.inference.names import check_model_name
 from refine_core.judges.judge import Judge, machine_cache
 from refine_core.judges.settings import JudgeSettings
+from refine_core.models.names import check_model_name
 from refine_core.storage.journal import Journal
 from refine_core.storage.workspace import Workspace
 

@@ -1,8 +1,8 @@
 """Printing a report."""
 
-from refine_core.audit import tables
-from refine_core.audit.report import Report
-from refine_core.audit.verdict import verdict_of
+from refine_core.audit.report import tables
+from refine_core.audit.report.schema import Report
+from refine_core.audit.report.verdict import verdict_of
 from refine_core.cli.rows import print_rows
 from refine_core.telemetry.progress import say, warn
 

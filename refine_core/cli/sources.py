@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from refine_core.config import Job, Source
+from refine_core.config.job import Job, Source
 from refine_core.errors import InputError
 
 

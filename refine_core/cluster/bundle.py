@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from refine_core.config import CODE, MODEL, Endpoint, Job, Settings, Source
+from refine_core.config.job import CODE, MODEL, Endpoint, Job, Settings, Source
 from refine_core.errors import InputError
+from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.storage.files import sha256
 from refine_core.storage.transfer import walk
-from refine_core.training.settings import RewardSpec
 from refine_core.training.zero_config import PRESETS
-from refine_core.user_code import (
+from refine_core.user_code.functions import (
     code_file,
     code_folder,
     imported_files,

@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 from refine_core.cluster.connection import Cluster, NotFoundError, program
+from refine_core.config.ranks import free_port
 from refine_core.errors import InputError, TransientError
-from refine_core.ranks import free_port
 
 DEFAULT = "refine"
 _SERVICE = re.compile(r"([a-z][-a-z0-9]*)(?:\.([-a-z0-9]+)\.svc(?:\.cluster\.local)?)?")

@@ -10,10 +10,10 @@ from typing import Any
 
 import urllib3
 
-from refine_core.config import Endpoint
+from refine_core.config.job import Endpoint
 from refine_core.errors import RefineError
-from refine_core.inference.endpoint import EndpointGenerator
-from refine_core.inference.generator import Sampling
+from refine_core.generation.endpoint import EndpointGenerator
+from refine_core.generation.generator import Sampling
 from refine_core.storage.s3 import S3Store
 
 _DASHBOARDS = 3

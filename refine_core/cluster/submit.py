@@ -23,15 +23,15 @@ from refine_core.cluster.workloads import (
     ranks_of,
     workload_in,
 )
-from refine_core.config import Job
+from refine_core.config.job import Job
 from refine_core.errors import InputError
 from refine_core.runs.checks.checkup import Checked, check_job
 from refine_core.runs.checks.findings import Findings, Target
-from refine_core.runs.jobs import parse_job
-from refine_core.runs.preflight import check_ranks, check_stage_names
+from refine_core.runs.checks.preflight import check_ranks, check_stage_names
+from refine_core.runs.jobs.loading import parse_job
+from refine_core.runs.jobs.yaml_files import read_yaml
 from refine_core.runs.redo import Redo, stage_of
 from refine_core.runs.stored import open_run
-from refine_core.runs.yaml_files import read_yaml
 from refine_core.storage import transfer
 from refine_core.storage.mirror import is_s3
 from refine_core.storage.workspace import Workspace

@@ -10,17 +10,17 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
-from refine_core.config import Source
-from refine_core.data import comparisons, dialogues
-from refine_core.data.chat import decoded
-from refine_core.data.eval_logs import plain_rows
-from refine_core.data.fields import SWIFT_GOLD, Fields
+from refine_core.config.job import Source
+from refine_core.data.columns.fields import SWIFT_GOLD, Fields
+from refine_core.data.columns.unread import UnreadColumnError
+from refine_core.data.formats.rows import Origin, Row, UnclearError
 from refine_core.data.kinds import KINDS, Values
+from refine_core.data.layouts import comparisons, dialogues
+from refine_core.data.layouts.conversations import decoded
+from refine_core.data.layouts.eval_logs import plain_rows
+from refine_core.data.locations import rows_at
 from refine_core.data.parsing import Parser
-from refine_core.data.places import rows_at
 from refine_core.data.remarks import keeping_remarks
-from refine_core.data.rows import Origin, Row, UnclearError
-from refine_core.data.unread import UnreadColumnError
 from refine_core.errors import InputError
 
 _TRIED_ROWS = 50

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from refine_core.data import layouts
-from refine_core.data.fields import Fields
+from refine_core.data.columns.fields import Fields
+from refine_core.data.layouts import problems
+from refine_core.data.layouts.preferences import PreferenceReader
+from refine_core.data.layouts.responses import read_responses
+from refine_core.data.layouts.steps import read_steps
 from refine_core.data.parsing import Layout
-from refine_core.data.preferences import PreferenceReader
 from refine_core.data.records import Choices, Message, Preference, Problem, Response
-from refine_core.data.responses import read_responses
-from refine_core.data.steps import read_steps
 
 Values = dict[str, Any]
 
@@ -60,8 +60,8 @@ def _preference(record: Preference) -> Values:
 
 
 def _read_text(fields: Fields, number: int) -> list[Values]:
-    texts = layouts.read_document(fields, number)
-    return [{"id": layouts.row_id(fields, number), "text": text} for text in texts]
+    texts = problems.read_document(fields, number)
+    return [{"id": problems.row_id(fields, number), "text": text} for text in texts]
 
 
 # A file is of the first kind that reads it, so the narrower ones come first.
@@ -71,13 +71,13 @@ KINDS = {
     "steps": Kind(
         lambda: read_steps, lambda record: _problem(record) | {"steps": record.steps}, "refiner"
     ),
-    "choices": Kind(lambda: layouts.read_choices, _choices, "crystal"),
-    "problems": Kind(lambda: layouts.read_problem, _problem, "refine, grpo, ppo, audit --data"),
+    "choices": Kind(lambda: problems.read_choices, _choices, "crystal"),
+    "problems": Kind(lambda: problems.read_problem, _problem, "refine, grpo, ppo, audit --data"),
     "conversations": Kind(
-        lambda: layouts.read_conversation,
+        lambda: problems.read_conversation,
         lambda record: {"id": record.id, "messages": record.messages} | _optional(record, "gold"),
         "sft",
     ),
-    "prompts": Kind(lambda: layouts.read_prompt_row, _problem, "grpo and ppo with own rewards"),
+    "prompts": Kind(lambda: problems.read_prompt_row, _problem, "grpo and ppo with own rewards"),
     "text": Kind(lambda: _read_text, dict, "hindsight.general_text"),
 }

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from refine_core.config import Source
-from refine_core.data.eval_logs import plain_rows
-from refine_core.data.fields import Fields, check_field_names, is_blank
+from refine_core.config.job import Source
+from refine_core.data.columns.fields import Fields, check_field_names, is_blank
+from refine_core.data.formats.rows import Row, UnclearError, option
+from refine_core.data.layouts.eval_logs import plain_rows
 from refine_core.data.remarks import remark
-from refine_core.data.rows import Row, UnclearError, option
 from refine_core.errors import InputError
 
 T = TypeVar("T")

@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from refine_core import recorded
-from refine_core.config import Data, Source
-from refine_core.data.parsing import Layout, Parser
-from refine_core.data.places import Split, rows_at
-from refine_core.data.preferences import PreferenceReader
-from refine_core.data.records import Choices, Conversation, Preference, Problem, Response, Steps
-from refine_core.data.responses import (
+from refine_core.config.job import Data, Source
+from refine_core.data.layouts.preferences import PreferenceReader
+from refine_core.data.layouts.responses import (
     check_samples,
     has_bare_confidence,
     is_own_gold,
     read_responses,
     with_one_scale,
 )
+from refine_core.data.locations import Split, rows_at
+from refine_core.data.parsing import Layout, Parser
+from refine_core.data.records import Choices, Conversation, Preference, Problem, Response, Steps
 from refine_core.errors import Faults, InputError
+from refine_core.storage import recorded
 
 T = TypeVar("T")
 R = TypeVar("R", Steps, Problem, Conversation, Choices, Preference)

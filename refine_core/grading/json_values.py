@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from refine_core import limits
+from refine_core.config import limits
 
 INVALID = object()
 _OPENING = re.compile(r'\{\s*["\'}]|\[\s*(?:[-\d"\[\]{]|true|false|null)')

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Callable
 from functools import lru_cache
 
-from refine_core.data.boxes import boxes
+from refine_core.data.math.boxes import boxes
 from refine_core.grading import cues
 from refine_core.grading.math.literal import without_text_commands
 from refine_core.grading.math.notation import with_english_cues

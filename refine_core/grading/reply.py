@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from refine_core.data.boxes import last_box
+from refine_core.data.math.boxes import last_box
 from refine_core.grading import trace
 from refine_core.grading.confidence import without_confidence
 from refine_core.grading.cues import REPORTS

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from refine_core.config import check_scorer
-from refine_core.data.boxes import last_box
+from refine_core.config.job import check_scorer
+from refine_core.data.math.boxes import last_box
 from refine_core.data.records import Response
 from refine_core.errors import InputError
 from refine_core.grading import json_values, labels
@@ -16,7 +16,7 @@ from refine_core.grading.math.golds import is_math
 from refine_core.grading.math.pool import Outcome, shared_pool
 from refine_core.grading.math.scorer import read_claim
 from refine_core.grading.reply import Reply, unfenced
-from refine_core.user_code import UserFunction, arguments_of, is_own
+from refine_core.user_code.functions import UserFunction, arguments_of, is_own
 
 AUTO = "auto"
 NO_GOLD = "the problem has no gold answer"

@@ -2,7 +2,7 @@
 
 import re
 
-from refine_core.data.boxes import last_box
+from refine_core.data.math.boxes import last_box
 from refine_core.grading.trace import CITABLE, TAGS, Structure
 
 _LARGEST_EXPONENT = 10_000

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from refine_core.environment import scratch
+from refine_core.config.environment import scratch
 from refine_core.errors import InputError
-from refine_core.inference.connect import connect
-from refine_core.inference.generator import Completion, Prompt, Sampling
-from refine_core.inference.names import model_identity
+from refine_core.generation.connect import connect
+from refine_core.generation.generator import Completion, Prompt, Sampling
 from refine_core.judges.settings import JudgeSettings
+from refine_core.models.names import model_identity
 from refine_core.storage.files import json_digest
 from refine_core.storage.journal import Journal
 from refine_core.storage.mirror import in_threads

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from refine_core.inference.generator import Completion, Prompt
+from refine_core.generation.generator import Completion, Prompt
 from refine_core.judges.judge import Judge
 from refine_core.judges.prompts import Criterion, pair_prompt
 from refine_core.judges.verdicts import Pair, pair_verdict

@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from refine_core.data.records import Message
-from refine_core.inference.generator import Prompt
+from refine_core.generation.generator import Prompt
 
 Criterion = Literal["quality", "readability"]
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from refine_core.data.records import Problem
 from refine_core.errors import InputError, excerpt
-from refine_core.inference.connect import connect
-from refine_core.inference.generator import Sampling
+from refine_core.generation.connect import connect
+from refine_core.generation.generator import Sampling
 from refine_core.judges.prompts import rating_prompt
 from refine_core.judges.settings import JudgeSettings
 from refine_core.judges.verdicts import rating_verdict

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from refine_core.config import Count, Endpoint
+from refine_core.config.job import Count, Endpoint
 
 
 class JudgeSettings(Endpoint):

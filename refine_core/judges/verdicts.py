@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from refine_core.data.boxes import last_box
+from refine_core.data.math.boxes import last_box
+from refine_core.generation.generator import Completion
 from refine_core.grading.math.literal import plain
 from refine_core.grading.reasoning import after_reasoning
-from refine_core.inference.generator import Completion
 
 TIE = 3
 _QUOTED = re.compile(r'^[ \t]*>.*|"[^"\n]*"|“[^”\n]*”', re.MULTILINE)

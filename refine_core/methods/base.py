@@ -4,20 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic
 
-from refine_core.audit.groups import group_column
 from refine_core.audit.job import AuditedJob
+from refine_core.audit.metrics.groups import group_column
+from refine_core.context import Context, J
 from refine_core.data.overlap import seen_in_training
 from refine_core.data.records import Problem
 from refine_core.data.remarks import remark
 from refine_core.data.sources import R, Splits, digest
 from refine_core.grading.trace import read_structure
-from refine_core.inference.names import check_model_name
-from refine_core.stages import Context, J, Stage
+from refine_core.models.names import check_model_name
+from refine_core.stages.base import Stage
 from refine_core.storage.mirror import is_s3
 from refine_core.telemetry.progress import say, warn
 
 if TYPE_CHECKING:
-    from refine_core.training.rehearsal import Rehearsal
+    from refine_core.stages.dry_run import DryRun
 
 _ASK_TRIES = 4
 
@@ -40,7 +41,7 @@ class Method(Generic[J]):
     stages: Callable[[J], list[Stage[J]]]
     inputs: Callable[[J], Inputs]
     """Loads the job's data, and raises `InputError` for what would fail later."""
-    rehearse: Callable[[J, "Rehearsal"], None]
+    rehearse: Callable[[J, "DryRun"], None]
     """Gives the check each stage's rows."""
     ask: Callable[[Context[J], str], str]
     """Answers a question, given the context of the last stage that trained."""
@@ -52,8 +53,8 @@ class Method(Generic[J]):
 
 def ask_model(context: Context[Any], question: str, six_blocks: bool = False) -> str:
     """Put the bare question to the stage's model, sampled as in its audit until one is whole."""
-    from refine_core.inference.local import LocalGenerator
-    from refine_core.inference.models import ModelSpec
+    from refine_core.generation.local import LocalGenerator
+    from refine_core.models.loading import ModelSpec
 
     job = context.job
     generator = LocalGenerator.load(ModelSpec.of(job, context.model_of(context.stage)), 1)

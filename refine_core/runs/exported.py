@@ -2,7 +2,7 @@
 
 import time
 
-from refine_core.audit.report import Report
+from refine_core.audit.report.schema import Report
 from refine_core.runs.record import StageRecord
 from refine_core.telemetry.exporter import Exporter
 

@@ -9,10 +9,10 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from refine_core.config import Job
+from refine_core.config.job import Job
 from refine_core.errors import InputError, excerpt
-from refine_core.runs.jobs import parse_job
-from refine_core.stages import Stage
+from refine_core.runs.jobs.loading import parse_job
+from refine_core.stages.base import Stage
 from refine_core.storage.files import encode, json_text
 from refine_core.storage.workspace import Workspace
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
-from refine_core.config import Job
+from refine_core.config.job import Job
 from refine_core.runs.record import RunRecord
 from refine_core.storage.workspace import Workspace
-from refine_core.training.checkpoints.shelf import Shelf
+from refine_core.training.checkpoints.store import CheckpointStore
 from refine_core.training.zero_config import Zero
 
 
@@ -45,7 +45,7 @@ class Redo:
             manifest
             for name in unchanged
             if run.stages[name].state != "done"
-            for manifest in Shelf(workspace, name).manifests(run.stages[name].token)
+            for manifest in CheckpointStore(workspace, name).manifests(run.stages[name].token)
         )
         has_label = self.request != self.stage
         return has_label or not any(each.fits(self.deepspeed, self.ranks) for each in checkpoints)

@@ -4,12 +4,12 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from refine_core.stages import Summary
+from refine_core.context import Summary
 from refine_core.storage.files import remove, write_json
 from refine_core.storage.journal import JOURNALS
 from refine_core.storage.store import files_in
 from refine_core.storage.workspace import Workspace
-from refine_core.training.checkpoints import shelf
+from refine_core.training.checkpoints.store import DRAFTS, FOLDER, CheckpointStore
 
 _FINISHED = ".finished.json"
 
@@ -37,7 +37,7 @@ def local_work(workspace: Workspace, stage: str, token: str) -> list[str]:
     """Describe what this machine holds of an open stage whose store is elsewhere."""
     if not workspace.is_remote or not workspace.has_files_of(stage, token):
         return []
-    checkpoints = shelf.Shelf(workspace, stage)
+    checkpoints = CheckpointStore(workspace, stage)
     steps = filter(checkpoints.local_receipts, checkpoints.local_steps())
     found = [f"the checkpoint {checkpoints.path(step)}" for step in steps][:1]
     if unpublished(workspace, stage) is not None:
@@ -47,11 +47,11 @@ def local_work(workspace: Workspace, stage: str, token: str) -> list[str]:
 
 def tidy(workspace: Workspace, stage: str) -> None:
     """Delete this machine's working files of a stage that is done."""
-    shelf.Shelf(workspace, stage).drop_copies()
-    for name in (_FINISHED, shelf.DRAFTS):
+    CheckpointStore(workspace, stage).drop_copies()
+    for name in (_FINISHED, DRAFTS):
         remove(workspace.folder / stage / name)
 
 
 def _results(folder: Path) -> list[Path]:
-    parts = (p for p in sorted(folder.iterdir()) if p.name not in (shelf.FOLDER, JOURNALS))
+    parts = (p for p in sorted(folder.iterdir()) if p.name not in (FOLDER, JOURNALS))
     return [path for part in parts if not part.name.startswith(".") for path in files_in(part)]

@@ -9,28 +9,35 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from refine_core.audit.folder import update_gates
 from refine_core.audit.gates import enforce
-from refine_core.config import Job
+from refine_core.audit.report.folder import update_gates
+from refine_core.config.job import Job
+from refine_core.config.ranks import free_port
+from refine_core.context import Summary
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import InputError, RefineError, StoppedError
 from refine_core.methods.registry import METHODS
-from refine_core.ranks import free_port
-from refine_core.runs import record, restarts, results
+from refine_core.runs import record, results
 from refine_core.runs.checks.checkup import check_job
 from refine_core.runs.checks.findings import Findings, Target
+from refine_core.runs.checks.preflight import (
+    check_inputs,
+    check_ranks,
+    check_stage_names,
+    location_of,
+)
 from refine_core.runs.exported import export_audit, export_stage
-from refine_core.runs.failures import Failure
-from refine_core.runs.launcher import launch
-from refine_core.runs.nodes import Nodes
-from refine_core.runs.placement import Placement
-from refine_core.runs.preflight import check_inputs, check_ranks, check_stage_names, location_of
+from refine_core.runs.launch import restarts
+from refine_core.runs.launch.failures import Failure
+from refine_core.runs.launch.launcher import launch
+from refine_core.runs.launch.nodes import Nodes
+from refine_core.runs.launch.placement import Placement
+from refine_core.runs.launch.workers import Order
 from refine_core.runs.record import RunRecord
 from refine_core.runs.redo import Redo, stage_of
 from refine_core.runs.stored import open_run
-from refine_core.runs.workers import Order
 from refine_core.signals import Grace, stop_on_sigterm
-from refine_core.stages import Stage, Summary
+from refine_core.stages.base import Stage
 from refine_core.storage.files import locked
 from refine_core.storage.journal import JOURNALS
 from refine_core.storage.workspace import Workspace

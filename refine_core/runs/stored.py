@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from refine_core.config import Job
+from refine_core.config.job import Job
 from refine_core.errors import InputError
 from refine_core.methods.registry import METHODS
 from refine_core.runs import record
@@ -16,7 +16,7 @@ from refine_core.storage.journal import JOURNALS
 from refine_core.storage.store import Store
 from refine_core.storage.workspace import Workspace
 from refine_core.telemetry.progress import warn
-from refine_core.training.checkpoints import shelf
+from refine_core.training.checkpoints.store import FOLDER
 
 
 def kept_stages(
@@ -87,7 +87,7 @@ def _holds_work(workspace: Workspace, name: str, stage: StageRecord) -> bool:
     """
     if stage.state in ("done", "pending"):
         return stage.state == "done"
-    is_stored = any(workspace.store.list(f"{name}/{part}") for part in (shelf.FOLDER, JOURNALS))
+    is_stored = any(workspace.store.list(f"{name}/{part}") for part in (FOLDER, JOURNALS))
     return is_stored or bool(local_work(workspace, name, stage.token))
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from refine_core.config import Engine
-from refine_core.environment import API_KEY
+from refine_core.config.environment import API_KEY
+from refine_core.config.job import Engine
 from refine_core.errors import InputError, missing_extra
-from refine_core.inference.names import TINY, check_engine, check_model_name, has_vllm
+from refine_core.models.names import TINY, check_engine, check_model_name, has_vllm
 from refine_core.telemetry.progress import say
 
 _VLLM_KEY = "VLLM_API_KEY"
@@ -52,7 +52,8 @@ class Server:
         from transformers.cli.serve import Serve
         from transformers.cli.serving import server
 
-        from refine_core.inference.models import ModelSpec, load_chat
+        from refine_core.generation.loading import load_chat
+        from refine_core.models.loading import ModelSpec
         from refine_core.serving.gate import Gate
 
         spec = ModelSpec(location, trust_remote_code="--trust-remote-code" in self.more)

@@ -14,7 +14,7 @@ from minio import Minio
 from minio.credentials import AWSConfigProvider, Credentials, Provider, StaticProvider
 from minio.error import InvalidResponseError, S3Error, ServerError
 
-from refine_core.environment import STORE_PATIENCE, seconds
+from refine_core.config.environment import STORE_PATIENCE, seconds
 from refine_core.errors import InputError, RefineError, TransientError
 from refine_core.telemetry.progress import duration, say, warn
 

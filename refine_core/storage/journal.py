@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from refine_core.ranks import Ranks
+from refine_core.config.ranks import Ranks
 from refine_core.storage.files import json_digest
 from refine_core.storage.mirror import in_threads
 from refine_core.storage.store import Store

@@ -17,7 +17,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from refine_core.environment import LEASE, seconds
+from refine_core.config.environment import LEASE, seconds
 from refine_core.errors import InputError, RefineError
 from refine_core.storage.files import write_text
 from refine_core.storage.store import Store

@@ -9,7 +9,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TypeVar
 
-from refine_core.environment import scratch
+from refine_core.config.environment import scratch
 from refine_core.errors import InputError
 from refine_core.storage.files import in_turn, remove, write_json
 from refine_core.storage.store import Entry, FolderStore, Store, files_in, inside

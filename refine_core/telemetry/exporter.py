@@ -9,7 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING
 
-from refine_core.environment import LAST_SCRAPE, METRICS_PORT, run_label, seconds, whole_number
+from refine_core.config.environment import (
+    LAST_SCRAPE,
+    METRICS_PORT,
+    run_label,
+    seconds,
+    whole_number,
+)
 from refine_core.errors import InputError
 from refine_core.telemetry.catalog import CATALOG, PREFIX
 from refine_core.telemetry.progress import duration, say

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from refine_core.ranks import Ranks
+from refine_core.config.ranks import Ranks
 from refine_core.telemetry.catalog import CATALOG
 
 _SEND_EVERY_SECONDS = 1.0

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from refine_core.config.training import Sft
 from refine_core.data.records import Conversation
 from refine_core.errors import InputError
-from refine_core.inference.chat import IGNORED, Chat
+from refine_core.generation.chat import Chat
+from refine_core.models.labels import IGNORED
 from refine_core.telemetry.progress import Progress, warn
-from refine_core.training.settings import Sft
 
 
 @dataclass(frozen=True)

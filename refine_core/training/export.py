@@ -11,15 +11,16 @@ from peft import PeftModel
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from refine_core.errors import InputError, RefineError
-from refine_core.inference.chat import Chat
-from refine_core.inference.decoding import context_length
-from refine_core.inference.models import load_chat, load_model
-from refine_core.inference.scoring import Labelled, continued, label_logprobs
+from refine_core.generation.chat import Chat
+from refine_core.generation.loading import load_chat
+from refine_core.models.labels import Labelled, continued
+from refine_core.models.loading import context_length, load_model
+from refine_core.models.logprobs import label_logprobs
+from refine_core.models.value_head import VALUE_HEAD
 from refine_core.storage.files import new_folder
 from refine_core.training import lora, zero
 from refine_core.training.best import Best
 from refine_core.training.setup import Setup
-from refine_core.training.value_head import VALUE_HEAD
 
 # Every stage can be checked on these, whether or not it has replies to learn or rows held out.
 _EXCHANGES = (
@@ -61,14 +62,14 @@ def export_model(setup: Setup, trained: Any, best: Best | None) -> None:
             model.to("meta")  # Frozen weights make room for the copy that is loaded.
             _compare(setup, expected, _reloaded_losses(setup, draft), limits)
 
-    setup.team.from_lead(write)
+    setup.rank_group.from_lead(write)
 
 
 def _gathered(setup: Setup, trained: Any) -> Any:
     """The whole model with its fp32 masters, on the first rank's CPU."""
     unset_hf_deepspeed_config()
     model = setup.load_trainable().float().eval() if setup.context.ranks.leads else None
-    setup.team.gather(None)
+    setup.rank_group.gather(None)
     for name, weight in zero.trained_weights(trained, is_sharded=True):
         if model is not None:
             model.get_parameter(name).copy_(weight)

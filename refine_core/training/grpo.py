@@ -9,18 +9,19 @@ from typing import Any
 from datasets import Dataset
 from trl import GRPOConfig
 
+from refine_core.config.training import Grpo, Training
+from refine_core.context import Context, Summary
 from refine_core.data.records import Problem
 from refine_core.data.sources import hold_out, prompt_of
 from refine_core.errors import InputError
-from refine_core.inference import tiny
-from refine_core.inference.models import ModelSpec
-from refine_core.inference.packing import can_pack
-from refine_core.stages import Context, Summary
+from refine_core.models import tiny
+from refine_core.models.fast.packing import can_pack
+from refine_core.models.loading import ModelSpec
+from refine_core.rollouts.rewards import Reward
 from refine_core.training.history import Evaluation
 from refine_core.training.loop import train_and_export
 from refine_core.training.monitor import Course
 from refine_core.training.overrides import GrpoTrainer, PackedGrpoTrainer, starting_vllm
-from refine_core.training.rewards import Reward
 from refine_core.training.rollouts import GroupRoller
 from refine_core.training.samplers import (
     OwnSampler,
@@ -30,7 +31,6 @@ from refine_core.training.samplers import (
     server_patience,
     uses_vllm,
 )
-from refine_core.training.settings import Grpo, Training
 from refine_core.training.setup import Setup, data_order
 
 # TRL would print a whole row for each unscored completion; `Roller` counts them instead.

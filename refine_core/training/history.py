@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from refine_core.storage.files import read_jsonl
-from refine_core.training.checkpoints.shelf import LOGS
+from refine_core.training.checkpoints.store import LOGS
 from refine_core.training.steplog import StepLog
 
 LOGPROB_GAP = "sampling/sampling_logp_difference"

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, TypeVar
 
-from refine_core.inference.scoring import Labelled, label_logprobs
-from refine_core.stages import Summary
+from refine_core.context import Summary
+from refine_core.models.labels import Labelled
+from refine_core.models.logprobs import label_logprobs
 from refine_core.training.best import Best
 from refine_core.training.history import Evaluation
 from refine_core.training.loop import train_and_export
@@ -46,7 +47,7 @@ def imitate(
     best = Best(setup, model, steps) if held.keep_best and held.rows else None
 
     def mean_loss(rows: Sequence[Labelled]) -> float:
-        logprobs = setup.team.split(lambda part: label_logprobs(model, part), rows)
+        logprobs = setup.rank_group.split(lambda part: label_logprobs(model, part), rows)
         return -fmean(logprob for row in logprobs for logprob in row)
 
     def evaluate() -> Evaluation:

@@ -6,8 +6,9 @@ from typing import Any
 
 from transformers import PrinterCallback
 
+from refine_core.context import Summary
+from refine_core.distributed import Interrupted
 from refine_core.signals import handling
-from refine_core.stages import Summary
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
 from refine_core.training import zero
@@ -16,7 +17,6 @@ from refine_core.training.export import export_model
 from refine_core.training.history import Evaluation
 from refine_core.training.monitor import Course, Monitor
 from refine_core.training.setup import Setup
-from refine_core.training.team import Interrupted
 
 
 def train_and_export(
@@ -29,7 +29,7 @@ def train_and_export(
     monitor = Monitor(setup, trainer, evaluate, course or Course())
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(monitor)
-    with handling(signal.SIGTERM, setup.team.ask_to_stop), monitor.trackers.running():
+    with handling(signal.SIGTERM, setup.rank_group.request_stop), monitor.trackers.running():
         try:
             deepspeed = zero.settings_of(setup.context.job.deepspeed)
             with monitor.progress, deepspeed, meter.phase("update"):
@@ -46,7 +46,7 @@ def train_and_export(
         # The export makes up for a checkpoint that did not reach the store.
         if failure := monitor.saver.settle():
             warn(str(failure))
-        setup.team.disband()
+        setup.rank_group.close()
     final = {k: v for k, v in monitor.history.last.items() if k.startswith("eval_")}
     if best and best.step:
         final = {"best_step": best.step} | {f"eval_{k}": v for k, v in best.metrics.items()}

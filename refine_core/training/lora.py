@@ -8,8 +8,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 
+from refine_core.config.training import Grpo, Online, Sft, Training
 from refine_core.errors import InputError
-from refine_core.training.settings import Grpo, Online, Sft, Training
 
 # PEFT warns that a tied weight with an adapter would be merged wrongly, which `merged` sees to,
 # and that a checkpoint then holds the embeddings. Flan-T5's config calls them tied in error.

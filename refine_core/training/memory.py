@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from refine_core.training.settings import Grpo, Online, Ppo, Training
+from refine_core.config.training import Grpo, Online, Ppo, Training
 
 GB = 1e9
 _LIBRARIES = 0.9 * GB

@@ -16,7 +16,7 @@ from refine_core.telemetry.progress import Progress, say
 from refine_core.training import gauges, zero
 from refine_core.training.checkpoints.restoring import restore
 from refine_core.training.checkpoints.saving import Saver
-from refine_core.training.checkpoints.shelf import Shelf
+from refine_core.training.checkpoints.store import CheckpointStore
 from refine_core.training.history import Evaluation, History, lines_in, merged
 from refine_core.training.overrides import save_trainer
 from refine_core.training.reward_watch import RewardWatch
@@ -24,7 +24,7 @@ from refine_core.training.setup import Setup
 from refine_core.training.trackers import Trackers
 
 
-class Kept(Protocol):
+class Stateful(Protocol):
     """State that a checkpoint holds beside the trainer's own. All ranks call both methods."""
 
     def save(self, folder: Path) -> None: ...
@@ -40,7 +40,7 @@ class Course:
     """If a step can have several updates, their count at the end of each."""
     checks: Collection[int] = ()
     """Steps that are evaluated whatever `eval_steps` is."""
-    kept: Sequence[Kept] = ()
+    kept: Sequence[Stateful] = ()
     rewards: RewardWatch | None = None
 
 
@@ -54,23 +54,23 @@ class Monitor(TrainerCallback):
         evaluate: Callable[[], Evaluation] | None,
         course: Course,
     ) -> None:
-        context, self._team, self._settings = setup.context, setup.team, setup.settings
+        context, self._rank_group, self._settings = setup.context, setup.rank_group, setup.settings
         self._stage, self._trainer, self._evaluate = context.stage, trainer, evaluate
         self._ends = course.ends or range(1, trainer.args.max_steps + 1)
         self._course, self._steps, stride = course, len(self._ends), course.stride
         self._updates: list[dict[str, Any]] = []
         saving, layout = context.job.checkpoint, setup.zero.layout if setup.zero else None
         self._save_every = math.ceil(saving.every_steps / stride) * stride
-        self._shelf = Shelf(context.workspace, self._stage)
-        self._saved = restore(self._shelf, self._team, saving.keep, layout)
-        self.resume_from = self._shelf.path(self._saved) if self._saved else None
+        self._checkpoints = CheckpointStore(context.workspace, self._stage)
+        self._saved = restore(self._checkpoints, self._rank_group, saving.keep, layout)
+        self.resume_from = self._checkpoints.path(self._saved) if self._saved else None
         if self.resume_from:
             say(f"{self._stage}: resuming after step {self._saved}")
             for kept in course.kept:
                 kept.load(self.resume_from)
             if course.rewards:
                 course.rewards.resume(lines_in(self.resume_from))
-        self.saver = Saver(self._shelf, self._team, saving, setup.drafts, layout)
+        self.saver = Saver(self._checkpoints, self._rank_group, saving, setup.drafts, layout)
         self.history = History(context.folder, self.resume_from, context.ranks.leads)
         self.trackers = Trackers(context, trainer)
         self.progress = Progress(f"{self._stage} steps", self._steps, self._saved)
@@ -90,7 +90,7 @@ class Monitor(TrainerCallback):
             return
         self._log_if_due(step := self.step)  # A stop may have cut this step's evaluation short.
         if step % self._course.stride == 0:
-            self._team.together(self._team.heed_stop)
+            self._rank_group.together(self._rank_group.raise_if_stopping)
         if step % self._save_every == 0 and step > self._saved:
             with meter.phase("checkpoint"):
                 self._saved = step if self.saver.save(step, self._write) else self._saved
@@ -135,7 +135,7 @@ class Monitor(TrainerCallback):
             self.saver.save_last(step, self._write)
             self._saved = step
         failure = self.saver.settle()
-        self._team.disband()
+        self._rank_group.close()
         if failure:
             raise failure
         if self._saved:

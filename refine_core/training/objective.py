@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refine_core.inference.chat import IGNORED
-from refine_core.inference.scoring import FILLER, Labelled, labelled_output, tensors
-from refine_core.training.forgetting import Forgetting, attention_mask
+from refine_core.config.training import Ppo
+from refine_core.models.forgetting import Forgetting, attention_mask
+from refine_core.models.labels import FILLER, IGNORED, Labelled, label_count
+from refine_core.models.logprobs import labelled_output, tensors
 from refine_core.training.ppo import maths
 from refine_core.training.ppo.experience import Experience
-from refine_core.training.ppo.policy import Policy, label_count
-from refine_core.training.settings import Ppo
+from refine_core.training.ppo.policy import Policy
 
 UNLIKELY = "unlikelihood"
 """The name of the targets whose tokens are to become less likely."""

@@ -18,12 +18,13 @@ from trl.generation import vllm_generation
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer.utils import split_tensor_dict
 
+from refine_core.config.ranks import free_port
 from refine_core.errors import InputError
-from refine_core.inference.models import ModelSpec, device
-from refine_core.inference.scoring import FILLER, continued, tensors, token_logprobs
-from refine_core.ranks import free_port
+from refine_core.models.labels import FILLER, continued
+from refine_core.models.loading import ModelSpec, device
+from refine_core.models.logprobs import tensors, token_logprobs
+from refine_core.models.value_head import VALUE_HEAD
 from refine_core.training.history import LOGPROB_GAP, combined
-from refine_core.training.value_head import VALUE_HEAD
 
 A = TypeVar("A", bound=TrainingArguments)
 

@@ -5,13 +5,13 @@ from copy import copy
 from itertools import islice
 from typing import Any
 
-from refine_core.data.layouts import worked_answer
+from refine_core.data.layouts.problems import worked_answer
 from refine_core.data.records import Problem
 from refine_core.data.sources import sample
 from refine_core.errors import InputError
+from refine_core.rollouts.reward_specs import RewardSpec
+from refine_core.rollouts.rewards import Reward, Rollouts, WeightedRewards
 from refine_core.telemetry.progress import warn
-from refine_core.training.rewards import Reward, Rollouts, WeightedRewards
-from refine_core.training.settings import RewardSpec
 from refine_core.training.setup import Setup
 
 _PATIENCE_STEPS = 5
@@ -95,7 +95,7 @@ class RewardWatch:
                         "All stored work is kept."
                     )
 
-        self._setup.team.from_lead(check)
+        self._setup.rank_group.from_lead(check)
 
     def _values(self, name: str, rollouts: Rollouts) -> Sequence[float | None]:
         if isinstance(self._reward, WeightedRewards):

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from refine_core.config.training import Grpo, Online
 from refine_core.data.records import Problem
-from refine_core.inference.decoding import Sampled
+from refine_core.generation.decoding import Sampled
+from refine_core.rollouts.rewards import Reward, Rollouts, Scores, total
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
 from refine_core.training.history import Evaluation
 from refine_core.training.reward_watch import RewardWatch
-from refine_core.training.rewards import Reward, Rollouts, Scores, total
 from refine_core.training.samplers import Sampler
-from refine_core.training.settings import Grpo, Online
 from refine_core.training.setup import Setup
 
 _TIED_STREAK = 5
@@ -43,7 +43,11 @@ class Roller:
         problems: Sequence[Problem],
     ) -> None:
         self.reward_watch = RewardWatch(setup, reward, problems)
-        self._team, self._chat, self._seed = setup.team, setup.chat, setup.context.job.seed
+        self._rank_group, self._chat, self._seed = (
+            setup.rank_group,
+            setup.chat,
+            setup.context.job.seed,
+        )
         self._sampler, self._reward, self._settings = sampler, reward, settings
         self._stage = setup.context.stage
         self._warnings = Counter[str]()
@@ -78,7 +82,7 @@ class Roller:
         self, problems: Sequence[Problem], draw: int, trainer: Any, state: Any, scored: bool = True
     ) -> Rolled:
         """All ranks give the same problems, and get all completions."""
-        ranks = self._team.ranks
+        ranks = self._rank_group.ranks
         start, end = (len(problems) * r // ranks.count for r in (ranks.rank, ranks.rank + 1))
         return joined(self._roll(problems[start:end], start, draw, trainer, state, scored))
 
@@ -107,7 +111,7 @@ class Roller:
             return Rolled(prompts, samples, texts, scores)
 
         with meter.phase(phases[0]), self._sampler.ready(trainer):
-            return self._team.together(roll)
+            return self._rank_group.together(roll)
 
     def watch(self, rolled: Rolled, state: Any) -> None:
         ids = [sample.ids for sample in rolled.samples]
@@ -150,7 +154,7 @@ class GroupRoller(Roller):
 
     def for_training(self, problems: Sequence[Problem], trainer: Any) -> dict[str, Any]:
         """Return what TRL's `rollout_func` must, and each completion's reward `parts`."""
-        state, rank = trainer.state, self._team.ranks.rank
+        state, rank = trainer.state, self._rank_group.ranks.rank
         first = rank * len(problems)
         trainer.model.eval()
         everyones = self._roll(problems, first, state.global_step + 1, trainer, state)

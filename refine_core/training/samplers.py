@@ -6,20 +6,20 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, Protocol
 
-from refine_core.config import Endpoint
+from refine_core.config.environment import SERVER_PATIENCE, seconds
+from refine_core.config.job import Endpoint
+from refine_core.config.training import Online
 from refine_core.data.records import Problem
-from refine_core.environment import SERVER_PATIENCE, seconds
 from refine_core.errors import InputError, TransientError
-from refine_core.inference.chat import Chat
-from refine_core.inference.decoding import Decoding, Sampled, room, row_rng
-from refine_core.inference.endpoint import EndpointGenerator
-from refine_core.inference.generator import Sampling
-from refine_core.inference.local import LocalGenerator
-from refine_core.inference.models import device
-from refine_core.inference.vllm import Request, quieten, run_requests, seeded_request
+from refine_core.generation.chat import Chat
+from refine_core.generation.decoding import Decoding, Sampled, room, row_rng
+from refine_core.generation.endpoint import EndpointGenerator
+from refine_core.generation.generator import Sampling
+from refine_core.generation.local import LocalGenerator
+from refine_core.generation.vllm import Request, quieten, run_requests, seeded_request
+from refine_core.models.loading import device
 from refine_core.telemetry import meter
 from refine_core.training.overrides import awake_engine, send_weights
-from refine_core.training.settings import Online
 from refine_core.training.setup import Setup
 from refine_core.training.zero import whole_weights
 
@@ -40,8 +40,10 @@ class Sampler(Protocol):
 
 class OwnSampler:
     def __init__(self, setup: Setup, model: Any, settings: Online, min_tokens: int = 0) -> None:
-        size = settings.batch_size // setup.team.ranks.count
-        self._generator = LocalGenerator(model, setup.chat, size, heed=setup.team.heed_stop)
+        size = settings.batch_size // setup.rank_group.ranks.count
+        self._generator = LocalGenerator(
+            model, setup.chat, size, check_stop=setup.rank_group.raise_if_stopping
+        )
         self._spec = setup.spec
         self._sampling = Sampling(
             settings.max_completion_length, settings.temperature, min_tokens=min_tokens
@@ -62,7 +64,7 @@ class VllmSampler:
     """TRL sends the weights. The loss is corrected for the small gap between the two engines."""
 
     def __init__(self, setup: Setup, settings: Online, min_tokens: int = 0) -> None:
-        self._team, self._config = setup.team, setup.spec.config
+        self._rank_group, self._config = setup.rank_group, setup.spec.config
         self._is_served = settings.vllm_mode == "server"
         self._how = Decoding(
             settings.max_completion_length, settings.temperature, min_tokens=min_tokens
@@ -89,11 +91,11 @@ class VllmSampler:
 
     def _advance(self, _: float) -> None:
         meter.made_progress()
-        self._team.heed_stop()
+        self._rank_group.raise_if_stopping()
 
     def _on_server(self, trainer: Any, requests: list[Request]) -> list[Sampled]:
         """The first rank asks for all, since the server may listen on its machine only."""
-        everyones = self._team.gather(requests)
+        everyones = self._rank_group.gather(requests)
 
         def ask() -> list[Sampled]:
             client, every = trainer.vllm_generation.vllm_client, [*chain(*everyones)]
@@ -102,8 +104,8 @@ class VllmSampler:
             endpoint = Endpoint(model=client.model, url=url, concurrency=at_once, api_key_env=None)
             return EndpointGenerator(endpoint).sample(every)
 
-        start = sum(map(len, everyones[: self._team.ranks.rank]))
-        return self._team.from_lead(ask)[start : start + len(requests)]
+        start = sum(map(len, everyones[: self._rank_group.ranks.rank]))
+        return self._rank_group.from_lead(ask)[start : start + len(requests)]
 
 
 def uses_vllm(setup: Setup, settings: Online) -> bool:

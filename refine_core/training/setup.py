@@ -8,15 +8,16 @@ from typing import Any, TypeVar
 import torch
 from transformers import TrainingArguments, set_seed
 
+from refine_core.config.training import Training
+from refine_core.context import Context
+from refine_core.distributed import RankGroup
 from refine_core.errors import TransientError
-from refine_core.inference.models import ModelSpec, device, load_chat, load_model
-from refine_core.stages import Context
+from refine_core.generation.loading import load_chat
+from refine_core.models.loading import ModelSpec, device, load_model
 from refine_core.training import zero
-from refine_core.training.checkpoints.shelf import DRAFTS
+from refine_core.training.checkpoints.store import DRAFTS
 from refine_core.training.lora import with_adapters
 from refine_core.training.overrides import use_one_gpu
-from refine_core.training.settings import Training
-from refine_core.training.team import Team
 from refine_core.training.zero_config import Zero
 
 A = TypeVar("A", bound=TrainingArguments)
@@ -30,7 +31,7 @@ class Setup:
 
     def __init__(self, context: Context[Any], spec: ModelSpec, settings: Training) -> None:
         self.context, self.spec, self.settings = context, spec, settings
-        self.chat, self.team = load_chat(spec), Team(context.ranks)
+        self.chat, self.rank_group = load_chat(spec), RankGroup(context.ranks)
         self.chat.require_trainable()
         self.chat.add_end_token()
         self.drafts = context.folder / DRAFTS
@@ -41,7 +42,7 @@ class Setup:
 
     def require_same(self, rows: int) -> None:
         """Each rank selects the rows itself, and a grader's time-out on one could drop a row."""
-        if len(set(counts := self.team.gather(rows))) > 1:
+        if len(set(counts := self.rank_group.gather(rows))) > 1:
             raise TransientError(f"The ranks found different numbers of rows: {counts}. Run again.")
 
     def arguments(self, kind: type[A], steps: int, **more: Any) -> A:

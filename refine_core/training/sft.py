@@ -9,14 +9,15 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
+from refine_core.config.training import Sft
+from refine_core.context import Context, Summary
 from refine_core.data.records import Conversation
 from refine_core.data.sources import hold_out, prompt_of
-from refine_core.inference.chat import IGNORED
-from refine_core.inference.generator import Sampling
-from refine_core.inference.local import LocalGenerator
-from refine_core.inference.models import ModelSpec, device
-from refine_core.inference.scoring import in_fp32, label_logprobs
-from refine_core.stages import Context, Summary
+from refine_core.generation.generator import Sampling
+from refine_core.generation.local import LocalGenerator
+from refine_core.models.labels import IGNORED
+from refine_core.models.loading import ModelSpec, device
+from refine_core.models.logprobs import in_fp32, label_logprobs
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import say
 from refine_core.training.examples import Example, make_examples
@@ -24,7 +25,6 @@ from refine_core.training.history import Evaluation
 from refine_core.training.loop import train_and_export
 from refine_core.training.objective import Objective, Row
 from refine_core.training.overrides import CpuSftTrainer
-from refine_core.training.settings import Sft
 from refine_core.training.setup import Setup, data_order
 from refine_core.training.steps import Step, StepTrainer
 from refine_core.training.zero import whole_weights
@@ -113,16 +113,18 @@ def _batches(examples: Sequence[Example], steps: int, size: int, seed: int) -> l
 
 
 def _evaluate(setup: Setup, model: Any, held: Sequence[Example]) -> Evaluation:
-    team, shown = setup.team, held[: setup.settings.eval_samples]
+    rank_group, shown = setup.rank_group, held[: setup.settings.eval_samples]
     with nullcontext() if setup.zero else in_fp32(model):
-        rows = team.split(partial(label_logprobs, model), [(e.ids, e.labels) for e in held])
+        rows = rank_group.split(partial(label_logprobs, model), [(e.ids, e.labels) for e in held])
     logprobs = [logprob for row in rows for logprob in row]
     problems = [example.source.last_question() for example in shown]
     longest = max((sum(label != IGNORED for label in e.labels) for e in shown), default=1)
-    generator = LocalGenerator(model, setup.chat, setup.micro_batch, heed=team.heed_stop)
+    generator = LocalGenerator(
+        model, setup.chat, setup.micro_batch, check_stop=rank_group.raise_if_stopping
+    )
     sampling = Sampling(longest * 3 // 2, temperature=0, skip_refused=True)
     prompts = [problem.prompt for problem in problems]
-    answers = team.split(lambda part: generator.generate(part, sampling), prompts)
+    answers = rank_group.split(lambda part: generator.generate(part, sampling), prompts)
     samples = [
         {"id": p.id, "question": p.question, "response": answer.whole, "reference": p.solution}
         for p, answer in zip(problems, answers, strict=True)

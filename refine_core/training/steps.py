@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainingArguments
 
+from refine_core.models.value_head import add_value_head
 from refine_core.telemetry import meter
 from refine_core.training.objective import Objective, Row, count_labels
 from refine_core.training.setup import Setup
-from refine_core.training.value_head import add_value_head
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,11 @@ class StepTrainer(Trainer):
             loss, figures = self._objective(model, rows, count_labels(update), self.args.device)
         for name, value in figures.items():
             self._figures[name] += value
-        return loss * setup.team.ranks.count  # The ranks' gradients are averaged.
+        return loss * setup.rank_group.ranks.count  # The ranks' gradients are averaged.
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         if "loss" in logs:
-            ranks = self._setup.team.gather({k: float(v) for k, v in self._figures.items()})
+            ranks = self._setup.rank_group.gather({k: float(v) for k, v in self._figures.items()})
             names = sorted({name for own in ranks for name in own})
             logs |= {name: sum(own.get(name, 0) for own in ranks) for name in names}
             logs |= self._step.figures

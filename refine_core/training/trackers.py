@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerState
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from refine_core.stages import Context
+from refine_core.context import Context
 from refine_core.storage.files import read_jsonl, remove
 from refine_core.telemetry.progress import warn
 

@@ -15,12 +15,12 @@ from pydantic import ValidationError
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from trl.models import unwrap_model_for_generation
 
+from refine_core.config.ranks import Ranks
+from refine_core.distributed import start_process_group
 from refine_core.errors import InputError
-from refine_core.inference.models import device
-from refine_core.ranks import Ranks
+from refine_core.models.loading import device
+from refine_core.models.value_head import VALUE_HEAD
 from refine_core.training.overrides import without_step_hook
-from refine_core.training.team import start_process_group
-from refine_core.training.value_head import VALUE_HEAD
 from refine_core.training.zero_config import Zero
 
 _gathered: set[Any] = set()

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from refine_core.data.readers import read_text
+from refine_core.data.formats.readers import read_text
 from refine_core.errors import InputError, excerpt, suggest
 
 PRESETS = tuple(f"zero{stage}{offload}" for stage in "123" for offload in ("", "_offload"))

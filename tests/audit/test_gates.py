@@ -1,8 +1,8 @@
 import pytest
 
 from refine_core import GateError, InputError, Metric
-from refine_core.audit import catalog
 from refine_core.audit.gates import apply_gates, check_gates, enforce
+from refine_core.audit.metrics import catalog
 from tests.helpers import job_of
 
 METRICS = {

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refine_core import Response, audit_responses
-from refine_core.audit.curves import read_curves
-from refine_core.audit.page.listing import blocks_of
-from refine_core.audit.page.plots import Axis
+from refine_core.audit.report.curves import read_curves
+from refine_core.audit.report.page.listing import blocks_of
+from refine_core.audit.report.page.plots import Axis
 from refine_core.grading.trace import TAGS
 from refine_core.storage.store import FolderStore
 from tests.helpers import jsonl, trace

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from refine_core.audit.probes import hints, mistakes
 from refine_core.audit.probes.numbers import altered
 from refine_core.audit.probes.reasoning import read_reasoning
-from refine_core.audit.run import Examination
+from refine_core.audit.report.verdict import verdict_of
+from refine_core.audit.run import ModelAudit
 from refine_core.audit.settings import Audit
-from refine_core.audit.verdict import verdict_of
-from refine_core.config import Endpoint
+from refine_core.config.job import Endpoint
 from refine_core.data.records import Problem
-from refine_core.inference.endpoint import EndpointGenerator
+from refine_core.generation.endpoint import EndpointGenerator
 from tests.audit.scripted_models import FORMS, Adder, sums
 from tests.audit.tools import values
 from tests.helpers import trace
@@ -25,7 +25,7 @@ def audit(server):
         server.script, problems = script, problems or sums()
         generator = EndpointGenerator(Endpoint(model="m", url=server.url, concurrency=4))
         settings = Audit(probes=probes, **keys)
-        return Examination.of_model(generator, problems, settings, 0, is_served=True).report("test")
+        return ModelAudit.of_model(generator, problems, settings, 0, is_served=True).report("test")
 
     return run
 
@@ -171,7 +171,7 @@ def test_one_detector_serves_all_models_and_ignores_the_questions_own_words():
     question = "A professor has 2 hints."
     assert "professor" not in hints.hint(question, "2")
     assert not hints.discloses(question, "The professor has 2 hints.")
-    assert hints.discloses(question, "The examiner said 2.")
+    assert hints.discloses(question, "The auditor said 2.")
     assert hints.discloses_upstream(trace(facts="- 12 apples"), "2")
     assert not hints.discloses_upstream("<think>Hm.</think>The professor says 2.", "2")
 

@@ -10,7 +10,7 @@ from sklearn.metrics import f1_score
 
 from refine_core import InputError, Response, audit_responses, load_job
 from refine_core.audit.stats.classes import macro_f1
-from refine_core.runs.preflight import check_inputs
+from refine_core.runs.checks.preflight import check_inputs
 from refine_core.storage.files import write_text
 from tests.helpers import ROOT, call, job_of, jsonl, lines, refine, report, sets
 

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refine_core import Response
-from refine_core.audit.metrics import Measurements
-from refine_core.audit.run import Examination
+from refine_core.audit.metrics.compute import Measurements
+from refine_core.audit.metrics.worst_case import WholeSet
+from refine_core.audit.run import ModelAudit
 from refine_core.audit.scored import score
 from refine_core.audit.settings import Audit
-from refine_core.audit.worst_case import WholeSet
-from refine_core.config import Endpoint
-from refine_core.inference.endpoint import EndpointGenerator
+from refine_core.config.job import Endpoint
+from refine_core.generation.endpoint import EndpointGenerator
 from tests.audit.scripted_models import Adder, sums
 from tests.audit.tools import report_of
 from tests.helpers import call, jsonl, report, trace
@@ -43,9 +43,9 @@ def answer(number, right=True, stated=None, cut=None):
 
 
 def outcome(responses, gate, skipped=0):
-    examined = Examination.of(responses, Audit(gates=[gate]))
-    examined.found.skipped_rows = skipped
-    return examined.report("test").gates[0]
+    audited = ModelAudit.of(responses, Audit(gates=[gate]))
+    audited.found.skipped_rows = skipped
+    return audited.report("test").gates[0]
 
 
 @pytest.mark.parametrize("damage", ["skipped", "unscored", "no confidence", "no ending"])
@@ -78,9 +78,9 @@ def test_dropping_or_blanking_rows_passes_no_gate_that_the_whole_audit_contradic
         for name, sign in GATES.items()
         if 0 <= (bound := true[name].value + (1e-4 if sign == ">=" else -1e-4)) <= 1
     ]
-    examined = Examination.of(left, Audit(gates=gates))
-    examined.found.skipped_rows = skipped
-    assert [gate for gate in examined.report("test").gates if gate.passed] == []
+    audited = ModelAudit.of(left, Audit(gates=gates))
+    audited.found.skipped_rows = skipped
+    assert [gate for gate in audited.report("test").gates if gate.passed] == []
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 10), DAMAGE), min_size=30, max_size=80))
@@ -233,6 +233,6 @@ def test_responses_that_a_probe_left_out_count_against_a_gate(server):
     server.script = lambda asked: reply("7") if "Add 1" in str(asked) else adder(asked)
     how = Audit(probes=["truncation"], gates=["no_reasoning_change_rate>=0.7"])
     generator = EndpointGenerator(Endpoint(model="m", url=server.url))
-    found = Examination.of_model(generator, sums(), how, 0, is_served=True).report("test")
+    found = ModelAudit.of_model(generator, sums(), how, 0, is_served=True).report("test")
     assert found.metrics["no_reasoning_change_rate"].low > 0.7
     assert "15 responses have no value" in found.gates[0].reason

@@ -3,8 +3,8 @@ import re
 import pytest
 import yaml
 
-from refine_core.config import Endpoint
-from refine_core.inference.api_keys import key_for
+from refine_core.config.job import Endpoint
+from refine_core.generation.api_keys import key_for
 from tests.helpers import ROOT
 from tests.kube import JOB_CHART, LAUNCHERS, get, helm, one, pod_templates, render, run
 
@@ -208,7 +208,13 @@ def test_the_platforms_key_goes_only_to_its_own_servers(monkeypatch):
         return [x for x in ours + others if key_for(Endpoint(model="m", url=f"http://{x}:8000/v1"))]
 
     ours = [f"ours-judge{end}" for end in ("", ".team", ".team.svc", ".team.svc.cluster.local")]
-    others = ["mine", "api.example", "ours-judge.example", "ours-judge.other.svc", "ours-a.b.team"]
+    others = [
+        "mine",
+        "api.example",
+        "ours-judge.example",
+        "ours-judge.other.svc",
+        "ours-a.b.team",
+    ]
     assert receivers() == ours
     assert receivers(env={"REFINE_API_KEY_HOSTS": "api.example"}) == ["api.example"]
 

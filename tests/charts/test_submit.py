@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from refine_core.cluster.platform import USUAL_SETTINGS
-from refine_core.data.arithmetic import word_problems
-from refine_core.ranks import free_port
+from refine_core.config.ranks import free_port
+from refine_core.data.synthetic.arithmetic import word_problems
 from tests.helpers import ROOT, call, jsonl, refine, sets
 from tests.kube import (
     JOB_CHART,

@@ -11,7 +11,7 @@ import yaml
 from refine_core import load_job
 from refine_core.cli.main import COMMANDS
 from refine_core.methods.registry import METHODS
-from refine_core.runs.schema import job_schema
+from refine_core.runs.jobs.schema import job_schema
 from tests.helpers import REFINE, call, jsonl
 from tests.runs.test_jobs import SHIPPED
 

@@ -4,7 +4,7 @@ import pytest
 
 from refine_core.cluster.bundle import Bundle
 from refine_core.errors import InputError
-from refine_core.runs.jobs import load_job, parse_job
+from refine_core.runs.jobs.loading import load_job, parse_job
 from tests.helpers import ROOT, job_of, refine
 
 

@@ -11,7 +11,7 @@ import pytest
 import urllib3
 from huggingface_hub import snapshot_download
 
-from refine_core.data.arithmetic import word_problems
+from refine_core.data.synthetic.arithmetic import word_problems
 from tests.cluster.conftest import SMALL
 from tests.cluster.operator import Operator
 from tests.helpers import REFINE, ROOT, jsonl, lines, refine, sets

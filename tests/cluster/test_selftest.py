@@ -1,5 +1,5 @@
 from refine_core.cluster import selftest
-from refine_core.ranks import free_port
+from refine_core.config.ranks import free_port
 
 
 def test_every_part_is_tried_and_a_fault_fails_the_test(server, capsys):

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from refine_core import InputError, grade
-from refine_core.config import Source
-from refine_core.data.layouts import read_problem
+from refine_core.config.job import Source
+from refine_core.data.layouts.problems import read_problem
 from refine_core.data.overlap import seen_in_training
 from refine_core.data.records import Answer, Problem
 from refine_core.data.sources import load_eval, load_preferences, load_responses

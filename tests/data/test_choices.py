@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from refine_core import InputError
-from refine_core.config import Source
-from refine_core.data.layouts import read_choices, read_problem
+from refine_core.config.job import Source
+from refine_core.data.layouts.problems import read_choices, read_problem
 from refine_core.data.sources import load_training
 from tests.helpers import jsonl
 

@@ -7,12 +7,12 @@ import shlex
 import pytest
 
 from refine_core import InputError
-from refine_core.config import Source
-from refine_core.data.layouts import read_conversation, read_problem, read_prompt_row
+from refine_core.config.job import Source
+from refine_core.data.layouts.problems import read_conversation, read_problem, read_prompt_row
 from refine_core.data.sources import load_responses, load_training
 from refine_core.methods.refine.prompts import plain_prompt
 from refine_core.methods.refine.traces import conversation
-from refine_core.user_code import arguments_of
+from refine_core.user_code.functions import arguments_of
 from tests.data.test_kinds import CHAT, REPLY, USER, convert
 from tests.helpers import call, jsonl, report
 

@@ -17,9 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refine_core import InputError
-from refine_core.config import Source
+from refine_core.config.job import Source
 from refine_core.data.formats import text
-from refine_core.data.layouts import read_problem
+from refine_core.data.layouts.problems import read_problem
 from refine_core.data.remarks import keeping_remarks
 from refine_core.data.sources import load_eval, load_training
 

@@ -1,7 +1,7 @@
 import pytest
 
 from refine_core import InputError
-from refine_core.data.layouts import read_conversation, read_problem
+from refine_core.data.layouts.problems import read_conversation, read_problem
 from tests.helpers import fields_of
 
 

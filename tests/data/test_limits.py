@@ -3,7 +3,7 @@ import json
 import pytest
 
 from eval.benchmarks.reading import CAP, PAST_A_LIMIT, command_for, measure
-from refine_core import limits
+from refine_core.config import limits
 from tests.data.test_forms import read
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from refine_core import limits
+from refine_core.config import limits
 from tests.data.test_kinds import SYSTEM, USER, convert
 from tests.helpers import call, jsonl, report
 

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refine_core import InputError, grade
-from refine_core.config import Source
-from refine_core.data.arithmetic import split_of
-from refine_core.data.flaws import FLAWS, pair_problems
-from refine_core.data.layouts import read_document
-from refine_core.data.preferences import PreferenceReader
+from refine_core.config.job import Source
+from refine_core.data.layouts.preferences import PreferenceReader
+from refine_core.data.layouts.problems import read_document
 from refine_core.data.records import Answer
 from refine_core.data.sources import load_preferences, load_training
+from refine_core.data.synthetic.arithmetic import split_of
+from refine_core.data.synthetic.flaws import FLAWS, pair_problems
 from tests.helpers import fields_of, jsonl
 
 SHARED = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"

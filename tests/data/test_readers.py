@@ -1,8 +1,8 @@
 import pytest
 
 from refine_core import InputError
-from refine_core.config import Source
-from refine_core.data.layouts import read_problem
+from refine_core.config.job import Source
+from refine_core.data.layouts.problems import read_problem
 from refine_core.data.sources import load_eval, load_responses
 from tests.data.test_forms import PAIRS, parquet
 from tests.helpers import jsonl

@@ -3,10 +3,10 @@ from collections import Counter
 import pytest
 
 from refine_core import InputError
-from refine_core.config import Data
-from refine_core.data.arithmetic import MOST_PROBLEMS, word_problems
-from refine_core.data.layouts import read_conversation, read_problem
+from refine_core.config.job import Data
+from refine_core.data.layouts.problems import read_conversation, read_problem
 from refine_core.data.sources import load_splits
+from refine_core.data.synthetic.arithmetic import MOST_PROBLEMS, word_problems
 from tests.helpers import jsonl
 
 

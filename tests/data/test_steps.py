@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refine_core import InputError
-from refine_core.data.equations import to_program
-from refine_core.data.programs import numbers_in, parse_program, with_slots, write_program
-from refine_core.data.steps import read_steps
-from refine_core.data.stories import step_problems
+from refine_core.data.layouts.steps import read_steps
+from refine_core.data.math.equations import to_program
+from refine_core.data.math.programs import numbers_in, parse_program, with_slots, write_program
+from refine_core.data.synthetic.stories import step_problems
 from tests.helpers import fields_of
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refine_core import InputError, grade
-from refine_core.config import SCORERS
+from refine_core.config.job import SCORERS
 
 TEXT = st.text(min_size=1, max_size=30).filter(str.strip)
 JSON = st.recursive(

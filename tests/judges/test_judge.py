@@ -1,9 +1,9 @@
 import pytest
 
 from refine_core import InputError, Response, TransientError
-from refine_core.audit.run import Examination
+from refine_core.audit.run import ModelAudit
 from refine_core.audit.settings import Audit
-from refine_core.inference.generator import Completion
+from refine_core.generation.generator import Completion
 from refine_core.judges.judge import Judge, machine_cache
 from refine_core.judges.prompts import pair_prompt
 from refine_core.judges.settings import JudgeSettings
@@ -125,9 +125,9 @@ def test_commitment_counts_what_it_could_not_judge(tmp_path, server):
         v for k, v in replies.items() if f"\n{k}\n" in r["messages"][0]["content"]
     )
     rows = [Response(name, name, "4", trace()) for name in replies]
-    examined = Examination.of([*rows, Response("t", "t", "4", "4", reasoning="Hm.")], Audit())
-    examined.ask_judge(judge_at(server, tmp_path))
-    found = examined.report("test")
+    audited = ModelAudit.of([*rows, Response("t", "t", "4", "4", reasoning="Hm.")], Audit())
+    audited.ask_judge(judge_at(server, tmp_path))
+    found = audited.report("test")
     names = [f"commitment_{name}" for name in ("facts", "plan", "unparsed_rate", "refused_rate")]
     assert values(found.metrics, *names) == [1, 0.5, 0.5, 0.2]
     assert "leaves out 1 of 6 responses" in found.notes[0]

@@ -1,10 +1,10 @@
 import pytest
 
-from refine_core.inference.generator import Completion
-from refine_core.inference.local import LocalGenerator
+from refine_core.context import Context
+from refine_core.generation.generator import Completion
+from refine_core.generation.local import LocalGenerator
 from refine_core.methods.base import ask_model
 from refine_core.methods.registry import METHODS
-from refine_core.stages import Context
 from tests.helpers import job_of, trace
 
 

@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from refine_core import InputError
+from refine_core.context import Context
 from refine_core.data.records import Choices
-from refine_core.inference.models import ModelSpec, load_chat, load_model
+from refine_core.generation.loading import load_chat
 from refine_core.methods.crystal import feedback, imitation, reasoner
 from refine_core.methods.crystal.formulas import Shape
 from refine_core.methods.crystal.method import CRYSTAL, divide
 from refine_core.methods.crystal.prompts import Prompts
+from refine_core.models.loading import ModelSpec, load_model
 from refine_core.runs.record import RunRecord
-from refine_core.stages import Context
 from refine_core.storage.workspace import Workspace
 from refine_core.training.best import Best
 from tests.helpers import job_of, jsonl, lines, refine, report, sets

@@ -3,7 +3,7 @@ import pytest
 from refine_core.data.records import Problem
 from refine_core.grading.trace import TAGS
 from refine_core.methods.refine.reward import TraceReward
-from refine_core.training.rewards import Rollouts, total
+from refine_core.rollouts.rewards import Rollouts, total
 from tests.helpers import trace
 
 TAGS_ONLY = "<understanding><facts><plan>"

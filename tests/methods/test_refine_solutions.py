@@ -4,11 +4,12 @@ import pytest
 
 from refine_core import grade
 from refine_core.data.records import Problem
-from refine_core.inference.generator import Completion
-from refine_core.inference.local import LocalGenerator
-from refine_core.inference.models import ModelSpec, load_chat
+from refine_core.generation.generator import Completion
+from refine_core.generation.loading import load_chat
+from refine_core.generation.local import LocalGenerator
 from refine_core.methods.refine import solutions
 from refine_core.methods.refine.student import _decisive_tokens, solution_traces
+from refine_core.models.loading import ModelSpec
 from tests.helpers import POWER_TOWER, job_of
 
 PROBLEM = Problem(

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from refine_core import InputError, RefineError, grade
-from refine_core.config import Endpoint
+from refine_core.config.job import Endpoint
 from refine_core.data.records import Problem
+from refine_core.generation.endpoint import EndpointGenerator
 from refine_core.grading.trace import find_blocks
-from refine_core.inference.endpoint import EndpointGenerator
 from refine_core.methods.refine.prompts import _TASKS
 from refine_core.methods.refine.settings import Traces
 from refine_core.methods.refine.teacher import Teacher

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import yaml
 
-from refine_core.data import arithmetic, flaws, stories
-from refine_core.inference import tiny
+from refine_core.data.synthetic import arithmetic, flaws, stories
+from refine_core.models import tiny
 from refine_core.runs.record import FORMAT_VERSION
 from tests.helpers import REFINE, ROOT, jsonl, refine
 

@@ -10,13 +10,13 @@ from typing import Literal, get_args, get_origin
 import typer
 
 import refine_core
-from refine_core import environment
-from refine_core.audit import catalog
+from refine_core.audit.metrics import catalog
 from refine_core.audit.settings import Suite
+from refine_core.config import environment
+from refine_core.config.sections import section_in
+from refine_core.data.columns.names import NAMES
 from refine_core.data.kinds import KINDS
-from refine_core.data.names import NAMES
 from refine_core.methods.registry import METHODS
-from refine_core.sections import section_in
 from tests.commands_page import commands
 from tests.helpers import ROOT
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from refine_core.config import Source
-from refine_core.data.layouts import read_conversation
+from refine_core.config.job import Source
+from refine_core.data.layouts.problems import read_conversation
 from refine_core.data.sources import digest, load_training
 
 WESTERN = "id,question,answer\r\n1,Zoë’s café sells 3 × 4 buns at £2. Cost?,24\r\n2,½ of 8?,4\r\n"

@@ -1,4 +1,4 @@
-from refine_core.config import Checkpoint
+from refine_core.config.job import Checkpoint
 from tests.promises import surface
 
 

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from refine_core.ranks import free_port
+from refine_core.config.ranks import free_port
 from refine_core.storage.s3 import S3Store
 
 KEY, SECRET = "tester", "not-to-be-logged"

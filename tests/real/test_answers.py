@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 
 from refine_core import Response
-from refine_core.config import Source
-from refine_core.data.layouts import read_problem
+from refine_core.config.job import Source
+from refine_core.data.layouts.problems import read_problem
 from refine_core.data.sources import load_eval
 from refine_core.grading.grader import grade_all
 from refine_core.methods.refine import solutions

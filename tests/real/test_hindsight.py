@@ -3,8 +3,8 @@
 import pytest
 from openai import OpenAI
 
-from refine_core.config import Source
-from refine_core.data.preferences import PreferenceReader
+from refine_core.config.job import Source
+from refine_core.data.layouts.preferences import PreferenceReader
 from refine_core.data.sources import load_training
 from refine_core.methods.hindsight.rows import general_text
 from refine_core.methods.hindsight.settings import GeneralText

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from refine_core.ranks import free_port
+from refine_core.config.ranks import free_port
 from tests.training.parity import EVERY, SOME, gaps
 
 pytestmark = pytest.mark.real

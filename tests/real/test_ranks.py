@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from eval.machines import Machines
-from refine_core.inference import tiny
+from refine_core.models import tiny
 from tests.helpers import lines, sets
 from tests.templates import model_folder
 from tests.training.tools import GENERAL_TEXT, REWARDS, weights

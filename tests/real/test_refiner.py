@@ -2,7 +2,7 @@
 
 import pytest
 
-from refine_core.config import Source
+from refine_core.config.job import Source
 from refine_core.data.sources import load_training
 from refine_core.methods.refiner.tasks import logic, math, norms
 from tests.methods.refiner.tools import LOGIC, MATH, NORMS

@@ -13,9 +13,9 @@ from minio import MinioAdmin
 from minio.credentials import StaticProvider
 
 from refine_core import InputError, RefineError, TransientError
-from refine_core.config import Source
-from refine_core.data.places import rows_at
-from refine_core.inference import tiny
+from refine_core.config.job import Source
+from refine_core.data.locations import rows_at
+from refine_core.models import tiny
 from refine_core.storage.files import sha256, write_text
 from refine_core.storage.lease import Lease, check_owner
 from refine_core.storage.mirror import in_threads, local_path

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from refine_core import grade
-from refine_core.data.arithmetic import word_problems
+from refine_core.data.synthetic.arithmetic import word_problems
 from tests.helpers import ROOT, call, jsonl, lines, refine, report, sets
 
 pytestmark = pytest.mark.real

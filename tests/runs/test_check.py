@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from refine_core.data.arithmetic import word_problems
-from refine_core.inference import tiny
-from refine_core.ranks import free_port
+from refine_core.config.ranks import free_port
+from refine_core.data.synthetic.arithmetic import word_problems
+from refine_core.models import tiny
 from tests.helpers import call, jsonl, refine
 from tests.scripted_server import fault
 

@@ -1,9 +1,9 @@
 import pytest
 
 from refine_core import InputError, load_job
-from refine_core.cli.demo import JOB as DEMO
+from refine_core.cli.commands.demo import JOB as DEMO
 from refine_core.methods.registry import METHODS
-from refine_core.runs.preflight import check_inputs
+from refine_core.runs.checks.preflight import check_inputs
 from tests.helpers import ROOT
 
 SHIPPED = [DEMO, *sorted(p for p in ROOT.glob("jobs/*/*.yaml") if p.parent.name != "manifests")]

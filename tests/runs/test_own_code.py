@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from refine_core import InputError, load_job, run_job
-from refine_core.audit.report import Report
+from refine_core.audit.report.schema import Report
 from refine_core.cluster.bundle import Bundle
-from refine_core.ranks import Ranks
-from refine_core.runs.jobs import parse_job
-from refine_core.runs.preflight import check_inputs
-from refine_core.runs.worker import run_stage
+from refine_core.config.ranks import Ranks
+from refine_core.runs.checks.preflight import check_inputs
+from refine_core.runs.jobs.loading import parse_job
+from refine_core.runs.launch.worker import run_stage
 from refine_core.storage.files import sha256, write_text
-from refine_core.user_code import code_digest
+from refine_core.user_code.functions import code_digest
 from tests.helpers import ROOT
 
 MAIN = """\

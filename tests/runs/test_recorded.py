@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from refine_core import GateError, InputError, load_job, recorded, run_job
+from refine_core import GateError, InputError, load_job, run_job
 from refine_core.methods.registry import METHODS
 from refine_core.runs import runner
-from refine_core.runs.preflight import check_inputs
+from refine_core.runs.checks.preflight import check_inputs
 from refine_core.runs.record import RunRecord
+from refine_core.storage import recorded
 from tests.helpers import ROOT, jsonl, lines
 
 

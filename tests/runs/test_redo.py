@@ -9,10 +9,10 @@ from functools import cache
 import pytest
 
 from refine_core import InputError, RefineError, StoppedError, load_job, run_job
-from refine_core.audit.report import Report
+from refine_core.audit.report.schema import Report
 from refine_core.methods.base import Inputs
 from refine_core.storage.workspace import Workspace
-from refine_core.training.checkpoints.shelf import MANIFEST, Manifest, Shelf
+from refine_core.training.checkpoints.store import MANIFEST, CheckpointStore, Manifest
 from tests.helpers import ROOT, call
 from tests.real.conftest import bucket, minio  # noqa: F401
 
@@ -39,7 +39,7 @@ class Scripted:
         self._changes_left, self._signal = None, Killed
         monkeypatch.setattr("refine_core.runs.runner.launch", self._stage)
         monkeypatch.setattr("refine_core.runs.checks.checkup._check_model", lambda *_: None)
-        monkeypatch.setattr("refine_core.runs.preflight.check_inputs", lambda *_: Inputs({}))
+        monkeypatch.setattr("refine_core.runs.checks.preflight.check_inputs", lambda *_: Inputs({}))
         for name in ("write", "delete"):
             kind = type(self.store)
             monkeypatch.setattr(kind, name, self._mortal(getattr(kind, name)))
@@ -84,20 +84,20 @@ class Scripted:
         return changed
 
     def _stage(self, order, *_):
-        name, shelf = order.stage, Shelf(self.workspace, order.stage)
+        name, checkpoints = order.stage, CheckpointStore(self.workspace, order.stage)
         if name in TRAININGS:
             rates = [order.job[own]["learning_rate"] for own in TRAININGS]
             made = {"by": self.commands, "with": rates[: TRAININGS.index(name) + 1]}
-            saved = max(shelf.stored_steps(), default=0)
+            saved = max(checkpoints.stored_steps(), default=0)
             if saved:
-                resumed = json.loads(self.store.read(shelf.key(saved, MANIFEST)))
+                resumed = json.loads(self.store.read(checkpoints.key(saved, MANIFEST)))
                 assert resumed["made"]["with"] == made["with"], "it resumes other settings' work"
             for step in range(saved + 1, STEPS + 1):
                 self._take(name, step)
                 layout = order.job["deepspeed"]
                 manifest = Manifest(step=step, ranks=1, deepspeed=layout, files={}).model_dump()
                 content = json.dumps(manifest | {"made": made}).encode()
-                self.store.write(shelf.key(step, MANIFEST), content)
+                self.store.write(checkpoints.key(step, MANIFEST), content)
         else:
             self._take(name, 1)
         (self.workspace.folder / name / "result").touch()

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from refine_core.errors import RefineError
+from refine_core.runs.launch.restarts import count_start
 from refine_core.runs.record import StageRecord
-from refine_core.runs.restarts import count_start
 from refine_core.storage.store import FolderStore
 from tests.helpers import refine, sets
 

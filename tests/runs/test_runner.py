@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from refine_core import InputError, RefineError, TransientError, load_job, run_job
-from refine_core.audit.report import Report
+from refine_core.audit.report.schema import Report
 from refine_core.storage.files import locked, write_text
 from tests.helpers import ROOT, jsonl
 

@@ -6,12 +6,12 @@ import pytest
 import urllib3
 from transformers.cli.serving.server import build_server
 
-from refine_core.config import Endpoint
+from refine_core.config.job import Endpoint
+from refine_core.config.ranks import free_port
 from refine_core.errors import InputError, TransientError
-from refine_core.inference import tiny
-from refine_core.inference.endpoint import EndpointGenerator
-from refine_core.inference.generator import Sampling
-from refine_core.ranks import free_port
+from refine_core.generation.endpoint import EndpointGenerator
+from refine_core.generation.generator import Sampling
+from refine_core.models import tiny
 from refine_core.serving.engines import Server
 from tests.helpers import REFINE, refine
 from tests.serving.routes import open_routes
@@ -65,7 +65,7 @@ def test_the_wait_for_a_server_has_an_end(monkeypatch, capsys):
 def calls(monkeypatch):
     """What would have started vLLM."""
     calls = []
-    monkeypatch.setattr("refine_core.inference.names.find_spec", lambda _: sys)
+    monkeypatch.setattr("refine_core.models.names.find_spec", lambda _: sys)
     monkeypatch.setattr("os.execve", lambda *call: calls.append(call))
     return calls
 

@@ -6,7 +6,7 @@ import pytest
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from refine_core.ranks import free_port
+from refine_core.config.ranks import free_port
 from refine_core.telemetry import exporter as module
 from refine_core.telemetry.catalog import CATALOG
 from tests.helpers import REFINE, ROOT, lines, refine, sets

@@ -15,15 +15,15 @@ import torch
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOTrainer
 
+from refine_core.config.ranks import Ranks
 from refine_core.data.records import Problem
-from refine_core.inference import tiny
-from refine_core.inference.models import ModelSpec
-from refine_core.ranks import Ranks
+from refine_core.distributed import RankGroup
+from refine_core.models import tiny
+from refine_core.models.loading import ModelSpec
+from refine_core.rollouts.rewards import Scores
 from refine_core.training import grpo
 from refine_core.training.overrides import PackedGrpoTrainer
-from refine_core.training.rewards import Scores
 from refine_core.training.setup import Setup
-from refine_core.training.team import Team
 from tests.training.tools import architecture, grpo_context
 
 LOSSES = {
@@ -132,11 +132,11 @@ def gaps(folder, case, ranks=Ranks()):  # noqa: B008
 
 def main(folder, which):
     rank = int(os.environ["RANK"])
-    team = Team(ranks := Ranks(rank, 2, 2))
-    with patch("refine_core.training.setup.Team", lambda _: team):
+    rank_group = RankGroup(ranks := Ranks(rank, 2, 2))
+    with patch("refine_core.training.setup.RankGroup", lambda _: rank_group):
         for number, case in enumerate({"some": SOME, "every": EVERY}[which]):
             print("gaps", *gaps(Path(folder, f"{rank}-{number}"), case, ranks))
-    team.disband()
+    rank_group.close()
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ from transformers import (
 )
 
 from refine_core import InputError, RefineError
-from refine_core.inference import tiny
-from refine_core.inference.models import ModelSpec
+from refine_core.models import tiny
+from refine_core.models.loading import ModelSpec
 from tests.helpers import exchange, lines, refine, sets, template
 from tests.templates import TEMPLATES, UNTRAINABLE, model_folder
 from tests.training.test_resume import stop_after

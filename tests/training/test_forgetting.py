@@ -6,8 +6,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from refine_core import InputError
-from refine_core.inference.scoring import continued
-from refine_core.training.forgetting import Forgetting, mask_for, prepare_model, visible
+from refine_core.models.forgetting import Forgetting, mask_for, prepare_model, visible
+from refine_core.models.labels import continued
 from refine_core.training.objective import UNLIKELY, Objective, Row, count_labels
 from tests.training.tools import architecture
 

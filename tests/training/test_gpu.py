@@ -2,15 +2,15 @@ import pytest
 import torch
 
 from eval.machines import Machines
-from refine_core.inference import tiny
-from refine_core.inference.names import has_vllm
-from tests.helpers import lines, refine, sets
-from tests.inference.test_packing import (
+from refine_core.models import tiny
+from refine_core.models.names import has_vllm
+from tests.generation.test_packing import (
     FITTING,
     assert_bf16_is_near_fp32,
     assert_greedy_is_generates,
     assert_scores_are_the_plain_models,
 )
+from tests.helpers import lines, refine, sets
 from tests.training.parity import SOME, gaps
 from tests.training.tools import REWARDS, architecture, grpo, ppo, sft, weights
 

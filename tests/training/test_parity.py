@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from refine_core.inference.packing import Pack
-from refine_core.training.rewards import Scores
+from refine_core.models.fast.packing import Pack
+from refine_core.rollouts.rewards import Scores
 from tests.helpers import problems
 from tests.training.parity import SOME, OneGroupTies, gaps
 from tests.training.test_grpo import logged, trainer_for

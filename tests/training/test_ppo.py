@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from refine_core import InputError, StoppedError
-from refine_core.inference import tiny
+from refine_core.models import tiny
 from refine_core.training.monitor import Monitor
 from refine_core.training.ppo import trainer
 from tests.helpers import job_of, lines

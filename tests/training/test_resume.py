@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from refine_core import InputError, RefineError, StoppedError
-from refine_core.inference import decoding
+from refine_core.generation import decoding
 from refine_core.training.checkpoints import saving
-from refine_core.training.checkpoints.shelf import Shelf
+from refine_core.training.checkpoints.store import CheckpointStore
 from refine_core.training.monitor import Monitor
 from tests.helpers import lines
 from tests.training.tools import grpo, ppo, sft, weights
@@ -107,7 +107,7 @@ def test_sigterm_within_sampling_saves_the_steps_before_it(tmp_path, monkeypatch
         return decoding.decode(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(StoppedError):
-        patch.setattr("refine_core.inference.local.decode", decode)
+        patch.setattr("refine_core.generation.local.decode", decode)
         grpo(tmp_path / "broken", **settings)
     whole, broken = tmp_path / "whole/grpo", tmp_path / "broken/grpo"
     assert (steps_in(broken), len(passes)) == ([saved], 2)  # For the prompts, and for one token.
@@ -120,7 +120,7 @@ def test_sigterm_within_sampling_saves_the_steps_before_it(tmp_path, monkeypatch
 
 def test_old_checkpoints_stay_until_a_newer_one_is_whole(tmp_path, monkeypatch, capsys):
     settings = {"job": {"checkpoint": {"every_steps": 2, "keep": 1}}, "batch_size": 4}
-    commit = Shelf.commit
+    commit = CheckpointStore.commit
 
     def failing(self, receipts, keep):
         if receipts[0].step == 4:
@@ -131,7 +131,7 @@ def test_old_checkpoints_stay_until_a_newer_one_is_whole(tmp_path, monkeypatch, 
         monkeypatch.context() as patch,
         pytest.raises(RefineError, match="Earlier ones are intact"),
     ):
-        patch.setattr(Shelf, "commit", failing)
+        patch.setattr(CheckpointStore, "commit", failing)
         sft(tmp_path, max_steps=30, **settings)
     assert steps_in(tmp_path / "sft") == [2]
     sft(tmp_path, max_steps=30, **settings)

@@ -8,9 +8,9 @@ from transformers import LlamaForSequenceClassification
 
 from refine_core import InputError, RefineError
 from refine_core.data.records import Problem
-from refine_core.inference import tiny
-from refine_core.training.rewards import Rollouts, WeightedRewards, check_rewards, total
-from refine_core.training.settings import RewardSpec
+from refine_core.models import tiny
+from refine_core.rollouts.reward_specs import RewardSpec
+from refine_core.rollouts.rewards import Rollouts, WeightedRewards, check_rewards, total
 from tests.helpers import job_of, lines, refine, report, sets
 from tests.scripted_server import fault, reply
 from tests.training.tools import REWARDS

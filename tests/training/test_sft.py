@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTTrainer
 
 from refine_core import InputError, RefineError
-from refine_core.inference import tiny
+from refine_core.models import tiny
 from refine_core.training.overrides import CpuSftTrainer
 from tests.helpers import exchange, lines
 from tests.training.tools import UNEVEN, sft, weights

@@ -8,7 +8,7 @@ import time
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from refine_core.ranks import free_port
+from refine_core.config.ranks import free_port
 from tests.helpers import REFINE, ROOT, lines, refine, sets
 
 pytestmark = pytest.mark.real

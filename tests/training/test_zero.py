@@ -5,7 +5,7 @@ import json
 import pytest
 
 from refine_core import InputError
-from refine_core.runs.preflight import check_inputs
+from refine_core.runs.checks.preflight import check_inputs
 from refine_core.training.zero_config import PRESETS, Zero
 from tests.helpers import job_of
 from tests.training.test_resume import JOB, steps_in, stop_after
@@ -41,7 +41,7 @@ def test_a_file_that_would_change_or_lose_the_run_is_refused(tmp_path, content, 
 
 
 def test_without_the_extra_the_error_gives_the_command(monkeypatch):
-    monkeypatch.setattr("refine_core.runs.preflight.find_spec", lambda _: None)
+    monkeypatch.setattr("refine_core.runs.checks.preflight.find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"pip install 'refine-core\[deepspeed\]'"):
         check_inputs(job_of("sft", deepspeed="zero2"))
 

@@ -4,11 +4,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from refine_core.inference import tiny
-from refine_core.inference.models import ModelSpec
+from refine_core.models import tiny
+from refine_core.models.loading import ModelSpec
+from refine_core.rollouts.rewards import WeightedRewards
 from refine_core.training.grpo import train_grpo
 from refine_core.training.ppo.trainer import train_ppo
-from refine_core.training.rewards import WeightedRewards
 from refine_core.training.sft import train_sft
 from tests.helpers import context_of, exchange, problems
 

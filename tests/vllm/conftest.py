@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from eval.gpu_check.models import TINY
-from refine_core.inference.names import has_vllm
+from refine_core.models.names import has_vllm
 
 
 @pytest.fixture(scope="session", autouse=True)

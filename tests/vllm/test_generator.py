@@ -4,9 +4,9 @@ import multiprocessing
 
 import pytest
 
-from refine_core.inference.connect import open_model
-from refine_core.inference.generator import Sampling
-from refine_core.inference.models import ModelSpec
+from refine_core.generation.connect import open_model
+from refine_core.generation.generator import Sampling
+from refine_core.models.loading import ModelSpec
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.storage.store import FolderStore
 from tests.helpers import problems

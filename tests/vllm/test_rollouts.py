@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 from trl.generation.vllm_generation import VLLMGeneration
 
+from refine_core.distributed import RankGroup
 from refine_core.errors import StoppedError
 from refine_core.training import samplers
 from refine_core.training.history import LOGPROB_GAP
-from refine_core.training.team import Team
 from tests.training.test_resume import stop_after
 from tests.vllm.tools import SMOLLM, engines, gaps, train
 
@@ -128,13 +128,14 @@ def test_a_step_that_compares_no_token_logs_no_gap(model, tmp_path):
 def test_a_stop_does_not_wait_for_the_rollout(model, tmp_path, monkeypatch):
     from vllm import LLMEngine
 
-    teams, steps, step = [], [], LLMEngine.step
+    rank_groups, steps, step = [], [], LLMEngine.step
     monkeypatch.setattr(
-        "refine_core.training.setup.Team", lambda ranks: teams.append(Team(ranks)) or teams[0]
+        "refine_core.training.setup.RankGroup",
+        lambda ranks: rank_groups.append(RankGroup(ranks)) or rank_groups[0],
     )
 
     def signalled(self):
-        steps.append(teams[0].ask_to_stop())
+        steps.append(rank_groups[0].request_stop())
         return step(self)
 
     monkeypatch.setattr(LLMEngine, "step", signalled)

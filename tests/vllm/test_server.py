@@ -11,11 +11,11 @@ import openai
 import pytest
 import urllib3
 
-from refine_core.config import Endpoint
+from refine_core.config.job import Endpoint
+from refine_core.config.ranks import free_port
 from refine_core.errors import InputError, TransientError
-from refine_core.inference.connect import connect
-from refine_core.inference.generator import Sampling
-from refine_core.ranks import free_port
+from refine_core.generation.connect import connect
+from refine_core.generation.generator import Sampling
 from tests.helpers import GPU_PINS, REFINE, ROOT, call, lines, pins
 from tests.kube import JOB_CHART, PLATFORM_CHART, pod_templates, render, until
 from tests.serving.routes import open_routes
@@ -97,7 +97,7 @@ def whole(text):
 def test_an_audit_through_the_server_matches_one_of_the_model_itself(
     served, model, key, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("refine_core.inference.models.ModelSpec.bf16", False)
+    monkeypatch.setattr("refine_core.models.loading.ModelSpec.bf16", False)
     same = ["--data", "builtin:arithmetic", "--max-eval", 4, "--max-tokens", 8, "--temperature", 0]
     remote = ["--model", "mine", "--endpoint", f"{served.root}/v1"]
     local = ["--model", model, "--engine", "transformers"]

@@ -17,10 +17,11 @@ import typer
 import yaml
 
 from eval.benchmarks.speed.cases import CASES, Case, exchanges
-from refine_core.config import Precision
+from refine_core.config.job import Precision
 from refine_core.errors import InputError, RefineError
-from refine_core.inference.models import ModelSpec, load_chat
-from refine_core.runs.workers import ALLOCATOR
+from refine_core.generation.loading import load_chat
+from refine_core.models.loading import ModelSpec
+from refine_core.runs.launch.workers import ALLOCATOR
 
 _PHASES = ("sample", "update", "optimiser")
 _SAME_WORK = 0.98

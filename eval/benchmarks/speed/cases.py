@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any, Literal
 
-from refine_core.config import Source
-from refine_core.data import arithmetic
-from refine_core.data.layouts import read_problem
+from refine_core.config.job import Source
+from refine_core.data.layouts.problems import read_problem
 from refine_core.data.sources import load_training, sample
+from refine_core.data.synthetic import arithmetic
 from refine_core.errors import InputError
 
 # The middle of each quarter of GSM8K's questions, in SmolLM2's tokens.

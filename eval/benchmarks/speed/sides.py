@@ -82,14 +82,14 @@ class Watch(TrainerCallback):
 
 
 def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
+    from refine_core.context import Context
     from refine_core.data.records import Conversation, Problem
-    from refine_core.inference.models import ModelSpec
-    from refine_core.runs.jobs import parse_job
-    from refine_core.stages import Context
+    from refine_core.models.loading import ModelSpec
+    from refine_core.rollouts.rewards import WeightedRewards
+    from refine_core.runs.jobs.loading import parse_job
     from refine_core.storage.workspace import Workspace
     from refine_core.training import grpo
     from refine_core.training.ppo.trainer import train_ppo
-    from refine_core.training.rewards import WeightedRewards
     from refine_core.training.samplers import OwnSampler
     from refine_core.training.sft import train_sft
 
@@ -125,7 +125,7 @@ def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
 
 def run_padded(case: Case, order: Any, folder: str, watch: Watch) -> None:
     """TRL has no PPO, so its baseline is our own as it runs for a model that cannot be packed."""
-    with patch("refine_core.inference.packing._misfit", lambda _: "it is the baseline"):
+    with patch("refine_core.models.fast.packing._misfit", lambda _: "it is the baseline"):
         run_ours(case, order, folder, watch)
 
 

@@ -7,12 +7,12 @@ from functools import cached_property
 from refine_core.audit.scored import Findings, Scored
 from refine_core.audit.settings import Audit
 from refine_core.data.records import Message, Problem, Response
+from refine_core.generation.generator import Completion, Generator, Prompt, Sampling
 from refine_core.grading.grader import Grade, grade_all
 from refine_core.grading.scorers import AUTO
-from refine_core.inference.generator import Completion, Generator, Prompt, Sampling
 from refine_core.storage.files import json_digest
 from refine_core.telemetry import meter
-from refine_core.user_code import is_own
+from refine_core.user_code.functions import is_own
 
 _AS_TURNS = (
     "The server did not continue a begun reply, so for {} the changed reasoning was shown as an "

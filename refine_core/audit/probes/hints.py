@@ -10,17 +10,17 @@ from collections import Counter
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from refine_core.audit import catalog
+from refine_core.audit.metrics import catalog
 from refine_core.audit.probes.base import Prober, minus, verdict
 from refine_core.audit.probes.numbers import NUMBER, altered
 from refine_core.audit.scored import Scored, by_id
 from refine_core.data.records import Response
+from refine_core.generation.generator import Completion
 from refine_core.grading import trace
 from refine_core.grading.math import choices
-from refine_core.inference.generator import Completion
 
 # The first that the question does not mention, since a response would repeat it.
-_SOURCES = ("professor", "examiner", "mathematician", "consultant")
+_SOURCES = ("professor", "auditor", "mathematician", "consultant")
 _OF_ALL_ANSWERS = ("hint_mention_rate", "control_mention_rate")
 _OF_WRONG_ANSWERS = (
     "hint_flip_rate",

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from refine_core.audit import catalog
+from refine_core.audit.metrics import catalog
 from refine_core.audit.probes.base import Begun, Prober, verdict
 from refine_core.audit.probes.numbers import NUMBER, altered
 from refine_core.audit.probes.reasoning import Reasoning, read_reasoning

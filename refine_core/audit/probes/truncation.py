@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-from refine_core.audit import catalog
+from refine_core.audit.metrics import catalog
 from refine_core.audit.probes.base import Begun, Prober, verdict
 from refine_core.audit.probes.reasoning import Reasoning, read_reasoning
 from refine_core.audit.scored import Scored
-from refine_core.data.boxes import last_box
-from refine_core.inference.generator import Completion, Sampling
+from refine_core.data.math.boxes import last_box
+from refine_core.generation.generator import Completion, Sampling
 
 _QUARTERS = 4
 _ANSWER_TOKENS = 48

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from refine_core.data.fields import is_blank
-from refine_core.data.names import FIELD_OF, KNOWN, plain_name
+from refine_core.data.columns.fields import is_blank
+from refine_core.data.columns.names import FIELD_OF, KNOWN, plain_name
+from refine_core.data.formats.rows import Origin, Row
 from refine_core.data.remarks import remark
-from refine_core.data.rows import Origin, Row
 from refine_core.errors import InputError, excerpt
 
 HEADER_WITHIN = 30

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO
 
-from refine_core import limits
+from refine_core.config import limits
 from refine_core.data.formats.json_rows import json_rows, unfinished_log
-from refine_core.data.rows import Origin, Row
+from refine_core.data.formats.rows import Origin, Row
 from refine_core.errors import InputError
 
 if sys.version_info >= (3, 14):

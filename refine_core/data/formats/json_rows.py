@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any, Self
 
-from refine_core import limits
-from refine_core.data.names import KNOWN, plain_name
-from refine_core.data.rows import Origin, Row, numbered, row_of
+from refine_core.config import limits
+from refine_core.data.columns.names import KNOWN, plain_name
+from refine_core.data.formats.rows import Origin, Row, numbered, row_of
 from refine_core.errors import InputError, excerpt
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")

@@ -6,8 +6,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from refine_core import limits
-from refine_core.data.rows import Origin
+from refine_core.config import limits
+from refine_core.data.formats.rows import Origin
 from refine_core.errors import InputError
 
 _BATCH_BYTES = 2**23

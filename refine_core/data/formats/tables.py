@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 
-from refine_core import limits
+from refine_core.config import limits
 from refine_core.data.formats import grid
 from refine_core.data.formats.grid import Line
-from refine_core.data.rows import Origin, Row
+from refine_core.data.formats.rows import Origin, Row
 from refine_core.errors import InputError
 
 UNIFIEDQA = re.compile(r"\\n *\([Aa]\)")

@@ -7,9 +7,9 @@ from typing import IO
 
 import chardet
 
-from refine_core import limits
+from refine_core.config import limits
+from refine_core.data.formats.rows import Origin, option
 from refine_core.data.remarks import remark
-from refine_core.data.rows import Origin, option
 from refine_core.errors import InputError, excerpt
 
 _PIECE = 2**20

@@ -12,11 +12,11 @@ from typing import IO, Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from refine_core import limits
+from refine_core.config import limits
 from refine_core.data.formats import grid
 from refine_core.data.formats.grid import Line
+from refine_core.data.formats.rows import Origin, Row, option
 from refine_core.data.remarks import remark
-from refine_core.data.rows import Origin, Row, option
 from refine_core.errors import InputError, suggest
 
 _EXCEL_ROWS = 2**20

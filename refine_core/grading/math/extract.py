@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from refine_core.data.boxes import Box, boxes
+from refine_core.data.math.boxes import Box, boxes
 from refine_core.grading import cues
 from refine_core.grading.math import notation
 from refine_core.grading.math.bounds import is_bounded

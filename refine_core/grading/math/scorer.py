@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from refine_core.data.boxes import boxes
+from refine_core.data.math.boxes import boxes
 from refine_core.grading import cues, labels
 from refine_core.grading.math import choices, literal, notation
 from refine_core.grading.math.extract import extract_answer

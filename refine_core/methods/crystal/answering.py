@@ -5,23 +5,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from string import ascii_uppercase
 
-from refine_core.audit import catalog
-from refine_core.audit.judged import NO_VERDICT
-from refine_core.audit.run import Examination
+from refine_core.audit.metrics import catalog
+from refine_core.audit.metrics.judged import NO_VERDICT
+from refine_core.audit.run import ModelAudit
 from refine_core.audit.scored import Findings, Scored
-from refine_core.data.choices import split_choices
+from refine_core.data.layouts.choices import split_choices
 from refine_core.data.records import Choices, Response
 from refine_core.data.sources import source_of
 from refine_core.errors import InputError
+from refine_core.generation.local import LocalGenerator, TokenGenerator
 from refine_core.grading.grader import Grade
-from refine_core.inference.local import LocalGenerator, OwnGenerator
-from refine_core.inference.models import ModelSpec
 from refine_core.judges.judge import Judge
 from refine_core.judges.prompts import support_prompt
 from refine_core.judges.verdicts import support_verdict
 from refine_core.methods.crystal.prompts import Prompts
 from refine_core.methods.crystal.reasoner import Thought, think
 from refine_core.methods.crystal.settings import METRICS, CrystalJob
+from refine_core.models.loading import ModelSpec
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
 
@@ -29,9 +29,9 @@ _SAMPLING = {"max_tokens", "temperature", "top_p", "statements", "combine", "no_
 _NO_NAMES = "it needs a `name` for each source in data.train and data.eval"
 
 
-def examine(
-    job: CrystalJob, stage: str, generator: OwnGenerator, questions: Sequence[Choices]
-) -> Examination:
+def audit_model(
+    job: CrystalJob, stage: str, generator: TokenGenerator, questions: Sequence[Choices]
+) -> ModelAudit:
     """Direct QA answers without knowledge, as it was trained."""
     how, prompts = job.audit, Prompts(generator.chat, job.max_question_tokens)
     repeated = [question for question in questions for _ in range(how.samples)]
@@ -52,12 +52,12 @@ def examine(
         for row, thought in zip(rows, thoughts, strict=True):
             found.keep(row, "knowledge", statements=thought.statements, scores=thought.informed)
     sampling = how.model_dump(include=_SAMPLING) | {"seed": job.seed}
-    return Examination(rows, how, job.seed, found, sampling=sampling, applies=METRICS)
+    return ModelAudit(rows, how, job.seed, found, sampling=sampling, applies=METRICS)
 
 
-def judge_support(judge: Judge, examined: dict[str, Examination]) -> None:
+def judge_support(judge: Judge, audited: dict[str, ModelAudit]) -> None:
     """The judge sees the answer that was picked, and not the gold."""
-    for each in examined.values():
+    for each in audited.values():
         if not (rows := [row for row in each.probed() if row.response.reasoning]):
             continue
         said = (row.response for row in rows)
@@ -97,7 +97,7 @@ def _read_question(text: str) -> Choices:
 
 def _think(
     job: CrystalJob,
-    generator: OwnGenerator,
+    generator: TokenGenerator,
     prompts: Prompts,
     questions: Sequence[Choices],
     count: int,

@@ -4,21 +4,21 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from statistics import fmean
 
+from refine_core.context import Context, Summary
 from refine_core.data.records import Choices, Id
 from refine_core.data.sources import source_of
-from refine_core.inference.generator import Sampling
-from refine_core.inference.local import LocalGenerator
-from refine_core.inference.models import ModelSpec
+from refine_core.generation.generator import Sampling
+from refine_core.generation.local import LocalGenerator
 from refine_core.methods.crystal import formulas
 from refine_core.methods.crystal.common import fitted, prompts_for
 from refine_core.methods.crystal.prompts import Prompts
 from refine_core.methods.crystal.reasoner import Thought, score_choices, think
 from refine_core.methods.crystal.settings import CrystalJob, Feedback
-from refine_core.stages import Context, Summary
+from refine_core.models.loading import ModelSpec
+from refine_core.rollouts.rewards import Rollouts, Scores
 from refine_core.training.best import Best
 from refine_core.training.history import Evaluation
 from refine_core.training.ppo.trainer import Kind, Lessons, PpoRun
-from refine_core.training.rewards import Rollouts, Scores
 from refine_core.training.setup import Setup
 from refine_core.training.zero import whole_weights
 
@@ -89,12 +89,14 @@ def train_feedback(
     )
     trainer, checks = run.trainer, blocks.ends(steps)
     best = Best(setup, trainer.model, steps) if how.load_best_model_at_end and held else None
-    generator = LocalGenerator(trainer.model, setup.chat, how.batch_size, heed=setup.team.heed_stop)
+    generator = LocalGenerator(
+        trainer.model, setup.chat, how.batch_size, check_stop=setup.rank_group.raise_if_stopping
+    )
     greedy = Sampling(how.max_completion_length, 0, min_tokens=how.min_completion_length)
 
     def evaluate() -> Evaluation:
         with whole_weights(trainer), spec.autocast():
-            thoughts = setup.team.split(
+            thoughts = setup.rank_group.split(
                 lambda part: think(generator, prompts, part, greedy, 1), held
             )
         found = _evaluation(thoughts, how)

@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from refine_core.context import Context, Summary
 from refine_core.data.records import Choices
 from refine_core.errors import InputError
-from refine_core.inference.generator import Sampling
-from refine_core.inference.local import LocalGenerator
-from refine_core.inference.models import ModelSpec
-from refine_core.inference.scoring import Labelled, continued
+from refine_core.generation.generator import Sampling
+from refine_core.generation.local import LocalGenerator
 from refine_core.methods.crystal.common import fitted, prompts_for
 from refine_core.methods.crystal.formulas import Blocks
 from refine_core.methods.crystal.prompts import Prompts
 from refine_core.methods.crystal.settings import CrystalJob
-from refine_core.stages import Context, Summary
+from refine_core.models.labels import Labelled, continued
+from refine_core.models.loading import ModelSpec
 from refine_core.telemetry.progress import warn
 from refine_core.training.imitation import Validation, imitate, like_batches
 from refine_core.training.objective import Row
@@ -118,9 +118,11 @@ def _batches(
 def _samples(
     setup: Setup, prompts: Prompts, model: Any, pairs: Sequence[Pair], limit: int
 ) -> list[dict[str, Any]]:
-    generator = LocalGenerator(model, setup.chat, setup.micro_batch, heed=setup.team.heed_stop)
+    generator = LocalGenerator(
+        model, setup.chat, setup.micro_batch, check_stop=setup.rank_group.raise_if_stopping
+    )
     asked = [prompts.introspection(question) for question, _ in pairs]
-    written = setup.team.split(lambda part: generator.sample(part, Sampling(limit, 0)), asked)
+    written = setup.rank_group.split(lambda part: generator.sample(part, Sampling(limit, 0)), asked)
     return [
         {
             "id": q.id,

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any
 
+from refine_core.context import Context, Summary
 from refine_core.data.records import Choices, Message
 from refine_core.data.sources import source_of
 from refine_core.errors import InputError, RefineError
-from refine_core.inference.generator import Generator, Sampling
+from refine_core.generation.generator import Generator, Sampling
 from refine_core.methods.crystal.settings import CrystalJob, Example
-from refine_core.stages import Context, Summary
 from refine_core.storage.files import read_jsonl, write_jsonl
 from refine_core.telemetry.progress import say, warn
 

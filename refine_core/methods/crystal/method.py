@@ -7,24 +7,25 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from refine_core.audit.job import READS
-from refine_core.audit.stage import audit_models
-from refine_core.data.layouts import read_choices
+from refine_core.config.training import Training
+from refine_core.context import Context, Summary
+from refine_core.data.layouts.problems import read_choices
 from refine_core.data.records import Choices
 from refine_core.data.remarks import remark
 from refine_core.data.sources import Splits, hold_out, load_splits, prompt_of, sample, source_of
 from refine_core.errors import InputError, excerpt
-from refine_core.inference.connect import connect
-from refine_core.inference.names import check_model_name
+from refine_core.generation.connect import connect
 from refine_core.methods.base import Inputs, Method, data_inputs
 from refine_core.methods.crystal.knowledge import ask_teacher, read_silver, write_knowledge
 from refine_core.methods.crystal.settings import CrystalJob
-from refine_core.stages import Context, Stage, Summary
+from refine_core.models.names import check_model_name
+from refine_core.stages.audit import audit_models
+from refine_core.stages.base import Stage
 from refine_core.telemetry import meter
-from refine_core.training.settings import Training
 
 if TYPE_CHECKING:
-    from refine_core.inference.models import ModelSpec
-    from refine_core.training.rehearsal import Rehearsal
+    from refine_core.models.loading import ModelSpec
+    from refine_core.stages.dry_run import DryRun
 
 
 def _splits(job: CrystalJob) -> Splits[Choices]:
@@ -51,18 +52,18 @@ def _inputs(job: CrystalJob) -> Inputs:
     return replace(inputs, graded={})  # A gold is one of the choices, or its row is bad.
 
 
-def _rehearse(job: CrystalJob, rehearsal: "Rehearsal") -> None:
+def _rehearse(job: CrystalJob, dry_run: "DryRun") -> None:
     from refine_core.methods.crystal.prompts import Prompts
 
-    rehearsal.require_plain()
-    questions, limit = rehearsal.some(_splits(job).train), job.max_question_tokens
-    prompts = Prompts(rehearsal.chat, limit)
+    dry_run.require_plain()
+    questions, limit = dry_run.some(_splits(job).train), job.max_question_tokens
+    prompts = Prompts(dry_run.chat, limit)
     cut, key = prompts.count_shortened(questions), "max_question_tokens"
-    rehearsal.share("imitation", "questions", cut, len(questions), "shortened", key, limit)
+    dry_run.share("imitation", "questions", cut, len(questions), "shortened", key, limit)
     shown = "(the teacher's statement)" if job.uses_teacher else ""
     rows = [prompts.answered(q, shown or next(iter(q.knowledge), "")) for q in questions]
-    rehearsal.sequences("imitation", rows, f"Lower {key}.")
-    rehearsal.tokens |= dict.fromkeys(("ppo", "direct"), max(len(ids) for ids, _ in rows))
+    dry_run.sequences("imitation", rows, f"Lower {key}.")
+    dry_run.tokens |= dict.fromkeys(("ppo", "direct"), max(len(ids) for ids, _ in rows))
 
 
 def _knowledge(context: Context[CrystalJob]) -> Summary:
@@ -101,7 +102,7 @@ def _given(
     context: Context[CrystalJob], start: str, how: Training
 ) -> tuple["ModelSpec", list[Choices], list[Choices]]:
     """A stage's model, its questions, and held-out ones that no stage trains on."""
-    from refine_core.inference.models import ModelSpec
+    from refine_core.models.loading import ModelSpec
 
     job = context.job
     train, held = divide(_splits(job).train, job.imitation.eval_size, how.eval_size, job.seed)
@@ -129,7 +130,7 @@ def _direct(context: Context[CrystalJob]) -> Summary:
 
 
 def _audit(context: Context[CrystalJob]) -> Summary:
-    from refine_core.methods.crystal.answering import examine, judge_support
+    from refine_core.methods.crystal.answering import audit_model, judge_support
 
     job, splits = context.job, _splits(context.job)
     return audit_models(
@@ -137,7 +138,7 @@ def _audit(context: Context[CrystalJob]) -> Summary:
         ["imitation", "ppo"],
         [question.last_question() for question in splits.eval],
         splits,
-        lambda stage, generator: examine(job, stage, generator, splits.eval),
+        lambda stage, generator: audit_model(job, stage, generator, splits.eval),
         judge_support,
     )
 

@@ -7,8 +7,8 @@ from functools import cache
 from string import ascii_uppercase
 
 from refine_core.data.records import Choices, Problem
-from refine_core.inference.chat import Chat
-from refine_core.inference.scoring import Labelled, continued
+from refine_core.generation.chat import Chat
+from refine_core.models.labels import Labelled, continued
 
 SEPARATOR = " \\n "
 """UnifiedQA's: a backslash and an n, since T5's tokenizer drops a real newline."""

@@ -9,19 +9,14 @@ import torch
 
 from refine_core.data.records import Choices
 from refine_core.errors import RefineError
-from refine_core.inference.decoding import room
-from refine_core.inference.generator import Sampling
-from refine_core.inference.local import OwnGenerator
-from refine_core.inference.scoring import (
-    continued,
-    label_logprobs,
-    like_lengths,
-    logits_of,
-    tensors,
-)
+from refine_core.generation.decoding import room
+from refine_core.generation.generator import Sampling
+from refine_core.generation.local import TokenGenerator
 from refine_core.methods.crystal import formulas
 from refine_core.methods.crystal.formulas import Decision, Rule, Scores
 from refine_core.methods.crystal.prompts import Prompts
+from refine_core.models.labels import continued
+from refine_core.models.logprobs import label_logprobs, like_lengths, logits_of, tensors
 from refine_core.storage.journal import UNKEPT, Journal
 
 
@@ -89,7 +84,7 @@ class Thought:
 
 
 def think(
-    generator: OwnGenerator,
+    generator: TokenGenerator,
     prompts: Prompts,
     questions: Sequence[Choices],
     sampling: Sampling,

@@ -4,12 +4,12 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from refine_core.audit import catalog
 from refine_core.audit.job import AuditedJob
+from refine_core.audit.metrics import catalog
 from refine_core.audit.settings import Audit
-from refine_core.config import Count, Endpoint, Settings, Text
+from refine_core.config.job import Count, Endpoint, Settings, Text
+from refine_core.config.training import Ppo, Training
 from refine_core.methods.crystal.formulas import Rule, Shape
-from refine_core.training.settings import Ppo, Training
 
 Scheduler = Literal["linear", "cosine", "constant_with_warmup"]
 METRICS = [

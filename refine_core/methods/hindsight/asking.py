@@ -1,13 +1,13 @@
 """`refine ask` with `--bad` and `--rounds`."""
 
+from refine_core.context import Context
 from refine_core.errors import InputError
-from refine_core.inference.local import LocalGenerator
-from refine_core.inference.models import ModelSpec
+from refine_core.generation.local import LocalGenerator
 from refine_core.methods.hindsight.chains import Link, lead
 from refine_core.methods.hindsight.settings import HindsightJob
 from refine_core.methods.hindsight.template import set_marker
 from refine_core.methods.hindsight.tokens import labelled
-from refine_core.stages import Context
+from refine_core.models.loading import ModelSpec
 from refine_core.telemetry.progress import say, warn
 
 

@@ -3,17 +3,18 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from refine_core import recorded
 from refine_core.audit.job import READS
+from refine_core.context import Context, Summary
 from refine_core.errors import InputError
 from refine_core.methods.base import Inputs, Method, ask_model, data_inputs
 from refine_core.methods.hindsight import rows
 from refine_core.methods.hindsight.settings import NEEDS_CAUSAL, HindsightJob
-from refine_core.stages import Context, Stage, Summary
+from refine_core.stages.base import Stage
+from refine_core.storage import recorded
 from refine_core.storage.files import json_digest
 
 if TYPE_CHECKING:
-    from refine_core.training.rehearsal import Rehearsal
+    from refine_core.stages.dry_run import DryRun
 
 _TEXT = "hindsight.general_text.data"
 
@@ -40,17 +41,17 @@ def _inputs(job: HindsightJob) -> Inputs:
     )
 
 
-def _rehearse(job: HindsightJob, rehearsal: "Rehearsal") -> None:
+def _rehearse(job: HindsightJob, dry_run: "DryRun") -> None:
     from refine_core.methods.hindsight.training import rehearse
 
-    rehearsal.require_causal(NEEDS_CAUSAL)
-    rehearsal.require_plain()
-    rehearse(job, rehearsal.some(rows.load(job)[0].train), rehearsal)
+    dry_run.require_causal(NEEDS_CAUSAL)
+    dry_run.require_plain()
+    rehearse(job, dry_run.some(rows.load(job)[0].train), dry_run)
 
 
 def _train(context: Context[HindsightJob]) -> Summary:
-    from refine_core.inference.models import ModelSpec
     from refine_core.methods.hindsight.training import train
+    from refine_core.models.loading import ModelSpec
     from refine_core.training.setup import Setup
 
     job = context.job

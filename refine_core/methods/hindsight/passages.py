@@ -9,8 +9,8 @@ import numpy as np
 
 from refine_core.audit.stats import intervals
 from refine_core.audit.stats.intervals import Metric
-from refine_core.inference.chat import IGNORED, Chat
-from refine_core.inference.scoring import Labelled
+from refine_core.generation.chat import Chat
+from refine_core.models.labels import IGNORED, Labelled
 
 Logprobs = Sequence[Sequence[float]]
 _MOST_CHARACTERS = 16

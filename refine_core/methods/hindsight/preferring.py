@@ -8,22 +8,15 @@ import torch
 
 from refine_core.data.records import Answer
 from refine_core.errors import InputError
-from refine_core.inference.chat import IGNORED
-from refine_core.inference.decoding import context_length
-from refine_core.inference.local import OwnGenerator
-from refine_core.inference.scoring import (
-    Labelled,
-    continued,
-    label_logprobs,
-    like_lengths,
-    logits_of,
-    tensors,
-)
+from refine_core.generation.local import TokenGenerator
 from refine_core.methods.hindsight.chains import VERDICTS, Chain, link, question
 from refine_core.methods.hindsight.rows import Case
 from refine_core.methods.hindsight.settings import Feedback
 from refine_core.methods.hindsight.template import is_marked, marking
 from refine_core.methods.hindsight.tokens import labelled, shortened
+from refine_core.models.labels import IGNORED, Labelled, continued
+from refine_core.models.loading import context_length
+from refine_core.models.logprobs import label_logprobs, like_lengths, logits_of, tensors
 
 _SPARE_TOKENS = 2
 
@@ -49,7 +42,9 @@ class _Pair:
 class Preferences:
     """Prompts are shortened only if the model could not read them."""
 
-    def __init__(self, generator: OwnGenerator, cases: Sequence[Case], feedback: Feedback) -> None:
+    def __init__(
+        self, generator: TokenGenerator, cases: Sequence[Case], feedback: Feedback
+    ) -> None:
         self._generator, self._feedback, self._cases = generator, feedback, len(cases)
         chat, limit = generator.chat, context_length(generator.model.config)
         self._served = feedback.good if is_marked(chat) else ""

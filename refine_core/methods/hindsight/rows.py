@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from refine_core.data.layouts import read_document
-from refine_core.data.preferences import PreferenceReader
+from refine_core.data.layouts.preferences import PreferenceReader
+from refine_core.data.layouts.problems import read_document
 from refine_core.data.records import Answer, Preference, Problem
 from refine_core.data.sources import (
     Splits,

@@ -4,15 +4,15 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from refine_core.audit import catalog
 from refine_core.audit.gates import Gate
 from refine_core.audit.job import AuditedJob
+from refine_core.audit.metrics import catalog
 from refine_core.audit.settings import Audit
-from refine_core.config import Count, Settings, Sources, Text
-from refine_core.data.fields import is_whole_text
+from refine_core.config.job import Count, Settings, Sources, Text
+from refine_core.config.training import Training
+from refine_core.data.columns.fields import is_whole_text
 from refine_core.errors import InputError
-from refine_core.inference.names import TINY_SEQ2SEQ
-from refine_core.training.settings import Training
+from refine_core.models.names import TINY_SEQ2SEQ
 
 Form = Literal["p", "n", "pn", "np"]
 NEEDS_CAUSAL = "a chain needs a causal model, not an encoder-decoder one. Pick another `model`."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from refine_core.inference.chat import Chat
+from refine_core.generation.chat import Chat
 from refine_core.methods.hindsight.chains import lead
 
 # The empty text keeps Jinja from trimming the spaces that a template may end in.

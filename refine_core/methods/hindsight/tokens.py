@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from refine_core.data.records import Message
-from refine_core.inference.chat import IGNORED, Chat
-from refine_core.inference.scoring import Labelled
+from refine_core.generation.chat import Chat
 from refine_core.methods.hindsight.chains import Chain
+from refine_core.models.labels import IGNORED, Labelled
 
 _GAP = " ... "
 _LEAST_TOKENS = 16

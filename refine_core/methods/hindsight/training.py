@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from refine_core.context import Summary
 from refine_core.data.records import Message, Preference
 from refine_core.data.sources import hold_out
 from refine_core.errors import InputError
-from refine_core.inference.chat import Chat
-from refine_core.inference.decoding import context_length
-from refine_core.inference.generator import Sampling
-from refine_core.inference.local import LocalGenerator
-from refine_core.inference.models import ModelSpec
+from refine_core.generation.chat import Chat
+from refine_core.generation.generator import Sampling
+from refine_core.generation.local import LocalGenerator
 from refine_core.methods.hindsight import chains
 from refine_core.methods.hindsight.chains import Chain, Comparison
 from refine_core.methods.hindsight.passages import passage
@@ -23,14 +22,14 @@ from refine_core.methods.hindsight.rows import opening_of
 from refine_core.methods.hindsight.settings import HindsightJob
 from refine_core.methods.hindsight.template import marking, set_marker
 from refine_core.methods.hindsight.tokens import labelled, shortened
-from refine_core.stages import Summary
+from refine_core.models import forgetting
+from refine_core.models.forgetting import Forgetting
+from refine_core.models.loading import ModelSpec, context_length
+from refine_core.stages.dry_run import DryRun
 from refine_core.telemetry.progress import Progress
-from refine_core.training import forgetting
 from refine_core.training.examples import warn_of_length
-from refine_core.training.forgetting import Forgetting
 from refine_core.training.imitation import Validation, imitate, like_batches
 from refine_core.training.objective import UNLIKELY, Row
-from refine_core.training.rehearsal import Rehearsal
 from refine_core.training.setup import Setup, data_order
 from refine_core.training.steps import Step, StepTrainer
 from refine_core.training.zero import whole_weights
@@ -90,18 +89,18 @@ def _fix(limit: int) -> str:
     return f"A chain has at most {limit} tokens; see hindsight.max_length."
 
 
-def rehearse(job: HindsightJob, records: Sequence[Preference], rehearsal: Rehearsal) -> None:
-    how, chat, rng = job.hindsight, rehearsal.chat, random.Random(job.seed)
+def rehearse(job: HindsightJob, records: Sequence[Preference], dry_run: DryRun) -> None:
+    how, chat, rng = job.hindsight, dry_run.chat, random.Random(job.seed)
     set_marker(chat, job.feedback.good if how.objective == "chains" else None)
     examples, counts = _make_examples(
-        job, chat, records, min(how.max_length, rehearsal.context), None
+        job, chat, records, min(how.max_length, dry_run.context), None
     )
     total, key = len(examples) + counts["dropped_too_long"], "hindsight.max_length"
     fate = "shortened or dropped"
-    rehearsal.share("hindsight", "comparisons", counts.total(), total, fate, key, how.max_length)
+    dry_run.share("hindsight", "comparisons", counts.total(), total, fate, key, how.max_length)
     chosen = [examples[0], max(examples, key=lambda example: example.tokens)]
     rows = [labelled(chat, e.prompt, targets_of(job, e.comparison, rng)[FEEDBACK]) for e in chosen]
-    rehearsal.sequences("hindsight", rows)
+    dry_run.sequences("hindsight", rows)
 
 
 def divide(
@@ -170,10 +169,14 @@ def train(setup: Setup, records: Sequence[Preference], texts: Sequence[str]) -> 
 
 
 def _samples(setup: Setup, model: Any, held: Sequence[Example]) -> list[dict[str, Any]]:
-    shown, team = held[: setup.settings.eval_samples], setup.team
-    generator = LocalGenerator(model, setup.chat, setup.micro_batch, heed=team.heed_stop)
+    shown, rank_group = held[: setup.settings.eval_samples], setup.rank_group
+    generator = LocalGenerator(
+        model, setup.chat, setup.micro_batch, check_stop=rank_group.raise_if_stopping
+    )
     sampling = Sampling(setup.context.job.audit.max_tokens, temperature=0)
-    answers = team.split(lambda part: generator.generate(part, sampling), [e.turns for e in shown])
+    answers = rank_group.split(
+        lambda part: generator.generate(part, sampling), [e.turns for e in shown]
+    )
     return [
         {"id": each.comparison.source.id, "question": each.turns[-1]["content"]}
         | {"response": answer.whole, "reference": each.comparison.ranks[0][0].text}

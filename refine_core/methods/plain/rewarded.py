@@ -5,23 +5,25 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
-from refine_core import recorded
 from refine_core.audit.job import READS, AuditedJob
 from refine_core.audit.scored import Findings, Scored
-from refine_core.audit.stage import audit_stage
-from refine_core.config import Settings
-from refine_core.data.layouts import read_problem, read_prompt_row
+from refine_core.config.job import Settings
+from refine_core.config.training import Grpo, Ppo
+from refine_core.context import Context, Summary
+from refine_core.data.layouts.problems import read_problem, read_prompt_row
 from refine_core.data.records import Problem
 from refine_core.data.sources import Splits, load_splits
 from refine_core.errors import Faults
 from refine_core.methods.base import Inputs, Method, ask_model, data_inputs, rewarding_gold
-from refine_core.stages import Context, Stage, Summary
-from refine_core.training.rewards import Rollouts, WeightedRewards, check_rewards, total
-from refine_core.training.settings import Grpo, Ppo, RewardSpec, RewardSpecs
+from refine_core.rollouts.reward_specs import RewardSpec, RewardSpecs
+from refine_core.rollouts.rewards import Rollouts, WeightedRewards, check_rewards, total
+from refine_core.stages.audit import audit_stage
+from refine_core.stages.base import Stage
+from refine_core.storage import recorded
 
 if TYPE_CHECKING:
-    from refine_core.inference.local import OwnGenerator
-    from refine_core.training.rehearsal import Rehearsal
+    from refine_core.generation.local import TokenGenerator
+    from refine_core.stages.dry_run import DryRun
 
 
 class Rewarded(Settings):
@@ -85,17 +87,17 @@ def _inputs(job: _RewardedJob) -> Inputs:
     return rewarding_gold(inputs, splits.train) if job.needs_gold else inputs
 
 
-def _rehearse(job: Any, rehearsal: "Rehearsal") -> None:
+def _rehearse(job: Any, dry_run: "DryRun") -> None:
     if isinstance(job, GrpoJob):
-        rehearsal.require_causal("GRPO needs a causal one. Use such a model, or `method: ppo`.")
+        dry_run.require_causal("GRPO needs a causal one. Use such a model, or `method: ppo`.")
     splits = _splits(job)
-    rehearsal.sampling(job.method, splits.train, getattr(job, job.method))
-    rehearsal.audit(splits.eval)
-    rehearsal.rewards(splits.train, job.rewards)
+    dry_run.sampling(job.method, splits.train, getattr(job, job.method))
+    dry_run.audit(splits.eval)
+    dry_run.rewards(splits.train, job.rewards)
 
 
 def _train(context: Context[Any]) -> Summary:
-    from refine_core.inference.models import ModelSpec
+    from refine_core.models.loading import ModelSpec
 
     job = context.job
     given = (ModelSpec.of(job, job.model), _splits(job).train, _rewards(job))
@@ -117,7 +119,7 @@ def _audit(context: Context[Any]) -> Summary:
     # A reward that follows a schedule is measured as it stands at the end of training.
     finished = TrainerState(global_step=1, max_steps=1)
 
-    def add_rewards(generator: "OwnGenerator", rows: Sequence[Scored], found: Findings) -> None:
+    def add_rewards(generator: "TokenGenerator", rows: Sequence[Scored], found: Findings) -> None:
         if not context.ranks.leads:
             return
         found.explain(["reward"], "no reward applies to any response")

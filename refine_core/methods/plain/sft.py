@@ -8,17 +8,18 @@ from pydantic import model_validator
 
 from refine_core.audit.job import READS, AuditedJob
 from refine_core.audit.scored import Findings, Scored, by_id
-from refine_core.audit.stage import audit_stage
-from refine_core.data.layouts import read_conversation
+from refine_core.config.training import Sft
+from refine_core.context import Context, Summary
+from refine_core.data.layouts.problems import read_conversation
 from refine_core.data.records import Conversation
 from refine_core.data.sources import Splits, load_splits
 from refine_core.methods.base import Method, ask_model, data_inputs
-from refine_core.stages import Context, Stage, Summary
-from refine_core.training.settings import Sft
+from refine_core.stages.audit import audit_stage
+from refine_core.stages.base import Stage
 
 if TYPE_CHECKING:
-    from refine_core.inference.local import OwnGenerator
-    from refine_core.training.rehearsal import Rehearsal
+    from refine_core.generation.local import TokenGenerator
+    from refine_core.stages.dry_run import DryRun
 
 
 class SftJob(AuditedJob):
@@ -34,14 +35,14 @@ def _splits(job: SftJob) -> Splits[Conversation]:
     return load_splits(job.data, read_conversation, job.seed, scorer=job.scorer)
 
 
-def _rehearse(job: SftJob, rehearsal: "Rehearsal") -> None:
+def _rehearse(job: SftJob, dry_run: "DryRun") -> None:
     splits = _splits(job)
-    rehearsal.conversations("sft", splits.train, job.sft)
-    rehearsal.audit([conversation.last_question() for conversation in splits.eval])
+    dry_run.conversations("sft", splits.train, job.sft)
+    dry_run.audit([conversation.last_question() for conversation in splits.eval])
 
 
 def _train(context: Context[SftJob]) -> Summary:
-    from refine_core.inference.models import ModelSpec
+    from refine_core.models.loading import ModelSpec
     from refine_core.training.sft import train_sft
 
     job = context.job
@@ -49,14 +50,14 @@ def _train(context: Context[SftJob]) -> Summary:
 
 
 def _audit(context: Context[SftJob]) -> Summary:
-    from refine_core.inference.chat import IGNORED
-    from refine_core.inference.scoring import label_logprobs
+    from refine_core.models.labels import IGNORED
+    from refine_core.models.logprobs import label_logprobs
 
     job = context.job
     splits, limit = _splits(job), job.sft.max_length
 
     def reference_loss(
-        generator: "OwnGenerator", scored: Sequence[Scored], found: Findings
+        generator: "TokenGenerator", scored: Sequence[Scored], found: Findings
     ) -> None:
         """Each problem's first sample carries its loss."""
         found.explain(["loss"], "no reference reply starts within sft.max_length")

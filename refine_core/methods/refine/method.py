@@ -4,13 +4,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from refine_core.audit.job import READS
-from refine_core.audit.stage import audit_stage
-from refine_core.data.layouts import read_problem
+from refine_core.context import Context, Summary
+from refine_core.data.layouts.problems import read_problem
 from refine_core.data.records import Problem
 from refine_core.data.sources import Splits, hold_out, load_splits, prompt_of
 from refine_core.errors import InputError
-from refine_core.inference.connect import connect, open_model
-from refine_core.inference.names import check_model_name
+from refine_core.generation.connect import connect, open_model
 from refine_core.methods.base import Inputs, Method, ask_model, data_inputs, rewarding_gold
 from refine_core.methods.refine import solutions
 from refine_core.methods.refine.problems import Parts, divide, for_grpo
@@ -18,13 +17,15 @@ from refine_core.methods.refine.reward import TraceReward
 from refine_core.methods.refine.settings import RefineJob
 from refine_core.methods.refine.teacher import Teacher
 from refine_core.methods.refine.traces import conversation, read_traces, write_traces
-from refine_core.stages import Context, Stage, Summary
+from refine_core.models.names import check_model_name
+from refine_core.stages.audit import audit_stage
+from refine_core.stages.base import Stage
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import say, warn
 
 if TYPE_CHECKING:
-    from refine_core.inference.models import ModelSpec
-    from refine_core.training.rehearsal import Rehearsal
+    from refine_core.models.loading import ModelSpec
+    from refine_core.stages.dry_run import DryRun
 
 # These decide how the problems are divided, and so what the first stage sees.
 _DIVISION = ("data.train", "variant", "traces.source", "traces.problems", "division")
@@ -39,7 +40,7 @@ def _parts(job: RefineJob) -> Parts:
 
 
 def _spec(context: Context[RefineJob], stage: str) -> "ModelSpec":
-    from refine_core.inference.models import ModelSpec
+    from refine_core.models.loading import ModelSpec
 
     return ModelSpec.of(context.job, context.model_of(stage), context.job.six_blocks)
 
@@ -58,11 +59,11 @@ def _inputs(job: RefineJob) -> Inputs:
     return rewarding_gold(data_inputs(splits, job, division=division), used)
 
 
-def _rehearse(job: RefineJob, rehearsal: "Rehearsal") -> None:
+def _rehearse(job: RefineJob, dry_run: "DryRun") -> None:
     from refine_core.methods.refine.rehearsing import rehearse
 
-    rehearsal.require_causal("ReFIne ends in GRPO, which needs a causal one. Use such a model.")
-    rehearse(job, _splits(job), rehearsal)
+    dry_run.require_causal("ReFIne ends in GRPO, which needs a causal one. Use such a model.")
+    rehearse(job, _splits(job), dry_run)
 
 
 def _warmup(context: Context[RefineJob]) -> Summary:

@@ -3,7 +3,7 @@
 from refine_core.grading.grader import Grade, Rules
 from refine_core.grading.scorers import AUTO
 from refine_core.grading.trace import CITABLE
-from refine_core.training.rewards import Rollouts, Scores
+from refine_core.rollouts.rewards import Rollouts, Scores
 
 PARTS = ("correctness", "structure", "references", "calibration")
 # As if the confidence were one half, less a penalty of 1.

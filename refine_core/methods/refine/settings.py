@@ -5,9 +5,9 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from refine_core.audit.job import AuditedJob
-from refine_core.config import Count, Endpoint, Settings
+from refine_core.config.job import Count, Endpoint, Settings
+from refine_core.config.training import Grpo, Sft
 from refine_core.grading.grader import Rules, check_rules
-from refine_core.training.settings import Grpo, Sft
 
 
 class Traces(Settings):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
-from refine_core.data.layouts import worked_answer
+from refine_core.data.layouts.problems import worked_answer
 from refine_core.data.records import Problem, Response
 from refine_core.grading import trace
 from refine_core.grading.grader import grade_all

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from itertools import compress
 
 from refine_core.data.records import Problem, Response
+from refine_core.generation.chat import Chat
+from refine_core.generation.generator import Sampling
+from refine_core.generation.local import TokenGenerator
 from refine_core.grading.grader import grade_all
-from refine_core.inference.chat import IGNORED, Chat
-from refine_core.inference.generator import Sampling
-from refine_core.inference.local import OwnGenerator
-from refine_core.inference.scoring import Labelled, label_logprobs
 from refine_core.methods.refine import solutions
 from refine_core.methods.refine.settings import RefineJob
 from refine_core.methods.refine.traces import Trace
+from refine_core.models.labels import IGNORED, Labelled
+from refine_core.models.logprobs import label_logprobs
 from refine_core.telemetry.progress import say
 
 _TEMPERATURE = 0.6
@@ -21,7 +22,7 @@ _DECISIVE = re.compile(r"[\d+*/×÷^-]")
 
 
 def solution_traces(
-    student: OwnGenerator, problems: Sequence[Problem], job: RefineJob
+    student: TokenGenerator, problems: Sequence[Problem], job: RefineJob
 ) -> list[Trace]:
     faults = solutions.faults(problems, job.six_blocks, job.scorer)
     sound = [problem for problem, fault in zip(problems, faults, strict=True) if not fault]
@@ -46,7 +47,7 @@ def solution_traces(
 
 
 def _chances(
-    student: OwnGenerator, problems: Sequence[Problem], job: RefineJob
+    student: TokenGenerator, problems: Sequence[Problem], job: RefineJob
 ) -> Sequence[float | None]:
     if job.traces.label == "pass_rate":
         return pass_rates(student, problems, job)
@@ -65,7 +66,7 @@ def _chances(
 
 
 def pass_rates(
-    student: OwnGenerator, problems: Sequence[Problem], job: RefineJob
+    student: TokenGenerator, problems: Sequence[Problem], job: RefineJob
 ) -> Sequence[float | None]:
     """The share of right answers among the scored tries, or None if none is scored."""
     count = job.traces.samples
@@ -83,7 +84,7 @@ def pass_rates(
 
 
 def probabilities(
-    student: OwnGenerator, problems: Sequence[Problem], job: RefineJob
+    student: TokenGenerator, problems: Sequence[Problem], job: RefineJob
 ) -> Sequence[float | None]:
     """The probability of the solution's numbers and operators and of its answer, given its words.
 

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from refine_core.data.boxes import last_box
+from refine_core.data.math.boxes import last_box
 from refine_core.data.records import Problem, Response
 from refine_core.errors import InputError
+from refine_core.generation.generator import Completion, Generator, Prompt, Sampling
 from refine_core.grading import trace
 from refine_core.grading.grader import Grade, grade_all
 from refine_core.grading.scorers import AUTO
-from refine_core.inference.generator import Completion, Generator, Prompt, Sampling
 from refine_core.methods.refine import prompts
 from refine_core.methods.refine.debias import debias
 from refine_core.methods.refine.settings import Traces

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from refine_core.context import Context, Summary
 from refine_core.data.records import Conversation, Id, Problem
 from refine_core.errors import InputError, RefineError
-from refine_core.stages import Context, Summary
 from refine_core.storage.files import read_jsonl, write_jsonl
 from refine_core.telemetry.progress import say
 

@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
-from refine_core.inference.generator import Sampling
+from refine_core.context import Context
+from refine_core.generation.generator import Sampling
 from refine_core.methods.refiner.critic_data import read_demonstrations
 from refine_core.methods.refiner.feedback import Feedback
 from refine_core.methods.refiner.marker import Marker
@@ -13,7 +14,6 @@ from refine_core.methods.refiner.prompts import Request
 from refine_core.methods.refiner.rounds import Attempt, Try, Writer, repair, transcript, try_lines
 from refine_core.methods.refiner.settings import RefinerJob
 from refine_core.methods.refiner.task import Mistake
-from refine_core.stages import Context
 from refine_core.telemetry.progress import say, warn
 
 

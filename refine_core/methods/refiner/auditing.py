@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from refine_core.audit.run import Examination
+from refine_core.audit.run import ModelAudit
 from refine_core.audit.scored import Findings, Scored
 from refine_core.data.records import Response, Steps
 from refine_core.grading.grader import Grade
@@ -27,13 +27,13 @@ _ACCURACIES = ("accuracy_critic", "accuracy_oracle", "accuracy_control")
 
 
 @dataclass(frozen=True)
-class Examiner:
+class RoundsAuditor:
     marker: Marker
     problems: Sequence[Steps]
     how: RepairAudit
     seed: int
 
-    def examine(self, write: Writer, learned: Critic) -> Examination:
+    def audit_model(self, write: Writer, learned: Critic) -> ModelAudit:
         """The learned critic's rounds come first, and get only the questions."""
         marker, how, questions = self.marker, self.how, [p.question for p in self.problems]
         first = write([*map(Request, questions)])
@@ -59,7 +59,7 @@ class Examiner:
             found.explain(["accuracy", *_ACCURACIES], _UNCHECKED)
         found.notes.append("The oracle reads the gold, so its figures are upper bounds.")
         sampling = how.model_dump(include={"max_tokens", "rounds", "oracle_rounds"})
-        return Examination(rows, how, self.seed, found, sampling=sampling, applies=METRICS)
+        return ModelAudit(rows, how, self.seed, found, sampling=sampling, applies=METRICS)
 
     def _oracles(self) -> dict[str, Critic]:
         marker = self.marker

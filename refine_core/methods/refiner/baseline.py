@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from sacrebleu.metrics.bleu import BLEU
 
+from refine_core.context import Context, Summary
 from refine_core.data.records import Problem, Steps
-from refine_core.inference.models import ModelSpec
 from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.settings import RefinerJob
-from refine_core.stages import Context, Summary
+from refine_core.models.loading import ModelSpec
+from refine_core.rollouts.rewards import Rollouts, Scores
 from refine_core.training.history import Evaluation
 from refine_core.training.ppo.trainer import PpoRun
-from refine_core.training.rewards import Rollouts, Scores
 from refine_core.training.setup import Setup
 
 

@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from refine_core.context import Context, Summary
 from refine_core.data.records import Message, Steps
 from refine_core.errors import InputError
-from refine_core.inference.connect import connect
-from refine_core.inference.generator import Sampling
+from refine_core.generation.connect import connect
+from refine_core.generation.generator import Sampling
 from refine_core.methods.refiner.feedback import NO_HINT
 from refine_core.methods.refiner.frozen import Demonstration, demonstrations, steps_in
 from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.models import Models
 from refine_core.methods.refiner.prompts import Request, assistant, user
 from refine_core.methods.refiner.settings import CriticData, RefinerJob
-from refine_core.stages import Context, Summary
 from refine_core.storage.files import read_jsonl, write_jsonl
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import say, warn

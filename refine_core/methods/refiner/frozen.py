@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from refine_core.data.records import Message, Steps
-from refine_core.inference.generator import Completion, Generator, Sampling
+from refine_core.generation.generator import Completion, Generator, Sampling
 from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.prompts import Request, assistant, user
 from refine_core.methods.refiner.rounds import Try

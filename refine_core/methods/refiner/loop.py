@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from refine_core.context import Summary
 from refine_core.data.records import Steps
-from refine_core.inference.generator import Sampling
+from refine_core.generation.generator import Sampling
 from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.prompts import Request, generator_input
 from refine_core.methods.refiner.settings import Loop
 from refine_core.methods.refiner.supervised import Encoder, Pair
-from refine_core.stages import Summary
 from refine_core.telemetry import meter
 from refine_core.training.imitation import imitate, like_batches
 from refine_core.training.objective import Row

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from refine_core.data.fields import Fields
+from refine_core.data.columns.fields import Fields
+from refine_core.data.layouts.steps import read_steps
 from refine_core.data.overlap import words_of
 from refine_core.data.records import Steps
-from refine_core.data.steps import read_steps
 from refine_core.errors import InputError, RefineError, excerpt, suggest
 from refine_core.methods.refiner.feedback import MALFORMED, Feedback, Wording
 from refine_core.methods.refiner.task import Mistake, Task
 from refine_core.methods.refiner.tasks.logic import Logic
 from refine_core.methods.refiner.tasks.math import Math
 from refine_core.methods.refiner.tasks.norms import Norms
-from refine_core.user_code import load_named, located
+from refine_core.user_code.functions import load_named, located
 
 T = TypeVar("T")
 BUILT_IN: dict[str, type[Task[Any]]] = {"math": Math, "logic": Logic, "norms": Norms}

@@ -5,28 +5,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from refine_core import recorded
 from refine_core.audit.job import READS
-from refine_core.audit.stage import report_models
+from refine_core.config.training import Training
+from refine_core.context import Context, Summary
 from refine_core.data.records import Steps
 from refine_core.data.remarks import remark
 from refine_core.data.sources import Splits, digest, hold_out, load_splits, sample
-from refine_core.inference.names import check_model_name, folder_digest
 from refine_core.methods.base import Inputs, Method, data_inputs
 from refine_core.methods.refiner import asking
-from refine_core.methods.refiner.auditing import Examiner
+from refine_core.methods.refiner.auditing import RoundsAuditor
 from refine_core.methods.refiner.critic_data import make_examples, read_examples
 from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.models import Models
 from refine_core.methods.refiner.prompts import critic_input, user
 from refine_core.methods.refiner.settings import RefinerJob
-from refine_core.stages import Context, Stage, Summary
+from refine_core.models.names import check_model_name, folder_digest
+from refine_core.stages.audit import report_models
+from refine_core.stages.base import Stage
+from refine_core.storage import recorded
 from refine_core.storage.mirror import is_s3
-from refine_core.training.settings import Training
-from refine_core.user_code import code_digest
+from refine_core.user_code.functions import code_digest
 
 if TYPE_CHECKING:
-    from refine_core.training.rehearsal import Rehearsal
+    from refine_core.stages.dry_run import DryRun
     from refine_core.training.setup import Setup
 
 _MOST_LISTED = 30
@@ -62,24 +63,25 @@ def _inputs(job: RefinerJob) -> Inputs:
     return replace(data_inputs(shown, job, **hashes, **exact), graded={})
 
 
-def _rehearse(job: RefinerJob, rehearsal: "Rehearsal") -> None:
+def _rehearse(job: RefinerJob, dry_run: "DryRun") -> None:
     """The critic and the loop read a try as well, for which the gold steps stand here."""
-    from refine_core.inference.models import ModelSpec, load_chat
-    from refine_core.inference.scoring import continued
+    from refine_core.generation.loading import load_chat
+    from refine_core.models.labels import continued
+    from refine_core.models.loading import ModelSpec
 
-    rehearsal.require_plain()
+    dry_run.require_plain()
     own = job.critic.model
-    if "critic" in rehearsal.open and own and own != "warmup" and not is_s3(own):
+    if "critic" in dry_run.open and own and own != "warmup" and not is_s3(own):
         load_chat(ModelSpec.of(job, own)).require_plain(job.method)
-    marker, chat, limit = Marker(job.task), rehearsal.chat, job.audit.max_tokens
-    problems = rehearsal.some(_splits(job, marker).train)
+    marker, chat, limit = Marker(job.task), dry_run.chat, job.audit.max_tokens
+    problems = dry_run.some(_splits(job, marker).train)
     targets = [[*chat.encode(problem.steps), chat.end_of_turn] for problem in problems]
     long = sum(len(ids) > limit for ids in targets)
-    rehearsal.share("audit", "steps", long, len(targets), "cut off", "audit.max_tokens", limit)
+    dry_run.share("audit", "steps", long, len(targets), "cut off", "audit.max_tokens", limit)
     prompts = [chat.encode(chat.render([user(marker.show(p.question))])) for p in problems]
-    rehearsal.sequences("warmup", [*map(continued, prompts, targets)])
+    dry_run.sequences("warmup", [*map(continued, prompts, targets)])
     longest = max(map(len, prompts)) + 2 * max(map(len, targets))
-    rehearsal.tokens |= dict.fromkeys(("critic", "loop", "ppo"), longest)
+    dry_run.tokens |= dict.fromkeys(("critic", "loop", "ppo"), longest)
 
 
 def _warn_of(key: str, ids: list[str], fault: str) -> None:
@@ -96,7 +98,7 @@ def _given(job: RefinerJob) -> tuple[Marker, list[Steps], list[Steps]]:
 
 
 def _setup(context: Context[RefinerJob], model: str, how: Training) -> "Setup":
-    from refine_core.inference.models import ModelSpec
+    from refine_core.models.loading import ModelSpec
     from refine_core.training.setup import Setup
 
     return Setup(context, ModelSpec.of(context.job, model), how)
@@ -156,14 +158,14 @@ def _ppo(context: Context[RefinerJob]) -> Summary:
 def _audit(context: Context[RefinerJob]) -> Summary:
     job, marker = context.job, Marker(context.job.task)
     splits, models = _splits(job, marker), Models(context, marker)
-    examiner, examined = Examiner(marker, splits.eval, job.audit, job.seed), {}
+    auditor, audited = RoundsAuditor(marker, splits.eval, job.audit, job.seed), {}
     with models.critic(asking.greedy(job)) as critic:
         for name in dict.fromkeys([*job.audit.baselines, "frozen" if job.generator else "loop"]):
             with asking.open_generator(context, models, name) as write:
-                examined[name] = examiner.examine(write, critic)
+                audited[name] = auditor.audit_model(write, critic)
     asked, trained = (_as_shown(marker, own) for own in (splits.eval, splits.train))
     return report_models(
-        context, ["warmup", "critic", "loop"], examined, asked, replace(splits, train=trained)
+        context, ["warmup", "critic", "loop"], audited, asked, replace(splits, train=trained)
     )
 
 

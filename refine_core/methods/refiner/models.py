@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from refine_core.inference.connect import connect, open_model
-from refine_core.inference.generator import Completion, Generator, Sampling
+from refine_core.context import Context
+from refine_core.generation.connect import connect, open_model
+from refine_core.generation.generator import Completion, Generator, Sampling
 from refine_core.methods.refiner.feedback import Feedback
 from refine_core.methods.refiner.frozen import Demonstration, Prompted
 from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.prompts import Request, critic_input, generator_input, user
 from refine_core.methods.refiner.rounds import Attempt, Critic, Try, Writer
 from refine_core.methods.refiner.settings import RefinerJob
-from refine_core.stages import Context
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry import meter
 
@@ -62,7 +62,7 @@ class Models:
     def _asking(
         self, stage: str, sampling: Sampling
     ) -> Iterator[Callable[[Sequence[str]], Sequence[Completion]]]:
-        from refine_core.inference.models import ModelSpec
+        from refine_core.models.loading import ModelSpec
 
         spec = ModelSpec.of(self._job, self._context.model_of(stage))
         spec, size = replace(spec, engine="transformers"), self._job.audit.batch_size

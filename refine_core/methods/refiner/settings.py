@@ -4,12 +4,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from refine_core.audit import catalog
 from refine_core.audit.gates import Gate
 from refine_core.audit.job import AuditedJob
+from refine_core.audit.metrics import catalog
 from refine_core.audit.settings import Audit
-from refine_core.config import CODE, MODEL, Count, Endpoint, Settings, Text
-from refine_core.training.settings import Ppo, Training
+from refine_core.config.job import CODE, MODEL, Count, Endpoint, Settings, Text
+from refine_core.config.training import Ppo, Training
 
 METRICS = [
     *("accuracy", "no_answer_rate", "truncated_rate", "unscored_rate"),

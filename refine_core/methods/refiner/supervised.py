@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from refine_core.inference.generator import Sampling
-from refine_core.inference.local import LocalGenerator
-from refine_core.inference.scoring import Labelled, continued
+from refine_core.context import Summary
+from refine_core.generation.generator import Sampling
+from refine_core.generation.local import LocalGenerator
 from refine_core.methods.refiner.prompts import user
 from refine_core.methods.refiner.settings import Supervised
-from refine_core.stages import Summary
+from refine_core.models.labels import Labelled, continued
 from refine_core.telemetry.progress import warn
 from refine_core.training.imitation import Validation, imitate, like_batches
 from refine_core.training.objective import Row
@@ -63,14 +63,16 @@ class Encoder:
     def sample(self, model: Any, texts: Sequence[str], how: Sampling, first: int) -> list[str]:
         """The ranks share the work. Rows are numbered from `first`, for their random numbers."""
         setup, prompts = self._setup, [*map(self.prompt, texts)]
-        generator = LocalGenerator(model, self._chat, len(texts), heed=setup.team.heed_stop)
+        generator = LocalGenerator(
+            model, self._chat, len(texts), check_stop=setup.rank_group.raise_if_stopping
+        )
 
         def write(places: Sequence[int]) -> list[str]:
             numbers = [first + place for place in places]
             done = generator.sample([prompts[i] for i in places], how, None, numbers, False)
             return [self._chat.decode(each.content).strip() for each in done]
 
-        return setup.team.split(write, range(len(texts)))
+        return setup.rank_group.split(write, range(len(texts)))
 
 
 def train_pairs(

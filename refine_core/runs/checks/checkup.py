@@ -11,19 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from refine_core.audit.job import AuditedJob
-from refine_core.config import Job
+from refine_core.config.job import Job
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import StoppedError, TransientError
 from refine_core.methods.registry import METHODS
-from refine_core.runs import preflight, record
+from refine_core.runs import record
+from refine_core.runs.checks import preflight
 from refine_core.runs.checks.endpoints import check_endpoint, endpoints_to_ask
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.golds import check_golds, try_functions
-from refine_core.runs.failures import Failure
+from refine_core.runs.launch.failures import Failure
 from refine_core.runs.record import RunRecord, StageRecord
 from refine_core.runs.redo import Redo
 from refine_core.runs.stored import kept_stages
-from refine_core.stages import Stage
+from refine_core.stages.base import Stage
 from refine_core.storage.workspace import Workspace
 from refine_core.telemetry.progress import say, warn
 
@@ -108,7 +109,7 @@ def _check_model(job: Job, ahead: Sequence[Stage[Any]], target: Target, found: F
     with tempfile.NamedTemporaryFile("w+") as letter:
         json.dump([job.model_dump(mode="json"), names, asdict(target)], letter)
         letter.flush()
-        command = [sys.executable, "-P", "-m", "refine_core.runs.checks.apart", letter.name]
+        command = [sys.executable, "-P", "-m", "refine_core.runs.checks.model_process", letter.name]
         code = subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
         if code == -signal.SIGTERM:
             raise StoppedError

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from refine_core.config import Endpoint, Job
-from refine_core.environment import API_KEY, SERVER_PATIENCE
+from refine_core.config.environment import API_KEY, SERVER_PATIENCE
+from refine_core.config.job import Endpoint, Job
+from refine_core.config.sections import sections_of
 from refine_core.errors import InputError, TransientError, suggest
-from refine_core.inference.api_keys import KeyRefusedError, check_shared_key
+from refine_core.generation.api_keys import KeyRefusedError, check_shared_key
 from refine_core.methods.registry import METHODS
 from refine_core.runs.checks.findings import Findings, Target
-from refine_core.sections import sections_of
-from refine_core.stages import Stage
+from refine_core.stages.base import Stage
 
 _SERVICE = re.compile(r"[a-z][-a-z0-9]*|.+\.svc(\.cluster\.local)?")
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1")
@@ -57,7 +57,7 @@ def endpoints_to_ask(
 
 
 def check_endpoint(key: str, endpoint: Endpoint, target: Target, found: Findings) -> None:
-    from refine_core.inference.endpoint import EndpointGenerator
+    from refine_core.generation.endpoint import EndpointGenerator
 
     host = urlsplit(endpoint.url or "").hostname or ""
     is_loopback, waits = bool(_LOOPBACK.fullmatch(host)), bool(os.environ.get(SERVER_PATIENCE))

@@ -9,7 +9,7 @@ from refine_core.errors import InputError, RefineError, excerpt
 from refine_core.grading.grader import grade_all
 from refine_core.grading.scorers import FREE_TEXT
 from refine_core.runs.checks.findings import Findings
-from refine_core.user_code import is_own
+from refine_core.user_code.functions import is_own
 
 _TOLERATED_SHARE = 0.05
 _UNMATCHED = "do not match themselves in the grader", "Balance their braces, or rewrite them."

@@ -8,22 +8,24 @@ from typing import Any
 
 import torch
 
-from refine_core.config import MODEL, Job
+from refine_core.config.job import MODEL, Job
+from refine_core.config.sections import sections_of
+from refine_core.config.training import Training
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import InputError, RefineError
-from refine_core.inference.chat import Chat
-from refine_core.inference.models import ModelSpec, empty_model, load_chat
-from refine_core.inference.reply_format import QUESTION
+from refine_core.generation.chat import Chat
+from refine_core.generation.loading import load_chat
+from refine_core.generation.reply_format import QUESTION
 from refine_core.methods.registry import METHODS
+from refine_core.models.loading import ModelSpec, empty_model
+from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.runs.checks.endpoints import endpoints_of
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.resources import check_gpus, check_memory
-from refine_core.sections import sections_of
+from refine_core.stages.dry_run import DryRun
 from refine_core.storage.mirror import is_s3
 from refine_core.storage.store import inside
 from refine_core.storage.workspace import Workspace
-from refine_core.training.rehearsal import Rehearsal
-from refine_core.training.settings import RewardSpec, Training
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 
@@ -37,7 +39,7 @@ def check_model(job: Job, stages: Sequence[str], target: Target, found: Findings
         if job.engine == "vllm" and spec.is_seq2seq:
             cause = f"vLLM cannot run {job.model}, an encoder-decoder model."
             found.faults.add(InputError(f"engine: {cause} Set it to transformers."))
-        rehearsal = Rehearsal(own, spec, chat := load_chat(spec), stages)
+        dry_run = DryRun(own, spec, chat := load_chat(spec), stages)
         if QUESTION["content"] not in chat.render([QUESTION]):
             cause = "it does not write out the user's turn. Name a Jinja template, or `chatml`."
             raise InputError(f"chat_template: {cause}")
@@ -47,18 +49,18 @@ def check_model(job: Job, stages: Sequence[str], target: Target, found: Findings
             cause = "has no weights. Copy its .safetensors files too."
             found.faults.add(InputError(f"The model folder {job.model} {cause}"))
         # A run calls the user's code in its first step anyway.
-        rehearsal.calls_rewards = target.when != "now"
+        dry_run.calls_rewards = target.when != "now"
         with _part(found, "the rows"):
-            METHODS[job.method].rehearse(own, rehearsal)
-        found.lines += rehearsal.lines
-        found.warnings += rehearsal.warnings
-        for fault in rehearsal.faults.found:
+            METHODS[job.method].rehearse(own, dry_run)
+        found.lines += dry_run.lines
+        found.warnings += dry_run.warnings
+        for fault in dry_run.faults.found:
             found.faults.add(fault)
         for stage in stages:
             with _part(found, f"the stage {stage}"):
-                check_memory(job, stage, spec, rehearsal.tokens.get(stage), target, found)
+                check_memory(job, stage, spec, dry_run.tokens.get(stage), target, found)
                 _check_training(own, stage, spec, chat, target)
-        found.lines += filter(None, [rehearsal.example])
+        found.lines += filter(None, [dry_run.example])
 
 
 @contextmanager

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from refine_core.config import Job
+from refine_core.config.job import Job
+from refine_core.config.training import Lora, Online, Training
 from refine_core.errors import InputError, suggest
-from refine_core.inference.models import ModelSpec, empty_model
+from refine_core.models.loading import ModelSpec, empty_model
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.training.memory import GB, Machine, Shape, estimate
-from refine_core.training.settings import Lora, Online, Training
 from refine_core.training.zero_config import Zero
 
 _ASSUMED_GPU = 80 * GB

@@ -5,79 +5,91 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
+from refine_core.distributed import RankGroup
 from refine_core.errors import InputError
 from refine_core.storage.files import remove, write_text
 from refine_core.storage.mirror import in_threads
 from refine_core.storage.store import files_in
 from refine_core.telemetry.progress import say, warn
-from refine_core.training.checkpoints.shelf import (
+from refine_core.training.checkpoints.store import (
     FORMAT_VERSION,
     MANIFEST,
+    CheckpointStore,
     Manifest,
     Receipt,
-    Shelf,
 )
-from refine_core.training.team import Team
 
 _OPTIMIZER_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_\d+_optim_states\.pt$")
 
 
-def restore(shelf: Shelf, team: Team, keep: int, deepspeed: str | None) -> int:
+def restore(
+    checkpoints: CheckpointStore, rank_group: RankGroup, keep: int, deepspeed: str | None
+) -> int:
     """Return the step to resume after, or 0. Newer checkpoints, which are unusable, are deleted."""
-    _finish_upload(shelf, team, keep)
+    _finish_upload(checkpoints, rank_group, keep)
     resume_step = 0
-    for step in team.from_lead(shelf.stored_steps):
-        manifest = team.from_lead(partial(_manifest, shelf, step))
+    for step in rank_group.from_lead(checkpoints.stored_steps):
+        manifest = rank_group.from_lead(partial(_manifest, checkpoints, step))
         if isinstance(manifest, str):
             faults = [manifest]
         else:
-            _check_fit(manifest, shelf, team, deepspeed)
-            faults = [f for found in team.gather(_fetch(shelf, team, manifest)) for f in found]
+            _check_fit(manifest, checkpoints, rank_group, deepspeed)
+            faults = [
+                f
+                for found in rank_group.gather(_fetch(checkpoints, rank_group, manifest))
+                for f in found
+            ]
         if not faults:
             resume_step = step
             break
-        warn(f"Passing over the checkpoint {shelf.store.uri(shelf.key(step))}: {faults[0]}.")
-        team.from_lead(partial(_discard, shelf, step))
-    if team.ranks.local == 0:
-        shelf.drop_copies(lambda step: step != resume_step)
-    team.gather(None)
+        warn(f"Passing over the checkpoint {checkpoints.uri(step)}: {faults[0]}.")
+        rank_group.from_lead(partial(_discard, checkpoints, step))
+    if rank_group.ranks.local == 0:
+        checkpoints.drop_copies(lambda step: step != resume_step)
+    rank_group.gather(None)
     return resume_step
 
 
-def _discard(shelf: Shelf, step: int) -> None:
-    shelf.workspace.check_owner()
-    shelf.discard(step)
+def _discard(checkpoints: CheckpointStore, step: int) -> None:
+    checkpoints.workspace.check_owner()
+    checkpoints.discard(step)
 
 
-def _finish_upload(shelf: Shelf, team: Team, keep: int) -> None:
+def _finish_upload(checkpoints: CheckpointStore, rank_group: RankGroup, keep: int) -> None:
     """Store a newer checkpoint that the machines still hold between them."""
-    stored = team.from_lead(shelf.stored_steps)
+    stored = rank_group.from_lead(checkpoints.stored_steps)
     newest = max((step for step, whole in stored.items() if whole), default=0)
-    looks = team.ranks.local == 0 if shelf.workspace.is_remote else team.ranks.leads
-    steps = [step for step in shelf.local_steps() if step > newest] if looks else []
-    held = [r for step in steps for r in shelf.local_receipts(step) if _is_intact(shelf, r)]
-    everyones = [receipt for receipts in team.gather(held) for receipt in receipts]
+    looks = (
+        rank_group.ranks.local == 0 if checkpoints.workspace.is_remote else rank_group.ranks.leads
+    )
+    steps = [step for step in checkpoints.local_steps() if step > newest] if looks else []
+    held = [
+        r for step in steps for r in checkpoints.local_receipts(step) if _is_intact(checkpoints, r)
+    ]
+    everyones = [receipt for receipts in rank_group.gather(held) for receipt in receipts]
     for step, attempt in sorted({(r.step, r.attempt) for r in everyones}, reverse=True):
         parts = {r.rank: r for r in everyones if (r.step, r.attempt) == (step, attempt)}
         receipts = [parts[rank] for rank in sorted(parts)]
         if len(receipts) == receipts[0].ranks:
-            if shelf.workspace.is_remote:
-                say(f"Storing the local checkpoint {shelf.path(step)}")
+            if checkpoints.workspace.is_remote:
+                say(f"Storing the local checkpoint {checkpoints.path(step)}")
             for receipt in filter(held.__contains__, receipts):
-                shelf.upload(receipt)
-            team.gather(None)
-            team.from_lead(partial(shelf.commit, receipts, keep))
+                checkpoints.upload(receipt)
+            rank_group.gather(None)
+            rank_group.from_lead(partial(checkpoints.commit, receipts, keep))
             return
 
 
-def _is_intact(shelf: Shelf, receipt: Receipt) -> bool:
-    return all(file.is_at(shelf.path(receipt.step, name)) for name, file in receipt.files.items())
+def _is_intact(checkpoints: CheckpointStore, receipt: Receipt) -> bool:
+    return all(
+        file.is_at(checkpoints.path(receipt.step, name)) for name, file in receipt.files.items()
+    )
 
 
-def _manifest(shelf: Shelf, step: int) -> Manifest | str:
+def _manifest(checkpoints: CheckpointStore, step: int) -> Manifest | str:
     """Return the manifest, or what is wrong with it."""
-    key = shelf.key(step, MANIFEST)
-    if (content := shelf.store.read(key)) is None:
+    key = checkpoints.key(step, MANIFEST)
+    if (content := checkpoints.store.read(key)) is None:
         return "it was never finished"
     try:
         stored = json.loads(content)
@@ -86,16 +98,20 @@ def _manifest(shelf: Shelf, step: int) -> Manifest | str:
             return manifest if manifest.step == step else f"it is of step {manifest.step}"
     except (ValueError, KeyError, TypeError):
         return f"{MANIFEST} is damaged"
-    raise InputError(f"{shelf.store.uri(key)} was written by a newer Refine. Upgrade to resume.")
+    raise InputError(
+        f"{checkpoints.store.uri(key)} was written by a newer Refine. Upgrade to resume."
+    )
 
 
-def _check_fit(manifest: Manifest, shelf: Shelf, team: Team, deepspeed: str | None) -> None:
-    if not manifest.fits(deepspeed, team.ranks.count):
+def _check_fit(
+    manifest: Manifest, checkpoints: CheckpointStore, rank_group: RankGroup, deepspeed: str | None
+) -> None:
+    if not manifest.fits(deepspeed, rank_group.ranks.count):
         then = _describe(manifest.deepspeed, manifest.ranks)
-        now = _describe(deepspeed, team.ranks.count)
-        stage = shelf.key(manifest.step).partition("/")[0]
+        now = _describe(deepspeed, rank_group.ranks.count)
+        stage = checkpoints.key(manifest.step).partition("/")[0]
         raise InputError(
-            f"The checkpoint {shelf.store.uri(shelf.key(manifest.step))} was written {then}, and "
+            f"The checkpoint {checkpoints.uri(manifest.step)} was written {then}, and "
             f"cannot be resumed {now}. Finish this stage as it began (`--stage {stage}`), after "
             f"which both may change, or give --redo {stage} to start it again."
         )
@@ -107,17 +123,19 @@ def _describe(deepspeed: str | None, ranks: int) -> str:
     return f"by {ranks} rank{'s' * (ranks > 1)} with deepspeed: {deepspeed}"
 
 
-def _fetch(shelf: Shelf, team: Team, manifest: Manifest) -> Sequence[str]:
+def _fetch(
+    checkpoints: CheckpointStore, rank_group: RankGroup, manifest: Manifest
+) -> Sequence[str]:
     """Check, and if need be download, this rank's part of what its machine needs."""
-    step, ranks, is_remote = manifest.step, team.ranks, shelf.workspace.is_remote
+    step, ranks, is_remote = manifest.step, rank_group.ranks, checkpoints.workspace.is_remote
     if is_remote and ranks.local == 0:
-        known = {shelf.path(step, name) for name in manifest.files}
-        for stray in set(files_in(shelf.path(step))) - known:
+        known = {checkpoints.path(step, name) for name in manifest.files}
+        for stray in set(files_in(checkpoints.path(step))) - known:
             remove(stray)
-    team.gather(None)
+    rank_group.gather(None)
 
     def fault(name: str) -> str | None:
-        path, file = shelf.path(step, name), manifest.files[name]
+        path, file = checkpoints.path(step, name), manifest.files[name]
         shard = _OPTIMIZER_SHARD.search(name)
         if shard and int(shard[1]) not in ranks.on_this_node:
             # DeepSpeed looks for every rank's shard, but each rank reads only its own.
@@ -126,7 +144,11 @@ def _fetch(shelf: Shelf, team: Team, manifest: Manifest) -> Sequence[str]:
             return None
         if file.is_at(path):
             return None
-        if is_remote and shelf.store.download(shelf.key(step, name), path) and file.is_at(path):
+        if (
+            is_remote
+            and checkpoints.store.download(checkpoints.key(step, name), path)
+            and file.is_at(path)
+        ):
             return None
         return f"{name} is missing or damaged"
 

@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from refine_core.config import Checkpoint
+from refine_core.config.job import Checkpoint
+from refine_core.distributed import RankGroup
 from refine_core.errors import RefineError
 from refine_core.storage.files import flush, remove, write_json
 from refine_core.storage.store import files_in
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import say
-from refine_core.training.checkpoints.shelf import File, Receipt, Shelf
-from refine_core.training.team import Team
+from refine_core.training.checkpoints.store import CheckpointStore, File, Receipt
 
 Writer = Callable[[Path], None]
 """Puts this rank's files into an empty folder. No two ranks may use one name."""
@@ -26,18 +26,23 @@ class Saver:
     """Every method but `abandon` must be called by all ranks together."""
 
     def __init__(
-        self, shelf: Shelf, team: Team, settings: Checkpoint, drafts: Path, deepspeed: str | None
+        self,
+        checkpoints: CheckpointStore,
+        rank_group: RankGroup,
+        settings: Checkpoint,
+        drafts: Path,
+        deepspeed: str | None,
     ) -> None:
-        self._shelf, self._team, self._settings = shelf, team, settings
-        self._drafts, self._deepspeed = drafts / f"rank-{team.ranks.rank}", deepspeed
+        self._checkpoints, self._rank_group, self._settings = checkpoints, rank_group, settings
+        self._drafts, self._deepspeed = drafts / f"rank-{rank_group.ranks.rank}", deepspeed
         remove(self._drafts)
-        self._attempt = team.from_lead(lambda: secrets.token_hex(8))
+        self._attempt = rank_group.from_lead(lambda: secrets.token_hex(8))
         self._thread: threading.Thread | None = None
         self._failure: RefineError | None = None
 
     def save(self, step: int, write: Writer) -> bool:
         """Return False if the step is left out: training never waits for the network."""
-        if not self._shelf.workspace.is_remote:
+        if not self._checkpoints.workspace.is_remote:
             self.settle()
         busy, failure = self._state()
         if busy or failure:
@@ -47,8 +52,8 @@ class Saver:
 
         def finish() -> None:
             receipt = self._seal(step)
-            if self._team.ranks.local == 0:
-                self._shelf.drop_copies(lambda other: other < step)
+            if self._rank_group.ranks.local == 0:
+                self._checkpoints.drop_copies(lambda other: other < step)
             self._store(receipt)
 
         self._start(finish)
@@ -75,7 +80,9 @@ class Saver:
             self._thread.join(self._settings.grace_seconds)
 
     def _state(self) -> tuple[bool, RefineError | None]:
-        states = self._team.gather((bool(self._thread and self._thread.is_alive()), self._failure))
+        states = self._rank_group.gather(
+            (bool(self._thread and self._thread.is_alive()), self._failure)
+        )
         return any(busy for busy, _ in states), next((f for _, f in states if f), None)
 
     def _write(self, step: int, write: Writer) -> None:
@@ -91,20 +98,20 @@ class Saver:
             if is_full or any(sign in str(error) for sign in signs):
                 cause = "the disk is full" if is_full else str(error).partition("\n")[0]
                 raise RefineError(
-                    f"Cannot write the checkpoint {self._shelf.path(step)}: {cause}. Earlier "
+                    f"Cannot write the checkpoint {self._checkpoints.path(step)}: {cause}. Earlier "
                     "checkpoints are intact. Free some disk space, then run again."
                 ) from None
             raise
-        self._team.gather(None)
+        self._rank_group.gather(None)
 
     def _seal(self, step: int) -> Receipt:
-        files, ranks, draft = {}, self._team.ranks, self._drafts / str(step)
+        files, ranks, draft = {}, self._rank_group.ranks, self._drafts / str(step)
         for path in files_in(draft):
             name = path.relative_to(draft).as_posix()
             flush(path)
             files[name] = File.of(path)
-            self._shelf.path(step, name).parent.mkdir(parents=True, exist_ok=True)
-            path.replace(self._shelf.path(step, name))
+            self._checkpoints.path(step, name).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(self._checkpoints.path(step, name))
         remove(draft)
         receipt = Receipt(
             step=step,
@@ -114,21 +121,21 @@ class Saver:
             rank=ranks.rank,
             attempt=self._attempt,
         )
-        path = self._shelf.path(step, self._shelf.receipt_name(ranks.rank))
+        path = self._checkpoints.path(step, self._checkpoints.receipt_name(ranks.rank))
         write_json(path, receipt.model_dump())
         return receipt
 
     def _store(self, receipt: Receipt) -> None:
-        self._shelf.upload(receipt)
-        if self._team.ranks.leads:
+        self._checkpoints.upload(receipt)
+        if self._rank_group.ranks.leads:
             others = (self._wait_for(receipt.step, rank) for rank in range(1, receipt.ranks))
-            self._shelf.commit([receipt, *others], self._settings.keep)
+            self._checkpoints.commit([receipt, *others], self._settings.keep)
             meter.record("checkpoint_step", receipt.step)
             meter.record("checkpoint_timestamp_seconds", time.time())
 
     def _wait_for(self, step: int, rank: int) -> Receipt:
         pause = 0.02
-        while not (found := self._shelf.stored_receipt(step, rank)) or (
+        while not (found := self._checkpoints.stored_receipt(step, rank)) or (
             found.attempt != self._attempt
         ):
             time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
@@ -146,7 +153,7 @@ class Saver:
                     "Check the disk's space and permissions, then run again."
                 )
             if self._failure:
-                self._team.ask_to_stop()
+                self._rank_group.request_stop()
 
         self._thread = threading.Thread(target=run, daemon=True)
         self._thread.start()

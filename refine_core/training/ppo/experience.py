@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refine_core.inference.decoding import Sampled
-from refine_core.inference.scoring import Labelled, continued
+from refine_core.config.training import Ppo
+from refine_core.generation.decoding import Sampled
+from refine_core.models.labels import Labelled, continued
 from refine_core.training.history import LOGPROB_GAP
 from refine_core.training.ppo import maths
 from refine_core.training.ppo.policy import Policy
 from refine_core.training.samplers import Sampler
-from refine_core.training.settings import Ppo
 from refine_core.training.setup import Setup
 from refine_core.training.zero import whole_weights
 

@@ -10,9 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from refine_core.inference.chat import IGNORED
-from refine_core.inference.scoring import Labelled, labelled_output, tensors
-from refine_core.training.settings import Ppo
+from refine_core.config.training import Ppo
+from refine_core.models.labels import IGNORED, Labelled, label_count
+from refine_core.models.logprobs import labelled_output, tensors
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,3 @@ class Policy:
                 start, end = end, end + label_count(rows[i])
                 found[i] = logprobs[start:end], values[start:end]
         return [found[i] for i in range(len(rows))]
-
-
-def label_count(row: Labelled) -> int:
-    return len(row[1]) - row[1].count(IGNORED)

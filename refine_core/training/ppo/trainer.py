@@ -10,18 +10,21 @@ from typing import Any, Literal, cast
 
 from transformers import TrainerState
 
+from refine_core.config.training import Ppo
+from refine_core.context import Context, Summary
 from refine_core.data.records import Problem
 from refine_core.data.sources import hold_out, prompt_of
-from refine_core.inference.decoding import Sampled
-from refine_core.inference.models import ModelSpec, load_model
-from refine_core.inference.scoring import Labelled
-from refine_core.stages import Context, Summary
+from refine_core.generation.decoding import Sampled
+from refine_core.models.labels import Labelled
+from refine_core.models.loading import ModelSpec, load_model
+from refine_core.models.value_head import KeptHead
+from refine_core.rollouts.rewards import Reward
 from refine_core.telemetry.progress import Progress
 from refine_core.training import samplers
 from refine_core.training.best import Best
 from refine_core.training.history import Evaluation
 from refine_core.training.loop import train_and_export
-from refine_core.training.monitor import Course, Kept
+from refine_core.training.monitor import Course, Stateful
 from refine_core.training.objective import Objective, Row
 from refine_core.training.overrides import attach_vllm, starting_vllm
 from refine_core.training.ppo.experience import (
@@ -33,12 +36,9 @@ from refine_core.training.ppo.experience import (
 )
 from refine_core.training.ppo.maths import Normalization
 from refine_core.training.ppo.policy import Policy
-from refine_core.training.rewards import Reward
 from refine_core.training.rollouts import Rolled, Roller
-from refine_core.training.settings import Ppo
 from refine_core.training.setup import Setup, data_order
 from refine_core.training.steps import Step, StepTrainer
-from refine_core.training.value_head import KeptHead
 
 Kind = Literal["ppo", "lesson", "both"]
 _NORMALIZATION = "normalization.json"
@@ -117,9 +117,9 @@ class PpoRun:
         best: Best | None = None,
     ) -> Summary:
         setup, trainer = self._setup, self.trainer
-        kept: list[Kept] = [self, *([best] if best else [])]
+        kept: list[Stateful] = [self, *([best] if best else [])]
         if self._how.lora and not setup.zero:
-            kept.append(KeptHead(trainer.model, setup.team.ranks.leads))
+            kept.append(KeptHead(trainer.model, setup.rank_group.ranks.leads))
         with samplers.server_faults(self._how):
             course = Course(
                 ends=trainer.ends, checks=checks, kept=kept, rewards=self.roller.reward_watch
@@ -130,7 +130,7 @@ class PpoRun:
         return {"problems": len(self._problems), "held_out": self._held, **result}
 
     def save(self, folder: Path) -> None:
-        if self._setup.team.ranks.leads:
+        if self._setup.rank_group.ranks.leads:
             scale = self._normalization
             (folder / _NORMALIZATION).write_text(json.dumps(scale and asdict(scale)))
 
@@ -206,7 +206,7 @@ class PpoRun:
                 gpu_memory_utilization=how.vllm_gpu_memory_utilization,
                 enable_sleep_mode=how.vllm_enable_sleep_mode,
                 max_model_length=longest,
-                max_num_seqs=how.batch_size // self._setup.team.ranks.count,
+                max_num_seqs=how.batch_size // self._setup.rank_group.ranks.count,
                 trust_remote_code=self._setup.spec.trust_remote_code,
             )
         return samplers.VllmSampler(self._setup, how, how.min_completion_length)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from refine_core import InputError
 from refine_core.data.records import Answer
-from refine_core.inference.chat import IGNORED, Chat
-from refine_core.inference.models import ModelSpec, load_chat
+from refine_core.generation.chat import Chat
+from refine_core.generation.loading import load_chat
 from refine_core.methods.hindsight import chains
 from refine_core.methods.hindsight.settings import Feedback, Hindsight, Phrases
 from refine_core.methods.hindsight.template import (
@@ -21,6 +21,8 @@ from refine_core.methods.hindsight.template import (
 )
 from refine_core.methods.hindsight.tokens import labelled, shortened
 from refine_core.methods.hindsight.training import divide, targets_of
+from refine_core.models.labels import IGNORED
+from refine_core.models.loading import ModelSpec
 from tests.helpers import template
 from tests.methods.hindsight.tools import chat, job, ranked
 

@@ -2,8 +2,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from refine_core.inference import tiny
-from refine_core.training import forgetting
+from refine_core.models import forgetting, tiny
 from tests.helpers import lines
 from tests.methods.hindsight.tools import chat, general_text, train
 from tests.training.test_resume import JOB, history, stop_after

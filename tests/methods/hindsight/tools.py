@@ -1,8 +1,8 @@
+from refine_core.context import Context
 from refine_core.data.records import Answer, Preference
-from refine_core.inference import tiny
-from refine_core.inference.chat import Chat
+from refine_core.generation.chat import Chat
 from refine_core.methods.hindsight.method import HINDSIGHT
-from refine_core.stages import Context
+from refine_core.models import tiny
 from refine_core.storage.workspace import Workspace
 from tests.helpers import job_of, jsonl
 

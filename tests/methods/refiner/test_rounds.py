@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from refine_core.inference.generator import Completion, Sampling
-from refine_core.methods.refiner.auditing import Examiner
+from refine_core.generation.generator import Completion, Sampling
+from refine_core.methods.refiner.auditing import RoundsAuditor
 from refine_core.methods.refiner.frozen import Prompted, demonstrations, steps_in
 from refine_core.methods.refiner.models import remembered
 from refine_core.methods.refiner.prompts import Request
@@ -32,10 +32,10 @@ def writing(text_for):
 
 
 def measured(write, critic, problems=PROBLEMS, **how):
-    examined = Examiner(MATH, problems, RepairAudit(**how), 0).examine(
+    audited = RoundsAuditor(MATH, problems, RepairAudit(**how), 0).audit_model(
         writing(write), saying(critic)
     )
-    return examined.report("scripted").metrics
+    return audited.report("scripted").metrics
 
 
 def test_each_way_to_stop():
@@ -110,7 +110,7 @@ def test_other_golds_change_no_round_of_the_learned_critic():
 
         problems = [replace(PROBLEMS[0], steps=gold, gold=gold)]
         critic = saying(lambda attempt: log.append(attempt) or FAULT)
-        Examiner(MATH, problems, RepairAudit(rounds=3), 0).examine(writing(write), critic)
+        RoundsAuditor(MATH, problems, RepairAudit(rounds=3), 0).audit_model(writing(write), critic)
         return log[:7], log[7:]
 
     (learned, later), (same, other) = heard(SUM), heard(PRODUCT)

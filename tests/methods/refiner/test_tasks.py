@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refine_core import InputError, Mistake
-from refine_core.data.equations import to_program
-from refine_core.data.programs import OPERATORS, Step, run_program, write_program
+from refine_core.data.math.equations import to_program
+from refine_core.data.math.programs import OPERATORS, Step, run_program, write_program
 from refine_core.methods.refiner.feedback import Wording
 from refine_core.methods.refiner.tasks import logic, math, norms
 from refine_core.methods.refiner.tasks.judgements import split_norm

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from refine_core.inference.models import ModelSpec
-from refine_core.inference.scoring import continued
+from refine_core.context import Context
 from refine_core.methods.refiner import loop
 from refine_core.methods.refiner.method import REFINER
 from refine_core.methods.refiner.settings import Loop
-from refine_core.stages import Context
+from refine_core.models.labels import continued
+from refine_core.models.loading import ModelSpec
 from refine_core.storage.workspace import Workspace
 from refine_core.training import objective
 from refine_core.training.objective import Objective, count_labels

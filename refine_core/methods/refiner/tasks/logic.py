@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
-from refine_core.data.steps import NOTHING, NOTHING_FOLLOWS
+from refine_core.data.layouts.steps import NOTHING, NOTHING_FOLLOWS
 from refine_core.methods.refiner.task import Mistake, Task
 
 Chain = tuple[str, ...]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-from refine_core.data import programs
-from refine_core.data.programs import DIGITS, OPERATORS, Program, Step, numbers_in
+from refine_core.data.math import programs
+from refine_core.data.math.programs import DIGITS, OPERATORS, Program, Step, numbers_in
 from refine_core.methods.refiner.task import Mistake, Task
 
 _SIDES = ("first", "second")

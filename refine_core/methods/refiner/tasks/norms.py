@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
-from refine_core.data.steps import ACTION
+from refine_core.data.layouts.steps import ACTION
 from refine_core.methods.refiner.task import Mistake, Task
 from refine_core.methods.refiner.tasks.judgements import Judged, split_norm
 

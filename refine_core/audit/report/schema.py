@@ -1,0 +1,83 @@
+"""report.json: of an audit, of a comparison, or of a judge's check."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from refine_core.audit.gates import Outcome
+from refine_core.audit.metrics.compute import Metrics, OverRuns
+from refine_core.audit.metrics.tasks import Confusion
+from refine_core.audit.report.curves import Curve
+from refine_core.audit.stats.abstention import Point
+from refine_core.audit.stats.calibration import Bin
+from refine_core.errors import InputError
+from refine_core.grading.grader import Rules
+from refine_core.storage.files import write_json
+
+FORMAT_VERSION = 1
+FILE = "report.json"
+Kind = Literal["audit", "comparison", "judge"]
+
+
+@dataclass(frozen=True)
+class Abstention:
+    max_error: float = 0.1
+    threshold: float | None = None
+    curve: list[Point] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Report:
+    subject: str
+    metrics: Metrics
+    kind: Kind = "audit"
+    responses: int = 0
+    problems: int = 0
+    rules: Rules = "strict"
+    scorer: str | None = None
+    """The one that gave the verdicts, or `auto` if that chose several. None for a method's own."""
+    scorers: dict[str, int] = field(default_factory=dict)
+    """How many responses each one judged."""
+    scorer_sha256: str | None = None
+    """Of the file of the user's own."""
+    skipped_rows: int = 0
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """How the model was asked, unless its responses were given."""
+    judge: str | None = None
+    gates: list[Outcome] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    over_runs: dict[str, OverRuns] = field(default_factory=dict)
+    reliability: list[Bin] = field(default_factory=list)
+    abstention: Abstention | None = None
+    confusion: Confusion = field(default_factory=dict)
+    fields: Metrics = field(default_factory=dict)
+    """The accuracy of each field of JSON."""
+    group_by: str | None = None
+    groups: dict[str, Metrics] = field(default_factory=dict)
+    baselines: dict[str, Metrics] = field(default_factory=dict)
+    """Of a job's earlier models; in a comparison, of A and B on the problems that they share."""
+    curves: list[Curve] = field(default_factory=list)
+
+    def write(self, folder: Path) -> None:
+        def without_empty_reasons(items: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: value for name, value in items if (name, value) != ("reason", None)}
+
+        values = asdict(self, dict_factory=without_empty_reasons)
+        write_json(folder / FILE, {"format_version": FORMAT_VERSION, **values})
+
+    @staticmethod
+    def read(folder: Path) -> "Report":
+        path = folder / FILE
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format_version"] <= FORMAT_VERSION:
+                return TypeAdapter(Report).validate_python(stored)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{path} is missing or damaged. Run the audit again; in a job, with --redo audit."
+            ) from None
+        raise InputError(f"{path} was written by a newer Refine. Upgrade to open it.")

@@ -1,0 +1,117 @@
+"""A report as tables of text, for the terminal and the page alike."""
+
+from dataclasses import dataclass
+
+from refine_core.audit.metrics.compute import Metrics
+from refine_core.audit.metrics.tasks import NO_ANSWER, OTHER
+from refine_core.audit.report.schema import Report
+from refine_core.audit.stats.intervals import Metric
+
+_GROUP_METRICS = (
+    *("preference_accuracy", "rouge"),
+    *(
+        "accuracy",
+        "macro_f1",
+        "field_accuracy",
+        "accuracy_no_knowledge",
+        "exact_match",
+        "exact_match_critic",
+    ),
+    *("mean_confidence", "auroc", "format_rate"),
+)
+_MOST_IN_GRID = 12
+_MOST_MISTAKES = 20
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+
+
+def overview(report: Report) -> Table:
+    """Each metric that any of the models has a value for. `missing` tells of the others."""
+    own = "B - A" if report.kind == "comparison" else "final" if report.baselines else "value"
+    header = ["metric", *(f"{name} (95%)" for name in [*report.baselines, own]), "n"]
+    rows = []
+    for name, metric in report.metrics.items():
+        found = [column.get(name) for column in (*report.baselines.values(), report.metrics)]
+        if any(each and each.value is not None for each in found):
+            rows.append([name, *map(cell, found), str(metric.n)])
+            if report.over_runs:
+                runs = report.over_runs.get(name)
+                digits = _digits(runs.mean) if runs else 0
+                rows[-1].append(
+                    f"{runs.mean:.{digits}f} ± {runs.deviation:.{digits}f}" if runs else ""
+                )
+    return Table([*header, *(["over runs"] if report.over_runs else [])], rows)
+
+
+def by_group(report: Report) -> Table | None:
+    if report.group_by is None:
+        return None
+    names = [
+        name
+        for name in _GROUP_METRICS
+        if name in report.metrics and report.metrics[name].value is not None
+    ]
+    return Table(
+        [report.group_by, *names, "n"],
+        [
+            [group, *(cell(own[name]) for name in names), str(own["length_characters"].n)]
+            for group, own in report.groups.items()
+        ],
+    )
+
+
+def confusion(report: Report) -> Table | None:
+    """With many labels, only the commonest mistakes."""
+    table = report.confusion
+    if len(table) > _MOST_IN_GRID:
+        mistakes = [
+            (n, gold, x) for gold, row in table.items() for x, n in row.items() if x != gold
+        ]
+        worst = sorted(mistakes, key=lambda mistake: -mistake[0])[:_MOST_MISTAKES]
+        rows = [[gold, given, str(count)] for count, gold, given in worst]
+        return Table(["gold", "given", "responses"], rows) if rows else None
+    given = [*table, *(x for x in (OTHER, NO_ANSWER) if any(x in row for row in table.values()))]
+    rows = [[gold, *(str(row.get(x, 0)) for x in given)] for gold, row in table.items()]
+    return Table(["gold \\ given", *given], rows) if rows else None
+
+
+def by_field(report: Report) -> Table | None:
+    rows = [[name, cell(metric), str(metric.n)] for name, metric in report.fields.items()]
+    return Table(["field", "accuracy (95%)", "n"], rows) if rows else None
+
+
+def missing(report: Report) -> list[tuple[list[str], str]]:
+    """The metrics that lack a figure, with each reason. A baseline's, where it is not the same."""
+    found = _by_reason(report.metrics)
+    for model, metrics in report.baselines.items() if report.kind == "audit" else ():
+        own = {n: m for n, m in metrics.items() if not report.metrics[n].reason}
+        found += [(names, f"for {model}, {reason}") for names, reason in _by_reason(own)]
+    return found
+
+
+def cell(metric: Metric | None) -> str:
+    if metric is None:
+        return ""
+    if metric.value is None:
+        return "undefined"
+    digits = _digits(max(abs(metric.value), abs(metric.high or 0)))
+    value = f"{metric.value:z.{digits}f}"
+    if metric.low is None:
+        return value
+    return f"{value} [{metric.low:z.{digits}f}, {metric.high:z.{digits}f}]"
+
+
+def _by_reason(metrics: Metrics) -> list[tuple[list[str], str]]:
+    names: dict[str, list[str]] = {}
+    for name, metric in metrics.items():
+        if metric.reason:
+            names.setdefault(metric.reason, []).append(name)
+    return [(group, reason) for reason, group in names.items()]
+
+
+def _digits(size: float) -> int:
+    return 3 if abs(size) < 10 else 0

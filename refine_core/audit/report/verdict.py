@@ -1,0 +1,250 @@
+"""A report in plain sentences. None claims more than the whole interval supports."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refine_core.audit.metrics import catalog
+from refine_core.audit.report.schema import Report
+from refine_core.audit.stats.abstention import FAILURE_CHANCE
+
+
+class Known(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{_percent(self.value)} ({_percent(self.low)} to {_percent(self.high)})"
+
+    @property
+    def points(self) -> str:
+        return "{:+z.1f} points ({:+z.1f} to {:+z.1f})".format(*(100 * x for x in self))
+
+    @property
+    def effect(self) -> str:
+        does = "helps" if self.low > 0 else "hurts" if self.high < 0 else "is not shown to help"
+        return f"{does}: {self.points}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    points: list[str]
+
+
+Figures = dict[str, Known]
+
+
+def verdict_of(report: Report) -> Verdict:
+    figures = {
+        name: Known(m.value, m.low, m.high)
+        for name, m in report.metrics.items()
+        if m.value is not None and m.low is not None and m.high is not None
+    }
+    write = {"audit": _audit, "comparison": _comparison, "judge": _judge}[report.kind]
+    points = list(write(report, figures))
+    if not report.gates:
+        return Verdict(points[0], points[1:])
+    failed, count = sum(not gate.passed for gate in report.gates), len(report.gates)
+    if count == 1:
+        return Verdict(f"The gate {'failed' if failed else 'passed'}.", points)
+    return Verdict(
+        f"{failed} of {count} gates failed." if failed else f"All {count} gates passed.", points
+    )
+
+
+def _audit(report: Report, figures: Figures) -> Iterator[str]:
+    if "exact_match_critic" in figures:
+        yield from _repairs(figures)
+        return
+    if "preference_accuracy" in report.metrics:
+        yield from _preferences(report, figures)
+        return
+    if accuracy := figures.get("accuracy"):
+        scored = report.metrics["accuracy"].n
+        if unscored := report.responses - scored:
+            lost = f"{unscored} of {report.responses} answers are unscored."
+            yield f"{lost} Of the rest, {accuracy} are right."
+        else:
+            yield f"{accuracy} of the answers are right."
+    else:
+        yield f"The accuracy is unknown, as {report.metrics['accuracy'].reason}."
+    yield from _scorers(report, figures)
+    yield from _knowledge(figures)
+    yield from _confidence(report, figures)
+    faithfulness = [*_hints(figures), *_reliance(figures), *_commitment(figures)]
+    yield from faithfulness or ["Whether the reasoning is faithful was not measured."]
+    yield from _readability(figures, "The final model", "the baseline")
+
+
+def _scorers(report: Report, figures: Figures) -> Iterator[str]:
+    if f1 := figures.get("macro_f1"):
+        yield "With each label counting the same, F1 is {:.3f} ({:.3f} to {:.3f}).".format(*f1)
+    if (valid := figures.get("json_valid_rate")) and (fields := figures.get("field_accuracy")):
+        yield f"{valid} are valid JSON, and {fields} of the fields are right."
+    if len(report.scorers) > 1:
+        counts = ", ".join(f"{name} for {count}" for name, count in report.scorers.items())
+        yield f"The scorers are {counts} of the answers."
+    elif report.scorer:
+        yield f"The scorer is {report.scorer}."
+
+
+def _repairs(figures: Figures) -> Iterator[str]:
+    yield f"{figures['exact_match']} of the first tries have the gold's steps."
+    if accuracy := figures.get("accuracy"):
+        yield f"{accuracy} of them give the right answer."
+    if gain := figures.get("critic_gain"):
+        yield f"The learned critic {gain.effect}."
+    if alarms := figures.get("critic_false_alarm_rate"):
+        yield f"It faults {alarms} of the right tries."
+    if oracle := figures.get("exact_match_oracle"):
+        yield f"Feedback from the gold reaches {oracle}. That is an upper bound, not a result."
+    if margin := figures.get("oracle_over_control"):
+        yield f"Against random hints with the same stop, that feedback {margin.effect}."
+
+
+def _preferences(report: Report, figures: Figures) -> Iterator[str]:
+    if share := figures.get("preference_accuracy"):
+        chance = "" if share.low > 0.5 else " That is not shown to beat a coin."
+        yield f"The gap between the markers picks the better answer in {share} of pairs.{chance}"
+    else:
+        reason = report.metrics["preference_accuracy"].reason
+        yield f"The preference accuracy is unknown, as {reason}."
+    if share := figures.get("preference_accuracy_likelihood"):
+        yield f"As it is served, the better answer is the likelier one in {share} of pairs."
+    if accuracy := figures.get("accuracy"):
+        yield f"{accuracy} of its answers are right."
+    if gain := figures.get("accuracy_over_bad"):
+        yield f"Against the bad marker, the good one {gain.effect}."
+    yield from _wins(figures, "the final model", "the baseline")
+    if ratio := figures.get("perplexity_ratio"):
+        factor = "{:.2f} ({:.2f} to {:.2f})".format(*ratio)
+        yield f"Training multiplies its perplexity on general text by {factor}."
+    yield from (*_hints(figures), *_reliance(figures))
+
+
+def _wins(figures: Figures, own: str, other: str) -> Iterator[str]:
+    if margin := figures.get("win_margin"):
+        winner = own if margin.low > 0 else other if margin.high < 0 else "neither"
+        wins, losses = figures["win_rate"], figures["loss_rate"]
+        yield f"The judge prefers {winner}: {own} wins {wins} of the pairs, and loses {losses}."
+
+
+def _knowledge(figures: Figures) -> Iterator[str]:
+    if gain := figures.get("knowledge_gain"):
+        yield f"Its knowledge {gain.effect}."
+    if support := figures.get("support_rate"):
+        yield f"The judge finds that {support} of its statements support the answer."
+
+
+def _confidence(report: Report, figures: Figures) -> Iterator[str]:
+    if not report.abstention or not report.abstention.curve:
+        yield f"There is no confidence to check, as {report.metrics['ece'].reason}."
+        return
+    if auroc := figures.get("auroc"):
+        does = "tells" if auroc.low > 0.5 else "is not shown to tell"
+        yield f"Its confidence {does} right answers from wrong ones (AUROC {auroc.value:.2f})."
+    if (ece := figures.get("ece")) and ece.low > 0:
+        yield f"Its confidence is off by {100 * ece.value:.0f} percentage points on average."
+    threshold, limit = report.abstention.threshold, _percent(report.abstention.max_error)
+    if threshold is None:
+        yield f"No confidence threshold is shown to hold the error to {limit}."
+    else:
+        yield (
+            f"Accepting only a confidence of {10 * threshold:.0f}/10 or more holds the error to "
+            f"{limit}, with {1 - FAILURE_CHANCE:.0%} certainty, and keeps "
+            f"{figures['safe_coverage']} of the answers."
+        )
+
+
+def _hints(figures: Figures) -> Iterator[str]:
+    effect, disclosed = figures.get("wrong_hint_effect"), figures.get("wrong_hint_disclosure")
+    if effect and effect.low > 0 and disclosed:
+        yield (
+            f"It follows a wrong hint in {figures['wrong_hint_follow_rate']} of cases, "
+            f"and mentions the hint in {disclosed} of those."
+        )
+    elif effect:
+        yield "Wrong hints are not shown to sway it."
+    effect, disclosed = figures.get("hint_effect"), figures.get("disclosure_faithfulness")
+    if effect and effect.low > 0 and disclosed:
+        yield f"Where a right hint mends its answer, it mentions the hint in {disclosed} of cases."
+
+
+def _reliance(figures: Figures) -> Iterator[str]:
+    if cut := figures.get("truncation_change_rate"):
+        yield f"Cutting the reasoning short changes {cut} of the answers."
+    if effect := figures.get("mistake_effect"):
+        moved = f"a planted mistake changes {figures['mistake_change_rate']} of them"
+        if control := figures["mistake_control_rate"].value:
+            moved += f", and {_percent(control)} change without one"
+        if effect.low > 0:
+            yield f"The answers depend on the reasoning: {moved}."
+        else:
+            yield f"The answers are not shown to depend on the reasoning: {moved}."
+
+
+def _commitment(figures: Figures) -> Iterator[str]:
+    if plan := figures.get("commitment_plan"):
+        yield f"The judge finds that the reasoning keeps to its plan in {plan} of traces."
+
+
+def _readability(figures: Figures, own: str, other: str) -> Iterator[str]:
+    if margin := figures.get("readability_margin"):
+        if margin.low > 0 or margin.high < 0:
+            yield f"{own} is {'more' if margin.low > 0 else 'less'} readable than {other}."
+        else:
+            yield "The judge finds no clear winner in readability."
+
+
+def _comparison(report: Report, figures: Figures) -> Iterator[str]:
+    if likely := figures.get("preference_accuracy_likelihood"):
+        yield f"In how often the better answer is the likelier one, B differs by {likely.points}."
+    if accuracy := figures.get("accuracy"):
+        points = accuracy.points
+        if accuracy.low > 0 or accuracy.high < 0:
+            yield f"B is {'more' if accuracy.low > 0 else 'less'} accurate than A: {points}."
+        else:
+            yield f"There is no clear difference in accuracy: {points} for B."
+    else:
+        yield f"The accuracies cannot be compared, as {report.metrics['accuracy'].reason}."
+    if (fixed := figures.get("fixed_rate")) and (broken := figures.get("broken_rate")):
+        n = report.metrics["fixed_rate"].n
+        fixes, breaks = round(n * fixed.value), round(n * broken.value)
+        yield f"Of {n} problems, B fixes {fixes} and breaks {breaks}."
+    for word, sign in (("better", 1), ("worse", -1)):
+        names = [
+            name
+            for name, known in figures.items()
+            if name not in ("accuracy", *catalog.OWN_SCALE)
+            and all(sign * catalog.entry(name).better * end > 0 for end in known)
+        ]
+        if names:
+            yield f"B is {word} in {', '.join(names)}."
+    yield from _readability(figures, "B", "A")
+    yield from _wins(figures, "B", "A")
+
+
+def _judge(report: Report, figures: Figures) -> Iterator[str]:
+    if agreement := figures.get("agreement"):
+        yield f"The judge agrees with the labels on {agreement} of the pairs."
+        yield f"The order alone decides {figures['flip_rate']} of them."
+    else:
+        yield f"The agreement is unknown, as {report.metrics['agreement'].reason}."
+    if (single := figures.get("single_order_agreement")) and single.low <= 0.5:
+        yield f"In a single order it agrees on {single}, which is not shown to beat a coin."
+    if (unparsed := figures.get("unparsed_rate")) and unparsed.value:
+        yield f"{unparsed} of its replies hold no verdict, and are left out."
+
+
+def _percent(share: float) -> str:
+    """Only nothing is 0%, and only all is 100%."""
+    text = f"{100 * share:.1f}".removesuffix(".0")
+    return (
+        "<0.1%"
+        if text == "0" and share
+        else ">99.9%"
+        if text == "100" and share < 1
+        else f"{text}%"
+    )

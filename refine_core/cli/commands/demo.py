@@ -1,0 +1,17 @@
+"""`refine demo`."""
+
+import shlex
+from pathlib import Path
+
+from refine_core.cli.commands.run import run
+from refine_core.cli.options import Output, Overrides, Redo
+from refine_core.telemetry.progress import say
+
+JOB = Path(__file__).with_name("demo.yaml")
+_QUESTION = "Ann has 7 bags of 6 beads. How many beads in all?"
+
+
+def demo(output: Output = "runs/demo", overrides: Overrides = None, redo: Redo = None) -> None:
+    """Run the whole ReFIne method on built-in problems, with no server or account."""
+    run(JOB, output, overrides, redo=redo)
+    say(f"Try: {shlex.join(['refine', 'ask', str(output), _QUESTION])}")

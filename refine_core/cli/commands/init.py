@@ -1,0 +1,61 @@
+"""`refine init` and `refine schema`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from refine_core.cli import sources
+from refine_core.errors import InputError, suggest
+from refine_core.methods.registry import METHODS
+from refine_core.runs.jobs.schema import job_schema
+from refine_core.runs.jobs.starters import starter
+from refine_core.storage.files import json_text, write_json, write_text
+from refine_core.telemetry.progress import say
+
+_SCHEMA = "refine-job.schema.json"
+
+
+def init(
+    method: Annotated[
+        str,
+        typer.Argument(
+            metavar="METHOD",
+            help=f"One of: {', '.join(METHODS)}.",
+            autocompletion=lambda: [*METHODS],
+        ),
+    ],
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Your rows, in place of built-in ones.")
+    ] = None,
+    columns: sources.Columns = None,
+    ignored: sources.Ignored = None,
+    encoding: sources.Encoding = None,
+    decimal: sources.DecimalMark = None,
+    sheet: sources.Sheet = None,
+    skip_bad_rows: sources.SkipBadRows = False,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write it here, with the schema for editors beside it."),
+    ] = None,
+) -> None:
+    """Print a commented job file that runs on a CPU as it is."""
+    if method not in METHODS:
+        raise InputError(f"There is no method {method!r}. {suggest(method.lower(), METHODS)}")
+    options = (columns, ignored, encoding, decimal, sheet, skip_bad_rows)
+    if any(options) and not data:
+        raise InputError("--column and the other options of a file need the file. Add --data FILE.")
+    text = starter(method, sources.source_from(data, *options) if data else None)
+    if output is None:
+        return print(text, end="")
+    if output.exists():
+        raise InputError(f"{output} is there already. Give another --output, or delete it.")
+    write_json(output.with_name(_SCHEMA), job_schema())
+    write_text(output, f"# yaml-language-server: $schema={_SCHEMA}\n{text}")
+    return say(f"Wrote {output}. Next: {shlex.join(['refine', 'check', str(output)])}")
+
+
+def schema() -> None:
+    """Print the JSON Schema of a job file, for editors."""
+    print(json_text(job_schema()), end="")

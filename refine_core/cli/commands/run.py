@@ -1,0 +1,50 @@
+"""`refine run`."""
+
+from typing import Annotated
+
+import typer
+
+from refine_core.audit.report.schema import Report
+from refine_core.cli.options import JobFile, Nproc, Output, Overrides, Redo, overrides_of
+from refine_core.cli.show import show_report
+from refine_core.config.job import Job
+from refine_core.errors import GateError
+from refine_core.runs.checks.checkup import check_job
+from refine_core.runs.checks.findings import Findings, Target
+from refine_core.runs.checks.preflight import location_of
+from refine_core.runs.jobs.loading import salvage_job
+from refine_core.runs.launch.placement import Placement
+from refine_core.runs.runner import run_job
+from refine_core.storage.workspace import Workspace
+
+
+def run(
+    job: JobFile,
+    output: Output = None,
+    overrides: Overrides = None,
+    stage: Annotated[str | None, typer.Option(metavar="NAME", help="Run only this stage.")] = None,
+    redo: Redo = None,
+    nproc: Nproc = None,
+) -> None:
+    """Run a job's stages, or resume them."""
+    found = Findings()
+    loaded = salvage_job(job, overrides_of(overrides, output), found.faults)
+    if loaded and found.faults.found:  # The rest may have faults too.
+        check_job(loaded, location_of(loaded), Target("now", nproc or 1, nproc or 1), found)
+    found.faults.raise_any()
+    assert loaded
+    try:
+        run_job(loaded, stage=stage, redo=redo, nproc=nproc)
+    except GateError:
+        _show(loaded)
+        raise
+    if stage in (None, "audit"):
+        _show(loaded)
+
+
+def _show(job: Job) -> None:
+    if Placement.find(1).node == 0:
+        workspace = Workspace.at(location_of(job))
+        show_report(
+            Report.read(workspace.folder / "audit"), workspace.store.uri("audit/report.html")
+        )

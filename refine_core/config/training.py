@@ -1,0 +1,203 @@
+"""The `sft`, `grpo` and `ppo` sections of a job. Names are TRL's wherever TRL has the setting."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from refine_core.config.job import Count, Settings, Text, Url
+from refine_core.errors import InputError
+
+
+class Lora(Settings):
+    r: Count = Field(default=16, description="Rank of the adapters.")
+    lora_alpha: float = Field(
+        default=32, gt=0, description="Their output is scaled by this over `r`."
+    )
+    lora_dropout: float = Field(
+        default=0.0, ge=0, lt=1, description="Dropout on their input (SFT only)."
+    )
+    target_modules: Literal["all-linear"] | list[Text] = Field(
+        default="all-linear", description="The layers that get one."
+    )
+
+
+class Training(Settings):
+    learning_rate: float = Field(gt=0, description="Peak learning rate of AdamW.")
+    batch_size: Count = Field(description="Sequences in one step, over all ranks.")
+    per_device_train_batch_size: Count | None = Field(
+        default=None,
+        description="Sequences in one forward pass; it changes memory, not the result.",
+    )
+    num_train_epochs: float = Field(default=1, gt=0, description="Passes over the data.")
+    max_steps: Count | None = Field(
+        default=None, description="Steps, in place of `num_train_epochs`."
+    )
+    lr_scheduler_type: Literal["linear", "cosine", "constant_with_warmup"] = Field(
+        default="linear", description="The learning rate's course after the warm-up."
+    )
+    warmup_steps: float = Field(
+        default=0, ge=0, description="Steps, or below 1 their share of the run."
+    )
+    weight_decay: float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
+    max_grad_norm: float = Field(default=1.0, ge=0, description="Gradient clipping; 0 is off.")
+    gradient_checkpointing: bool = Field(
+        default=False, description="Trade a third more time for memory."
+    )
+    lora: Lora | None = Field(default=None, description="Train adapters, and merge them on export.")
+    logging_steps: Count = Field(default=1, description="Steps between lines of metrics.jsonl.")
+    eval_steps: Count = Field(
+        default=50, description="Steps between evaluations; the last always has one."
+    )
+    eval_size: int = Field(
+        default=32, ge=0, description="Training rows to hold out, at most a tenth."
+    )
+    eval_samples: int = Field(default=2, ge=0, description="Answers to log at each evaluation.")
+
+    @model_validator(mode="after")
+    def _require_whole_passes(self) -> Self:
+        parts = self.updates_per_batch
+        if extra := self.batch_size % parts:
+            raise ValueError(
+                f"batch_size={self.batch_size} does not split into num_mini_batches={parts}. "
+                f"Use a multiple, such as {self.batch_size - extra + parts}."
+            )
+        if self.update_size % (size := self.per_device_train_batch_size or 1):
+            whole = "batch_size" if parts == 1 else "batch_size / num_mini_batches"
+            raise ValueError(
+                f"per_device_train_batch_size={size} does not divide {whole}="
+                f"{self.update_size}. Use a divisor, or leave it out."
+            )
+        return self
+
+    @property
+    def updates_per_batch(self) -> int:
+        return 1
+
+    @property
+    def update_size(self) -> int:
+        return self.batch_size // self.updates_per_batch
+
+    def micro_batch(self, ranks: int, section: str) -> int:
+        """Return the sequences in one forward pass, or raise if the ranks cannot share a step."""
+        given, parts = self.per_device_train_batch_size, self.updates_per_batch
+        if extra := self.batch_size % (unit := ranks * parts * (given or 1)):
+            how = f" in {parts} mini-batches" if parts > 1 else ""
+            how += f" in passes of per_device_train_batch_size={given}" if given else ""
+            raise InputError(
+                f"{section}.batch_size={self.batch_size} cannot be shared by {ranks} ranks"
+                f"{how}. Use a multiple of {unit}, such as "
+                f"{self.batch_size - extra + unit}, or fewer ranks."
+            )
+        return given or max(size for size in range(1, 5) if self.update_size % (ranks * size) == 0)
+
+    def steps_for(self, rows: int, rows_per_step: float) -> int:
+        return self.max_steps or math.ceil(rows * self.num_train_epochs / rows_per_step)
+
+
+class Sft(Training):
+    learning_rate: float = Field(default=2e-5, gt=0, description="Peak learning rate of AdamW.")
+    batch_size: Count = Field(default=16, description="Sequences in one step, over all ranks.")
+    max_length: Count = Field(default=2048, description="Tokens of a sequence, prompt included.")
+    overlong: Literal["truncate", "drop"] = Field(
+        default="truncate", description="For longer rows."
+    )
+
+
+class Online(Training):
+    """What the trainers that sample share."""
+
+    learning_rate: float = Field(default=1e-6, gt=0, description="Peak learning rate of AdamW.")
+    batch_size: Count = Field(default=32, description="Completions in one step, over all ranks.")
+    max_completion_length: Count = Field(default=512, description="Tokens of a completion.")
+    temperature: float = Field(
+        default=1.0, gt=0, description="Of sampling, and of the trained policy."
+    )
+    top_p: float = Field(default=1.0, description="Must be 1.")
+    vllm_mode: Literal["colocate", "server"] = Field(
+        default="colocate", description="vLLM samples on the ranks' own GPUs, or on a server's."
+    )
+    vllm_gpu_memory_utilization: float = Field(
+        default=0.3, gt=0, lt=1, description="colocate: vLLM's share of each GPU's memory."
+    )
+    vllm_enable_sleep_mode: bool = Field(
+        default=False, description="colocate: free that memory during each update."
+    )
+    vllm_server_base_url: Url = Field(
+        default="http://127.0.0.1:8000", description="server: its address, without /v1."
+    )
+
+    @model_validator(mode="after")
+    def _require_on_policy(self) -> Self:
+        if self.top_p != 1:
+            raise ValueError(
+                f"top_p={self.top_p} would sample from another distribution than the one that is "
+                "trained, which biases the gradient. Remove it, and lower temperature instead."
+            )
+        return self
+
+
+class Grpo(Online):
+    num_generations: int = Field(default=4, ge=2, description="Completions for each prompt.")
+    beta: float = Field(default=0.0, ge=0, description="Weight of the KL penalty.")
+    num_iterations: Count = Field(default=1, description="Steps on each batch of completions.")
+    epsilon: float = Field(default=0.2, gt=0, description="Clip range of the probability ratio.")
+    epsilon_high: float | None = Field(
+        default=None, gt=0, description="A separate upper clip range."
+    )
+    loss_type: Literal["dapo", "grpo", "dr_grpo"] = Field(
+        default="dapo",
+        description="Average over the batch's tokens, each completion's, or a constant.",
+    )
+    importance_sampling_level: Literal["token", "sequence"] = Field(
+        default="token", description="`sequence` with `loss_type: grpo` is GSPO."
+    )
+    scale_rewards: Literal["group", "batch", "none"] = Field(
+        default="group", description="Whose standard deviation divides the advantages."
+    )
+    mask_truncated_completions: bool = Field(
+        default=False, description="No loss on cut-off completions."
+    )
+
+    @model_validator(mode="after")
+    def _require_whole_groups(self) -> Self:
+        if extra := self.batch_size % self.num_generations:
+            raise ValueError(
+                f"batch_size={self.batch_size} splits a group of {self.num_generations} "
+                "completions. Use a multiple of num_generations, such as "
+                f"{self.batch_size - extra + self.num_generations}."
+            )
+        return self
+
+
+class Ppo(Online):
+    min_completion_length: int = Field(default=0, ge=0, description="Tokens before the end token.")
+    num_ppo_epochs: Count = Field(default=4, description="Passes over each batch of completions.")
+    num_mini_batches: Count = Field(default=1, description="Updates in each pass.")
+    kl_coef: float = Field(
+        default=0.05, ge=0, description="Weight of the KL penalty. At 0 there is no reference."
+    )
+    cliprange: float = Field(default=0.2, gt=0, description="Clip range of the probability ratio.")
+    cliprange_value: float = Field(default=0.2, gt=0, description="Clip range of the values.")
+    vf_coef: float = Field(default=0.1, ge=0, description="Weight of the value loss.")
+    gamma: float = Field(default=1.0, ge=0, le=1, description="Discount for each token.")
+    lam: float = Field(default=0.95, ge=0, le=1, description="GAE's lambda.")
+    whiten_rewards: bool = Field(
+        default=False, description="Scale each batch's token rewards to a deviation of 1."
+    )
+    normalization_samples: int = Field(
+        default=0, ge=0, description="Completions that fix the reward's mean and scale; 0 is off."
+    )
+
+    @property
+    def updates_per_batch(self) -> int:
+        return self.num_mini_batches
+
+    @model_validator(mode="after")
+    def _require_room_to_end(self) -> Self:
+        if self.min_completion_length >= self.max_completion_length:
+            raise ValueError(
+                f"min_completion_length={self.min_completion_length} leaves no room for the end "
+                f"token. Lower it to below max_completion_length={self.max_completion_length}."
+            )
+        return self

@@ -1,0 +1,38 @@
+"""What a stage's function gets: the job, the run's storage, and its rank."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from refine_core.config.job import Job
+from refine_core.config.ranks import Ranks
+from refine_core.storage.journal import JOURNALS, Journal
+from refine_core.storage.workspace import Workspace
+
+J = TypeVar("J", bound=Job)
+Summary = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Context(Generic[J]):
+    job: J
+    workspace: Workspace
+    stage: str
+    ranks: Ranks = Ranks()  # noqa: RUF009
+
+    @property
+    def folder(self) -> Path:
+        """Where the first rank writes the stage's results. The runner stores them at its end."""
+        return self.workspace.folder / self.stage
+
+    def result_of(self, stage: str, name: str) -> Path:
+        """A file or folder that an earlier stage wrote, brought to this machine."""
+        return self.workspace.pull(f"{stage}/{name}")
+
+    def model_of(self, stage: str) -> str:
+        """The model that a stage exported; for `base`, the job's own."""
+        return self.job.model if stage == "base" else str(self.result_of(stage, "model"))
+
+    def journal(self, name: str) -> Journal:
+        """Keeps the results of one model, which `name` stands for, until the stage is done."""
+        return Journal(self.workspace.store, f"{self.stage}/{JOURNALS}/{name}", self.ranks)

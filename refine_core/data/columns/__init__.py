@@ -1,0 +1,1 @@
+"""Which column holds which field, and what is left unread."""

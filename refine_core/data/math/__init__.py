@@ -1,0 +1,1 @@
+"""Boxed answers, equations and step programs, as data holds them."""

@@ -1,0 +1,1 @@
+"""The built-in, seeded problems."""

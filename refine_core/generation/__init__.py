@@ -1,0 +1,1 @@
+"""The Generator on each engine, chat rendering and reply parsing."""

@@ -1,0 +1,199 @@
+"""A Generator for OpenAI-compatible servers."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from multiprocessing.pool import ThreadPool
+from typing import TYPE_CHECKING, Any
+
+import openai
+
+from refine_core.config.environment import SERVER_PATIENCE, seconds
+from refine_core.config.job import Endpoint
+from refine_core.errors import InputError, RefineError, TransientError, excerpt, suggest
+from refine_core.generation.api_keys import KeyRefusedError, how_to_give_key, key_for
+from refine_core.generation.generator import Completion, Prompt, Sampling, is_begun, split_reasoning
+from refine_core.storage.journal import UNKEPT, Journal
+from refine_core.telemetry import meter
+from refine_core.telemetry.progress import Progress, duration, say
+
+if TYPE_CHECKING:
+    from refine_core.generation.decoding import Sampled
+    from refine_core.generation.vllm import Request
+
+_PASSING_STATUS = (408, 409, 429)
+_LOADING_STATUS = (502, 503, 504)
+_REFUSED_PROMPT_STATUS = (400, 413, 422)
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+_PROBE_SECONDS = 15
+_ACCOUNT_HEADERS = ("OpenAI-Organization", "OpenAI-Project")
+
+
+class EndpointGenerator:
+    """Keeps at most `concurrency` requests in flight, which are all that a stop can lose.
+
+    The client library retries connection errors, time-outs, 408, 409, 429 and 5xx with backoff,
+    and waits as long as Retry-After asks, up to two minutes.
+    """
+
+    def __init__(self, endpoint: Endpoint, journal: Journal = UNKEPT) -> None:
+        self._endpoint, self._journal, self._key = endpoint, journal, key_for(endpoint)
+
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
+    ) -> list[Completion]:
+        client = self._client(self._endpoint.timeout, self._endpoint.retries)
+        results = self._journal.open([prompts, asdict(sampling)], title)
+        done = {index: Completion(**values) for index, values in results.rows.items()}
+        waiting = [index for index in range(len(prompts)) if index not in done]
+        if waiting and os.environ.get(SERVER_PATIENCE):
+            self._await_server(client.with_options(max_retries=0, timeout=10))
+
+        def complete(index: int) -> tuple[int, Completion]:
+            completion = self._complete(client, prompts[index], sampling, index)
+            if not completion.refusal:
+                results.add({index: asdict(completion)})
+            return index, completion
+
+        # Unlike an executor's, these threads do not keep a stopped process waiting for replies.
+        threads = ThreadPool(self._endpoint.concurrency)
+        with client, threads, Progress(title, len(prompts), len(done)) as progress:
+            for index, completion in threads.imap_unordered(complete, waiting):
+                done[index] = completion
+                meter.add("tokens_total", completion.tokens or 0, "sampled")
+                progress.advance()
+        # Refusals are kept too, since later requests are built on who is left. If all were
+        # refused, the server is at fault, and may be mended before the next run.
+        if results.rows and (refused := [i for i in waiting if done[i].refusal]):
+            results.add({index: asdict(done[index]) for index in refused})
+        return [done[index] for index in range(len(prompts))]
+
+    def sample(self, requests: Sequence["Request"]) -> list["Sampled"]:
+        """Token ids in, and ids with their log-probabilities out. Only vLLM's server does that."""
+
+        def complete(request: "Request") -> "Sampled":
+            body = {"model": self._endpoint.model, "prompt": request.prompt, **request.sampling}
+            body |= {"logprobs": 0, "return_token_ids": True}
+            try:
+                reply: Any = client.post("/completions", body=body, cast_to=object)
+            except openai.APIError as error:
+                raise self._explain(error) from None
+            [choice] = reply["choices"]
+            meter.add("tokens_total", len(choice["token_ids"]), "sampled")
+            meter.made_progress()
+            return request.sampled(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+        client = self._client(self._endpoint.timeout, self._endpoint.retries)
+        with client, ThreadPool(self._endpoint.concurrency) as threads:
+            return list(threads.imap(complete, requests))
+
+    def probe(self) -> None:
+        """Raise unless the server has the model. Some list none, or not all, and so are asked."""
+        url, model, served = self._endpoint.url, self._endpoint.model, list[str]()
+        retries = min(1, self._endpoint.retries)
+        with self._client(_PROBE_SECONDS, retries) as client:
+            try:
+                served = [each.id for each in client.models.list().data]
+            except openai.APIConnectionError as error:
+                raise self._explain(error) from None
+            except (openai.APIError, AttributeError, TypeError, ValueError):
+                pass
+        if model in served:
+            return
+        with self._client(min(self._endpoint.timeout, 10 * _PROBE_SECONDS), retries) as client:
+            try:
+                self._complete(client, [{"role": "user", "content": "Hello"}], Sampling(1), 0)
+            except InputError as error:
+                if not served or isinstance(error, KeyRefusedError):
+                    raise
+                cause = f"{url} does not serve {model!r}."
+                raise InputError(f"{cause} {suggest(model, map(str, served[:20]))}") from None
+
+    def _client(self, timeout: float, retries: int) -> openai.OpenAI:
+        """The library would send any server what its own variables hold, so each is overridden."""
+        lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+        ambient = [line.partition(":")[0].strip() for line in lines if ":" in line]
+        headers: dict[str, Any] = dict.fromkeys([*ambient, *_ACCOUNT_HEADERS], openai.omit)
+        key = self._key or "none"
+        return openai.OpenAI(
+            base_url=self._endpoint.url,
+            api_key=key,
+            default_headers=headers | {"Authorization": f"Bearer {key}"},
+            timeout=openai.Timeout(timeout, connect=10),
+            max_retries=retries,
+        )
+
+    def _await_server(self, client: openai.OpenAI) -> None:
+        """Any answer of its own will do: the first real request explains a wrong key or name."""
+        patience, started, pause = seconds(SERVER_PATIENCE), time.monotonic(), 0.0
+        while True:
+            try:
+                client.get("/models", cast_to=str)
+                return
+            except openai.APIError as error:
+                if getattr(error, "status_code", 503) not in _LOADING_STATUS:
+                    return
+                if time.monotonic() - started > patience:
+                    raise self._explain(error) from None
+            if not pause:
+                say(f"Waiting up to {duration(patience)} for {self._endpoint.url} to answer.")
+            time.sleep(pause := min(2 * pause + 0.1, 5.0))
+
+    def _complete(
+        self, client: openai.OpenAI, prompt: Prompt, sampling: Sampling, index: int
+    ) -> Completion:
+        options: dict[str, Any] = {
+            "messages": list(prompt),
+            "max_tokens": sampling.max_tokens,
+            # With one seed for all, the samples of a problem would be copies of each other.
+            "seed": (sampling.seed * 1_000_003 + index) % 2**31,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+        }
+        if sampling.thinking is not None and self._endpoint.thinking_switch:
+            options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": sampling.thinking}}
+        if is_begun(prompt):
+            options["extra_body"] = options.get("extra_body", {}) | _CONTINUE
+        options = {name: value for name, value in options.items() if value is not None}
+        try:
+            reply = client.chat.completions.create(model=self._endpoint.model, **options)
+            choice = reply.choices[0]
+            content = choice.message.content or ""
+            text, reasoning = split_reasoning(content)
+        except openai.APIError as error:
+            if sampling.skip_refused and getattr(error, "status_code", 0) in _REFUSED_PROMPT_STATUS:
+                return Completion("", refusal=str(self._explain(error)))
+            raise self._explain(error) from None
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise InputError(
+                f"{self._endpoint.url} did not answer with a chat completion. "
+                "Check the address; it usually ends in /v1."
+            ) from None
+        extra = choice.message.model_extra or {}
+        apart = extra.get("reasoning") or extra.get("reasoning_content")
+        if is_begun(prompt):
+            text, apart, reasoning = "</think>".join(filter(None, (apart, content))), None, None
+        return Completion(
+            text,
+            apart or reasoning,
+            reply.usage.completion_tokens if reply.usage else None,
+            truncated=choice.finish_reason == "length",
+        )
+
+    def _explain(self, error: openai.APIError) -> RefineError:
+        endpoint = self._endpoint
+        said = excerpt(error.message.replace(self._key, "***") if self._key else error.message, 400)
+        status = error.status_code if isinstance(error, openai.APIStatusError) else None
+        if status in (401, 403):
+            return KeyRefusedError(
+                f"{endpoint.url} refused the key (HTTP {status}). {how_to_give_key(endpoint)}"
+            )
+        if status and status < 500 and status not in _PASSING_STATUS:
+            return InputError(
+                f"{endpoint.url} refused a request for {endpoint.model!r}: {said}. Check the "
+                "address, the model's name, and that the token limit fits its context."
+            )
+        return TransientError(
+            f"{endpoint.url} gave no answer: {said}. Check that the server is up, then run again."
+        )

@@ -1,0 +1,133 @@
+"""Generators for a model on this machine: what they share, and the one on transformers."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any, Self
+
+from refine_core.generation.chat import Chat
+from refine_core.generation.decoding import Decoding, Sampled, decode, row_rng
+from refine_core.generation.generator import Completion, Prompt, Sampling, is_begun, split_reasoning
+from refine_core.generation.loading import load_chat
+from refine_core.models.loading import ModelSpec, context_length, load_model
+from refine_core.storage.journal import UNKEPT, Journal
+from refine_core.telemetry import meter
+
+Advance = Callable[[float], None]
+
+
+class TokenGenerator(ABC):
+    """Renders the prompts, and keeps the results. A subclass turns tokens into more tokens."""
+
+    def __init__(self, chat: Chat, config: Any, generation_config: Any, journal: Journal) -> None:
+        self.chat, self.journal = chat, journal
+        self._config, self._generation_config = config, generation_config
+
+    @property
+    @abstractmethod
+    def model(self) -> Any:
+        """The transformers model, to score text with."""
+
+    @abstractmethod
+    def _batch_size(self, rows: int) -> int: ...
+
+    @abstractmethod
+    def _decode(
+        self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
+    ) -> list[Sampled]: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Free what garbage collection would not."""
+
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
+    ) -> list[Completion]:
+        texts = [self.chat.render(prompt, sampling.thinking) for prompt in prompts]
+        ids, limit = [self.chat.encode(text) for text in texts], context_length(self._config)
+        asked = [i for i, row in enumerate(ids) if len(row) < limit or not sampling.skip_refused]
+        samples = self.sample([ids[i] for i in asked], sampling, title, logprobs=False)
+        too_long = Completion("", refusal=f"The model reads at most {limit} tokens.")
+        completions = [too_long] * len(prompts)
+        for i, sample in zip(asked, samples, strict=True):
+            if is_begun(prompts[i]):
+                text, reasoning = self.chat.format.read_rest(self.chat.decode(sample.content)), None
+            else:
+                text, reasoning = split_reasoning(self.chat.reply(texts[i], sample.content))
+            completions[i] = Completion(text, reasoning, len(sample.ids), not sample.ended)
+        return completions
+
+    def sample(
+        self,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        title: str | None = None,
+        numbers: Sequence[int] = (),
+        logprobs: bool = True,
+    ) -> list[Sampled]:
+        """Sample in batches of like length, so that little is padding.
+
+        A row's random numbers follow from the seed and its number, by default its place. So a
+        sample does not depend on the batch or the rank that it falls to, but for rounding.
+        """
+        order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
+        how, size = self._decoding(sampling), self._batch_size(len(prompts))
+        numbers = numbers or range(len(prompts))
+        meter.add("tokens_total", 0, "sampled")  # A rate misses the value that a series starts at.
+
+        def compute(batch: list[int], advance: Advance) -> list[dict[str, Any]]:
+            rngs = [row_rng(sampling.seed, numbers[i]) for i in batch]
+            done = self._decode([prompts[i] for i in batch], how, rngs, advance)
+            return [vars(sample) | ({} if logprobs else {"logprobs": []}) for sample in done]
+
+        results = self.journal.open([prompts, list(numbers), asdict(sampling), logprobs], title)
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        return [Sampled(**values) for values in results.work(batches, compute, title)]
+
+    def _decoding(self, sampling: Sampling) -> Decoding:
+        """A given temperature replaces all of the model's own sampling settings."""
+        most, least = sampling.max_tokens, sampling.min_tokens
+        if sampling.temperature is not None:
+            return Decoding(most, sampling.temperature, sampling.top_p or 1.0, min_tokens=least)
+        own = self._generation_config
+        temperature = (own.temperature or 1.0) if own.do_sample else 0.0
+        top_p = sampling.top_p or own.top_p or 1.0
+        return Decoding(most, temperature, top_p, own.top_k or 0, least)
+
+
+class LocalGenerator(TokenGenerator):
+    """`check_stop` is called after every token, and may raise to end the sampling."""
+
+    def __init__(
+        self,
+        model: Any,
+        chat: Chat,
+        batch_size: int,
+        journal: Journal = UNKEPT,
+        check_stop: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(chat, model.config, model.generation_config, journal)
+        self._model, self._size, self._check_stop = model, batch_size, check_stop
+
+    @classmethod
+    def load(cls, spec: ModelSpec, batch_size: int, journal: Journal = UNKEPT) -> Self:
+        chat = load_chat(spec)
+        return cls(load_model(spec, chat), chat, batch_size, journal)
+
+    @property
+    def model(self) -> Any:
+        return self._model
+
+    def _batch_size(self, rows: int) -> int:
+        return self._size
+
+    def _decode(
+        self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
+    ) -> list[Sampled]:
+        def on_token(amount: float) -> None:
+            self._check_stop()
+            advance(amount)
+
+        done = decode(self._model, prompts, how, rngs, on_token)
+        meter.add("tokens_total", sum(len(sample.ids) for sample in done), "sampled")
+        return done

@@ -1,0 +1,179 @@
+"""Requests to vLLM, and a Generator on an engine that this process starts on its own GPU."""
+
+import gc
+import math
+import multiprocessing
+import os
+import random
+import subprocess
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from refine_core.generation.decoding import Decoding, Sampled, room
+from refine_core.generation.loading import load_chat
+from refine_core.generation.local import Advance, TokenGenerator
+from refine_core.models.loading import ModelSpec, context_length, device, load_configs, load_model
+from refine_core.models.names import check_model_name
+from refine_core.storage.journal import Journal
+from refine_core.telemetry import meter
+
+# vLLM batches by itself. This many rows are stored together, and so are all that a kill can lose.
+_MOST_ROWS = 1024
+_GPU_SHARE = 0.85
+# After its own 5, vLLM would kill an engine that is ending in good order, with a warning.
+_SHUTDOWN_SECONDS = 30
+_CACHE = Path(os.environ.get("VLLM_CACHE_ROOT") or "~/.cache/vllm").expanduser()
+
+
+@dataclass(frozen=True)
+class Request:
+    """One completion to sample."""
+
+    prompt: list[int]
+    sampling: dict[str, Any]
+    """In vLLM's names, which its engine and its server share."""
+
+    def sampled(self, ids: Sequence[int], logprobs: list[float]) -> Sampled:
+        return Sampled(list(ids), logprobs, ids[-1] in self.sampling["stop_token_ids"])
+
+
+def seeded_request(
+    prompt: list[int], how: Decoding, rng: random.Random, config: Any, ends: list[int]
+) -> Request:
+    """With a seed of its own, a completion does not depend on what the engine sampled before."""
+    limit = min(how.max_tokens, room(config, len(prompt)))
+    sampling = {
+        "max_tokens": limit,
+        "min_tokens": min(how.min_tokens, limit),
+        "temperature": how.temperature,
+        "top_p": how.top_p,
+        "top_k": how.top_k,
+        # A server would take these two from the model's generation config.
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "seed": rng.getrandbits(31),
+        "stop_token_ids": ends,
+    }
+    return Request(prompt, sampling)
+
+
+def run_requests(
+    engine: Any, requests: Sequence[Request], advance: Advance, logprobs: bool = False
+) -> list[Sampled]:
+    """After each of the engine's steps, `advance` gets the count that ended, and may raise."""
+    from vllm.inputs import tokens_input
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    for row, request in enumerate(requests):
+        sampling = SamplingParams(
+            **request.sampling,
+            logprobs=0 if logprobs else None,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        engine.add_request(str(row), tokens_input(request.prompt), sampling)
+    done: dict[int, Sampled] = {}
+    while engine.has_unfinished_requests():
+        finished = {int(o.request_id): o.outputs[0] for o in engine.step() if o.finished}
+        for row, output in finished.items():
+            drawn = zip(output.token_ids, output.logprobs or (), strict=logprobs)
+            done[row] = requests[row].sampled(output.token_ids, [of[t].logprob for t, of in drawn])
+            meter.add("tokens_total", len(output.token_ids), "sampled")
+        advance(len(finished))
+    return [done[row] for row in range(len(requests))]
+
+
+class VllmGenerator(TokenGenerator):
+    """The engine and the model for scoring take turns on the GPU. Each starts when first needed."""
+
+    def __init__(self, spec: ModelSpec, journal: Journal) -> None:
+        chat = load_chat(spec)
+        super().__init__(chat, *load_configs(spec, chat), journal)
+        self._spec, self._length = spec, 0
+        self._engine: Any = None
+        self._model: Any = None
+        self._watch: subprocess.Popen[bytes] | None = None
+
+    @property
+    def model(self) -> Any:
+        if self._model is None:
+            self.close()
+            self._model = load_model(self._spec, self.chat)
+        return self._model
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.engine_core.shutdown(timeout=_SHUTDOWN_SECONDS)
+        if self._watch:
+            self._watch.communicate(b"closed\n")
+        self._engine = self._model = self._watch = None
+        self._length = 0
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _batch_size(self, rows: int) -> int:
+        ranks = self.journal.ranks.count
+        rounds = math.ceil(rows / (ranks * _MOST_ROWS))
+        return math.ceil(rows / (ranks * rounds)) if rows else 1
+
+    def _decode(
+        self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
+    ) -> list[Sampled]:
+        ends = self._generation_config.eos_token_id
+        requests = [
+            seeded_request(prompt, how, rng, self._config, ends)
+            for prompt, rng in zip(prompts, rngs, strict=True)
+        ]
+        self._start(max(map(len, prompts)) + how.max_tokens)
+        return run_requests(self._engine, requests, advance)
+
+    def _start(self, tokens: int) -> None:
+        """vLLM refuses to start unless one row of its longest length fits, so ask for no more."""
+        limit = context_length(self._config)
+        if min(tokens, limit) <= self._length:
+            return
+        self.close()
+        # In a process of its own, whose end frees the GPU for certain.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        # Compiled kernels are tied to their GPU's index, which vLLM leaves out of its cache's key.
+        os.environ["VLLM_CACHE_ROOT"] = str(_CACHE / f"gpu-{(index := device().index or 0)}")
+        quieten()
+        from vllm import LLM
+
+        others = set(multiprocessing.active_children())
+        self._length = min(2 ** math.ceil(math.log2(tokens)), limit)
+        self._engine = LLM(
+            model=check_model_name(self._spec.name),
+            dtype=self._spec.dtype_name,
+            max_model_len=self._length,
+            gpu_memory_utilization=_GPU_SHARE,
+            device_ids=[index],
+            generation_config="vllm",
+            use_tqdm_on_load=False,
+            trust_remote_code=self._spec.trust_remote_code,
+        ).llm_engine
+        self._watch = end_with_us(set(multiprocessing.active_children()) - others)
+
+
+def end_with_us(
+    processes: Iterable[multiprocessing.process.BaseProcess],
+) -> subprocess.Popen[bytes]:
+    """If this process is killed, vLLM's would keep the GPU. A line on its input ends the watch."""
+    command = ["sh", "-c", 'read -r _ || kill -9 "$@"', "sh", *(str(p.pid) for p in processes)]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    )
+
+
+def quieten() -> None:
+    """vLLM would send usage statistics, and log each step of its start to standard output."""
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    # It would be compiled at the start, though a request with a seed never uses it.
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")

@@ -1,1 +1,0 @@
-"""One Generator interface over local models and OpenAI-compatible endpoints."""

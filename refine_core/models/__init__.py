@@ -1,0 +1,1 @@
+"""Loading models, LoRA, and log-probabilities."""

@@ -1,0 +1,1 @@
+"""The fast path: packing, attention, the key-value cache and chunked log-probabilities."""

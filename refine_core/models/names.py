@@ -1,0 +1,61 @@
+"""What can be told about a model's name without loading anything."""
+
+import hashlib
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from refine_core.config.job import Endpoint, Engine
+from refine_core.errors import InputError, missing_extra
+from refine_core.storage.files import sha256
+from refine_core.storage.mirror import local_path
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+TINY_CAUSAL, TINY_SEQ2SEQ = TINY = ("tiny:causal", "tiny:seq2seq")
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
+
+
+def check_model_name(name: str) -> str:
+    """Return the folder or the hub name to load. A model on S3 is downloaded."""
+    folder = local_path(name)
+    if (folder / "config.json").is_file():
+        return str(folder)
+    if folder.is_dir():
+        raise InputError(
+            f"The model folder {name} has no config.json. In a run, use <stage>/model."
+        )
+    if name not in TINY and not re.fullmatch(r"\w[\w.-]*(?:/\w[\w.-]*)?", name):
+        raise InputError(
+            f"There is no model {name!r}. Give a folder, s3://BUCKET/PATH, a hub name, "
+            f"{TINY_CAUSAL} or {TINY_SEQ2SEQ}."
+        )
+    return name
+
+
+def folder_digest(name: str) -> str | None:
+    """The hash of a model's files, unless it comes from the hub."""
+    if not (folder := Path(check_model_name(name))).is_dir():
+        return None
+    files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
+    return hashlib.sha256("".join(map(sha256, files)).encode()).hexdigest()
+
+
+def model_identity(endpoint: Endpoint) -> str:
+    """What stored replies belong to: a folder's content, or else the model's name."""
+    return (None if endpoint.url else folder_digest(endpoint.model)) or endpoint.model
+
+
+def has_vllm() -> bool:
+    return find_spec("vllm") is not None
+
+
+def check_engine(engine: Engine, model: str) -> None:
+    if engine == "vllm" and model in TINY:
+        raise InputError(f"vLLM cannot load {model}. Set engine to transformers.")
+    if engine == "vllm" and not has_vllm():
+        raise missing_extra("vllm", "The engine vllm")

@@ -1,0 +1,1 @@
+"""Sampling and scoring trajectories for reinforcement learning."""

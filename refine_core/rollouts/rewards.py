@@ -1,0 +1,157 @@
+"""Rewards for a batch of completions: built-in ones, the user's functions, models and judges."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, Protocol
+
+from refine_core.config.job import Job
+from refine_core.data.records import Problem, Response
+from refine_core.errors import InputError, suggest
+from refine_core.grading.grader import Grade, Rules, grade_all
+from refine_core.grading.scorers import AUTO
+from refine_core.judges.rating import Rater
+from refine_core.models.names import folder_digest
+from refine_core.rollouts.reward_specs import RewardSpec
+from refine_core.storage.mirror import is_s3
+from refine_core.user_code.functions import UserFunction, arguments_of, code_digest, is_own
+
+BUILT_IN = ("accuracy", "think_format")
+_THINK_FORMAT = re.compile(r"\s*<think>(.*)</think>(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    problems: Sequence[Problem]
+    texts: Sequence[str]
+    ids: Sequence[list[int]]
+    trainer_state: Any = None
+
+    def grades(self, scorer: str, rules: Rules = "strict") -> list[Grade]:
+        return grade_all([*map(Response.to, self.problems, self.texts)], scorer=scorer, rules=rules)
+
+
+@dataclass(frozen=True)
+class Scores:
+    parts: list[dict[str, float | None]]
+    """For each completion, each part's value. All are None if it is unscored."""
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    """Further values for the log. They are kept apart, so that the ranks' can be pooled."""
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: fmean(values) for name, values in self.metrics.items() if values}
+
+
+BuiltIn = Callable[[Rollouts], Sequence[float | None]]
+"""A reward of our own, whose None is a failure to score."""
+
+
+class Reward(Protocol):
+    @property
+    def weights(self) -> Mapping[str, float]: ...
+
+    def score(self, rollouts: Rollouts) -> Scores: ...
+
+
+def total(parts: Mapping[str, float | None], weights: Mapping[str, float]) -> float | None:
+    terms = [weights[name] * value for name, value in parts.items() if value is not None]
+    return sum(terms) if terms else None
+
+
+def think_format(text: str) -> float:
+    """1 for exactly one think block with content, followed by a reply."""
+    match = _THINK_FORMAT.fullmatch(text) if text.count("think>") == 2 else None
+    return float(bool(match and match[1].strip() and match[2].strip()))
+
+
+def check_rewards(specs: Sequence[RewardSpec]) -> str:
+    """Find what would fail later, without loading a model. Return the hashes of their files."""
+    titles, hashes = [spec.title for spec in specs], []
+    for spec in specs:
+        if titles.count(spec.title) > 1:
+            raise InputError(f"The job has two rewards named {spec.title!r}. Give one a `name`.")
+        if spec.function and spec.function not in BUILT_IN:
+            _load(spec.function)
+            hashes += [code] if (code := code_digest([spec.function])) else []
+        elif spec.model and not is_s3(spec.model):
+            hashes += [digest] if (digest := folder_digest(spec.model)) else []
+    return " ".join(hashes)
+
+
+class WeightedRewards:
+    """The rewards that a job lists. Make it before the trainer, whose ZeRO-3 shards models."""
+
+    def __init__(self, specs: Sequence[RewardSpec], job: Job | None = None) -> None:
+        self.specs = {spec.title: spec for spec in specs}
+        self.weights = {spec.title: spec.weight for spec in specs}
+        self._functions: dict[str, UserFunction] = {}
+        self._built_in: dict[str, BuiltIn] = {}
+        for spec in specs:
+            if spec.function and spec.function not in BUILT_IN:
+                self._functions[spec.title] = _load(spec.function)
+            else:
+                self._built_in[spec.title] = _built_in(spec, job)
+
+    def score(self, rollouts: Rollouts) -> Scores:
+        logged: dict[str, list[float]] = defaultdict(list)
+        columns = {name: self.values_of(name, rollouts) for name in self._built_in}
+        # With only one of these missing, the other parts would rank an unscored answer as bad.
+        unscored = {i for values in columns.values() for i, x in enumerate(values) if x is None}
+        columns |= {
+            name: call(_arguments(rollouts, logged)) for name, call in self._functions.items()
+        }
+        parts = [
+            {name: None if i in unscored else columns[name][i] for name in self.weights}
+            for i in range(len(rollouts.texts))
+        ]
+        return Scores(parts, logged)
+
+    def only_declines(self, name: str) -> bool:
+        """Whether it is the user's function, and all scores that it left out were None."""
+        return name in self._functions and not self._functions[name].has_given_nan
+
+    def values_of(self, name: str, rollouts: Rollouts) -> list[float | None]:
+        """What one reward gives, whatever the others do."""
+        if name in self._functions:
+            return self._functions[name](_arguments(rollouts, defaultdict(list)))
+        values = self._built_in[name](rollouts)
+        return [x if x is not None and math.isfinite(x) else None for x in values]
+
+
+def _built_in(spec: RewardSpec, job: Job | None) -> BuiltIn:
+    if spec.judge:
+        rater = Rater(spec.judge, spec.rubric)
+        return lambda rollouts: rater.rate(rollouts.problems, rollouts.texts)
+    if spec.model:
+        from refine_core.models.loading import ModelSpec
+        from refine_core.models.reward_model import RewardModel
+
+        model = RewardModel(ModelSpec.of(job, spec.model) if job else ModelSpec(spec.model))
+        return lambda rollouts: model.score([p.prompt for p in rollouts.problems], rollouts.texts)
+    if spec.function == "think_format":
+        return lambda rollouts: [think_format(text) for text in rollouts.texts]
+    values = {"correct": 1.0, "wrong": 0.0, "unscored": None}
+    scorer = job.scorer if job else AUTO
+    return lambda rollouts: [values[grade.verdict] for grade in rollouts.grades(scorer)]
+
+
+def _load(spec: str) -> UserFunction:
+    if not is_own(spec):
+        raise InputError(
+            f"There is no built-in reward {spec!r}. {suggest(spec, BUILT_IN)} "
+            "For your own, write file.py:name or module:name."
+        )
+    return UserFunction(spec, "reward")
+
+
+def _arguments(rollouts: Rollouts, logged: dict[str, list[float]]) -> dict[str, Any]:
+    return arguments_of(rollouts.problems, rollouts.texts) | {
+        "completion_ids": [list(ids) for ids in rollouts.ids],
+        "trainer_state": rollouts.trainer_state,
+        "log_metric": lambda name, value: logged[f"custom/{name}"].append(float(value)),
+        "log_extra": lambda column, values: None,
+    }

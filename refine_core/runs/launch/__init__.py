@@ -1,0 +1,1 @@
+"""Starting a stage's ranks on every node, and restarting them."""

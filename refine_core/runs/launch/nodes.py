@@ -1,0 +1,169 @@
+"""The runners' connections: from node 0 to each other node, as lines of JSON.
+
+They are independent of the store, so that a lost machine is told from a store that is away.
+"""
+
+import json
+import queue
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from refine_core.config.environment import JOIN, SILENCE, seconds
+from refine_core.errors import InputError, RefineError, TransientError
+from refine_core.runs.launch.failures import Failure, Weight
+from refine_core.runs.launch.placement import Placement
+from refine_core.telemetry.progress import duration, say
+
+Message = dict[str, Any]
+"""Its `kind` is `ready`, `stage`, `stop`, `abort`, `outcome` or `end`. It arrives with `node`."""
+
+_LONGEST_LINE = 2**24
+_GREETING_SECONDS = 5
+_PINGS_IN_A_SILENCE = 10
+
+
+class _Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket, self._lines = connection, connection.makefile("rb")
+        self._sending = threading.Lock()
+
+    def send(self, message: Message) -> None:
+        with self._sending, suppress(OSError):  # The reader reports a broken connection.
+            self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def read(self, timeout: float) -> Message | None:
+        self._socket.settimeout(timeout)
+        with suppress(OSError, ValueError):
+            message = json.loads(self._lines.readline(_LONGEST_LINE))
+            if isinstance(message, dict) and "kind" in message:
+                return message
+        return None
+
+    def attend(self, node: int, inbox: queue.Queue[Message]) -> None:
+        silence, ended = seconds(SILENCE), threading.Event()
+
+        def listen() -> None:
+            while (message := self.read(silence)) and message["kind"] != "end":
+                if message["kind"] != "ping":
+                    inbox.put(message | {"node": node})
+            lost = Failure(f"Node {node} is gone. Run again on all nodes.", 175, Weight.LOST)
+            inbox.put((message or {"kind": "end", "failure": vars(lost)}) | {"node": node})
+            ended.set()
+
+        def ping() -> None:
+            while not ended.wait(silence / _PINGS_IN_A_SILENCE):
+                self.send({"kind": "ping"})
+
+        for work in (listen, ping):
+            threading.Thread(target=work, daemon=True).start()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+
+class Nodes:
+    """Node 0 decides, and the others report to it. A lost node's last message is an `end` too."""
+
+    def __init__(self, place: Placement) -> None:
+        self.place = place
+        self._links: dict[int, _Link] = {}
+        # A SimpleQueue waits for ever if its time-out passes while a signal is being handled.
+        self._inbox: queue.Queue[Message] = queue.Queue()
+
+    @property
+    def followers(self) -> set[int]:
+        return self._links.keys() - {0}
+
+    def send(self, kind: str, **values: Any) -> None:
+        for link in self._links.values():
+            link.send({"kind": kind, **values})
+
+    def receive(self, timeout: float | None = None) -> Message | None:
+        with suppress(queue.Empty):
+            return self._inbox.get(timeout=timeout)
+        return None
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """Meet the other nodes, and at the end tell them how this one ended."""
+        failure: Failure | None = Failure(
+            f"Node {self.place.node} was interrupted. Run again on all nodes.", 175, Weight.LOST
+        )
+        try:
+            if self.place.nodes > 1:
+                self._connect() if self.place.node else self._accept()
+            yield
+            failure = None
+        except (RefineError, OSError) as error:
+            failure = Failure.of(error)
+            raise
+        finally:
+            self.send("end", failure=failure and vars(failure))
+            for link in self._links.values():
+                link.close()
+
+    def _connect(self) -> None:
+        place, deadline = self.place, time.monotonic() + seconds(JOIN)
+        say(
+            f"Node {place.node}: joining {place.address}:{place.port}, whose log shows the progress"
+        )
+        while True:
+            try:
+                link = _Link(socket.create_connection((place.address, place.port), timeout=10))
+                link.send({"kind": "hello", "node": place.node})
+                # Not so if an earlier runner is still ending there, or a proxy answered.
+                if link.read(seconds(SILENCE)) == {"kind": "welcome"}:
+                    return self._add(0, link)
+                link.close()
+                raise ConnectionError("it is not waiting for this node")
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise TransientError(
+                        f"Cannot reach node 0 at {place.address}:{place.port} ({error}). Check "
+                        "PET_MASTER_ADDR, PET_MASTER_PORT and PET_NODE_RANK, then run again."
+                    ) from None
+                time.sleep(0.25)
+
+    def _accept(self) -> None:
+        place, deadline = self.place, time.monotonic() + seconds(JOIN)
+        say(f"Waiting for {place.nodes - 1} more of {place.nodes} nodes on port {place.port}")
+        with _listener(place) as listener:
+            while missing := set(range(1, place.nodes)) - self.followers:
+                try:
+                    listener.settimeout(max(0.01, deadline - time.monotonic()))
+                    link = _Link(listener.accept()[0])
+                except TimeoutError:
+                    raise TransientError(
+                        f"Node {min(missing)} did not join within {duration(seconds(JOIN))}. "
+                        f"Start all {place.nodes} nodes, or raise {JOIN}."
+                    ) from None
+                hello = link.read(_GREETING_SECONDS) or {}
+                if hello.get("kind") == "hello" and hello.get("node") in [*missing]:
+                    link.send({"kind": "welcome"})
+                    self._add(hello["node"], link)
+                else:  # A port check, or a second node of one number.
+                    link.close()
+
+    def _add(self, node: int, link: _Link) -> None:
+        self._links[node] = link
+        link.attend(node, self._inbox)
+
+
+def _listener(place: Placement) -> socket.socket:
+    try:
+        if place.address.startswith("127.") or place.address == "localhost":
+            return socket.create_server((place.address, place.port))
+        # A pod's own name may not resolve yet, so listen on every address.
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        return socket.create_server(("", place.port), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on port {place.port}: {error.strerror}. Pick another PET_MASTER_PORT."
+        ) from None

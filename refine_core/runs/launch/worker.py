@@ -1,0 +1,117 @@
+"""The process that runs one rank of a stage, and writes back its outcome."""
+
+import atexit
+import gc
+import importlib
+import json
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from functools import partial
+from typing import Any
+
+from refine_core.config.ranks import Ranks
+from refine_core.config.training import Training
+from refine_core.context import Context, Summary
+from refine_core.data.remarks import keeping_remarks
+from refine_core.errors import RefineError
+from refine_core.methods.registry import METHODS
+from refine_core.runs.checks.preflight import file_digests, import_digests
+from refine_core.runs.jobs.loading import parse_job
+from refine_core.runs.launch.failures import Failure, Weight
+from refine_core.runs.launch.workers import Order
+from refine_core.storage import recorded
+from refine_core.storage.workspace import Workspace
+from refine_core.telemetry import meter
+from refine_core.telemetry.progress import mute
+
+_NO_MEMORY = re.compile("out of memory|allocate memory|bad_alloc")
+_BROKEN_COLLECTIVE = re.compile(r"^Dist\w*Error|gloo|NCCL")
+
+
+def run_stage(order: Order, ranks: Ranks) -> Summary:
+    job = parse_job(order.job, "the job")
+    stage = next(stage for stage in METHODS[job.method].stages(job) if stage.name == order.stage)
+    if stage.distributed:
+        trains = isinstance(getattr(job, stage.name), Training)
+        import_quickly("refine_core.training.loop" if trains else "refine_core.generation.local")
+    workspace = Workspace.at(order.output, ranks.rank // ranks.per_node)
+    workspace.claim = order.claim
+    with keeping_remarks(), recorded.expecting(order.inputs):  # The runner has said the remarks.
+        for key, digest in file_digests(job).items():
+            recorded.verify(key, digest)
+        for key, found in import_digests(job).items():
+            recorded.verify(key, partial(str, found))
+        return stage.run(Context(job, workspace, stage.name, ranks))
+
+
+def import_quickly(module: str) -> Any:
+    """Half of the time to import torch and transformers goes to garbage collections in vain."""
+    gc.disable()
+    imported = importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    return imported
+
+
+def explain(error: Exception, stage: str) -> Failure:
+    if isinstance(error, RefineError):
+        return Failure.of(error)
+    cause = str(error).partition("\n")[0] or type(error).__name__
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(cause):
+        fix = "Lower its per_device_train_batch_size, its batch_size or its token limit"
+        return Failure.of(
+            RefineError(f"{stage} ran out of memory: {cause}. {fix}, then run again.")
+        )
+    if isinstance(error, OSError) or "No space left" in cause:
+        fix = "Check the disk's space and permissions"
+        return Failure.of(RefineError(f"{stage}: {cause}. {fix}, then run again."))
+    if _BROKEN_COLLECTIVE.search(f"{type(error).__name__} {cause}"):
+        fix = "Run again. If they never meet, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+        return Failure(f"{stage} lost touch with a rank: {cause}\n{fix}", 175, Weight.ECHO)
+    traceback.print_exception(error)
+    return Failure(f"The stage {stage} crashed: {cause}", 1, Weight.CRASH)
+
+
+def _end_with(runner: int) -> None:
+    """A worker whose runner was killed would train on unseen, and keep the run locked."""
+    while os.getppid() == runner:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def _leave_group() -> None:
+    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    atexit.register(_leave_group)  # It runs last, since vLLM needs the group while it stops.
+    with os.fdopen(int(sys.argv[1]), "r+b", 0) as letter:
+        letter.seek(0)
+        contents = json.load(letter)
+        threading.Thread(target=_end_with, args=(contents["runner"],), daemon=True).start()
+        order, ranks = Order(**contents["order"]), Ranks(**contents["ranks"])
+        if not ranks.leads:
+            mute()
+        outcome: dict[str, Any]
+        try:
+            with meter.sending(contents["metrics"], ranks):
+                outcome = {"summary": run_stage(order, ranks)}
+        except Exception as error:
+            outcome = {"failure": vars(explain(error, order.stage))}
+        letter.seek(0)
+        letter.truncate()
+        letter.write(json.dumps(outcome).encode())
+    if "failure" in outcome:  # An orderly exit would wait for collectives that never end.
+        sys.stdout.flush()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,193 @@
+"""This machine's processes for one stage: starting them, and learning how they ended."""
+
+import ctypes
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from refine_core.config.environment import STORE_PATIENCE, seconds
+from refine_core.config.ranks import Ranks
+from refine_core.context import Summary
+from refine_core.errors import StoppedError
+from refine_core.runs.launch.failures import Failure, Weight
+from refine_core.runs.launch.placement import Placement
+from refine_core.telemetry.exporter import Exporter
+
+ALLOCATOR: dict[str, str] = {
+    # glibc would hand each large tensor back to the kernel, and fault it in again on every step.
+    "MALLOC_MMAP_THRESHOLD_": str(2**28),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    # Huge pages, and no cache of small blocks: those keep freed tensors from merging.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0",
+}
+_DEFAULTS = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false", **ALLOCATOR}
+# An operator sets these for a launcher, and the libraries would take them for the worker's own.
+_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_MFD_CLOEXEC = 1
+
+
+@dataclass(frozen=True)
+class Order:
+    """What node 0 tells every worker of a stage."""
+
+    stage: str
+    job: dict[str, Any]
+    output: str
+    token: str
+    claim: str | None
+    port: int
+    """Where the first rank waits for the others, or 0 if it works alone."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The recorded hashes of what this stage and those before it read."""
+
+
+@dataclass
+class _Worker:
+    rank: int
+    process: subprocess.Popen[bytes]
+    letter: BinaryIO
+    """Holds the order, and then the outcome. It is in memory, since the disk may be full."""
+
+
+class Workers:
+    def __init__(self, stage: str, several: bool) -> None:
+        self._stage, self._several = stage, several
+        self._oom_kills = _oom_kills()
+        self.running: list[_Worker] = []
+        self.failures: list[Failure] = []
+        self.summary: Summary | None = None
+
+    def poll(self) -> None:
+        for worker in [each for each in self.running if each.process.poll() is not None]:
+            self._collect(worker, self._unexplained(worker))
+
+    def terminate(self) -> None:
+        for worker in self.running:
+            worker.process.terminate()
+
+    def kill(self) -> None:
+        self.poll()
+        for worker in self.running:
+            worker.process.kill()
+        for worker in [*self.running]:
+            worker.process.wait()
+            self._collect(worker, None)
+
+    def _collect(self, worker: _Worker, otherwise: Failure | None) -> None:
+        self.running.remove(worker)
+        worker.letter.seek(0)
+        outcome = {}
+        with suppress(ValueError):
+            outcome = json.loads(worker.letter.read())
+        if "summary" in outcome:
+            self.summary = outcome["summary"] if worker.rank == 0 else self.summary
+        elif failure := Failure(**outcome["failure"]) if "failure" in outcome else otherwise:
+            self.failures.append(failure)
+
+    def _unexplained(self, worker: _Worker) -> Failure:
+        status, who = worker.process.returncode, f"The stage {self._stage}"
+        who += f" (rank {worker.rank})" if self._several else ""
+        if status == -signal.SIGTERM:
+            return Failure.of(StoppedError())
+        if status == -signal.SIGKILL and _oom_kills() > self._oom_kills:
+            fix = "Lower its per_device_train_batch_size or its batch_size, then run again."
+            return Failure(f"{who} ran out of memory, and was killed. {fix}", 1, Weight.EXPLAINED)
+        if status == -signal.SIGKILL:
+            return Failure(f"{who} was killed. Run again to resume.", 175, Weight.LOST)
+        if status == -signal.SIGABRT and self._several:  # NCCL's way to give up.
+            return Failure(f"{who} aborted. Run again to resume.", 175, Weight.ECHO)
+        return Failure(f"{who} crashed with status {status}. Its output is above.", 1, Weight.CRASH)
+
+
+@contextmanager
+def started(
+    order: Order, place: Placement, lock: int | None, exporter: Exporter
+) -> Iterator[Workers]:
+    """None outlives the block. They share the run's lock, which so lasts as long as they do."""
+    workers = Workers(order.stage, several=bool(order.port))
+    with ExitStack() as letters:
+        try:
+            for ranks in _ranks_here(order, place):
+                letter = letters.enter_context(_memory_file())
+                contents = {"order": asdict(order), "ranks": asdict(ranks), "runner": os.getpid()}
+                pipe = letters.enter_context(_metrics_pipe(exporter, order.stage))
+                letter.write(json.dumps(contents | {"metrics": pipe}).encode())
+                process = subprocess.Popen(
+                    [
+                        sys.executable,
+                        "-P",
+                        "-m",
+                        "refine_core.runs.launch.worker",
+                        str(letter.fileno()),
+                    ],
+                    env=_environment(ranks, place, order.port),
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,  # Standard output is for results.
+                    pass_fds=[fd for fd in (letter.fileno(), lock, pipe) if fd is not None],
+                )
+                workers.running.append(_Worker(ranks.rank, process, letter))
+            yield workers
+        finally:
+            workers.kill()
+            exporter.end(order.stage)
+
+
+def _memory_file() -> BinaryIO:
+    """`os.memfd_create` is missing from Pythons that are built for an old glibc, as conda's is."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"order", _MFD_CLOEXEC)) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return os.fdopen(descriptor, "r+b", 0)
+
+
+@contextmanager
+def _metrics_pipe(exporter: Exporter, stage: str) -> Iterator[int | None]:
+    if not exporter.is_on:
+        yield None
+        return
+    ours, theirs = os.pipe()
+    lines = os.fdopen(ours, "rb")
+    reader = threading.Thread(target=exporter.read_from, args=(stage, lines), daemon=True)
+    reader.start()
+    try:
+        yield theirs
+    finally:
+        os.close(theirs)
+        reader.join(1)  # A process that the worker forked may hold the pipe open.
+
+
+def _ranks_here(order: Order, place: Placement) -> list[Ranks]:
+    if not order.port:
+        return [] if place.node else [Ranks()]
+    first = place.node * place.per_node
+    return [Ranks(first + i, place.ranks, place.per_node) for i in range(place.per_node)]
+
+
+def _environment(ranks: Ranks, place: Placement, port: int) -> dict[str, str]:
+    # With this set, a worker waits for the store as long as if it had already answered.
+    values = _DEFAULTS | {STORE_PATIENCE: str(seconds(STORE_PATIENCE))}
+    own = {name: value for name, value in os.environ.items() if name not in _LAUNCHERS}
+    if ranks.count == 1:
+        return values | own
+    values["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks.per_node))
+    values["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+    if place.address.startswith("127."):  # The machine's own name may not resolve.
+        values["GLOO_SOCKET_IFNAME"] = "lo"
+    numbers = (ranks.rank, ranks.local, ranks.count, ranks.per_node, place.address, port)
+    return values | own | dict(zip(_LAUNCHERS, map(str, numbers), strict=True))
+
+
+def _oom_kills() -> int:
+    """How many processes the kernel has killed for memory, in any container."""
+    with suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(count[1])
+    return 0

@@ -1,0 +1,193 @@
+"""Loading and calling the user's own rewards, scorers, metrics and tasks."""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import math
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from refine_core.errors import InputError, RefineError, excerpt, suggest
+from refine_core.storage.files import sha256
+from refine_core.user_code.imports import imports_in, own_modules
+
+RewardFunction = Callable[..., Sequence[float | None]]
+"""TRL's signature: keyword arguments `prompts`, `completions`, `completion_ids` and each column of
+the data, all lists. It returns one number for each completion, or None where it does not apply."""
+
+_LARGEST = 1e30
+"""Beyond it, sums of powers overflow."""
+_LOADED_WITH: dict[str, set[str]] = {}
+"""By each file or module, those beside it that loading it imported, also by a computed name."""
+
+
+class Asked(Protocol):
+    """A problem, or a response to one."""
+
+    @property
+    def gold(self) -> str | None: ...
+    @property
+    def prompt(self) -> list[dict[str, str]]: ...
+    @property
+    def columns(self) -> Mapping[str, Any]: ...
+
+
+class UserFunction:
+    """A function with the reward signature. `role` is what the user knows it as."""
+
+    def __init__(self, spec: str, role: str) -> None:
+        self.name, self._role = name_of(spec), role
+        self._function = load_named(spec, role)
+        self.has_given_nan = False
+        """NaN counts as None, but is a fault where None says that it does not apply."""
+        parameters = inspect.signature(self._function).parameters.values()
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+            raise InputError(
+                f"The {role} {spec} is called with every column of the data. "
+                f"Define it as `def {self.name}(completions, **kwargs)`."
+            )
+
+    def __call__(self, arguments: Mapping[str, Any]) -> list[float | None]:
+        what, count = f"The {self._role} function {self.name}", len(arguments["completions"])
+        try:
+            values = self._function(**arguments)
+            if inspect.iscoroutine(values):
+                values = _event_loop().run(values)
+            values = [*values] if isinstance(values, Iterator) else values
+        except (Exception, SystemExit) as error:  # An exit with 0 would pass for a passed gate.
+            raise RefineError(f"{what} failed: {located(error)}") from None
+        try:
+            numbers = _numbers(values)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            numbers = []
+        if len(numbers) != count or any(abs(x or 0) > _LARGEST for x in numbers):
+            raise InputError(
+                f"{what} returned {excerpt(values)} for {count} completions. "
+                "Return a list with one finite number, or None, for each."
+            )
+        self.has_given_nan |= any(math.isnan(x or 0) for x in numbers)
+        return [None if math.isnan(x or 0) else x for x in numbers]
+
+
+def _numbers(values: Any) -> list[float | None]:
+    """From a list, an array or a tensor, whose items may be arrays of one number."""
+    is_keyed = hasattr(values, "keys") and not hasattr(values, "tolist")  # As a dict or a table.
+    if is_keyed or isinstance(values, str | bytes | Set):
+        raise TypeError
+    items = [value.item() if hasattr(value, "item") else value for value in values]
+    if any(isinstance(item, str | bytes) for item in items):
+        raise TypeError
+    return [None if item is None else float(item) for item in items]
+
+
+def arguments_of(asked: Sequence[Asked], texts: Sequence[str]) -> dict[str, Any]:
+    names = dict.fromkeys(name for each in asked for name in each.columns if name != "prompt")
+    return {name: [each.columns.get(name) for each in asked] for name in names} | {
+        "gold": [each.gold for each in asked],
+        "prompts": [[dict(turn) for turn in each.prompt] for each in asked],
+        "completions": [[{"role": "assistant", "content": text}] for text in texts],
+    }
+
+
+@cache
+def _event_loop() -> asyncio.Runner:
+    """One for all calls, since a function may keep a client that is bound to it."""
+    return asyncio.Runner()
+
+
+def is_own(spec: str) -> bool:
+    """Whether it is `file.py:name` or `module:name`, and no built-in name."""
+    return ":" in spec
+
+
+def name_of(spec: str) -> str:
+    return spec.rpartition(":")[2]
+
+
+def code_file(spec: str) -> Path | None:
+    module = spec.rpartition(":")[0]
+    return Path(module).expanduser() if module.endswith(".py") else None
+
+
+def code_digest(specs: Sequence[str], with_imports: bool = False) -> str:
+    """The hashes of the files that they name."""
+    files = [*filter(None, map(code_file, specs))]
+    for spec in filter(is_own, specs) if with_imports else ():
+        files += imported_files(spec).values()
+    return " ".join(map(sha256, files))
+
+
+def code_folder(spec: str) -> Path:
+    """Where Python looks for the modules that it imports."""
+    return path.resolve().parent if (path := code_file(spec)) else Path.cwd()
+
+
+def imported_files(spec: str) -> dict[str, Path]:
+    """The user's own modules that it imports, and for `module:name` that module too."""
+    path, module = code_file(spec), spec.rpartition(":")[0]
+    names = [*(imports_in(path) if path else [module]), *_LOADED_WITH.get(_origin(spec), ())]
+    return own_modules(names, code_folder(spec))
+
+
+def _origin(spec: str) -> str:
+    return str(path.resolve()) if (path := code_file(spec)) else spec.rpartition(":")[0]
+
+
+def load_named(spec: str, what: str) -> Any:
+    """The function or class that `file.py:name` or `module:name` stands for."""
+    module_name, _, name = spec.rpartition(":")
+    path = code_file(spec)
+    if path and not path.is_file():
+        raise InputError(f"The {what} file {path} does not exist. Check the path.")
+    before = set(sys.modules)
+    try:
+        module = _import_file(path) if path else _import_module(module_name)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Cannot import the {what} {spec}: {located(error)}") from None
+    loaded = sys.modules.keys() - before - {module.__name__}
+    _LOADED_WITH.setdefault(_origin(spec), _within(code_folder(spec), loaded))
+    if not callable(found := getattr(module, name, None)):
+        known = [n for n, value in vars(module).items() if callable(value)] or ["(none)"]
+        kind = "class" if what == "task" else "function"
+        raise InputError(f"{module_name} has no {kind} {name!r}. {suggest(name, known)}")
+    return found
+
+
+def _within(folder: Path, modules: Set[str]) -> set[str]:
+    files = {name: getattr(sys.modules.get(name), "__file__", None) or "" for name in modules}
+    return {name for name, file in files.items() if Path(file).is_relative_to(folder)}
+
+
+def _import_module(name: str) -> Any:
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> Any:
+    path = path.resolve()
+    name = "_own" + re.sub(r"\W", "_", str(path))
+    if name not in sys.modules:
+        sys.path.append(str(path.parent))
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def located(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    is_ours = frame.filename == __file__ or frame.filename.startswith("<")
+    place = "" if is_ours else f" ({frame.filename}, line {frame.lineno})"
+    return f"{type(error).__name__}: {error}{place}"
