@@ -14,7 +14,7 @@ import typer
 from eval.gpu_check import checks, command, models, packages
 from eval.gpu_check.harness import Check, CheckFailedError
 from refine_core.methods.registry import METHODS
-from refine_core.training.history import LOGPROB_GAP
+from refine_core.training.algorithms.base import LOGPROB_GAP
 from tests.helpers import ROOT, jsonl
 from tests.kube import until
 

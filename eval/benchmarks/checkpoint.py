@@ -26,10 +26,10 @@ from refine_core.data.sources import load_splits
 from refine_core.errors import RefineError
 from refine_core.models.loading import ModelSpec
 from refine_core.runs.jobs.loading import parse_job
+from refine_core.stages.sft import train_sft
 from refine_core.storage.files import remove
 from refine_core.storage.workspace import Workspace
-from refine_core.training.monitor import Monitor
-from refine_core.training.sft import train_sft
+from refine_core.training.checkpoints.manager import Monitor
 
 _STEPS_IN_A_ROUND = 3
 
@@ -90,7 +90,7 @@ def benchmark(
     workspace = Workspace.for_output(f"{output.rstrip('/')}/benchmark-{secrets.token_hex(4)}")
     rows = load_splits(job.data, read_conversation, job.seed).train
     try:
-        with workspace.owned(), patch("refine_core.training.loop.Monitor", TimedMonitor):
+        with workspace.owned(), patch("refine_core.training.trainer.Monitor", TimedMonitor):
             train_sft(Context(job, workspace, "sft"), ModelSpec.of(job, model), rows, job.sft)
         size = sum(entry.size for entry in workspace.store.list("sft/checkpoints").values())
     finally:

@@ -41,7 +41,7 @@ def measure(variant: str, model: str, steps: int, batch_size: int) -> dict[str, 
     job: Any = parse_job(values | {"data": {"train": "builtin:choices"}}, "the benchmark")
     spec, questions = ModelSpec.of(job, model), load_splits(job.data, read_choices, 0).train
     with TemporaryDirectory() as folder, ExitStack() as stack:
-        stack.enter_context(patch("refine_core.training.loop.export_model"))
+        stack.enter_context(patch("refine_core.training.trainer.export_model"))
         if variant == "four":
             _add_usual_models(stack, spec)
         Path(folder, "ppo").mkdir()

@@ -16,7 +16,7 @@ from refine_core.generation.loading import load_chat
 from refine_core.models.labels import IGNORED
 from refine_core.models.loading import ModelSpec
 from refine_core.storage.files import read_jsonl
-from refine_core.training.history import LOGPROB_GAP
+from refine_core.training.algorithms.base import LOGPROB_GAP
 
 _STEPS = 12
 _ROUNDING = 0.05

@@ -5,7 +5,7 @@ Shapes: B = rows, T = positions, N = labelled tokens, V = vocabulary.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,12 @@ from refine_core.models.fast.chunked_logprobs import picking
 from refine_core.models.fast.layers import computed_by, for_training, is_plain
 from refine_core.models.fast.packing import Pack, can_pack
 from refine_core.models.fast.stepping import start_token
-from refine_core.models.labels import IGNORED, Labelled
+from refine_core.models.labels import FILLER, IGNORED, Labelled
+from refine_core.models.loading import device
 from refine_core.storage.journal import UNKEPT, Journal
 
 _BATCH_TOKENS = 2048
+_IS_PLAIN = "refine_has_plain_logits"
 
 
 @contextmanager
@@ -34,8 +36,6 @@ def in_fp32(model: Any) -> Iterator[None]:
             weight.data = narrow[weight].float() if is_wide else narrow[weight]
 
     with ExitStack() as stack:
-        if wrapped := vars(model).pop("forward", None):  # A trainer's, which turns autocast on.
-            stack.callback(setattr, model, "forward", wrapped)
         stack.callback(hold, narrow, False)
         hold(narrow.keys() - {p for block in blocks for p in block.parameters()}, True)
         for block in set(blocks) - inner:
@@ -46,7 +46,9 @@ def in_fp32(model: Any) -> Iterator[None]:
             yield
 
 
-def labelled_output(model: Any, ids_BT: Tensor, labels_BT: Tensor, mask: Any = None) -> Any:
+def labelled_output(
+    model: Any, ids_BT: Tensor, labels_BT: Tensor, mask: Any = None, **more: Any
+) -> Any:
     """Run the model on rows that are padded on the right, and keep what predicts each label.
 
     Only those positions reach the output layer, in row order, as one sequence. A causal model needs
@@ -71,7 +73,7 @@ def labelled_output(model: Any, ids_BT: Tensor, labels_BT: Tensor, mask: Any = N
 
     last = inner.get_output_embeddings()
     with last.register_forward_pre_hook(keep, prepend=True), for_training(inner):
-        return model(**inputs)
+        return model(**inputs, **more)
 
 
 def _unwrapped(model: Any) -> Any:
@@ -90,20 +92,62 @@ def _packed(ids_BT: Tensor, wanted_BT: Tensor) -> tuple[dict[str, Any], Tensor]:
     return pack.inputs(), ids_BT.new_tensor(places)
 
 
-def token_logprobs(
-    model: Any, ids_BT: Tensor, labels_BT: Tensor, temperature: float = 1.0
-) -> tuple[Tensor, Tensor]:
-    """Return each label's log-probability in row order, and whether no token is likelier."""
-    inner, targets_N = _unwrapped(model), labels_BT[:, 1:][labels_BT[:, 1:] != IGNORED]
-    layer = inner.get_output_embeddings()
-    if can_pack(inner) and is_plain(layer) and layer.bias is None and len(targets_N):
-        with computed_by(picking(targets_N, temperature), [layer]):
-            picked_N2 = labelled_logits(model, ids_BT, labels_BT)
-        return picked_N2[:, 0], picked_N2[:, 1].bool()
-    logits_NV = labelled_logits(model, ids_BT, labels_BT).float()
-    scaled_NV = logits_NV if temperature == 1 else logits_NV / temperature
+class TokenScores(NamedTuple):
+    logprobs: Tensor
+    """Of each label, in row order."""
+    is_likeliest: Tensor
+    aux_loss: Tensor | None
+
+
+def score_rows(
+    model: Any,
+    rows: Sequence[Labelled],
+    temperature: float = 1.0,
+    mask: Any = None,
+    aux_loss: bool = False,
+) -> TokenScores:
+    """With `aux_loss`, a mixture of experts also gives its load-balancing loss."""
+    inner, more = _unwrapped(model), {"output_router_logits": True} if aux_loss else {}
+    # A probed model is a backend's, which may keep the weights elsewhere until a pass needs them.
+    place = device() if hasattr(inner, _IS_PLAIN) else inner.device
+    ids_BT, labels_BT = tensors(rows, place)
+    if aux_loss:  # Padding is routed too, and must not count.
+        mask = padded([[1] * len(ids) for ids, _ in rows], 0).to(place)
+    layer, targets_N = inner.get_output_embeddings(), labels_BT[:, 1:][labels_BT[:, 1:] != IGNORED]
+    is_last = getattr(inner, _IS_PLAIN, False) or can_pack(inner)
+    is_chunked = is_last and is_plain(layer) and layer.bias is None and len(targets_N) > 0
+    with computed_by(picking(targets_N, temperature), [layer] if is_chunked else []):
+        output = labelled_output(model, ids_BT, labels_BT, mask, **more)
+    found, aux = output.logits[0].float(), output.aux_loss if aux_loss else None
+    if is_chunked:
+        return TokenScores(found[:, 0], found[:, 1].bool(), aux)
+    scaled_NV = found if temperature == 1 else found / temperature
     losses_N = torch.nn.functional.cross_entropy(scaled_NV, targets_N, reduction="none")
-    return -losses_N, logits_NV.argmax(dim=1) == targets_N
+    return TokenScores(-losses_N, found.argmax(dim=1) == targets_N, aux)
+
+
+@torch.no_grad()
+def probe_logits(model: Any) -> None:
+    """Let `score_rows` do without the full logits, if the model neither scales nor caps them."""
+    given: list[Tensor] = []
+
+    def replace(_: Any, __: Any, logits: Tensor) -> Tensor:
+        given.append(torch.linspace(-1e3, 1e3, logits.numel()).view(logits.shape).to(logits))
+        return given[0].clone()
+
+    found = False
+    if not (model.config.is_encoder_decoder or can_pack(model)):
+        with model.get_output_embeddings().register_forward_hook(replace):
+            output = labelled_output(model, *tensors([FILLER], device()))
+        found = len(given) == 1 and torch.equal(output.logits.float(), given[0].float())
+    setattr(model, _IS_PLAIN, found)
+
+
+def aux_loss_weight(model: Any) -> float:
+    """Of a mixture of experts' load-balancing loss, as its config has it. Else 0."""
+    config = model.config.get_text_config()
+    has_router = hasattr(config, "output_router_logits") and not model.config.is_encoder_decoder
+    return float(getattr(config, "router_aux_loss_coef", 0) or 0) if has_router else 0.0
 
 
 def labelled_logits(model: Any, ids_BT: Tensor, labels_BT: Tensor) -> Tensor:
@@ -165,11 +209,10 @@ def label_logprobs(
     """Return, for each row, the log-probability of each of its labels."""
 
     def compute(batch: list[int], advance: Callable[[float], None]) -> list[list[float]]:
-        ids_BT, labels_BT = tensors([rows[i] for i in batch], model.device)
-        logprobs_N, _ = token_logprobs(model, ids_BT, labels_BT, temperature)
+        logprobs_N = score_rows(model, [rows[i] for i in batch], temperature).logprobs
         advance(len(batch))
-        counts_B = (labels_BT[:, 1:] != IGNORED).sum(dim=1)
-        return [part.tolist() for part in logprobs_N.split(counts_B.tolist())]
+        counts = [sum(label != IGNORED for label in rows[i][1][1:]) for i in batch]
+        return [part.tolist() for part in logprobs_N.split(counts)]
 
     return journal.open([rows, temperature], title).work(
         like_lengths([ids for ids, _ in rows]), compute, title

@@ -1,7 +1,6 @@
 """`tiny:` models: seeded random weights and a byte tokenizer, for runs with no download."""
 
 import torch
-from safetensors.torch import save_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     LlamaConfig,
@@ -64,11 +63,3 @@ def seq2seq() -> T5ForConditionalGeneration:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return T5ForConditionalGeneration(config)
-
-
-def save_causal(folder: str) -> None:
-    """Write its files on any rank: `save_pretrained` would on the first one only."""
-    model = causal()
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    save_model(model, f"{folder}/model.safetensors")

@@ -1,14 +1,11 @@
 """PPO's critic: one linear layer on the state from which the model predicts each token."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 VALUE_HEAD = "value_head"
-_FILE = "value_head.safetensors"
 
 
 class Valued(NamedTuple):
@@ -19,7 +16,7 @@ class Valued(NamedTuple):
 
 
 def add_value_head(model: Any) -> None:
-    """The model then returns `Valued`, so that DDP and DeepSpeed see the head as part of it."""
+    """The model then returns `Valued`, so that a backend sees the head as part of it."""
     output_layer = model.get_output_embeddings()
     head = torch.nn.Linear(output_layer.in_features, 1, device=model.device)
     for weight in head.parameters():
@@ -37,17 +34,3 @@ def add_value_head(model: Any) -> None:
 
     output_layer.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]))
     model.register_forward_hook(with_value)
-
-
-class KeptHead:
-    """For a checkpoint of adapters, which has nothing else. DeepSpeed's own has the head."""
-
-    def __init__(self, model: Any, leads: bool) -> None:
-        self._head, self._leads = getattr(model, VALUE_HEAD), leads
-
-    def save(self, folder: Path) -> None:
-        if self._leads:
-            save_file(self._head.state_dict(), folder / _FILE)
-
-    def load(self, folder: Path) -> None:
-        self._head.load_state_dict(load_file(folder / _FILE))

@@ -1,1 +1,1 @@
-"""SFT and GRPO on TRL, with checkpoints and held-out evaluation."""
+"""The one training loop, with its batch sources, algorithms and backends."""

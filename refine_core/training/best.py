@@ -3,18 +3,27 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
+from refine_core.models.value_head import VALUE_HEAD
 from refine_core.storage.files import remove
-from refine_core.training import zero
+from refine_core.training.backends.base import Backend
 from refine_core.training.setup import Setup
 
 _STATE, _WEIGHTS = "best.json", "best.safetensors"
+
+
+def trained_weights(backend: Backend) -> Iterator[tuple[str, Tensor]]:
+    """Those that the export gets, whole and in fp32, one at a time. All ranks take part."""
+    for name, weight in backend.model.named_parameters():
+        if weight.requires_grad and not name.startswith(f"{VALUE_HEAD}."):
+            yield name, backend.gather(weight)
 
 
 class Best:
@@ -23,8 +32,8 @@ class Best:
     Of equal scores the later one wins.
     """
 
-    def __init__(self, setup: Setup, model: Any, last_step: int) -> None:
-        self._setup, self._model, self._last_step = setup, model, last_step
+    def __init__(self, setup: Setup, last_step: int) -> None:
+        self._setup, self._last_step = setup, last_step
         self._leads, self._file = setup.context.ranks.leads, setup.drafts / _WEIGHTS
         self.step, self._score = 0, 0.0
         self.metrics: Mapping[str, float | None] = {}
@@ -36,7 +45,7 @@ class Best:
         self.step, self._score, self.metrics = step, score, metrics
         if step == self._last_step:
             return
-        every = zero.trained_weights(self._model, bool(self._setup.zero))
+        every = trained_weights(self._setup.backend)
         weights = {name: weight.cpu().contiguous() for name, weight in every if self._leads}
         if self._leads:
             self._clear()

@@ -1,5 +1,6 @@
 """Writing a stage's model, which appears only once it has loaded again with the trained loss."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,18 +9,17 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from refine_core.errors import InputError, RefineError
 from refine_core.generation.chat import Chat
 from refine_core.generation.loading import load_chat
+from refine_core.models import lora
 from refine_core.models.labels import Labelled, continued
-from refine_core.models.loading import context_length, load_model
+from refine_core.models.loading import context_length, device, load_model
 from refine_core.models.logprobs import label_logprobs
 from refine_core.models.value_head import VALUE_HEAD
 from refine_core.storage.files import new_folder
-from refine_core.training import lora, zero
-from refine_core.training.best import Best
+from refine_core.training.best import Best, trained_weights
 from refine_core.training.setup import Setup
 
 # Every stage can be checked on these, whether or not it has replies to learn or rows held out.
@@ -39,15 +39,15 @@ _BF16 = {"atol": 0.5, "rtol": 0.1}
 
 
 @torch.no_grad()
-def export_model(setup: Setup, trained: Any, best: Best | None) -> None:
-    """Write the stage's `model/`. All ranks call this, and `trained` is of no use afterwards."""
-    model = trained.eval()
+def export_model(setup: Setup, best: Best | None) -> None:
+    """Write the stage's `model/`. All ranks call this, and the trained one is then of no use."""
+    model = setup.model.eval()
     rows = _rows(setup.chat, model.config)
     sharded = None
-    if setup.zero:
+    if setup.backend.is_sharded:
         with setup.spec.autocast():
             sharded = _losses(model, rows)
-        model = _gathered(setup, model)
+        model = _gathered(setup)
 
     def write() -> None:
         if sharded is not None:
@@ -65,18 +65,13 @@ def export_model(setup: Setup, trained: Any, best: Best | None) -> None:
     setup.rank_group.from_lead(write)
 
 
-def _gathered(setup: Setup, trained: Any) -> Any:
+def _gathered(setup: Setup) -> Any:
     """The whole model with its fp32 masters, on the first rank's CPU."""
-    unset_hf_deepspeed_config()
-    model = setup.load_trainable().float().eval() if setup.context.ranks.leads else None
+    model = setup.load_trainable(False).float().eval() if setup.context.ranks.leads else None
     setup.rank_group.gather(None)
-    for name, weight in zero.trained_weights(trained, is_sharded=True):
+    for name, weight in trained_weights(setup.backend):
         if model is not None:
             model.get_parameter(name).copy_(weight)
-    if model is not None:
-        # The trainer has brought their special tokens into line with the tokenizer's.
-        plain = model.get_base_model() if isinstance(model, PeftModel) else model
-        plain.config, plain.generation_config = trained.config, trained.generation_config
     return model
 
 
@@ -85,6 +80,8 @@ def _save(model: Any, chat: Chat, folder: Path) -> None:
         delattr(model, VALUE_HEAD)
     plain = lora.merged(model) if isinstance(model, PeftModel) else model
     plain.config.use_cache = True
+    if device().type == "cpu":  # Saving imports DeepSpeed if it is installed, which would warn.
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     plain.save_pretrained(folder)
     chat.tokenizer.save_pretrained(folder)
 
@@ -94,7 +91,7 @@ def _reloaded_losses(setup: Setup, folder: Path) -> torch.Tensor:
     spec = replace(setup.spec, name=str(folder), chat_template=None, six_blocks=False)
     try:
         chat = load_chat(spec)
-        model = load_model(spec, chat, torch.float32, to_device=not setup.zero)
+        model = load_model(spec, chat, torch.float32, to_device=not setup.backend.is_sharded)
     except InputError as error:
         raise _failure(setup, f"does not load. {str(error).splitlines()[0]}") from None
     return _losses(model, _rows(chat, model.config))

@@ -1,33 +1,45 @@
-"""What all trainers do alike before their loop."""
+"""What a training stage needs before its loop: the other ranks, the chat format and the model."""
 
 import math
-import random
-from copy import deepcopy
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from transformers import TrainingArguments, set_seed
+from transformers import set_seed
+from transformers.trainer_utils import align_special_tokens
 
 from refine_core.config.training import Training
 from refine_core.context import Context
 from refine_core.distributed import RankGroup
 from refine_core.errors import TransientError
 from refine_core.generation.loading import load_chat
-from refine_core.models.loading import ModelSpec, device, load_model
-from refine_core.training import zero
+from refine_core.generation.local import LocalGenerator
+from refine_core.models.loading import ModelSpec, load_model
+from refine_core.models.logprobs import probe_logits
+from refine_core.models.lora import with_adapters
+from refine_core.models.value_head import add_value_head
+from refine_core.training.backends.base import Schedule
+from refine_core.training.backends.choice import backend_for
 from refine_core.training.checkpoints.store import DRAFTS
-from refine_core.training.lora import with_adapters
-from refine_core.training.overrides import use_one_gpu
-from refine_core.training.zero_config import Zero
 
-A = TypeVar("A", bound=TrainingArguments)
 
-_PASSED_ON = {"learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm"}
+@dataclass(frozen=True)
+class Reference:
+    """The model as it was before training: a frozen copy, or with LoRA the same weights."""
+
+    model: Any
+    copy: Any | None
+
+    @contextmanager
+    def __call__(self) -> Iterator[Any]:
+        with self.model.disable_adapter() if self.copy is None else nullcontext():
+            yield self.model if self.copy is None else self.copy
 
 
 class Setup:
-    """Joins the other ranks. Make `arguments` before `load_trainable`: ZeRO-3 then shards the
-    weights as it loads them."""
+    """One rank's view of a training stage. It has a `model` only after `prepare`."""
 
     def __init__(self, context: Context[Any], spec: ModelSpec, settings: Training) -> None:
         self.context, self.spec, self.settings = context, spec, settings
@@ -36,64 +48,67 @@ class Setup:
         self.chat.add_end_token()
         self.drafts = context.folder / DRAFTS
         self.micro_batch = settings.micro_batch(context.ranks.count, context.stage)
-        self.zero = Zero.load(context.job.deepspeed) if context.job.deepspeed else None
-        with zero.settings_of(context.job.deepspeed):
-            zero.prepare(context.ranks, self.zero)
+        self.backend = backend_for(context.job, spec, settings, self.rank_group)
+
+    @property
+    def model(self) -> Any:
+        return self.backend.model
 
     def require_same(self, rows: int) -> None:
         """Each rank selects the rows itself, and a grader's time-out on one could drop a row."""
         if len(set(counts := self.rank_group.gather(rows))) > 1:
             raise TransientError(f"The ranks found different numbers of rows: {counts}. Run again.")
 
-    def arguments(self, kind: type[A], steps: int, **more: Any) -> A:
-        settings, on_cpu = self.settings, device().type == "cpu"
-        at_once = self.micro_batch * self.context.ranks.count
-        values: dict[str, Any] = settings.model_dump(include=_PASSED_ON) | {
-            "output_dir": str(self.drafts),
-            "max_steps": steps,
-            "per_device_train_batch_size": self.micro_batch,
-            "gradient_accumulation_steps": settings.update_size // at_once,
-            "activation_checkpointing": settings.gradient_checkpointing,
-            "seed": self.context.job.seed,
-            "bf16": self.spec.bf16,
-            "use_cpu": on_cpu,
-            "deepspeed": deepcopy(self.zero.config) if self.zero else None,
-            # Else DDP regroups the gradients after its first step, and a resumed run rounds them
-            # differently.
-            "ddp_find_unused_parameters": True,
-            "dataloader_pin_memory": not on_cpu,
-            # `Monitor` sees every step, and does the logging and saving.
-            "logging_steps": 1,
-            "logging_nan_inf_filter": False,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-        }
-        if kind is not TrainingArguments:  # TRL's own.
-            values["pad_to_multiple_of"] = None if on_cpu else "auto"
-            values["trust_remote_code"] = self.spec.trust_remote_code
-        arguments = use_one_gpu(kind(**values | more))
-        assert arguments.world_size == self.context.ranks.count
-        return arguments
+    def prepare(
+        self, updates: Sequence[int], dropout: bool = False, value_head: bool = False
+    ) -> None:
+        """Give the backend its model. `updates` has each step's count of optimiser updates."""
 
-    def load_trainable(self) -> Any:
+        def load(to_device: bool) -> Any:
+            model = self.load_trainable(to_device)
+            if not dropout:
+                _turn_off_dropout(model)
+            if value_head:
+                add_value_head(model)
+            if self.settings.gradient_checkpointing:
+                model.activation_checkpointing_enable()
+            return model
+
+        total, warmup = sum(updates), self.settings.warmup_steps
+        warmup = math.ceil(total * warmup) if warmup < 1 else sum(updates[: int(warmup)])
+        self.backend.prepare(load, Schedule(total, warmup))
+        if not value_head:
+            with self.spec.autocast():
+                probe_logits(self.model)
+
+    def load_trainable(self, to_device: bool) -> Any:
         """Trained weights are fp32, since bf16 would round a small update to nothing."""
         lora = self.settings.lora
         dtype = "auto" if lora and self.spec.bf16 else torch.float32
-        # DeepSpeed moves the weights itself, once it has made them smaller.
-        model = load_model(self.spec, self.chat, dtype, to_device=not self.zero)
+        model = load_model(self.spec, self.chat, dtype, to_device)
+        align_special_tokens(model, self.chat.tokenizer)
         set_seed(self.context.job.seed)
         if lora is None:
             return model
         return with_adapters(model, self.settings, self.context.stage, self.spec.on_vllm)
 
+    @contextmanager
+    def inference(self) -> Iterator[Any]:
+        """All ranks enter together. Each may then run the model as often as it likes."""
+        with self.backend.full_weights(), self.spec.autocast():
+            yield self.model
 
-def data_order(rows: int, count: int, seed: int) -> list[int]:
-    """Return `count` row numbers: one fresh shuffle after another.
+    def generator(self, batch_size: int) -> LocalGenerator:
+        """On the trained model, for use within `inference`."""
+        check_stop = self.rank_group.raise_if_stopping
+        return LocalGenerator(self.model, self.chat, batch_size, check_stop=check_stop)
 
-    The trainer reads them in sequence, so a resume finds its place from the step alone, on any
-    number of ranks, and every batch is full.
-    """
-    rng = random.Random(seed)
-    epochs = (rng.sample(range(rows), rows) for _ in range(math.ceil(count / rows)))
-    return [row for epoch in epochs for row in epoch][:count]
+
+def _turn_off_dropout(model: Any) -> None:
+    """Activation checkpointing needs training mode, and attention keeps its rate as a number."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if name.endswith(("dropout", "layerdrop")) and isinstance(value, float):
+                setattr(module, name, 0.0)

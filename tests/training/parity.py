@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from refine_core.training.overrides import PackedGrpoTrainer
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOTrainer
 
@@ -21,8 +22,7 @@ from refine_core.distributed import RankGroup
 from refine_core.models import tiny
 from refine_core.models.loading import ModelSpec
 from refine_core.rollouts.rewards import Scores
-from refine_core.training import grpo
-from refine_core.training.overrides import PackedGrpoTrainer
+from refine_core.stages import grpo
 from refine_core.training.setup import Setup
 from tests.training.tools import architecture, grpo_context
 

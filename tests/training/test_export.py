@@ -215,7 +215,7 @@ def test_a_needed_token_beyond_the_embeddings_is_refused(tmp_path, token, rows):
 
 
 def _merge_into_both(monkeypatch):
-    monkeypatch.setattr("refine_core.training.lora._tied_layers", lambda model: [])
+    monkeypatch.setattr("refine_core.models.lora._tied_layers", lambda model: [])
 
 
 def _lose_a_weight(monkeypatch):

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from refine_core import InputError
 from refine_core.models.forgetting import Forgetting, mask_for, prepare_model, visible
 from refine_core.models.labels import continued
-from refine_core.training.objective import UNLIKELY, Objective, Row, count_labels
+from refine_core.training.algorithms.supervised import UNLIKELY, Objective, Row, count_labels
 from tests.training.tools import architecture
 
 CPU = torch.device("cpu")

@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from refine_core.training.overrides import starting_vllm
 from trl.trainer.utils import ensure_master_addr_port
 
 from refine_core.data.records import Problem
@@ -13,8 +14,7 @@ from refine_core.methods.refine.reward import TraceReward
 from refine_core.models import tiny
 from refine_core.models.loading import ModelSpec
 from refine_core.rollouts.rewards import WeightedRewards
-from refine_core.training.grpo import build_trainer
-from refine_core.training.overrides import starting_vllm
+from refine_core.stages.grpo import build_trainer
 from refine_core.training.setup import Setup
 from tests.helpers import POWER_TOWER, lines, problems, trace
 from tests.training.tools import grpo, grpo_context, weights

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from refine_core import InputError, StoppedError
 from refine_core.models import tiny
-from refine_core.training.monitor import Monitor
-from refine_core.training.ppo import trainer
+from refine_core.stages import ppo as trainer
+from refine_core.training.checkpoints.manager import Monitor
 from tests.helpers import job_of, lines
 from tests.training.tools import ending_often, grpo, ppo, weights
 

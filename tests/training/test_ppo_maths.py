@@ -2,16 +2,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from refine_core.training.ppo.experience import Traced, experiences
+from refine_core.training.ppo.policy import Policy
 
 from refine_core.config.training import Ppo
 from refine_core.generation.loading import load_chat
 from refine_core.models.labels import continued
 from refine_core.models.loading import ModelSpec, load_model
 from refine_core.models.value_head import add_value_head
-from refine_core.training.objective import Objective, Row, count_labels
-from refine_core.training.ppo import maths
-from refine_core.training.ppo.experience import Traced, experiences
-from refine_core.training.ppo.policy import Policy
+from refine_core.training.algorithms import ppo_maths as maths
+from refine_core.training.algorithms.supervised import Objective, Row, count_labels
 
 
 def t(*values):

@@ -10,8 +10,8 @@ import torch
 from refine_core import InputError, RefineError, StoppedError
 from refine_core.generation import decoding
 from refine_core.training.checkpoints import saving
+from refine_core.training.checkpoints.manager import Monitor
 from refine_core.training.checkpoints.store import CheckpointStore
-from refine_core.training.monitor import Monitor
 from tests.helpers import lines
 from tests.training.tools import grpo, ppo, sft, weights
 

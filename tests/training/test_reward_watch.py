@@ -8,8 +8,8 @@ from refine_core.methods.refine.reward import TraceReward
 from refine_core.models import tiny
 from refine_core.models.loading import ModelSpec
 from refine_core.rollouts.rewards import WeightedRewards
-from refine_core.training.grpo import train_grpo
-from refine_core.training.ppo.trainer import train_ppo
+from refine_core.stages.grpo import train_grpo
+from refine_core.stages.ppo import train_ppo
 from tests.helpers import context_of, lines, problems, refine, sets
 from tests.scripted_server import fault, reply
 from tests.training.test_resume import stop_after

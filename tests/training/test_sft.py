@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from refine_core.training.overrides import CpuSftTrainer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTTrainer
 
 from refine_core import InputError, RefineError
 from refine_core.models import tiny
-from refine_core.training.overrides import CpuSftTrainer
 from tests.helpers import exchange, lines
 from tests.training.tools import UNEVEN, sft, weights
 
@@ -70,7 +70,7 @@ def test_accumulation_and_checkpointing_keep_the_curve(tmp_path, change):
 def test_our_cpu_loss_is_trls(tmp_path, monkeypatch):
     same = {"batch_size": 8, "max_steps": 3, "learning_rate": 1e-3, "eval_size": 0}
     sft(tmp_path / "ours", **same)
-    monkeypatch.setattr("refine_core.training.sft.CpuSftTrainer", SFTTrainer)
+    monkeypatch.setattr("refine_core.stages.sft.CpuSftTrainer", SFTTrainer)
     sft(tmp_path / "trl", **same)
     assert curve(tmp_path / "ours") == pytest.approx(curve(tmp_path / "trl"), rel=1e-4)
 

@@ -7,9 +7,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from refine_core.models import tiny
 from refine_core.models.loading import ModelSpec
 from refine_core.rollouts.rewards import WeightedRewards
-from refine_core.training.grpo import train_grpo
-from refine_core.training.ppo.trainer import train_ppo
-from refine_core.training.sft import train_sft
+from refine_core.stages.grpo import train_grpo
+from refine_core.stages.ppo import train_ppo
+from refine_core.stages.sft import train_sft
 from tests.helpers import context_of, exchange, problems
 
 REWARDS = Path(__file__).with_name("rewards_for_tests.py")

@@ -10,7 +10,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 from refine_core.distributed import RankGroup
 from refine_core.errors import StoppedError
 from refine_core.training import samplers
-from refine_core.training.history import LOGPROB_GAP
+from refine_core.training.algorithms.base import LOGPROB_GAP
 from tests.training.test_resume import stop_after
 from tests.vllm.tools import SMOLLM, engines, gaps, train
 

@@ -6,8 +6,9 @@ import os
 from contextlib import contextmanager
 from unittest import mock
 
-from refine_core.training.history import LOGPROB_GAP
 from refine_core.training.overrides import stop_vllm
+
+from refine_core.training.algorithms.base import LOGPROB_GAP
 from tests.training import tools
 from tests.training.test_resume import history
 

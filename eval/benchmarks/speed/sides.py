@@ -82,16 +82,17 @@ class Watch(TrainerCallback):
 
 
 def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
+    from refine_core.training.samplers import OwnSampler
+
     from refine_core.context import Context
     from refine_core.data.records import Conversation, Problem
     from refine_core.models.loading import ModelSpec
     from refine_core.rollouts.rewards import WeightedRewards
     from refine_core.runs.jobs.loading import parse_job
+    from refine_core.stages import grpo
+    from refine_core.stages.ppo import train_ppo
+    from refine_core.stages.sft import train_sft
     from refine_core.storage.workspace import Workspace
-    from refine_core.training import grpo
-    from refine_core.training.ppo.trainer import train_ppo
-    from refine_core.training.samplers import OwnSampler
-    from refine_core.training.sft import train_sft
 
     how = {"batch_size": case.rows, "max_steps": order["steps"], "eval_size": 0}
     how |= {"learning_rate": _LEARNING_RATE}
@@ -109,7 +110,7 @@ def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
     given = Context(job, Workspace.at(folder), case.method), ModelSpec.of(job, job.model)
     settings, pairs = getattr(job, case.method), [*enumerate(order["exchanges"])]
     with (
-        patch("refine_core.training.loop.export_model"),
+        patch("refine_core.training.trainer.export_model"),
         patch.object(grpo, "OwnSampler", partial(OwnSampler, min_tokens=least)),
         watch.sampling(
             OwnSampler, "sample", lambda a, b: zip(a[2], (s.ids for s in b), strict=True)

@@ -8,28 +8,29 @@ from refine_core.context import Context, Summary
 from refine_core.data.records import Choices, Id
 from refine_core.data.sources import source_of
 from refine_core.generation.generator import Sampling
-from refine_core.generation.local import LocalGenerator
 from refine_core.methods.crystal import formulas
 from refine_core.methods.crystal.common import fitted, prompts_for
 from refine_core.methods.crystal.prompts import Prompts
 from refine_core.methods.crystal.reasoner import Thought, score_choices, think
 from refine_core.methods.crystal.settings import CrystalJob, Feedback
+from refine_core.models.labels import Labelled
 from refine_core.models.loading import ModelSpec
 from refine_core.rollouts.rewards import Rollouts, Scores
-from refine_core.training.best import Best
-from refine_core.training.history import Evaluation
-from refine_core.training.ppo.trainer import Kind, Lessons, PpoRun
-from refine_core.training.setup import Setup
-from refine_core.training.zero import whole_weights
+from refine_core.rollouts.trajectory import Trajectory
+from refine_core.stages.ppo import PpoRun
+from refine_core.training.evaluation import Evaluation, Evaluator
+from refine_core.training.setup import Reference, Setup
+from refine_core.training.sources.ppo import AuxiliaryTask, StepKind
 
 _NAME = "self_feedback"
 
 
 class SelfFeedback:
     def __init__(
-        self, run: PpoRun, prompts: Prompts, questions: Mapping[Id, Choices], how: Feedback
+        self, reference: Reference, prompts: Prompts, questions: Mapping[Id, Choices], how: Feedback
     ) -> None:
-        self._run, self._prompts, self._questions, self._how = run, prompts, questions, how
+        self._reference, self._prompts = reference, prompts
+        self._questions, self._how = questions, how
         self.weights = {_NAME: 1.0}
 
     def score(self, rollouts: Rollouts) -> Scores:
@@ -38,7 +39,7 @@ class SelfFeedback:
         cases = list(zip(questions, map(self._prompts.statement, rollouts.ids), strict=True))
         cases += [] if shape in formulas.WITHOUT_BASELINE else [(q, "") for q in questions]
         frozen = self._how.frozen_reward
-        with self._run.reference() if frozen else nullcontext(self._run.trainer.model) as model:
+        with self._reference() if frozen else nullcontext(self._reference.model) as model:
             scores = score_choices(model, self._prompts, cases)
         informed, bare = scores[:count], scores[count:]
         rewards = [
@@ -66,45 +67,33 @@ def train_feedback(
     if how.schedule == "interleaved":
         blocks = fitted(blocks, steps, context.stage)
 
-    def kind_of(step: int) -> Kind:
+    def kind_of(step: int) -> StepKind:
         if how.schedule == "interleaved":
-            return "ppo" if blocks.is_first(step) else "lesson"
+            return "ppo" if blocks.is_first(step) else "supervised"
         return "both" if how.schedule == "joint" else "ppo"
 
-    lessons = Lessons(
-        kind_of,
-        {"reasoning": 1, "no_knowledge": how.no_knowledge_weight},
-        lambda problem, sample: prompts.targets(
-            by_id[problem.id], prompts.statement(sample.content), how.no_knowledge_weight > 0
-        ),
-    )
-    run = PpoRun(
-        setup,
-        how,
-        [*map(prompts.as_problem, questions)],
-        [*map(prompts.as_problem, held)],
-        lambda run: SelfFeedback(run, prompts, by_id, how),
-        lessons,
-        needs_reference=how.frozen_reward,
-    )
-    trainer, checks = run.trainer, blocks.ends(steps)
-    best = Best(setup, trainer.model, steps) if how.load_best_model_at_end and held else None
-    generator = LocalGenerator(
-        trainer.model, setup.chat, how.batch_size, check_stop=setup.rank_group.raise_if_stopping
-    )
-    greedy = Sampling(how.max_completion_length, 0, min_tokens=how.min_completion_length)
+    def targets(trajectory: Trajectory) -> dict[str, Labelled]:
+        ids = trajectory.completion_ids
+        statement = prompts.statement(ids if trajectory.is_truncated else ids[:-1])
+        return prompts.targets(by_id[trajectory.problem.id], statement, how.no_knowledge_weight > 0)
 
-    def evaluate() -> Evaluation:
-        with whole_weights(trainer), spec.autocast():
+    def evaluate(_: int) -> Evaluation:
+        generator = setup.generator(how.batch_size)
+        greedy = Sampling(how.max_completion_length, 0, min_tokens=how.min_completion_length)
+        with setup.inference():
             thoughts = setup.rank_group.split(
                 lambda part: think(generator, prompts, part, greedy, 1), held
             )
-        found = _evaluation(thoughts, how)
-        if best and trainer.steps_done in checks:
-            best.consider(trainer.steps_done, found.metrics["accuracy"] or 0, found.metrics)
-        return found
+        return _evaluation(thoughts, how)
 
-    return run.train(evaluate if held else None, checks, best)
+    task = AuxiliaryTask(
+        kind_of, {"reasoning": 1, "no_knowledge": how.no_knowledge_weight}, targets
+    )
+    asked, aside = ([*map(prompts.as_problem, own)] for own in (questions, held))
+    run = PpoRun(setup, how, asked, aside, task, needs_reference=how.frozen_reward)
+    evaluator = Evaluator(evaluate, blocks.ends(steps), how.load_best_model_at_end)
+    reward = SelfFeedback(run.reference, prompts, by_id, how)
+    return run.train(reward, evaluator, reward_runs_policy=True)
 
 
 def _evaluation(thoughts: Sequence[Thought], how: Feedback) -> Evaluation:
@@ -128,4 +117,4 @@ def _evaluation(thoughts: Sequence[Thought], how: Feedback) -> Evaluation:
         | {"correct": is_right(t), "reward": t.reward(how.reward_shape)}
         for t in thoughts[: how.eval_samples]
     ]
-    return Evaluation(metrics, shown)
+    return Evaluation(metrics, shown, metrics["accuracy"])

@@ -1,24 +1,21 @@
 """Stage I, in which the model imitates silver knowledge, and the Direct QA baseline."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from refine_core.context import Context, Summary
 from refine_core.data.records import Choices
 from refine_core.errors import InputError
-from refine_core.generation.generator import Sampling
-from refine_core.generation.local import LocalGenerator
 from refine_core.methods.crystal.common import fitted, prompts_for
 from refine_core.methods.crystal.formulas import Blocks
 from refine_core.methods.crystal.prompts import Prompts
 from refine_core.methods.crystal.settings import CrystalJob
 from refine_core.models.labels import Labelled, continued
 from refine_core.models.loading import ModelSpec
+from refine_core.stages.supervised import SamplePrompt, Validation, train_supervised
 from refine_core.telemetry.progress import warn
-from refine_core.training.imitation import Validation, imitate, like_batches
-from refine_core.training.objective import Row
+from refine_core.training.algorithms.supervised import Row
 from refine_core.training.setup import Setup
-from refine_core.training.steps import Step
+from refine_core.training.sources.base import like_batches
 
 Pair = tuple[Choices, str]
 
@@ -58,11 +55,11 @@ def train_imitation(
     stating_batches = _batches(known, stated, size, job.seed, prompts)
     reasoning_batches = _batches(pairs, steps - stated, size, job.seed + 1, prompts)
 
-    def batch(_: object, step: int) -> Step:
+    def batch(step: int) -> tuple[list[Row], dict[str, float]]:
         place = blocks.earlier_alike(step)
         if blocks.is_first(step):
-            return Step([[Row({"knowledge": stating(*pair)}) for pair in stating_batches[place]]])
-        return Step([[Row(reasoning(*pair)) for pair in reasoning_batches[place]]])
+            return [Row({"knowledge": stating(*pair)}) for pair in stating_batches[place]], {}
+        return [Row(reasoning(*pair)) for pair in reasoning_batches[place]], {}
 
     # One statement of each question, so that an evaluation takes no longer with more of them.
     tried = [(question, next(iter(silver[str(question.id)]), "")) for question in held]
@@ -71,12 +68,14 @@ def train_imitation(
         for q, text in tried
     ]
     weights = {"knowledge": 1, "reasoning": 1, "no_knowledge": how.no_knowledge_weight}
-
-    def samples(model: Any) -> list[dict[str, Any]]:
-        return _samples(setup, prompts, model, tried[: how.eval_samples], limit)
-
-    validation = Validation(rows, blocks.ends(steps), how.load_best_model_at_end, samples)
-    result = imitate(setup, steps, batch, weights, validation)
+    shown = [
+        SamplePrompt(
+            prompts.introspection(q), {"id": q.id, "question": q.question, "reference": text}
+        )
+        for q, text in tried[: how.eval_samples]
+    ]
+    validation = Validation(rows, shown, limit, blocks.ends(steps), how.load_best_model_at_end)
+    result = train_supervised(setup, steps, batch, weights, validation)
     return {"questions": len(questions), "rows": len(pairs), "held_out": len(held), **result}
 
 
@@ -97,38 +96,21 @@ def train_direct(
     def row_of(question: Choices) -> Row:
         return Row({"no_knowledge": prompts.answered(question)})
 
-    def batch(_: object, step: int) -> Step:
-        return Step([[row_of(question) for question, _ in batches[step]]])
+    def batch(step: int) -> tuple[list[Row], dict[str, float]]:
+        return [row_of(question) for question, _ in batches[step]], {}
 
     checks = Blocks(how.reasoning_steps, how.reasoning_steps).ends(steps)
-    validation = Validation([*map(row_of, held)], checks, how.load_best_model_at_end)
-    result = imitate(setup, steps, batch, {"no_knowledge": 1}, validation)
+    validation = Validation(
+        [*map(row_of, held)], checks=checks, keep_best=how.load_best_model_at_end
+    )
+    result = train_supervised(setup, steps, batch, {"no_knowledge": 1}, validation)
     return {"questions": len(questions), "held_out": len(held), **result}
 
 
 def _batches(
     pairs: Sequence[Pair], count: int, size: int, seed: int, prompts: Prompts
-) -> list[list[Pair]]:
+) -> list[Sequence[Pair]]:
     def length(pair: Pair) -> int:
         return prompts.length(pair[0]) + len(pair[1].split())
 
     return like_batches(pairs, count, size, seed, length)
-
-
-def _samples(
-    setup: Setup, prompts: Prompts, model: Any, pairs: Sequence[Pair], limit: int
-) -> list[dict[str, Any]]:
-    generator = LocalGenerator(
-        model, setup.chat, setup.micro_batch, check_stop=setup.rank_group.raise_if_stopping
-    )
-    asked = [prompts.introspection(question) for question, _ in pairs]
-    written = setup.rank_group.split(lambda part: generator.sample(part, Sampling(limit, 0)), asked)
-    return [
-        {
-            "id": q.id,
-            "question": q.question,
-            "response": prompts.statement(s.content),
-            "reference": text,
-        }
-        for (q, text), s in zip(pairs, written, strict=True)
-    ]

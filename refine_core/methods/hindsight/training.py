@@ -12,8 +12,6 @@ from refine_core.data.records import Message, Preference
 from refine_core.data.sources import hold_out
 from refine_core.errors import InputError
 from refine_core.generation.chat import Chat
-from refine_core.generation.generator import Sampling
-from refine_core.generation.local import LocalGenerator
 from refine_core.methods.hindsight import chains
 from refine_core.methods.hindsight.chains import Chain, Comparison
 from refine_core.methods.hindsight.passages import passage
@@ -26,13 +24,12 @@ from refine_core.models import forgetting
 from refine_core.models.forgetting import Forgetting
 from refine_core.models.loading import ModelSpec, context_length
 from refine_core.stages.dry_run import DryRun
+from refine_core.stages.sft import warn_of_length
+from refine_core.stages.supervised import SamplePrompt, Validation, train_supervised
 from refine_core.telemetry.progress import Progress
-from refine_core.training.examples import warn_of_length
-from refine_core.training.imitation import Validation, imitate, like_batches
-from refine_core.training.objective import UNLIKELY, Row
-from refine_core.training.setup import Setup, data_order
-from refine_core.training.steps import Step, StepTrainer
-from refine_core.training.zero import whole_weights
+from refine_core.training.algorithms.supervised import UNLIKELY, Row
+from refine_core.training.setup import Setup
+from refine_core.training.sources.base import data_order, like_batches
 
 FEEDBACK, TEXT = "feedback", "general_text"
 
@@ -141,11 +138,11 @@ def train(setup: Setup, records: Sequence[Preference], texts: Sequence[str]) -> 
         return {name: labelled(chat, example.prompt, chain) for name, chain in own.items()}
 
     @cache
-    def prepare_model(trainer: StepTrainer) -> None:
-        with whole_weights(trainer), setup.spec.autocast():
-            forgetting.prepare_model(trainer.model, job.model, "hindsight.max_masking")
+    def prepare_model() -> None:
+        with setup.inference() as model:
+            forgetting.prepare_model(model, job.model, "hindsight.max_masking")
 
-    def prepare(trainer: StepTrainer, step: int) -> Step:
+    def prepare(step: int) -> tuple[list[Row], dict[str, float]]:
         """Chains, passages and masks each have their own random numbers, so ablations pair up."""
         of_chains, of_text, of_masks = (random.Random(f"{job.seed}/{step}/{n}") for n in range(3))
         rows = [sequences(example, of_chains) for example in batches[step]]
@@ -155,30 +152,21 @@ def train(setup: Setup, records: Sequence[Preference], texts: Sequence[str]) -> 
                 {TEXT: passage(chat, texts[number], min(text.max_length, context), of_text)}
             )
         if not how.max_masking:
-            return Step([[*map(Row, rows)]])
-        prepare_model(trainer)
+            return [*map(Row, rows)], {}
+        prepare_model()
         ratios = [of_masks.uniform(how.min_masking, how.max_masking) for _ in rows]
         drawn = [Forgetting(ratio, of_masks.getrandbits(63)) for ratio in ratios]
-        return Step([[Row(own, None, mask) for own, mask in zip(rows, drawn, strict=True)]])
+        return [*map(Row, rows, drawn)], {}
 
     rng = random.Random(job.seed)
     held_rows = [Row({FEEDBACK: sequences(example, rng)[FEEDBACK]}) for example in held]
-    validation = Validation(held_rows, [], False, lambda model: _samples(setup, model, held))
+    shown = [_sample_prompt(chat, example) for example in held[: how.eval_samples]]
+    validation = Validation(held_rows, shown, job.audit.max_tokens)
     weights = {FEEDBACK: 1, UNLIKELY: 1, TEXT: text.weight if text else 0}
-    return counts | imitate(setup, steps, prepare, weights, validation)
+    return counts | train_supervised(setup, steps, prepare, weights, validation)
 
 
-def _samples(setup: Setup, model: Any, held: Sequence[Example]) -> list[dict[str, Any]]:
-    shown, rank_group = held[: setup.settings.eval_samples], setup.rank_group
-    generator = LocalGenerator(
-        model, setup.chat, setup.micro_batch, check_stop=rank_group.raise_if_stopping
-    )
-    sampling = Sampling(setup.context.job.audit.max_tokens, temperature=0)
-    answers = rank_group.split(
-        lambda part: generator.generate(part, sampling), [e.turns for e in shown]
-    )
-    return [
-        {"id": each.comparison.source.id, "question": each.turns[-1]["content"]}
-        | {"response": answer.whole, "reference": each.comparison.ranks[0][0].text}
-        for each, answer in zip(shown, answers, strict=True)
-    ]
+def _sample_prompt(chat: Chat, example: Example) -> SamplePrompt:
+    fields = {"id": example.comparison.source.id, "question": example.turns[-1]["content"]}
+    fields["reference"] = example.comparison.ranks[0][0].text
+    return SamplePrompt(chat.encode(chat.render(example.turns)), fields)

@@ -102,10 +102,10 @@ def _train(context: Context[Any]) -> Summary:
     job = context.job
     given = (ModelSpec.of(job, job.model), _splits(job).train, _rewards(job))
     if isinstance(job, PpoJob):
-        from refine_core.training.ppo.trainer import train_ppo
+        from refine_core.stages.ppo import train_ppo
 
         return train_ppo(context, *given, job.ppo)
-    from refine_core.training.grpo import train_grpo
+    from refine_core.stages.grpo import train_grpo
 
     return train_grpo(context, *given, job.grpo)
 

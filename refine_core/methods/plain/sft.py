@@ -43,7 +43,7 @@ def _rehearse(job: SftJob, dry_run: "DryRun") -> None:
 
 def _train(context: Context[SftJob]) -> Summary:
     from refine_core.models.loading import ModelSpec
-    from refine_core.training.sft import train_sft
+    from refine_core.stages.sft import train_sft
 
     job = context.job
     return train_sft(context, ModelSpec.of(job, job.model), _splits(job).train, job.sft)

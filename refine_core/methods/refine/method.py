@@ -67,7 +67,7 @@ def _rehearse(job: RefineJob, dry_run: "DryRun") -> None:
 
 
 def _warmup(context: Context[RefineJob]) -> Summary:
-    from refine_core.training.sft import train_sft
+    from refine_core.stages.sft import train_sft
 
     job = context.job
     problems = _parts(job).warmup
@@ -106,7 +106,7 @@ def _teacher_traces(context: Context[RefineJob]) -> Summary:
 
 
 def _sft(context: Context[RefineJob]) -> Summary:
-    from refine_core.training.sft import train_sft
+    from refine_core.stages.sft import train_sft
 
     job = context.job
     problems = {problem.id: problem for problem in _parts(job).traced}
@@ -118,7 +118,7 @@ def _sft(context: Context[RefineJob]) -> Summary:
 
 
 def _grpo(context: Context[RefineJob]) -> Summary:
-    from refine_core.training.grpo import train_grpo
+    from refine_core.stages.grpo import train_grpo
 
     job = context.job
     hard = {trace.id for trace in read_traces(context) if trace.hard}

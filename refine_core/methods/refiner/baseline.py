@@ -13,9 +13,7 @@ from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.settings import RefinerJob
 from refine_core.models.loading import ModelSpec
 from refine_core.rollouts.rewards import Rollouts, Scores
-from refine_core.training.history import Evaluation
-from refine_core.training.ppo.trainer import PpoRun
-from refine_core.training.setup import Setup
+from refine_core.stages.ppo import train_ppo
 
 
 class Bleu:
@@ -36,9 +34,4 @@ def train_baseline(
         [Problem(p.id, marker.show(p.question), None, p.steps) for p in own]
         for own in (train, held)
     )
-    run = PpoRun(Setup(context, spec, job.ppo), job.ppo, asked, aside, lambda _: Bleu())
-
-    def evaluate() -> Evaluation:
-        return run.roller.evaluate(aside, run.trainer, run.state)
-
-    return run.train(evaluate if aside else None)
+    return train_ppo(context, spec, asked, Bleu(), job.ppo, aside)

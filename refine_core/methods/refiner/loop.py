@@ -12,12 +12,10 @@ from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.prompts import Request, generator_input
 from refine_core.methods.refiner.settings import Loop
 from refine_core.methods.refiner.supervised import Encoder, Pair
-from refine_core.telemetry import meter
-from refine_core.training.imitation import imitate, like_batches
-from refine_core.training.objective import Row
+from refine_core.stages.supervised import train_supervised
+from refine_core.training.algorithms.supervised import Row
 from refine_core.training.setup import Setup
-from refine_core.training.steps import Step, StepTrainer
-from refine_core.training.zero import whole_weights
+from refine_core.training.sources.base import like_batches
 
 
 class Turns(NamedTuple):
@@ -72,15 +70,13 @@ def train_loop(
     batches = like_batches(problems, steps, size, seed, lambda p: len(p.question) + len(p.steps))
     sampling = Sampling(how.max_completion_length, how.temperature, how.top_p, seed)
 
-    def prepare(trainer: StepTrainer, step: int) -> Step:
+    def prepare(step: int) -> tuple[list[Row], dict[str, float]]:
         def sample(turn: int, texts: list[str]) -> list[str]:
-            with whole_weights(trainer), setup.spec.autocast(), meter.phase("sample"):
-                first = (step * how.turns + turn) * size
-                return encoder.sample(trainer.model, texts, sampling, first)
+            return encoder.sample(texts, sampling, (step * how.turns + turn) * size)
 
         turns = explore(marker, batches[step], how, sample, random.Random(f"{seed}/{step}"))
         figures = {f"exact_match/{_name(turn)}": share for turn, share in enumerate(turns.exact)}
-        return Step([rows_of(encoder, batches[step], turns.inputs)], figures)
+        return rows_of(encoder, batches[step], turns.inputs), figures
 
     # Held-out repairs are of rule-made mistakes, so that all evaluations have the same inputs.
     rng = random.Random(seed)
@@ -89,7 +85,7 @@ def train_loop(
         inputs.append([_after(marker, p, marker.flawed(p, rng) or p.steps, 0, rng) for p in held])
     pairs: list[Pair] = [(text, p.steps) for p, text in zip(held, inputs[-1], strict=True)]
     validation = encoder.validation(how, rows_of(encoder, held, inputs), len(problems), pairs)
-    done = imitate(setup, steps, prepare, weights_of(how), validation, how.dropout)
+    done = train_supervised(setup, steps, prepare, weights_of(how), validation, how.dropout)
     return {"problems": len(problems), "held_out": len(held), **done}
 
 

@@ -3,19 +3,18 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 from refine_core.context import Summary
 from refine_core.generation.generator import Sampling
-from refine_core.generation.local import LocalGenerator
 from refine_core.methods.refiner.prompts import user
 from refine_core.methods.refiner.settings import Supervised
 from refine_core.models.labels import Labelled, continued
+from refine_core.stages.supervised import SamplePrompt, Validation, train_supervised
+from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
-from refine_core.training.imitation import Validation, imitate, like_batches
-from refine_core.training.objective import Row
+from refine_core.training.algorithms.supervised import Row
 from refine_core.training.setup import Setup
-from refine_core.training.steps import Step
+from refine_core.training.sources.base import like_batches
 
 Pair = tuple[str, str]
 """An input and its target."""
@@ -46,33 +45,29 @@ class Encoder:
         self, how: Supervised, rows: Sequence[Row], items: int, pairs: Sequence[Pair]
     ) -> Validation:
         """`items` are trained on in an epoch, and the model answers the first of `pairs`."""
-        setup, shown = self._setup, pairs[: how.eval_samples]
         steps, epoch = how.steps_for(items, how.batch_size), math.ceil(items / how.batch_size)
-        greedy = Sampling(setup.context.job.audit.max_tokens, 0)
+        prompts = [
+            SamplePrompt(self.prompt(text), {"question": text, "reference": target})
+            for text, target in pairs[: how.eval_samples]
+        ]
+        limit, checks = (
+            self._setup.context.job.audit.max_tokens,
+            {*range(epoch, steps, epoch), steps},
+        )
+        return Validation(rows, prompts, limit, checks, how.load_best_model_at_end)
 
-        def samples(model: Any) -> list[dict[str, Any]]:
-            written = self.sample(model, [text for text, _ in shown], greedy, 0)
-            return [
-                {"question": text, "response": reply, "reference": target}
-                for (text, target), reply in zip(shown, written, strict=True)
-            ]
-
-        checks = {*range(epoch, steps, epoch), steps}
-        return Validation(rows, checks, how.load_best_model_at_end, samples)
-
-    def sample(self, model: Any, texts: Sequence[str], how: Sampling, first: int) -> list[str]:
+    def sample(self, texts: Sequence[str], how: Sampling, first: int) -> list[str]:
         """The ranks share the work. Rows are numbered from `first`, for their random numbers."""
         setup, prompts = self._setup, [*map(self.prompt, texts)]
-        generator = LocalGenerator(
-            model, self._chat, len(texts), check_stop=setup.rank_group.raise_if_stopping
-        )
+        generator = setup.generator(len(texts))
 
         def write(places: Sequence[int]) -> list[str]:
             numbers = [first + place for place in places]
             done = generator.sample([prompts[i] for i in places], how, None, numbers, False)
             return [self._chat.decode(each.content).strip() for each in done]
 
-        return setup.rank_group.split(write, range(len(texts)))
+        with setup.inference(), meter.phase("sample"):
+            return setup.rank_group.split(write, range(len(texts)))
 
 
 def train_pairs(
@@ -84,7 +79,7 @@ def train_pairs(
     steps, seed = how.steps_for(len(rows), how.batch_size), setup.context.job.seed
     batches = like_batches(rows, steps, how.batch_size, seed, lambda row: row.tokens)
     validation = encoder.validation(how, held_rows, len(rows), held)
-    done = imitate(
-        setup, steps, lambda _, n: Step([batches[n]]), {name: 1}, validation, how.dropout
+    done = train_supervised(
+        setup, steps, lambda n: (batches[n], {}), {name: 1}, validation, how.dropout
     )
     return {"rows": len(rows), "held_out": len(held), **done}

@@ -84,7 +84,7 @@ def _check_training(job: Job, stage: str, spec: ModelSpec, chat: Chat, target: T
         chat = load_chat(spec := ModelSpec.of(job, name))
     chat.require_trainable()
     if how.lora:
-        from refine_core.training.lora import with_adapters  # PEFT takes a second to import.
+        from refine_core.models.lora import with_adapters
 
         may_colocate = job.engine == "vllm" or (job.engine == "auto" and target.gpus > 0)
         colocates = spec.on_vllm if target.is_here else may_colocate and not spec.is_seq2seq

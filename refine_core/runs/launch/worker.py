@@ -38,7 +38,7 @@ def run_stage(order: Order, ranks: Ranks) -> Summary:
     stage = next(stage for stage in METHODS[job.method].stages(job) if stage.name == order.stage)
     if stage.distributed:
         trains = isinstance(getattr(job, stage.name), Training)
-        import_quickly("refine_core.training.loop" if trains else "refine_core.generation.local")
+        import_quickly("refine_core.training.trainer" if trains else "refine_core.generation.local")
     workspace = Workspace.at(order.output, ranks.rank // ranks.per_node)
     workspace.claim = order.claim
     with keeping_remarks(), recorded.expecting(order.inputs):  # The runner has said the remarks.

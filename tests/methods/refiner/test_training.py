@@ -11,8 +11,8 @@ from refine_core.methods.refiner.settings import Loop
 from refine_core.models.labels import continued
 from refine_core.models.loading import ModelSpec
 from refine_core.storage.workspace import Workspace
-from refine_core.training import objective
-from refine_core.training.objective import Objective, count_labels
+from refine_core.training.algorithms import supervised as objective
+from refine_core.training.algorithms.supervised import Objective, count_labels
 from refine_core.training.setup import Setup
 from tests.helpers import job_of, lines
 from tests.methods.refiner.tools import ADD, MATH, G, program

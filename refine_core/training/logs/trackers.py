@@ -5,12 +5,13 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from copy import copy
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import TrainerState
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
+from refine_core.config.training import Training
 from refine_core.context import Context
 from refine_core.storage.files import read_jsonl, remove
 from refine_core.telemetry.progress import warn
@@ -18,14 +19,29 @@ from refine_core.telemetry.progress import warn
 _TAG = "refine.stage"
 
 
+@dataclass(frozen=True)
+class _Arguments:
+    """All that the integrations read of a `TrainingArguments`."""
+
+    run_name: str
+    output_dir: str
+    values: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.values
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.values, indent=2)
+
+
 class Trackers:
-    """Each stage is one run of a tracker, also across resumes. No tracker's fault stops training.
+    """Each stage is one run of a tracker, also across resumes. Its faults stop no training."""
 
-    The trainer's own `report_to` would count updates for steps, and miss every evaluation.
-    """
-
-    def __init__(self, context: Context[Any], trainer: Any) -> None:
-        self._context, self._trainer = context, trainer
+    def __init__(self, context: Context[Any], settings: Training, model: Any) -> None:
+        self._context, self._model, job = context, model, context.job
+        # The stage's rewards may hold a judge's address, which is not for a tracker.
+        values = settings.model_dump(mode="json", exclude={"rewards"}) | {"seed": job.seed}
+        self._arguments = _Arguments(f"{job.name}/{context.stage}", str(context.folder), values)
         self._callbacks: dict[str, Any] = {}
 
     @contextmanager
@@ -43,8 +59,6 @@ class Trackers:
         context = self._context
         if not (context.job.report_to and context.ranks.leads):
             return
-        self._arguments = copy(self._trainer.args)
-        self._arguments.run_name = f"{context.job.name}/{context.stage}"
         stages = json.loads(context.workspace.store.read("run.json") or "{}").get("stages", {})
         token = stages.get(context.stage, {}).get("token", "")
         prepare = {
@@ -56,8 +70,7 @@ class Trackers:
             with self._guarded(name):
                 prepare[name](token)
                 self._callbacks[name] = callback = INTEGRATION_TO_CALLBACK[name]()
-                state, model = TrainerState(), self._trainer.model
-                callback.on_train_begin(self._arguments, state, None, model=model)
+                callback.on_train_begin(self._arguments, TrainerState(), None, model=self._model)
         if "tensorboard" in self._callbacks:
             for line in read_jsonl(context.folder / "metrics.jsonl"):
                 self._send("tensorboard", line.pop("step"), line)

@@ -5,14 +5,16 @@ from copy import copy
 from itertools import islice
 from typing import Any
 
+from refine_core.context import Context
 from refine_core.data.layouts.problems import worked_answer
 from refine_core.data.records import Problem
 from refine_core.data.sources import sample
+from refine_core.distributed import RankGroup
 from refine_core.errors import InputError
+from refine_core.generation.chat import Chat
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.rollouts.rewards import Reward, Rollouts, WeightedRewards
 from refine_core.telemetry.progress import warn
-from refine_core.training.setup import Setup
 
 _PATIENCE_STEPS = 5
 _TRIED_PROBLEMS = 2000
@@ -27,9 +29,17 @@ class RewardWatch:
     All ranks call each method with the same values, and all raise alike.
     """
 
-    def __init__(self, setup: Setup, reward: Reward, problems: Sequence[Problem]) -> None:
-        self._setup, self._reward, self._problems = setup, reward, problems
-        self._stage = setup.context.stage
+    def __init__(
+        self,
+        context: Context[Any],
+        chat: Chat,
+        rank_group: RankGroup,
+        reward: Reward,
+        problems: Sequence[Problem],
+    ) -> None:
+        self._chat, self._rank_group = chat, rank_group
+        self._reward, self._problems = reward, problems
+        self._stage, self._seed = context.stage, context.job.seed
         self._never_scored, self._are_tried = list(reward.weights), False
         self._steps = self._unscored_steps = 0
         self._last: Rollouts | None = None
@@ -95,7 +105,7 @@ class RewardWatch:
                         "All stored work is kept."
                     )
 
-        self._setup.rank_group.from_lead(check)
+        self._rank_group.from_lead(check)
 
     def _values(self, name: str, rollouts: Rollouts) -> Sequence[float | None]:
         if isinstance(self._reward, WeightedRewards):
@@ -110,7 +120,7 @@ class RewardWatch:
         """
         final = copy(last.trainer_state)
         final.global_step = final.max_steps - 1
-        chosen = sample(self._problems, _TRIED_PROBLEMS, self._setup.context.job.seed)
+        chosen = sample(self._problems, _TRIED_PROBLEMS, self._seed)
         for start in range(0, len(chosen), _TRIAL_SIZE):
             problems = chosen[start : start + _TRIAL_SIZE]
             rows = [(start + row) % len(last.texts) for row in range(len(problems))]
@@ -118,7 +128,7 @@ class RewardWatch:
             yield Rollouts(problems, texts, ids, last.trainer_state)
             if not is_stalled:
                 texts = [worked_answer(p) or text for p, text in zip(problems, texts, strict=True)]
-                yield Rollouts(problems, texts, [*map(self._setup.chat.encode, texts)], final)
+                yield Rollouts(problems, texts, [*map(self._chat.encode, texts)], final)
 
 
 def _fix(spec: RewardSpec) -> str:

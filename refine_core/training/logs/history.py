@@ -1,42 +1,45 @@
 """What a training stage has logged, and what it has measured but not logged yet."""
 
 import json
+import math
 import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from refine_core.storage.files import read_jsonl
+from refine_core.storage.files import encode, json_line, new_file, read_jsonl
 from refine_core.training.checkpoints.store import LOGS
-from refine_core.training.steplog import StepLog
-
-LOGPROB_GAP = "sampling/sampling_logp_difference"
-"""How far vLLM's log-probability of a token lies from the trainer's, as `/mean` and `/max`."""
+from refine_core.training.evaluation import Evaluation
 
 _STATE = "history.json"
 _NOT_AVERAGED = ("learning_rate", "grad_norm")
+_MAXIMA, _MINIMA = ("/max", "clip_ratio/high_max"), ("/min", "clip_ratio/low_min")
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: Mapping[str, float | None]
-    samples: list[dict[str, Any]]
+def _combined(
+    name: str, values: Sequence[float], rest: Callable[[Sequence[float]], float]
+) -> float:
+    return (max if name.endswith(_MAXIMA) else min if name.endswith(_MINIMA) else rest)(values)
 
 
-def combined(name: str, values: Sequence[float]) -> float:
-    """One figure for several passes or steps: the extreme of extremes, the last one or the mean."""
-    if name.endswith(("/max", "/min")):
-        return max(values) if name.endswith("/max") else min(values)
-    return fmean(values[-1:] if name in _NOT_AVERAGED else values)
+def summed(parts: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """One update's figures from those of its passes: the sum, or the extreme of extremes."""
+    found = defaultdict(list)
+    for part in parts:
+        for name, value in part.items():
+            found[name].append(float(value))
+    return {name: _combined(name, values, sum) for name, values in found.items()}
 
 
 def merged(lines: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """One line for several updates or steps: the extreme of extremes, the last or the mean."""
     found = {}
     for name in dict.fromkeys(name for values in lines for name in values):
         known = [values[name] for values in lines if values.get(name) is not None]
-        found[name] = combined(name, known) if known else None
+        known = known[-1:] if name in _NOT_AVERAGED else known
+        found[name] = _combined(name, known, fmean) if known else None
     return found
 
 
@@ -44,6 +47,23 @@ def lines_in(checkpoint: Path) -> list[dict[str, Any]]:
     """The figures of the steps up to a checkpoint, logged or not."""
     unlogged = json.loads((checkpoint / _STATE).read_bytes())["unlogged"]
     return [*read_jsonl(checkpoint / LOGS[0]), *unlogged]
+
+
+class StepLog:
+    """Appends JSON lines to those that a checkpoint kept, so that no step is there twice."""
+
+    def __init__(self, path: Path, kept: Path | None) -> None:
+        self.path = path
+        with new_file(path) as file:
+            file.write(kept.read_bytes() if kept else b"")
+
+    def write(self, step: int, values: Mapping[str, Any]) -> None:
+        row = {"step": step} | {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in values.items()
+        }
+        with self.path.open("ab") as file:
+            file.write(encode(json_line(row)))
 
 
 class History:

@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 
-from refine_core.config.training import Grpo, Online, Sft, Training
+from refine_core.config.training import Online, Training
 from refine_core.errors import InputError
 
 # PEFT warns that a tied weight with an adapter would be merged wrongly, which `merged` sees to,
@@ -30,9 +30,7 @@ def with_adapters(model: Any, how: Training, stage: str, on_vllm: bool) -> Any:
     tied = _tied_layers(adapted)
     feeds_vllm = isinstance(how, Online) and (on_vllm or how.vllm_mode == "server")
     for name, layer in _adapted_layers(adapted).items():
-        if layer is output and isinstance(how, Sft | Grpo) and not is_seq2seq:
-            fault = "is the output layer, whose adapter SFT and GRPO cannot train. Remove it."
-        elif is_seq2seq and layer is not output and layer.weight is inputs.weight:
+        if is_seq2seq and layer is not output and layer.weight is inputs.weight:
             fault = "is one of the embeddings that encoder and decoder must share. Remove it."
         elif feeds_vllm and layer in tied:
             fault = (

@@ -1,0 +1,49 @@
+"""The record of one episode, from the sampler to the loss."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Literal
+
+from refine_core.data.records import Message, Problem
+from refine_core.models.labels import IGNORED, Labelled
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """Its tokens are those that were sampled: text is never tokenised a second time."""
+
+    problem: Problem
+    token_ids: list[int]
+    loss_mask: list[bool]
+    """For each token, whether the model wrote it."""
+    logprobs: list[float]
+    """The sampler's, for each of the model's tokens."""
+    values: list[float]
+    """The value head's, for the same tokens, if the sampler had one."""
+    policy_versions: list[int]
+    """For each of the model's turns, how many steps the policy that drew it had been trained."""
+    messages: Sequence[Message]
+    finish_reason: Literal["stop", "length"]
+    rewards: Mapping[str, float | None]
+    """By name. One is None where it does not apply, and all are if scoring failed."""
+    reward: float | None
+    """Their weighted sum, or None if it is unscored."""
+
+    @property
+    def completion_ids(self) -> list[int]:
+        return [*compress(self.token_ids, self.loss_mask)]
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.finish_reason == "length"
+
+    @property
+    def text(self) -> str:
+        """The model's last reply."""
+        return str(self.messages[-1]["content"])
+
+    @property
+    def labelled(self) -> Labelled:
+        pairs = zip(self.token_ids, self.loss_mask, strict=True)
+        return self.token_ids, [token if is_own else IGNORED for token, is_own in pairs]

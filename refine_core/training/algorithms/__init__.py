@@ -1,0 +1,1 @@
+"""Losses and advantages. They know no device, rank or checkpoint."""

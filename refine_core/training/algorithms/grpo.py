@@ -1,0 +1,148 @@
+"""GRPO's advantages and loss (Shao et al., arXiv 2402.03300), with the variants that TRL has.
+
+Shapes: T = one completion's tokens, N = those of a micro-batch.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refine_core.config.training import Grpo
+from refine_core.models.labels import FILLER
+from refine_core.models.logprobs import score_rows
+from refine_core.rollouts.trajectory import Trajectory
+from refine_core.training.algorithms.base import (
+    LOGPROB_GAP,
+    MAX_IMPORTANCE_RATIO,
+    Loss,
+    with_aux_loss,
+)
+
+_LEAST_DEVIATION = 1e-4
+_CLIP_METRICS = ("low_mean", "high_mean", "region_mean", "low_min", "high_max")
+
+
+def group_advantages(rewards: Sequence[float | None], size: int, scale: str) -> list[float]:
+    """Each reward less the mean of its group of `size`. An unscored one stays out, and gets 0.
+
+    A tied group gets exactly 0: Adam would blow the rounding of its mean up to a whole step.
+    """
+    advantages, scored = [], [reward for reward in rewards if reward is not None]
+    of_batch = stdev(scored) if len(scored) > 1 else 0
+    for group in (rewards[start : start + size] for start in range(0, len(rewards), size)):
+        known = [reward for reward in group if reward is not None]
+        if len(set(known)) < 2:
+            advantages += [0.0] * size
+            continue
+        mean, deviation = fmean(known), stdev(known) if scale == "group" else of_batch
+        divisor = 1 if scale == "none" else deviation + _LEAST_DEVIATION
+        advantages += [0.0 if reward is None else (reward - mean) / divisor for reward in group]
+    return advantages
+
+
+@dataclass
+class GrpoRow:
+    trajectory: Trajectory
+    advantage: float
+    reference_T: Tensor | None = None
+    old_T: Tensor | None = None
+    """The first iteration still has the weights that sampled, and leaves these for the others."""
+
+    @property
+    def tokens(self) -> int:
+        return len(self.trajectory.token_ids)
+
+
+@dataclass(frozen=True)
+class GrpoLoss:
+    """Its normalizer `tokens` counts those of the batch that carry loss.
+
+    Rows that add nothing to the loss may be left out. `read_tokens` counts those of the others.
+    """
+
+    how: Grpo
+    corrects_sampler: bool = False
+    """Whether each token is weighed by its probability here over that in the sampler."""
+    aux_loss_weight: float = 0.0
+
+    def loss(self, model: Any, rows: Sequence[GrpoRow], normalizers: Mapping[str, int]) -> Loss:
+        how, sequences = self.how, [row.trajectory.labelled for row in rows] or [FILLER]
+        scores = score_rows(model, sequences, how.temperature, aux_loss=bool(self.aux_loss_weight))
+        metrics: dict[str, Any] = {"kl": 0.0} if how.beta else {}
+        if not rows:
+            metrics |= {f"clip_ratio/{name}": 0.0 for name in _CLIP_METRICS if name != "low_min"}
+            metrics |= {} if normalizers["read_tokens"] else {"clip_ratio/low_min": 0.0}
+            return Loss(0 * scores.logprobs.sum(), metrics)
+        new_N, lengths = scores.logprobs, [len(row.trajectory.logprobs) for row in rows]
+
+        def per_token(values: Sequence[Any]) -> Tensor:
+            return torch.cat(
+                [
+                    torch.as_tensor(x).to(new_N).expand(n)
+                    for x, n in zip(values, lengths, strict=True)
+                ]
+            )
+
+        for row, new_T in zip(rows, new_N.detach().split(lengths), strict=True):
+            row.old_T = new_T if row.old_T is None else row.old_T
+        old_N = per_token([row.old_T for row in rows])
+        advantages_N, log_ratio_N = per_token([row.advantage for row in rows]), new_N - old_N
+        ratio_N = log_ratio_N.exp()
+        if how.importance_sampling_level == "sequence":
+            ratio_N = per_token([own_T.mean().exp() for own_T in log_ratio_N.split(lengths)])
+        low, high = 1 - how.epsilon, 1 + (how.epsilon_high or how.epsilon)
+        losses_N = -torch.minimum(ratio_N * advantages_N, ratio_N.clamp(low, high) * advantages_N)
+        if self.corrects_sampler:
+            gaps_N = old_N - per_token([row.trajectory.logprobs for row in rows])
+            losses_N = losses_N * gaps_N.exp().clamp(max=MAX_IMPORTANCE_RATIO)
+            metrics |= _gap_metrics(gaps_N, normalizers["read_tokens"])
+        if how.beta:
+            gaps_N = per_token([row.reference_T for row in rows]) - new_N
+            # The ratio makes the gradient that of the KL itself, and not only of its estimate.
+            kl_N = (gaps_N.exp() - gaps_N - 1) * log_ratio_N.exp()
+            losses_N = losses_N + how.beta * kl_N
+            metrics["kl"] = kl_N.detach().sum() / normalizers["tokens"]
+        is_low_N = (ratio_N < low) & (advantages_N < 0)
+        is_high_N = (ratio_N > high) & (advantages_N > 0)
+        metrics |= self._clip_metrics(is_low_N, is_high_N, lengths, normalizers)
+        divisors = {
+            "dapo": [normalizers["tokens"]] * len(rows),
+            "grpo": [how.batch_size * length for length in lengths],
+            "dr_grpo": [how.batch_size * how.max_completion_length] * len(rows),
+        }
+        loss = Loss((losses_N / per_token(divisors[how.loss_type])).sum(), metrics)
+        return with_aux_loss(loss, scores.aux_loss, self.aux_loss_weight, normalizers["passes"])
+
+    def _clip_metrics(
+        self, is_low_N: Tensor, is_high_N: Tensor, lengths: list[int], counts: Mapping[str, int]
+    ) -> dict[str, Any]:
+        low_B, high_B = (
+            torch.stack([own_T.mean() for own_T in x.float().split(lengths)])
+            for x in (is_low_N, is_high_N)
+        )
+        if self.how.importance_sampling_level == "sequence":
+            low, high = low_B.sum() / self.how.batch_size, high_B.sum() / self.how.batch_size
+        else:
+            low, high = is_low_N.sum() / counts["tokens"], is_high_N.sum() / counts["tokens"]
+        least = low_B.min() if counts["read_tokens"] == counts["tokens"] else 0.0
+        values = (low, high, low + high, least, high_B.max())
+        return {f"clip_ratio/{name}": x for name, x in zip(_CLIP_METRICS, values, strict=True)}
+
+
+def _gap_metrics(gaps_N: Tensor, tokens: int) -> dict[str, Tensor]:
+    raw_N = gaps_N.exp()
+    found = {
+        f"{LOGPROB_GAP}/mean": gaps_N.abs().sum() / tokens,
+        f"{LOGPROB_GAP}/max": gaps_N.abs().max(),
+        "sampling/frac_modified_importance_sampling_ratio": (raw_N > MAX_IMPORTANCE_RATIO).sum()
+        / tokens,
+    }
+    for kind, ratios_N in (("", raw_N.clamp(max=MAX_IMPORTANCE_RATIO)), ("raw_", raw_N)):
+        name = f"sampling/{kind}importance_sampling_ratio"
+        found |= {f"{name}/min": ratios_N.min(), f"{name}/max": ratios_N.max()}
+        found[f"{name}/mean"] = ratios_N.sum() / tokens
+    return found

@@ -1,0 +1,1 @@
+"""What a training stage logs: metrics.jsonl, samples.jsonl, Prometheus and trackers."""

@@ -1,0 +1,1 @@
+"""Batch sources: what each step trains on."""

@@ -1,0 +1,102 @@
+"""GRPO's batches: groups of trajectories, each batch for `num_iterations` steps."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+import torch
+
+from refine_core.config.training import Grpo
+from refine_core.data.records import Problem
+from refine_core.models.labels import FILLER
+from refine_core.models.logprobs import aux_loss_weight, score_rows
+from refine_core.rollouts.rewards import Reward
+from refine_core.rollouts.trajectory import Trajectory
+from refine_core.training.algorithms.grpo import GrpoRow, group_advantages
+from refine_core.training.setup import Reference, Setup
+from refine_core.training.sources.base import Batch, Update, chunks, shuffled_batches
+from refine_core.training.sources.online import OnlineSource
+
+_TIED_STREAK = 5
+
+
+class GrpoSource(OnlineSource[GrpoRow]):
+    logs_step_time = True
+
+    def __init__(
+        self,
+        setup: Setup,
+        how: Grpo,
+        steps: int,
+        problems: Sequence[Problem],
+        held: Sequence[Problem],
+        reward: Reward,
+        reference: Reference | None,
+    ) -> None:
+        super().__init__(setup, how, problems, held, reward)
+        self.steps, self.stride, self._how = steps, how.num_iterations, how
+        count, size = math.ceil(steps / self.stride), how.batch_size // how.num_generations
+        self._prompts = shuffled_batches(problems, count, size, setup.context.job.seed)
+        self._reference, self._tied_streak = reference, 0
+        self._again: Batch[GrpoRow] = Batch([])
+
+    def next_batch(self, step: int) -> Batch[GrpoRow]:
+        if step % self.stride:
+            return self._again
+        size, prompts = self._how.num_generations, self._prompts[step // self.stride]
+        collected = self.collect([problem for problem in prompts for _ in range(size)], step)
+        every = collected.trajectories
+        groups = [[t.reward for t in own if t.reward is not None] for own in chunks(every, size)]
+        self._watch_ties(all(len(set(rewards)) < 2 for rewards in groups))
+        logprobs = [x for each in every if self._has_loss(each) for x in each.logprobs]
+        self._again = Batch([self._update(every)], {"entropy": -fmean(logprobs or [0])})
+        tied = fmean(len(rewards) > 1 and len(set(rewards)) == 1 for rewards in groups)
+        metrics = collected.lengths() | collected.means() | collected.spreads()
+        metrics |= {"frac_reward_zero_std": tied, **self._again.metrics}
+        return Batch(self._again.updates, metrics)
+
+    def _has_loss(self, trajectory: Trajectory) -> bool:
+        return not (self._how.mask_truncated_completions and trajectory.is_truncated)
+
+    def _update(self, trajectories: Sequence[Trajectory]) -> Update[GrpoRow]:
+        """Rows stay in their order, so that those of one prompt are packed together.
+
+        Without a KL term or experts to balance, a row with no advantage is not read.
+        """
+        how, rewards = self._how, [each.reward for each in trajectories]
+        advantages = group_advantages(rewards, how.num_generations, how.scale_rewards)
+        reads_all = bool(how.beta or aux_loss_weight(self.setup.model))
+        parts = (
+            [row for row in rows if self._has_loss(row.trajectory) and (row.advantage or reads_all)]
+            for rows in chunks([*map(GrpoRow, trajectories, advantages)], self.setup.micro_batch)
+        )
+        read = [rows for rows in parts if rows]
+        counts = {
+            "tokens": sum(len(each.logprobs) for each in filter(self._has_loss, trajectories)),
+            "read_tokens": sum(len(row.trajectory.logprobs) for rows in read for row in rows),
+        }
+        update = Update(read, counts)
+        if self._reference:
+            self._add_reference(update, self._reference)
+        return update
+
+    @torch.no_grad()
+    def _add_reference(self, update: Update[GrpoRow], reference: Reference) -> None:
+        """Each rank scores the rows that it will train on."""
+        with reference() as model, self.setup.spec.autocast():
+            for rows in update.share_of(self.setup.context.ranks):
+                sequences = [row.trajectory.labelled for row in rows] or [FILLER]
+                logprobs_N = score_rows(model, sequences, self._how.temperature).logprobs
+                for row in rows:
+                    length = len(row.trajectory.logprobs)
+                    row.reference_T, logprobs_N = logprobs_N[:length], logprobs_N[length:]
+
+    def _watch_ties(self, all_tie: bool) -> None:
+        self._tied_streak = self._tied_streak + 1 if all_tie else 0
+        if self._tied_streak == _TIED_STREAK:
+            self.warn(
+                "tied",
+                f"for {_TIED_STREAK} steps, all completions of each prompt got the same reward, so "
+                "nothing was learned. Check the rewards, or raise grpo.temperature or "
+                "grpo.num_generations.",
+            )

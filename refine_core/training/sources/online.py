@@ -1,0 +1,113 @@
+"""What the batch sources that sample share: the collector, the checks on rewards, evaluation."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from transformers import TrainerState
+
+from refine_core.config.training import Online
+from refine_core.data.records import Problem
+from refine_core.generation.decoding import room
+from refine_core.generation.generator import Sampling
+from refine_core.rollouts.collector import EVALUATION, Collected, RolloutCollector
+from refine_core.rollouts.engines import open_engine
+from refine_core.rollouts.reward_watch import RewardWatch
+from refine_core.rollouts.rewards import Reward, Rollouts
+from refine_core.telemetry.progress import warn
+from refine_core.training.evaluation import Evaluation
+from refine_core.training.logs.history import lines_in
+from refine_core.training.setup import Setup
+from refine_core.training.sources.base import BatchSource, R
+
+_CLIPPED_SHARE = 0.5
+_STATE = "rollouts.json"
+
+
+class OnlineSource(BatchSource[R]):
+    """Make it once the setup has its model."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        how: Online,
+        problems: Sequence[Problem],
+        held: Sequence[Problem],
+        reward: Reward,
+        min_tokens: int = 0,
+        reward_runs_policy: bool = False,
+    ) -> None:
+        self.setup, self.problems, self.held = setup, problems, held
+        stage, chat, seed = setup.context.stage, setup.chat, setup.context.job.seed
+        # It fails now, and not hours in, if a prompt leaves no room for an answer.
+        longest = max(len(chat.encode(chat.render(each.prompt))) for each in (*problems, *held))
+        longest += min(how.max_completion_length, room(setup.model.config, longest))
+        engine = open_engine(setup.backend, chat, how, stage, longest, setup.drafts)
+        sampling = Sampling(
+            how.max_completion_length, how.temperature, seed=seed, min_tokens=min_tokens
+        )
+        self.collector = RolloutCollector(
+            setup.backend, engine, sampling, reward, reward_runs_policy
+        )
+        self._reward_watch = RewardWatch(setup.context, chat, setup.rank_group, reward, problems)
+        self._warnings, self._tokens_seen = Counter[str](), 0
+
+    def state(self, step: int) -> TrainerState:
+        """The rewards' `trainer_state`. All of a stage's steps are one epoch."""
+        ranks = self.setup.context.ranks
+        return TrainerState(
+            epoch=step / self.steps,
+            global_step=step,
+            max_steps=self.steps,
+            num_train_epochs=1,
+            num_input_tokens_seen=self._tokens_seen,
+            is_local_process_zero=ranks.local == 0,
+            is_world_process_zero=ranks.leads,
+        )
+
+    def collect(self, problems: Sequence[Problem], step: int) -> Collected:
+        """Sample and score a step's trajectories, and warn of what keeps them from teaching."""
+        collected = self.collector.collect(problems, step + 1, state := self.state(step))
+        every = collected.trajectories
+        given = Rollouts([], [t.text for t in every], [t.completion_ids for t in every], state)
+        self._reward_watch.observe(given, [each.rewards for each in every])
+        self._tokens_seen += sum(len(each.token_ids) for each in every)
+        if (clipped := sum(each.is_truncated for each in every) / len(every)) >= _CLIPPED_SHARE:
+            key = f"{self.setup.context.stage}.max_completion_length"
+            self.warn(
+                "clipped",
+                f"{clipped:.0%} of the completions were cut off. "
+                f"Raise {key}, now {self.collector.sampling.max_tokens}.",
+            )
+        if unscored := sum(each.reward is None for each in every):
+            self.warn("unscored", f"{unscored} completions are unscored, and get no advantage.")
+        return collected
+
+    def evaluate(self, step: int) -> Evaluation:
+        collected = self.collector.collect(self.held, EVALUATION, self.state(step))
+        shown = [
+            {"id": each.problem.id, "question": each.problem.question, "gold": each.problem.gold}
+            | {"response": each.text, "reward": each.reward}
+            for each in collected.trajectories[: self.setup.settings.eval_samples]
+        ]
+        return Evaluation(collected.means(), shown)
+
+    def warn(self, kind: str, message: str) -> None:
+        """Repeat a warning ever more rarely."""
+        self._warnings[kind] += 1
+        if self._warnings[kind] in (1, 10, 100, 1000):
+            warn(f"{self.setup.context.stage}: {message}")
+
+    def finish(self) -> None:
+        self._reward_watch.finish()
+
+    def save(self, folder: Path) -> None:
+        if self.setup.context.ranks.leads:
+            (folder / _STATE).write_text(json.dumps({"num_input_tokens_seen": self._tokens_seen}))
+
+    def load(self, folder: Path) -> None:
+        self._reward_watch.resume(lines_in(folder))
+        # Format 1 has the count in the state of transformers' trainer.
+        path = folder / _STATE if (folder / _STATE).exists() else folder / "trainer_state.json"
+        self._tokens_seen = json.loads(path.read_bytes())["num_input_tokens_seen"]
