@@ -1,4 +1,4 @@
-"""How long training waits for a checkpoint that goes to S3, against the trainer's own local save.
+"""How long training waits for a checkpoint that goes to S3, against a plain local save.
 
     python -m eval.benchmarks.checkpoint s3://BUCKET/PATH [--model M] [--rounds 5]
 
@@ -13,11 +13,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
 from unittest.mock import patch
 
+import torch
 import typer
 
 from refine_core.context import Context
@@ -29,42 +29,45 @@ from refine_core.runs.jobs.loading import parse_job
 from refine_core.stages.sft import train_sft
 from refine_core.storage.files import remove
 from refine_core.storage.workspace import Workspace
-from refine_core.training.checkpoints.manager import Monitor
+from refine_core.training.checkpoints.manager import CheckpointManager
+from refine_core.training.setup import Setup
 
 _STEPS_IN_A_ROUND = 3
 
 
-class TimedMonitor(Monitor):
+class TimedManager(CheckpointManager):
     """A round is a plain save and a step, then our checkpoint and two steps beside its upload."""
 
     seconds: dict[str, list[float]] = defaultdict(list)  # noqa: RUF012
     _began = 0.0
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        ours = partial(super().on_step_begin, args, state, control, **kwargs)
-        step, phase = state.global_step, state.global_step % _STEPS_IN_A_ROUND
+    def __init__(self, setup: Setup, stride: int) -> None:
+        super().__init__(setup, stride)
+        self._backend: Any = setup.backend
+        self._plain = setup.drafts / "plain"
+
+    def save_if_due(self, step: int) -> None:
+        ours, phase = partial(super().save_if_due, step), step % _STEPS_IN_A_ROUND
         if step > 2 and phase != 2:
             name = "step_alone" if phase == 0 else "step_beside_upload"
             self.seconds[name].append(time.perf_counter() - self._began)
         if phase == 2:
             self._time("plain_save", self._save_plainly)
-            self._delete_plain_save()
+            remove(self._plain)
         self._time("checkpoint", ours) if phase == 0 and step else ours()
         self._began = time.perf_counter()
 
     def _save_plainly(self) -> None:
-        self._trainer._save_checkpoint(self._trainer.model, None)
-
-    def _delete_plain_save(self) -> None:
-        step = self._trainer.state.global_step
-        remove(Path(self._trainer.args.output_dir) / f"checkpoint-{step}")
+        """The files that transformers' trainer would write."""
+        self._backend.model.save_pretrained(self._plain)
+        torch.save(self._backend.optimizer.state_dict(), self._plain / "optimizer.pt")
 
     def _time(self, name: str, save: Callable[[], None]) -> None:
         if failure := self.saver.settle():
             raise failure
         # A save that follows a deletion is much faster, so both kinds get one.
         self._save_plainly()
-        self._delete_plain_save()
+        remove(self._plain)
         os.sync()
         started = time.perf_counter()
         save()
@@ -90,13 +93,16 @@ def benchmark(
     workspace = Workspace.for_output(f"{output.rstrip('/')}/benchmark-{secrets.token_hex(4)}")
     rows = load_splits(job.data, read_conversation, job.seed).train
     try:
-        with workspace.owned(), patch("refine_core.training.trainer.Monitor", TimedMonitor):
+        with (
+            workspace.owned(),
+            patch("refine_core.training.trainer.CheckpointManager", TimedManager),
+        ):
             train_sft(Context(job, workspace, "sft"), ModelSpec.of(job, model), rows, job.sft)
         size = sum(entry.size for entry in workspace.store.list("sft/checkpoints").values())
     finally:
         workspace.store.delete("")
         remove(workspace.folder)
-    found = {name: median(values) for name, values in TimedMonitor.seconds.items()}
+    found = {name: median(values) for name, values in TimedManager.seconds.items()}
     found |= {"gigabytes": size / 1e9, "ratio": found["checkpoint"] / found["plain_save"]}
     print(json.dumps({name: round(value, 2) for name, value in found.items()}))
 

@@ -79,9 +79,8 @@ def _add_usual_models(stack: ExitStack, spec: Any) -> None:
         )
 
     for target, stand_in in {
-        "training.steps.add_value_head": add_critic,
-        "training.objective.labelled_output": with_critic,
-        "training.ppo.policy.labelled_output": with_critic,
+        "training.setup.add_value_head": add_critic,
+        "training.algorithms.ppo.labelled_output": with_critic,
         "methods.crystal.feedback.score_choices": lambda _, *rest: score_choices(rewarder, *rest),
     }.items():
         stack.enter_context(patch(f"refine_core.{target}", stand_in))

@@ -9,7 +9,7 @@ from refine_core.generation.decoding import Decoding, decode
 from refine_core.models import logprobs as scoring
 from refine_core.models.fast import layers
 from refine_core.models.labels import continued
-from refine_core.models.logprobs import tensors, token_logprobs
+from refine_core.models.logprobs import score_rows
 from tests.training.tools import architecture
 
 ROWS = [continued([3, 1, 4, 1], [5, 9, 2]), continued([3, 1, 4, 1], [6, 5])]
@@ -24,7 +24,7 @@ def backward_in_bf16(model):
         return tensor
 
     with torch.autocast("cpu"), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-        loss = token_logprobs(model, *tensors(ROWS, model.device))[0].sum()
+        loss = score_rows(model, ROWS).logprobs.sum()
     for weight in model.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
     return torch.cat([x.flatten() for x in torch.autograd.grad(loss, weights)]), sum(kept.values())

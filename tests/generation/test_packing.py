@@ -14,7 +14,7 @@ from refine_core.models.fast import kv_cache as caching
 from refine_core.models.fast import packing, stepping
 from refine_core.models.fast.packing import ARCHITECTURES, Pack, can_pack
 from refine_core.models.labels import continued
-from refine_core.models.logprobs import tensors, token_logprobs
+from refine_core.models.logprobs import probe_logits, score_rows, tensors
 from tests.training.tools import architecture
 
 CPU = torch.device("cpu")
@@ -47,11 +47,11 @@ def assert_greedy_is_generates(model):
 def assert_scores_are_the_plain_models(model):
     rng = random.Random(0)
     rows = [continued(p, rng.choices(range(1, 3), k=rng.choice([1, 3, 12]))) for p in PROMPTS]
-    ids, labels = tensors([*rows, rows[0], continued(START, [])], model.device)
+    ids, labels = tensors(rows := [*rows, rows[0], continued(START, [])], model.device)
     wanted = labels[:, 1:] != -100
     logits, targets = model(ids).logits[:, :-1][wanted], labels[:, 1:][wanted]
     plain = (logits / 0.7).log_softmax(1).gather(1, targets[:, None])[:, 0]
-    found, is_likeliest = token_logprobs(model, ids, labels, 0.7)
+    found, is_likeliest, _ = score_rows(model, rows, 0.7)
     assert found.tolist() == pytest.approx(plain.tolist(), abs=1e-4)
     assert is_likeliest.tolist() == (logits.argmax(1) == targets).tolist()
     weights = torch.randn(len(targets), device=model.device)
@@ -85,14 +85,33 @@ def test_any_other_model_is_as_right_and_says_why_it_is_slower_once(kind, capsys
     assert cause in line
 
 
+@pytest.mark.parametrize(
+    ("kind", "keys", "width"),
+    [
+        ("gemma3_text", {"sliding_window": 4}, 2),
+        ("mixtral", {"num_local_experts": 2}, 2),
+        ("gemma2", {}, 32),
+        ("granite", {"logits_scaling": 2.0}, 32),
+        ("cohere", {"pad_token_id": None}, 32),
+    ],
+)
+def test_training_makes_the_full_logits_only_if_the_model_scales_or_caps_them(kind, keys, width):
+    probe_logits(model := architecture(kind, **keys))
+    assert_scores_are_the_plain_models(model)
+    widths = []
+    model.lm_head.register_forward_hook(lambda _, __, output: widths.append(output.shape[-1]))
+    score_rows(model, [continued(START, START)])
+    assert widths == [width]
+
+
 def assert_bf16_is_near_fp32(model):
-    given = tensors([continued(START, START)] * 2, device := model.device)
+    given, device = [continued(START, START)] * 2, model.device
     gradients, model.generation_config.eos_token_id = [], []
     for is_bf16 in (False, True):
         with torch.autocast(device.type, torch.bfloat16, enabled=is_bf16):
-            loss = token_logprobs(model, *given)[0].sum()
+            loss = score_rows(model, given).logprobs.sum()
             [sample] = decode(model, [START], Decoding(5, 1.0), [random.Random(0)])
-            scored, _ = token_logprobs(model, *tensors([continued(START, sample.ids)], device))
+            scored = score_rows(model, [continued(START, sample.ids)]).logprobs
         assert sample.logprobs == pytest.approx(scored.tolist(), abs=0.1)
         found = torch.autograd.grad(loss, [*model.parameters()])
         gradients.append(torch.cat([gradient.flatten() for gradient in found]))

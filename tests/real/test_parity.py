@@ -1,13 +1,14 @@
-"""TRL's loss and gradient on two ranks, and for every combination of settings."""
+"""TRL's loss and gradient on two ranks of each backend, and for every combination of settings."""
 
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from refine_core.config.ranks import free_port
-from tests.training.parity import EVERY, SOME, gaps
+from tests.training.parity import EVERY, TWO_RANKS, gaps
 
 pytestmark = pytest.mark.real
 
@@ -26,21 +27,17 @@ def test_on_two_ranks(tmp_path, which):
         subprocess.Popen(
             [sys.executable, "-m", "tests.training.parity", tmp_path, which],
             env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
-            stdout=subprocess.PIPE,
-            text=True,
         )
         for rank in "01"
     ]
     try:
-        outputs = [rank.communicate(timeout=900)[0] for rank in ranks]
+        assert [rank.wait(timeout=900) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0]
-    for output in outputs:
-        lines = [line.split() for line in output.splitlines() if line.startswith("gaps")]
-        found = [(float(loss), float(gradient)) for _, loss, gradient in lines]
-        assert_small(found, SOME if which == "some" else EVERY)
+    cases = TWO_RANKS[which]
+    found = [gaps(tmp_path, case, torch.load(tmp_path / f"{case}-1.pt")) for case in cases]
+    assert_small(found, cases)
 
 
 def assert_small(found, cases):

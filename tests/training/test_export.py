@@ -98,6 +98,7 @@ def test_a_template_that_cannot_be_learnt_is_refused_before_training(tmp_path, n
     ("kind", "tied", "targets"),
     [
         ("causal", True, ["embed_tokens"]),
+        ("causal", True, ["lm_head"]),
         ("causal", True, "all-linear"),
         ("causal", False, ["embed_tokens", "q_proj"]),
         ("seq2seq", True, ["lm_head", "q"]),
@@ -116,6 +117,7 @@ def test_adapters_are_exported_as_they_were_trained(tmp_path, kind, tied, target
     ("train", "targets"),
     [
         (grpo, ["embed_tokens"]),
+        (grpo, ["lm_head"]),
         (ppo, ["embed_tokens", "lm_head"]),
         pytest.param(ppo, ["lm_head"], marks=SLOW),
         pytest.param(ppo, ["embed_tokens"], marks=SLOW),
@@ -166,8 +168,6 @@ def test_adapters_on_tied_embeddings_resume(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("train", "kind", "layer", "cause"),
     [
-        (sft, "causal", "lm_head", "is the output layer"),
-        (grpo, "causal", "lm_head", "is the output layer"),
         (sft, "seq2seq", "embed_tokens", "encoder and decoder must share"),
         (ppo, "seq2seq", "shared", "encoder and decoder must share"),
     ],

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from refine_core import InputError
 from refine_core.models.forgetting import Forgetting, mask_for, prepare_model, visible
 from refine_core.models.labels import continued
-from refine_core.training.algorithms.supervised import UNLIKELY, Objective, Row, count_labels
+from refine_core.training.algorithms.supervised import UNLIKELY, Row, Supervised, count_labels
 from tests.training.tools import architecture
 
 CPU = torch.device("cpu")
@@ -76,7 +76,7 @@ def test_a_model_that_cannot_forget_is_refused(kind, keys):
 class Chances(torch.nn.Module):
     """After the token n, it gives token 0 the chance that is number n."""
 
-    config, is_activation_checkpointing = PreTrainedConfig(), False
+    config, is_activation_checkpointing, device = PreTrainedConfig(), False, CPU
 
     def __init__(self, *chances):
         super().__init__()
@@ -93,7 +93,9 @@ class Chances(torch.nn.Module):
 def loss_of(rows, weights, size):
     model, counts = Chances(1 / 4, 1 / 2, 1 / 8, math.exp(-2)), count_labels(rows)
     parts = (rows[start : start + size] for start in range(0, len(rows), size))
-    return float(sum(Objective(weights)(model, part, counts, CPU)[0] for part in parts))
+    return float(
+        sum(Supervised(weights).loss(model, part, {**counts, "passes": 1}).value for part in parts)
+    )
 
 
 @pytest.mark.parametrize("size", [1, 4])

@@ -103,6 +103,6 @@ def test_in_bf16_the_packed_path_is_near_fp32_on_cuda():
     assert_bf16_is_near_fp32(architecture("llama", **FITTING["llama"]).cuda())
 
 
-@pytest.mark.parametrize("case", SOME, ids="-".join)
+@pytest.mark.parametrize("case", SOME, ids=str)
 def test_loss_and_gradient_are_trls_on_cuda(tmp_path, case):
     assert max(gaps(tmp_path, case)) < 1e-4

@@ -1,39 +1,32 @@
-import os
 from statistics import fmean
 from unittest.mock import patch
 
 import pytest
 import torch
-from refine_core.training.overrides import starting_vllm
-from trl.trainer.utils import ensure_master_addr_port
 
 from refine_core.data.records import Problem
 from refine_core.generation.decoding import Sampled
 from refine_core.generation.local import LocalGenerator
 from refine_core.methods.refine.reward import TraceReward
 from refine_core.models import tiny
-from refine_core.models.loading import ModelSpec
-from refine_core.rollouts.rewards import WeightedRewards
-from refine_core.stages.grpo import build_trainer
-from refine_core.training.setup import Setup
-from tests.helpers import POWER_TOWER, lines, problems, trace
-from tests.training.tools import grpo, grpo_context, weights
+from refine_core.models.logprobs import score_rows
+from refine_core.rollouts.collector import RolloutCollector
+from refine_core.rollouts.rewards import Scores
+from refine_core.training.sources import grpo as source
+from tests.helpers import POWER_TOWER, lines, trace
+from tests.training.test_resume import stop_after
+from tests.training.tools import grpo, on_each_step, weights
 
 
 def logged(folder, name):
     return [line[name] for line in lines(folder / "grpo/metrics.jsonl")]
 
 
-def trainer_for(folder, rows, reward=None, **settings):
-    context = grpo_context(folder, **settings)
-    job, spec = context.job, ModelSpec.of(context.job, context.job.model)
-    reward = reward or WeightedRewards(job.grpo.rewards)
-    return build_trainer(Setup(context, spec, job.grpo), rows, reward, job.grpo)[0]
-
-
-def one_batch(trainer, size):
-    trainer.model.train()
-    return trainer._generate_and_score_completions([{"prompt": "0"} for _ in range(size)])
+def advantages_of(monkeypatch, folder, reward, **settings):
+    found, compute = [], source.group_advantages
+    monkeypatch.setattr(source, "group_advantages", lambda *a: found.extend(compute(*a)) or found)
+    grpo(folder, reward, [Problem(0, "q", "4")], batch_size=4, max_steps=1, **settings)
+    return found
 
 
 def script_replies(monkeypatch, texts):
@@ -61,23 +54,19 @@ def test_the_reward_rises_and_falls_when_its_sign_is_flipped(tmp_path):
 def test_the_advantages_of_the_methods_test_group(tmp_path, monkeypatch):
     texts = [trace(), trace(final_answer=r"\boxed{5}"), trace(self_assessment="Fine."), "no idea"]
     script_replies(monkeypatch, texts)
-    trainer = trainer_for(tmp_path, [Problem(0, "q", "4")], TraceReward("upstream", True))
-    advantages = one_batch(trainer, 4)["advantages"].tolist()
+    advantages = advantages_of(monkeypatch, tmp_path, TraceReward("upstream", True))
     assert advantages == pytest.approx([1.0315, 0.0442, 0.2849, -1.3606], abs=1e-4)
 
 
-@pytest.mark.parametrize("reward", [TraceReward("strict", True), None], ids=["refine", "plain"])
+@pytest.mark.parametrize("reward", [TraceReward("strict", True), "digits"], ids=["refine", "plain"])
 def test_an_unscored_answer_has_no_advantage_and_stays_out_of_the_mean(
     tmp_path, monkeypatch, reward
 ):
     answers = ["4", "5", POWER_TOWER, POWER_TOWER]
     script_replies(monkeypatch, [trace(final_answer=f"\\boxed{{{a}}}") for a in answers])
-    trainer = trainer_for(
-        tmp_path, [Problem(0, "q", "4")], reward, rewards=["think_format", "accuracy"]
-    )
-    advantages = one_batch(trainer, 4)["advantages"].tolist()
+    advantages = advantages_of(monkeypatch, tmp_path, reward, rewards=["think_format", "accuracy"])
     assert advantages == pytest.approx([0.7071, -0.7071, 0, 0], abs=1e-3)
-    assert trainer._metrics["train"]["unscored"] == [0.5]
+    assert logged(tmp_path, "unscored") == [0.5]
 
 
 def test_tied_and_cut_off_completions_are_logged_and_warned_of(tmp_path, capsys):
@@ -90,17 +79,47 @@ def test_tied_and_cut_off_completions_are_logged_and_warned_of(tmp_path, capsys)
     assert "cut off. Raise grpo.max_completion_length" in warnings
 
 
-def test_sampler_and_trainer_agree_after_training(tmp_path):
-    trainer = trainer_for(tmp_path, problems(4), temperature=0.6, learning_rate=1e-2, max_steps=3)
-    trainer.train()
-    batch = one_batch(trainer, 8)
-    ids, mask = (
-        torch.cat([batch[f"prompt_{k}"], batch[f"completion_{k}"]], 1) for k in ("ids", "mask")
-    )
-    length = batch["completion_ids"].shape[1]
-    logps = trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, length)[0]
-    ratios = (logps - batch["sampling_per_token_logps"]).exp()[batch["completion_mask"].bool()]
-    assert ratios.tolist() == pytest.approx([1.0] * len(ratios), abs=1e-3)
+def test_a_trajectory_has_the_sampled_tokens_and_the_current_policys_probabilities(
+    tmp_path, monkeypatch
+):
+    seen, collect = [], RolloutCollector.collect
+
+    def checked(self, *given):
+        collected, chat = collect(self, *given), self.engine.generator.chat
+        for each in collected.trajectories:
+            own = score_rows(self.policy.model, [each.labelled], 0.6).logprobs
+            assert own.tolist() == pytest.approx(each.logprobs, abs=1e-3)
+            assert each.messages == [
+                *each.problem.prompt,
+                {"role": "assistant", "content": each.text},
+            ]
+            seen.append((*each.policy_versions, chat.encode(each.text) == each.completion_ids))
+        return collected
+
+    monkeypatch.setattr(RolloutCollector, "collect", checked)
+    grpo(tmp_path, "mean_id", temperature=0.6, learning_rate=1e-2, max_steps=3, eval_size=0)
+    assert {version for version, _ in seen} == {0, 1, 2}
+    assert not all(is_same for _, is_same in seen)  # Broken UTF-8 does not come back from text.
+
+
+def test_a_reward_gets_the_trainers_state_also_after_a_resume(tmp_path, monkeypatch):
+    states = {}
+
+    class Watching:
+        weights = {"score": 1.0}  # noqa: RUF012
+
+        def score(self, rollouts):
+            assert (
+                states.setdefault(rollouts.trainer_state.global_step, rollouts.trainer_state)
+                == rollouts.trainer_state
+            )
+            return Scores([{"score": 0.0}] * len(rollouts.ids))
+
+    settings = {"job": {"checkpoint": {"every_steps": 2}}, "max_steps": 4, "eval_size": 0}
+    stop_after(monkeypatch, 3, grpo, tmp_path, Watching(), **settings)
+    grpo(tmp_path, Watching(), **settings)
+    assert [(s.max_steps, s.epoch) for s in states.values()] == [(4, n / 4) for n in range(4)]
+    assert 0 == states[0].num_input_tokens_seen < states[2].num_input_tokens_seen
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
@@ -132,10 +151,14 @@ def test_lora_leaves_bf16_base_weights_as_they_were(tmp_path):
         "max_completion_length": 3,
         "learning_rate": 1e-2,
     }
-    trainer = trainer_for(tmp_path, problems(4), job=job, lora={}, **settings)
-    before = {name: weight.clone() for name, weight in trainer.model.named_parameters()}
-    trainer.train()
-    for name, weight in trainer.model.named_parameters():
+    before = {}
+
+    def copy(step, setup):
+        before.update({} if step else {n: w.clone() for n, w in setup.model.named_parameters()})
+
+    with on_each_step(copy) as seen, patch("refine_core.training.trainer.export_model"):
+        grpo(tmp_path, job=job, lora={}, **settings)
+    for name, weight in seen[0].model.named_parameters():
         assert torch.equal(weight, before[name]) == ("lora" not in name), name
         assert weight.dtype == (torch.float32 if "lora" in name else torch.bfloat16)
 
@@ -155,12 +178,3 @@ def test_the_kl_term_starts_at_zero_and_evaluation_is_logged(tmp_path, lora):
     ]
     assert [sample["step"] for sample in lines(tmp_path / "grpo/samples.jsonl")] == [2, 3]
     assert weights(tmp_path / "grpo").isfinite().all()
-
-
-def test_engines_that_start_together_get_ports_of_their_own():
-    ports = set()
-    for _ in range(3):
-        with patch.dict(os.environ, clear=True), starting_vllm(ModelSpec("tiny:causal")):
-            ensure_master_addr_port()
-            ports.add(os.environ["MASTER_PORT"])
-    assert len(ports) > 1

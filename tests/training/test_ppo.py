@@ -3,15 +3,13 @@ from statistics import fmean
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from refine_core import InputError, StoppedError
 from refine_core.models import tiny
-from refine_core.stages import ppo as trainer
-from refine_core.training.checkpoints.manager import Monitor
+from refine_core.stages import ppo as stage
 from tests.helpers import job_of, lines
-from tests.training.tools import ending_often, grpo, ppo, weights
+from tests.training.tools import ending_often, grpo, on_each_step, ppo, weights
 
 KINDS = pytest.mark.parametrize("kind", ["causal", "seq2seq"])
 
@@ -41,8 +39,8 @@ def test_the_reward_rises_from_chance_unless_the_kl_penalty_holds_the_policy(tmp
 @KINDS
 @pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["full", "lora"])
 def test_sampler_trainer_and_reference_agree_on_one_distribution(tmp_path, monkeypatch, kind, lora):
-    loaded, load = [], trainer.load_model
-    monkeypatch.setattr(trainer, "load_model", lambda *given: loaded.append(1) or load(*given))
+    loaded, load = [], stage.load_model
+    monkeypatch.setattr(stage, "load_model", lambda *given: loaded.append(1) or load(*given))
     settings = {"temperature": 0.7, "min_completion_length": 3, "num_ppo_epochs": 1, "lora": lora}
     settings |= {"learning_rate": 1e-2, "max_steps": 4, "max_completion_length": 16}
     ppo(tmp_path, "low_bytes", {"model": ending_often(tmp_path / "base", kind)}, **settings)
@@ -90,26 +88,28 @@ def test_a_step_is_a_batch_of_completions_whatever_its_updates(tmp_path):
         "warmup_steps": 2,
         "learning_rate": 12e-4,
     }
-    assert ppo(tmp_path, job=job, max_steps=3, **settings)["steps"] == 3
+    with on_each_step() as seen:
+        assert ppo(tmp_path, job=job, max_steps=3, **settings)["steps"] == 3
     assert logged(tmp_path, "step") == [1, 2, 3]
     assert logged(tmp_path, "learning_rate")[:2] == pytest.approx([5e-4, 11e-4])
-    state = torch.load(tmp_path / "ppo/checkpoints/step-2/optimizer.pt")["state"]
-    assert {int(each["step"]) for each in state.values()} == {12}
+    state = seen[0].backend.optimizer.state
+    assert {int(each["step"]) for each in state.values()} == {18}
 
 
-def test_sigterm_among_a_steps_updates_saves_the_whole_step(tmp_path, monkeypatch):
+def test_sigterm_among_a_steps_updates_saves_the_whole_step(tmp_path):
     settings = {"max_steps": 4, "learning_rate": 3e-3, "lora": {}, "normalization_samples": 8}
     whole = ppo(tmp_path / "whole", "low_bytes", **settings)
 
-    def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == 6:
-            signal.raise_signal(signal.SIGTERM)
+    def stop_in_first_update(step, setup):
+        if step == 1:
+            setup.backend.optimizer.register_step_post_hook(
+                lambda *_: signal.raise_signal(signal.SIGTERM)
+            )
 
-    with monkeypatch.context() as patch, pytest.raises(StoppedError):
-        patch.setattr(Monitor, "on_step_end", on_step_end)
+    with on_each_step(stop_in_first_update) as seen, pytest.raises(StoppedError):
         ppo(tmp_path / "broken", "low_bytes", **settings)
-    head = load_file(tmp_path / "broken/ppo/checkpoints/step-2/value_head.safetensors")
-    assert head["weight"].abs().max() > 0
+    assert (tmp_path / "broken/ppo/checkpoints/step-2/manifest.json").exists()
+    assert seen[0].model.value_head.weight.abs().max() > 0
     assert ppo(tmp_path / "broken", "low_bytes", **settings) == whole
     assert whole["reward_gain"] != 1
     assert torch.equal(weights(tmp_path / "broken/ppo"), weights(tmp_path / "whole/ppo"))

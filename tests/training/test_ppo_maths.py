@@ -1,9 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from refine_core.training.ppo.experience import Traced, experiences
-from refine_core.training.ppo.policy import Policy
 
 from refine_core.config.training import Ppo
 from refine_core.generation.loading import load_chat
@@ -11,7 +11,15 @@ from refine_core.models.labels import continued
 from refine_core.models.loading import ModelSpec, load_model
 from refine_core.models.value_head import add_value_head
 from refine_core.training.algorithms import ppo_maths as maths
-from refine_core.training.algorithms.supervised import Objective, Row, count_labels
+from refine_core.training.algorithms.ppo import (
+    SAMPLED,
+    Estimates,
+    Policy,
+    PpoLoss,
+    PpoRow,
+    experiences,
+)
+from refine_core.training.algorithms.supervised import Supervised, count_labels
 
 
 def t(*values):
@@ -61,8 +69,9 @@ def test_at_lambda_one_a_return_is_the_discounted_sum(steps, gamma):
 
 def test_a_samplers_gap_reweighs_each_token_up_to_a_limit():
     def advantages(drawn):
-        sample = Traced([1, 2], [-3, -3], True, [0.5, 0], drawn, [-3, -3])
-        return experiences([[9]], [sample], [1], Ppo())[0][0].advantages
+        estimates = Estimates([-3, -3], [0.5, 0], [-3, -3])
+        made, _ = experiences([SimpleNamespace(logprobs=drawn)], [estimates], [1], Ppo())
+        return made[0].advantages_T
 
     assert (advantages([-2.9, -9]) / advantages([-3, -3])).tolist() == near(0.904837, 3)
 
@@ -75,20 +84,24 @@ def test_extra_padding_changes_no_loss_and_no_gradient(name):
     torch.manual_seed(0)
     torch.nn.init.normal_(model.value_head.weight, std=0.1)
     how = Ppo(temperature=0.7, min_completion_length=2, whiten_rewards=True)
-    prompts, samples = [[5] * size + [257] for size in (2, 40, 9)], []
-    for size in (30, 3, 7):
-        old, reference, values = (-5 - torch.rand(3, size)).tolist()
-        samples.append(Traced([*range(size - 1), 257], old, True, values, old, reference))
-    made, _ = experiences(prompts, samples, [1, -1, 0.5], how)
+    prompts, sizes = [[5] * size + [257] for size in (2, 40, 9)], (30, 3, 7)
+    estimates = [Estimates(*(-5 - torch.rand(3, size)).tolist()) for size in sizes]
+    made, _ = experiences(estimates, estimates, [1, -1, 0.5], how)
     rows = [
-        Row({"lesson": continued(prompt * 2, [7] * size)}, each)
-        for prompt, size, each in zip(prompts, (1, 4, 2), made, strict=True)
-    ] + [Row()]
-    objective = Objective({"lesson": 0.5}, (Policy.of(model, how), how))
+        PpoRow(
+            {
+                SAMPLED: continued(prompt, [*range(size - 1), 257]),
+                "lesson": continued(prompt * 2, [7] * taught),
+            },
+            experience=each,
+        )
+        for prompt, size, taught, each in zip(prompts, sizes, (1, 4, 2), made, strict=True)
+    ] + [PpoRow()]
+    algorithm = PpoLoss(how, Policy.of(model, how), Supervised({"lesson": 0.5}))
 
     def loss_and_gradient(parts):
         model.zero_grad()
-        loss = sum(objective(model, part, count_labels(rows), model.device)[0] for part in parts)
+        loss = sum(algorithm.loss(model, part, count_labels(rows)).value for part in parts)
         loss.backward()
         return loss.item(), torch.cat([weight.grad.flatten() for weight in model.parameters()])
 

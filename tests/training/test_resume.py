@@ -10,10 +10,10 @@ import torch
 from refine_core import InputError, RefineError, StoppedError
 from refine_core.generation import decoding
 from refine_core.training.checkpoints import saving
-from refine_core.training.checkpoints.manager import Monitor
 from refine_core.training.checkpoints.store import CheckpointStore
+from refine_core.training.logs.logger import MetricsLogger
 from tests.helpers import lines
-from tests.training.tools import grpo, ppo, sft, weights
+from tests.training.tools import grpo, on_each_step, ppo, sft, weights
 
 JOB = {"checkpoint": {"every_steps": 2, "keep": 2}}
 SEQ2SEQ = {"model": "tiny:seq2seq"}
@@ -37,15 +37,15 @@ class Killed(BaseException):
 
 
 def stop_after(monkeypatch, step, train, *arguments, **settings):
-    on_log = Monitor.on_log
+    record = MetricsLogger.record
 
-    def dying(self, args, state, control, **kwargs):
-        on_log(self, args, state, control, **kwargs)
+    def dying(self, metrics):
+        record(self, metrics)
         if self.step == step:
             raise Killed
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Monitor, "on_log", dying)
+        patch.setattr(MetricsLogger, "record", dying)
         train(*arguments, **settings)
 
 
@@ -70,17 +70,20 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, capsys, cas
     assert len(list((broken / "checkpoints").iterdir())) == 2
 
 
-@pytest.mark.parametrize("damage", ["manifest.json", "optimizer.pt"])
+@pytest.mark.parametrize("damage", ["manifest.json", "the largest file"])
 def test_a_damaged_checkpoint_is_passed_over(tmp_path, monkeypatch, capsys, damage):
     settings = {"job": JOB, "batch_size": 4, "max_steps": 6}
     stop_after(monkeypatch, 5, sft, tmp_path, **settings)
-    path = tmp_path / "sft/checkpoints/step-4" / damage
+    files = [path for path in (tmp_path / "sft/checkpoints/step-4").rglob("*") if path.is_file()]
+    path = max(files, key=lambda path: (path.name == damage, path.stat().st_size))
     path.write_bytes(path.read_bytes()[:-9])
     with (tmp_path / "sft/metrics.jsonl").open("a") as log:
         log.write('{"step": 6, "lo')
     sft(tmp_path, **settings)
     messages = capsys.readouterr().err
-    assert re.search(rf"Passing over the checkpoint \S+step-4: {damage} is .*damaged", messages)
+    assert re.search(
+        rf"Passing over the checkpoint \S+step-4: \S*{path.name} is .*damaged", messages
+    )
     assert "resuming after step 2" in messages
     assert [m["step"] for m in history(tmp_path / "sft")] == [1, 2, 3, 4, 5, 6]
 
@@ -166,7 +169,7 @@ def test_a_loss_that_is_not_a_number_is_never_saved(tmp_path):
 def test_a_checkpoint_of_a_newer_format_is_not_deleted(tmp_path, monkeypatch):
     settings = {"job": JOB, "batch_size": 4, "max_steps": 6}
     stop_after(monkeypatch, 3, sft, tmp_path, **settings)
-    (tmp_path / "sft/checkpoints/step-2/manifest.json").write_text('{"format_version": 2}')
+    (tmp_path / "sft/checkpoints/step-2/manifest.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="newer Refine"):
         sft(tmp_path, **settings)
     assert steps_in(tmp_path / "sft") == [2]
@@ -185,17 +188,21 @@ def test_sigterm_while_the_last_checkpoint_is_still_being_hashed(tmp_path, monke
             last_is_written.set()
         return real_seal(self, step)
 
-    def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == 3:
-            signal.raise_signal(signal.SIGTERM)
-
     monkeypatch.setattr(saving, "flush", slow_flush)
     monkeypatch.setattr(saving.Saver, "_seal", seal)
-    monkeypatch.setattr(Monitor, "on_step_end", on_step_end)
-    with pytest.raises(StoppedError):
+    stopping = on_each_step(lambda step, _: step == 2 and signal.raise_signal(signal.SIGTERM))
+    with stopping, pytest.raises(StoppedError):
         sft(tmp_path, job=JOB, batch_size=4, max_steps=6)
-    for step in (2, 3):
-        folder = tmp_path / f"sft/checkpoints/step-{step}"
-        files = json.loads((folder / "manifest.json").read_text())["files"]
-        assert {"model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth"} <= set(files)
-        assert torch.load(folder / "optimizer.pt")["state"][0]["step"] == step
+    stored = [tmp_path / f"sft/checkpoints/step-{step}/manifest.json" for step in (2, 3)]
+    second, third = (json.loads(path.read_text())["files"] for path in stored)
+    assert second.keys() == third.keys()
+    sft(
+        tmp_path / "whole",
+        job={"checkpoint": {"every_steps": 1, "keep": 9}},
+        batch_size=4,
+        max_steps=6,
+    )
+    for path, files in zip(stored, (second, third), strict=True):
+        name = max(files, key=lambda name: files[name]["size"])
+        whole = tmp_path / "whole" / path.relative_to(tmp_path).with_name(name)
+        assert path.with_name(name).read_bytes() == whole.read_bytes()

@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from refine_core.training.overrides import CpuSftTrainer
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from trl import SFTTrainer
 
 from refine_core import InputError, RefineError
 from refine_core.models import tiny
+from refine_core.training.algorithms.supervised import Supervised
 from tests.helpers import exchange, lines
-from tests.training.tools import UNEVEN, sft, weights
+from tests.training.tools import UNEVEN, architecture, grpo, ppo, sft, weights
 
 
 def curve(folder):
@@ -37,13 +37,13 @@ def test_the_export_answers_and_stops_in_plain_transformers(tmp_path, lora):
 
 
 def test_with_pad_equal_to_eos_only_padding_and_prompt_are_masked(tmp_path, monkeypatch):
-    seen, compute_loss = [], CpuSftTrainer.compute_loss
+    seen, loss = [], Supervised.loss
 
-    def spy(self, model, inputs, **options):
-        seen.extend(inputs["labels"].tolist())
-        return compute_loss(self, model, inputs, **options)
+    def spy(self, model, rows, normalizers):
+        seen.extend(labels for row in rows for _, labels in row.targets.values())
+        return loss(self, model, rows, normalizers)
 
-    monkeypatch.setattr(CpuSftTrainer, "compute_loss", spy)
+    monkeypatch.setattr(Supervised, "loss", spy)
     sft(tmp_path, UNEVEN[:4], batch_size=4, eval_size=0)
     tokenizer = tiny.tokenizer()
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
@@ -67,12 +67,29 @@ def test_accumulation_and_checkpointing_keep_the_curve(tmp_path, change):
     assert curve(tmp_path / "b") == pytest.approx(curve(tmp_path / "a"), rel=1e-4)
 
 
-def test_our_cpu_loss_is_trls(tmp_path, monkeypatch):
-    same = {"batch_size": 8, "max_steps": 3, "learning_rate": 1e-3, "eval_size": 0}
-    sft(tmp_path / "ours", **same)
-    monkeypatch.setattr("refine_core.stages.sft.CpuSftTrainer", SFTTrainer)
-    sft(tmp_path / "trl", **same)
-    assert curve(tmp_path / "ours") == pytest.approx(curve(tmp_path / "trl"), rel=1e-4)
+def test_dropout_is_on_in_sft_and_off_in_reinforcement_learning(tmp_path):
+    def norms(train, rate):
+        folder = tmp_path / f"{train.__name__}-{rate}"
+        model = architecture("llama", vocab_size=258, attention_dropout=rate)
+        model.save_pretrained(folder / "base")
+        tiny.tokenizer().save_pretrained(folder / "base")
+        more = {} if train is sft else {"reward": "mean_id"}
+        train(folder, job={"model": str(folder / "base")}, max_steps=1, eval_size=0, **more)
+        return lines(folder / train.__name__ / "metrics.jsonl")[0]["grad_norm"]
+
+    same = [norms(train, 0.5) == norms(train, 0.0) > 0 for train in (sft, grpo, ppo)]
+    assert same == [False, True, True]
+
+
+def test_weight_decay_spares_biases_and_norms(tmp_path):
+    architecture("gpt2", vocab_size=258).save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    same = {"job": {"model": str(tmp_path / "base")}, "learning_rate": 1e-2, "eval_size": 0}
+    for decay in (0, 1):
+        sft(tmp_path / str(decay), max_steps=1, weight_decay=decay, **same)
+    plain, decayed = (load_file(tmp_path / f"{n}/sft/model/model.safetensors") for n in (0, 1))
+    changed = {name for name in plain if not torch.equal(plain[name], decayed[name])}
+    assert changed == {name for name, weight in plain.items() if weight.ndim > 1}
 
 
 def test_evaluation_leaves_training_as_it_is(tmp_path):

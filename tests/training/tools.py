@@ -1,4 +1,6 @@
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
@@ -10,6 +12,7 @@ from refine_core.rollouts.rewards import WeightedRewards
 from refine_core.stages.grpo import train_grpo
 from refine_core.stages.ppo import train_ppo
 from refine_core.stages.sft import train_sft
+from refine_core.training import trainer
 from tests.helpers import context_of, exchange, problems
 
 REWARDS = Path(__file__).with_name("rewards_for_tests.py")
@@ -31,11 +34,13 @@ def grpo_context(folder, reward="digits", weight=1, job=None, **settings):
     return context_of(folder, "grpo", grpo=defaults | settings, **job or {})
 
 
-def grpo(folder, **settings):
-    context = grpo_context(folder, **settings)
+def grpo(folder, reward="digits", rows=None, **settings):
+    """`reward` names one of rewards_for_tests.py, or is a `Reward`."""
+    is_named = isinstance(reward, str)
+    context = grpo_context(folder, reward if is_named else "digits", **settings)
     job = context.job
-    reward = WeightedRewards(job.grpo.rewards)
-    return train_grpo(context, ModelSpec.of(job, job.model), problems(11), reward, job.grpo)
+    reward = WeightedRewards(job.grpo.rewards) if is_named else reward
+    return train_grpo(context, ModelSpec.of(job, job.model), rows or problems(11), reward, job.grpo)
 
 
 def ppo(folder, reward="digits", job=None, **settings):
@@ -44,6 +49,20 @@ def ppo(folder, reward="digits", job=None, **settings):
     job = context.job
     reward = WeightedRewards(job.ppo.rewards)
     return train_ppo(context, ModelSpec.of(job, job.model), problems(11), reward, job.ppo)
+
+
+@contextmanager
+def on_each_step(before=lambda step, setup: None):
+    """Yield the list that gets each step's `Setup`."""
+    seen, train_step = [], trainer.train_step
+
+    def watched(step, setup, *rest):
+        seen.append(setup)
+        before(step, setup)
+        return train_step(step, setup, *rest)
+
+    with patch.object(trainer, "train_step", watched):
+        yield seen
 
 
 def ending_often(folder, kind="causal"):

@@ -8,9 +8,8 @@ import resource
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -37,7 +36,9 @@ class Watch(TrainerCallback):
         self._since = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        model, optimizer = kwargs["model"], kwargs["optimizer"]
+        self.warm_up(kwargs["model"], kwargs["optimizer"])
+
+    def warm_up(self, model: Any, optimizer: Any) -> None:
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight)
         optimizer.step()
@@ -58,9 +59,9 @@ class Watch(TrainerCallback):
     def sampling(self, owner: Any, name: str, rows_of: Any) -> Iterator[None]:
         sample = getattr(owner, name)
 
-        def timed(*given: Any) -> Any:
+        def timed(*given: Any, **named: Any) -> Any:
             self._lap("update")
-            found = sample(*given)
+            found = sample(*given, **named)
             self._lap("sample")
             self.rows += [(tuple(prompt), len(ids)) for prompt, ids in rows_of(given, found)]
             return found
@@ -68,10 +69,33 @@ class Watch(TrainerCallback):
         with patch.object(owner, name, timed):
             yield
 
-    def note_labelled(self, inputs: Any) -> None:
-        for ids, labelled in zip(inputs["input_ids"], inputs["labels"] != -100, strict=True):
-            prompt = ids[: labelled.int().argmax()]
-            self.rows.append((tuple(prompt.tolist()), int(labelled.sum())))
+    def note_labelled(self, rows: Iterable[tuple[list[int], list[int]]]) -> None:
+        for ids, labels in rows:
+            is_labelled = [label != -100 for label in labels]
+            self.rows.append((tuple(ids[: is_labelled.index(True)]), sum(is_labelled)))
+
+    @contextmanager
+    def our_steps(self, notes_rows: bool) -> Iterator[None]:
+        """The same laps as the callbacks take of TRL's."""
+        from refine_core.training import trainer
+
+        train_step = trainer.train_step
+
+        def timed(step: int, setup: Any, source: Any, algorithm: Any) -> Any:
+            if not step:
+                optimizer = setup.backend.optimizer
+                self.warm_up(setup.model, optimizer)
+                optimizer.register_step_pre_hook(self.on_pre_optimizer_step)
+                optimizer.register_step_post_hook(self.on_step_end)
+            if notes_rows:
+                self.note_labelled(row.targets["reply"] for row in source.rows_of(step)[0])
+            self._lap()
+            metrics = train_step(step, setup, source, algorithm)
+            self._lap("optimiser")
+            return metrics
+
+        with patch.multiple(trainer, train_step=timed, export_model=lambda *_: None):
+            yield
 
     def _lap(self, phase: str | None = None) -> None:
         if torch.cuda.is_available():
@@ -82,10 +106,10 @@ class Watch(TrainerCallback):
 
 
 def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
-    from refine_core.training.samplers import OwnSampler
-
     from refine_core.context import Context
     from refine_core.data.records import Conversation, Problem
+    from refine_core.generation.generator import Sampling
+    from refine_core.generation.local import LocalGenerator
     from refine_core.models.loading import ModelSpec
     from refine_core.rollouts.rewards import WeightedRewards
     from refine_core.runs.jobs.loading import parse_job
@@ -93,6 +117,7 @@ def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
     from refine_core.stages.ppo import train_ppo
     from refine_core.stages.sft import train_sft
     from refine_core.storage.workspace import Workspace
+    from refine_core.training.sources import online
 
     how = {"batch_size": case.rows, "max_steps": order["steps"], "eval_size": 0}
     how |= {"learning_rate": _LEARNING_RATE}
@@ -109,11 +134,15 @@ def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
     Path(folder, case.method).mkdir()
     given = Context(job, Workspace.at(folder), case.method), ModelSpec.of(job, job.model)
     settings, pairs = getattr(job, case.method), [*enumerate(order["exchanges"])]
+
+    def with_least(*given: Any, **named: Any) -> Sampling:
+        return Sampling(*given, **named | ({"min_tokens": least} if case.method == "grpo" else {}))
+
     with (
-        patch("refine_core.training.trainer.export_model"),
-        patch.object(grpo, "OwnSampler", partial(OwnSampler, min_tokens=least)),
+        watch.our_steps(notes_rows=case.method == "sft"),
+        patch.object(online, "Sampling", with_least),
         watch.sampling(
-            OwnSampler, "sample", lambda a, b: zip(a[2], (s.ids for s in b), strict=True)
+            LocalGenerator, "sample", lambda a, b: zip(a[1], (s.ids for s in b), strict=True)
         ),
     ):
         if case.method == "sft":
@@ -204,7 +233,9 @@ def measure(order: Any) -> dict[str, Any]:
 
     def counted(trainer: Any, model: Any, inputs: Any, *rest: Any) -> Any:
         if case.method == "sft":
-            watch.note_labelled(inputs)
+            watch.note_labelled(
+                zip(inputs["input_ids"].tolist(), inputs["labels"].tolist(), strict=True)
+            )
         return training_step(trainer, model, inputs, *rest)
 
     with (

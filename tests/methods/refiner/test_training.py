@@ -11,8 +11,8 @@ from refine_core.methods.refiner.settings import Loop
 from refine_core.models.labels import continued
 from refine_core.models.loading import ModelSpec
 from refine_core.storage.workspace import Workspace
-from refine_core.training.algorithms import supervised as objective
-from refine_core.training.algorithms.supervised import Objective, count_labels
+from refine_core.training.algorithms import supervised
+from refine_core.training.algorithms.supervised import Supervised, count_labels
 from refine_core.training.setup import Setup
 from tests.helpers import job_of, lines
 from tests.methods.refiner.tools import ADD, MATH, G, program
@@ -45,7 +45,7 @@ def explored(tries, **how):
     return loop.explore(MATH, [G], Loop(**how), sample, random.Random(0)), asked
 
 
-def test_three_turns_sum_their_losses_after_two_rounds_of_sampling(monkeypatch):
+def test_three_turns_sum_their_losses_after_two_rounds_of_sampling():
     turns, asked = explored([program(ADD), G.steps])
     assert turns.inputs == [
         [SHOWN],
@@ -55,9 +55,11 @@ def test_three_turns_sum_their_losses_after_two_rounds_of_sampling(monkeypatch):
     assert (asked, turns.exact) == (turns.inputs[:2], [0, 1])
     encoder = SimpleNamespace(labelled=lambda pair: continued([1], [int(pair[1] != G.steps)]))
     rows = loop.rows_of(encoder, [G], turns.inputs)
-    logits = torch.tensor([[[0.5, 0.5], [0.25, 0.75], [0.8, 0.2]]]).log()
-    monkeypatch.setattr(objective, "labelled_output", lambda *_: SimpleNamespace(logits=logits))
-    loss, _ = Objective(loop.weights_of(Loop()))(None, rows, count_labels(rows), "cpu")
+    logprobs, named = (
+        torch.tensor([0.5, 0.25, 0.8]).log(),
+        supervised.targets_by_name(rows, count_labels(rows)),
+    )
+    loss, _ = Supervised(loop.weights_of(Loop())).terms(named, logprobs, count_labels(rows))
     assert loss.item() == pytest.approx(2.302585)
 
 
