@@ -15,6 +15,7 @@ from refine_core.data.records import Conversation, Problem
 from refine_core.grading.trace import render
 from refine_core.runs.jobs.loading import parse_job
 from refine_core.storage.workspace import Workspace
+from tests import forking
 
 ROOT = Path(__file__).parents[1]
 REFINE = [sys.executable, "-m", "refine_core"]
@@ -36,9 +37,11 @@ def trace(**changes):
 
 
 def refine(*arguments, code=0, cwd=ROOT):
-    done = subprocess.run(
-        [*REFINE, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, check=False
-    )
+    if forking.can_fork(arguments := [*map(str, arguments)]):
+        done = forking.run(arguments, cwd)
+    else:
+        command = [*REFINE, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, check=False)
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == code, done.stderr
     return done
