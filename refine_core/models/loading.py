@@ -62,7 +62,7 @@ class ModelSpec:
             return self.precision == "bf16"
         if device().type == "cuda":
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+        return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile")))
 
     @property
     def dtype_name(self) -> str:

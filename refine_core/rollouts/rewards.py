@@ -83,7 +83,7 @@ def check_rewards(specs: Sequence[RewardSpec]) -> str:
 
 
 class WeightedRewards:
-    """The rewards that a job lists. Make it before the trainer, whose ZeRO-3 shards models."""
+    """The rewards that a job lists."""
 
     def __init__(self, specs: Sequence[RewardSpec], job: Job | None = None) -> None:
         self.specs = {spec.title: spec for spec in specs}

@@ -136,7 +136,8 @@ def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
     settings, pairs = getattr(job, case.method), [*enumerate(order["exchanges"])]
 
     def with_least(*given: Any, **named: Any) -> Sampling:
-        return Sampling(*given, **named | ({"min_tokens": least} if case.method == "grpo" else {}))
+        named |= {"min_tokens": least} if case.method == "grpo" else {}
+        return Sampling(*given, **named)
 
     with (
         watch.our_steps(notes_rows=case.method == "sft"),
