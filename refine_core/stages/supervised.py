@@ -8,7 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from refine_core.context import Summary
-from refine_core.generation.generator import Sampling
+from refine_core.generation.generator import Sampling, split_reasoning
+from refine_core.grading.trace import whole_text
 from refine_core.models.loading import context_length
 from refine_core.models.logprobs import aux_loss_weight, in_fp32, label_logprobs
 from refine_core.training.algorithms.supervised import (
@@ -91,7 +92,8 @@ def _sample_answers(setup: Setup, held: Validation) -> list[dict[str, Any]]:
     generator, greedy = setup.generator(setup.micro_batch), Sampling(held.max_tokens, 0)
     prompts = [each.ids for each in shown]
     answers = setup.rank_group.split(lambda part: generator.sample(part, greedy), prompts)
+    replies = (chat.reply(chat.decode(p), a.content) for p, a in zip(prompts, answers, strict=True))
     return [
-        {**each.fields, "response": chat.reply(chat.decode(each.ids), answer.content).strip()}
-        for each, answer in zip(shown, answers, strict=True)
+        {**each.fields, "response": whole_text(*split_reasoning(reply)).strip()}
+        for each, reply in zip(shown, replies, strict=True)
     ]
