@@ -32,6 +32,8 @@ class RankGroup:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self._asked_to_stop = False
+        self.may_stop = True
+        """False while a stop could save nothing, and so has to wait."""
         self._group: Any = None
         if ranks.count > 1:
             address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -79,7 +81,7 @@ class RankGroup:
         self._asked_to_stop = True
 
     def raise_if_stopping(self) -> None:
-        if self._asked_to_stop:
+        if self._asked_to_stop and self.may_stop:
             raise Interrupted
 
     def close(self) -> None:

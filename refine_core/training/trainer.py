@@ -67,6 +67,7 @@ def train(
                     if source.logs_step_time:
                         metrics["step_time"] = time.perf_counter() - started
                     logger.record(metrics)
+                    setup.rank_group.may_stop = logger.step % source.stride == 0
                     run.log_if_due()
                 source.finish()
             with meter.phase("export"):

@@ -121,6 +121,21 @@ def test_sigterm_within_sampling_saves_the_steps_before_it(tmp_path, monkeypatch
     assert torch.equal(weights(broken), weights(whole))
 
 
+def test_sigterm_between_two_iterations_on_a_batch_waits_for_the_last_one(tmp_path, monkeypatch):
+    record = MetricsLogger.record
+
+    def stopping(self, metrics):
+        record(self, metrics)
+        if self.step == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(MetricsLogger, "record", stopping)
+    with pytest.raises(StoppedError):
+        grpo(tmp_path, max_steps=8, num_iterations=2, eval_steps=3)
+    assert steps_in(tmp_path / "grpo") == [4]
+    assert "eval_reward" in history(tmp_path / "grpo")[2]
+
+
 def test_old_checkpoints_stay_until_a_newer_one_is_whole(tmp_path, monkeypatch, capsys):
     settings = {"job": {"checkpoint": {"every_steps": 2, "keep": 1}}, "batch_size": 4}
     commit = CheckpointStore.commit

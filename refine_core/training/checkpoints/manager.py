@@ -24,7 +24,7 @@ class CheckpointManager:
     """Checkpoints fall only on multiples of `stride` steps."""
 
     def __init__(self, setup: Setup, stride: int) -> None:
-        context, self._rank_group, self._stride = setup.context, setup.rank_group, stride
+        context, self._rank_group = setup.context, setup.rank_group
         self._stage, settings, layout = context.stage, context.job.checkpoint, setup.backend.layout
         self._every = math.ceil(settings.every_steps / stride) * stride
         store = CheckpointStore(context.workspace, self._stage)
@@ -40,15 +40,14 @@ class CheckpointManager:
 
     def save_if_due(self, step: int) -> None:
         """Raise `Interrupted` on all ranks if one has been asked to stop."""
-        if step % self._stride == 0:
-            self._rank_group.together(self._rank_group.raise_if_stopping)
+        self._rank_group.together(self._rank_group.raise_if_stopping)
         if step % self._every == 0 and step > self.saved:
             with meter.phase("checkpoint"):
                 self.saved = step if self.saver.save(step, self._write) else self.saved
 
     def stop(self, step: int) -> NoReturn:
         """Save a run whose ranks were all interrupted, none of them within a step's updates."""
-        if step % self._stride == 0 and step > self.saved:
+        if step > self.saved:
             self.saver.save_last(step, self._write)
             self.saved = step
         failure = self.saver.settle()
