@@ -7,7 +7,6 @@ import socket
 import subprocess
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
@@ -15,6 +14,7 @@ from urllib.parse import urlsplit
 from refine_core.cluster.connection import Cluster, NotFoundError, program
 from refine_core.config.ranks import free_port
 from refine_core.errors import InputError, TransientError
+from refine_core.retries import poll
 
 DEFAULT = "refine"
 _SERVICE = re.compile(r"([a-z][-a-z0-9]*)(?:\.([-a-z0-9]+)\.svc(?:\.cluster\.local)?)?")
@@ -94,19 +94,19 @@ def forwarded(namespace: str, service: str, remote: int) -> Iterator[int]:
             process.kill()
             process.wait()
 
+        def outcome() -> str | None:
+            return "listening" if _is_listening(port) else None if first.poll() is None else "ended"
+
         first, listened = start(), threading.Event()
         (keeper := threading.Thread(target=keep_up, args=(first,), daemon=True)).start()
         try:
-            deadline = time.monotonic() + _FORWARD_SECONDS
-            while not _is_listening(port):
-                if first.poll() is not None or time.monotonic() > deadline:
-                    errors.seek(0)
-                    said = errors.read().decode(errors="replace").strip()
-                    raise TransientError(
-                        f"Cannot forward a port to {service}: {said or 'no answer'}\n"
-                        f"Check that it runs: kubectl get pods --namespace {namespace}"
-                    )
-                time.sleep(0.1)
+            if poll(outcome, _FORWARD_SECONDS, 0.1) != "listening":
+                errors.seek(0)
+                said = errors.read().decode(errors="replace").strip()
+                raise TransientError(
+                    f"Cannot forward a port to {service}: {said or 'no answer'}\n"
+                    f"Check that it runs: kubectl get pods --namespace {namespace}"
+                )
             listened.set()
             yield port
         finally:

@@ -8,6 +8,7 @@ from refine_core.cluster.connection import Cluster, NotFoundError, Object
 from refine_core.cluster.status import Status, diagnose, node_of
 from refine_core.cluster.workloads import Workloads, nodes_of
 from refine_core.errors import InputError, RefineError, TransientError
+from refine_core.retries import retry
 from refine_core.telemetry.progress import say, warn
 
 _PAUSE_SECONDS = 1.0
@@ -33,6 +34,7 @@ class Logs:
         self._shown: dict[str, str] = {}
         """The time of each pod's last line that was printed."""
         self._ended: set[str] = set()
+        self._told: Status | None = None
 
     def show(self) -> None:
         status, pods = self._look()
@@ -42,24 +44,30 @@ class Logs:
 
     def follow(self) -> Status:
         """Go on through restarts and broken connections, until the job has ended."""
-        told, failing_since = None, None
         self._look()
+
+        def report(error: object) -> None:
+            warn(str(error).partition("\n")[0])
+
         while True:
-            try:
-                status, pods = self._look()
-                if status.state in ("Waiting", "Restarting") and status != told:
-                    say(f"{(told := status).state}. {status.reason}")
-                self._print_new(pods, follow=status.exit_code is None)
-                if status.exit_code is not None:
-                    return status
-                failing_since = None
-            except TransientError as error:
-                if failing_since is None:
-                    failing_since = time.monotonic()
-                    warn(str(error).partition("\n")[0])
-                if time.monotonic() - failing_since > _PATIENCE_SECONDS:
-                    raise
+            status = retry(self._follow_once, TransientError, _PATIENCE_SECONDS, on_first=report)
+            if status:
+                return status
             time.sleep(_PAUSE_SECONDS)
+
+    def _follow_once(self) -> Status | None:
+        """Return the status once the job has ended."""
+        (status, pods), shown = self._look(), dict(self._shown)
+        if status.state in ("Waiting", "Restarting") and status != self._told:
+            self._told = status
+            say(f"{status.state}. {status.reason}")
+        try:
+            self._print_new(pods, follow=status.exit_code is None)
+        except TransientError:
+            if self._shown == shown:
+                raise
+            return None  # A stream that gave lines before it broke is no outage.
+        return None if status.exit_code is None else status
 
     def _look(self) -> tuple[Status, list[Object]]:
         job = self._workloads.find(self._name)

@@ -1,7 +1,6 @@
 """A job's objects in the cluster: making, finding and deleting them."""
 
 import json
-import time
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -9,6 +8,7 @@ from typing import Any
 
 from refine_core.cluster.connection import Cluster, ForbiddenError, NotFoundError, Object
 from refine_core.errors import InputError, RefineError, suggest
+from refine_core.retries import poll
 from refine_core.telemetry.progress import say
 
 _NAME = "app.kubernetes.io/instance"
@@ -143,14 +143,11 @@ class Workloads:
         if any(pod["status"]["phase"] == "Running" for pod in pods):
             say("Waiting for its pods to save and end.")
         grace = max((pod["spec"]["terminationGracePeriodSeconds"] for pod in pods), default=0)
-        deadline = time.monotonic() + grace + 60
-        while pods := self.pods_of(job):
-            if time.monotonic() > deadline:
-                raise RefineError(
-                    f"The job is deleted, but its pod {pods[0]['metadata']['name']} is still "
-                    "there. Check its node."
-                )
-            time.sleep(0.5)
+        if not poll(lambda: not self.pods_of(job), grace + 60) and (pods := self.pods_of(job)):
+            raise RefineError(
+                f"The job is deleted, but its pod {pods[0]['metadata']['name']} is still there. "
+                "Check its node."
+            )
 
     def _delete_parts(self, job: Object) -> None:
         for kind in ("ConfigMap", *_PARTS[job["kind"]]):

@@ -1,7 +1,6 @@
 """A Generator for OpenAI-compatible servers."""
 
 import os
-import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from multiprocessing.pool import ThreadPool
@@ -14,6 +13,7 @@ from refine_core.config.job import Endpoint
 from refine_core.errors import InputError, RefineError, TransientError, excerpt, suggest
 from refine_core.generation.api_keys import KeyRefusedError, how_to_give_key, key_for
 from refine_core.generation.generator import Completion, Prompt, Sampling, is_begun, split_reasoning
+from refine_core.retries import retry
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import Progress, duration, say
@@ -126,19 +126,17 @@ class EndpointGenerator:
 
     def _await_server(self, client: openai.OpenAI) -> None:
         """Any answer of its own will do: the first real request explains a wrong key or name."""
-        patience, started, pause = seconds(SERVER_PATIENCE), time.monotonic(), 0.0
-        while True:
+        patience, url = seconds(SERVER_PATIENCE), self._endpoint.url
+
+        def ask() -> None:
             try:
                 client.get("/models", cast_to=str)
-                return
             except openai.APIError as error:
-                if getattr(error, "status_code", 503) not in _LOADING_STATUS:
-                    return
-                if time.monotonic() - started > patience:
+                if getattr(error, "status_code", 503) in _LOADING_STATUS:
                     raise self._explain(error) from None
-            if not pause:
-                say(f"Waiting up to {duration(patience)} for {self._endpoint.url} to answer.")
-            time.sleep(pause := min(2 * pause + 0.1, 5.0))
+
+        waiting = f"Waiting up to {duration(patience)} for {url} to answer."
+        retry(ask, TransientError, patience, on_first=lambda _: say(waiting))
 
     def _complete(
         self, client: openai.OpenAI, prompt: Prompt, sampling: Sampling, index: int

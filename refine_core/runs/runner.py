@@ -17,6 +17,7 @@ from refine_core.context import Summary
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import InputError, RefineError, StoppedError
 from refine_core.methods.registry import METHODS
+from refine_core.retries import poll
 from refine_core.runs import record, results
 from refine_core.runs.checks.checkup import check_job
 from refine_core.runs.checks.findings import Findings, Target
@@ -233,11 +234,9 @@ class _Runner:
 
     def _check_shared(self, order: Order) -> None:
         """A network file system may show node 0's write a little late."""
-        store, deadline = self._workspace.store, time.monotonic() + _SHARED_FOLDER_SECONDS
-        while order.token.encode() not in (store.read(record.FILE) or b""):
-            if time.monotonic() > deadline:
-                raise InputError(
-                    f"Node {self._nodes.place.node} does not see node 0's files in {store.uri()}. "
-                    "Give an s3:// output on one server, or a folder that all nodes share."
-                )
-            time.sleep(0.2)
+        store, token = self._workspace.store, order.token.encode()
+        if not poll(lambda: token in (store.read(record.FILE) or b""), _SHARED_FOLDER_SECONDS):
+            raise InputError(
+                f"Node {self._nodes.place.node} does not see node 0's files in {store.uri()}. "
+                "Give an s3:// output on one server, or a folder that all nodes share."
+            )

@@ -16,6 +16,7 @@ from minio.error import InvalidResponseError, S3Error, ServerError
 
 from refine_core.config.environment import STORE_PATIENCE, seconds
 from refine_core.errors import InputError, RefineError, TransientError
+from refine_core.retries import retry
 from refine_core.telemetry.progress import duration, say, warn
 
 T = TypeVar("T")
@@ -39,8 +40,7 @@ def endpoint() -> str:
 class Connection:
     def __init__(self) -> None:
         self.url = endpoint()
-        self._answered = self._down = False
-        self._impatient = False
+        self._answered = self._down = self._impatient = False
         try:
             parts = urlsplit(self.url)
             if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -65,38 +65,49 @@ class Connection:
         self._impatient = True
 
     def call(self, uri: str, request: Callable[[], T]) -> T:
-        """Repeat a request on `uri` after passing faults, until the patience runs out."""
+        """Repeat a request on `uri` after transient faults, until the patience runs out.
+
+        minio's own retries cannot do this. They are counted and not timed, see only the status and
+        not the error's code, and end once a download has begun.
+        """
         patience = seconds(STORE_PATIENCE, None if self._answered else _FIRST_PATIENCE)
-        first_fault, pause = None, 0.25
-        while True:
+        faults: list[float] = []
+
+        def attempt() -> T:
             try:
-                result = request()
+                return request()
             except _FAULTS as error:
                 if lasting := self._lasting(error, uri):
                     raise lasting from None
-                first_fault = first_fault or time.monotonic()
-                waited = time.monotonic() - first_fault
-                if waited >= patience or self._impatient:
-                    raise TransientError(
-                        f"The store at {self.url} gave no answer for {duration(waited)} on {uri} "
-                        f"({_cause(error)}). Check AWS_ENDPOINT_URL and that it is up, "
-                        "then run again."
-                    ) from None
-                if not self._down:
-                    warn(f"{self.url} does not answer. Trying for {duration(patience)}.")
-                self._down = True
-                time.sleep(pause := min(2 * pause, 5.0, patience - waited))
-            else:
-                if self._down:
-                    say(f"{self.url} answers again.")
-                self._answered, self._down = True, False
-                return result
+                faults.append(time.monotonic())
+                raise
+
+        def report(_: object) -> None:
+            if not self._down:
+                warn(f"{self.url} does not answer. Trying for {duration(patience)}.")
+            self._down = True
+
+        try:
+            result = retry(
+                attempt, _FAULTS, patience, on_first=report, is_cancelled=lambda: self._impatient
+            )
+        except _FAULTS as error:
+            raise TransientError(
+                f"The store at {self.url} gave no answer for {duration(faults[-1] - faults[0])} on "
+                f"{uri} ({_cause(error)}). Check AWS_ENDPOINT_URL and that it is up, "
+                "then run again."
+            ) from None
+        if self._down:
+            say(f"{self.url} answers again.")
+        self._answered, self._down = True, False
+        return result
 
     def _lasting(self, error: Exception, uri: str) -> RefineError | None:
         """Explain a fault that waiting will not mend."""
         if isinstance(error, S3Error):
             return self._refusal(error, uri)
         if isinstance(error, ServerError | InvalidResponseError):
+            # minio 7.2 keeps the status of a reply that is not XML only in a private member.
             status = error.status_code if isinstance(error, ServerError) else error._code
             if status in _PASSING_STATUS:
                 return None
@@ -135,9 +146,18 @@ class Connection:
 
 
 class _CredentialsFile(AWSConfigProvider):
-    """Read for each request, so that a key which is rotated during a run takes effect."""
+    """minio reads it for each request, so a key that is rotated during a run takes effect.
 
-    _last: Credentials | None = None
+    Its `ChainedProvider` would keep the first key for ever.
+    """
+
+    def __init__(self) -> None:
+        usual = os.path.expanduser("~/.aws/credentials")  # noqa: PTH111
+        file = os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or usual
+        profile = os.environ.get("AWS_PROFILE") or "default"
+        super().__init__(file, profile)
+        self._place = f"[{profile}] in {file}"
+        self._last: Credentials | None = None
 
     def retrieve(self) -> Credentials:
         with suppress(ValueError, configparser.Error):  # It may be in the middle of a rewrite.
@@ -145,7 +165,7 @@ class _CredentialsFile(AWSConfigProvider):
         if self._last is None:
             raise InputError(
                 "There are no S3 credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-                f"put them under [{self._profile}] in {self._filename}."
+                f"put them under {self._place}."
             )
         return self._last
 
@@ -160,7 +180,10 @@ def is_configured() -> bool:
 
 
 def _credentials() -> Provider:
-    """The environment or a file, and never a cloud's metadata address."""
+    """The environment or a file, and never a cloud's metadata address.
+
+    `EnvAWSProvider` would sign with the line break that often ends a Secret's value.
+    """
     names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
     key, secret, token = (os.environ.get(name, "").strip() for name in names)
     if bool(key) != bool(secret):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from refine_core.config.ranks import Ranks
+from refine_core.retries import poll
 from refine_core.storage.files import json_digest
 from refine_core.storage.mirror import in_threads
 from refine_core.storage.store import Store
@@ -68,15 +69,11 @@ class Results:
                 started = time.monotonic()
                 self.add(dict(zip(batch, compute(batch, progress.advance), strict=True)))
                 longest = max(longest, time.monotonic() - started)
-        pause, last_news = 0.05, time.monotonic()
+        is_alive = True
         while left := self._left(batches):
-            if time.monotonic() - last_news > _PATIENCE_SECONDS + 2 * longest:
+            patience = _PATIENCE_SECONDS + 2 * longest if is_alive else 0
+            if not (is_alive := poll(self._refresh, patience, _LONGEST_PAUSE)):
                 self.add(dict(zip(left[-1], compute(left[-1], lambda _: None), strict=True)))
-            else:
-                time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
-            known = len(self.rows)
-            self._refresh()
-            last_news = time.monotonic() if len(self.rows) > known else last_news
         return [self.rows[row] for row in sorted(self.rows)]
 
     def add(self, rows: Mapping[int, Any]) -> None:
@@ -90,13 +87,15 @@ class Results:
         left = ([row for row in batch if row not in self.rows] for batch in batches)
         return [batch for batch in left if batch]
 
-    def _refresh(self) -> None:
+    def _refresh(self) -> bool:
+        """Read what was stored since, and return whether any row is new."""
         if not (store := self._store):
-            return
-        keys = sorted(store.list(self._key).keys() - self._read)
+            return False
+        keys, known = sorted(store.list(self._key).keys() - self._read), len(self.rows)
         self._read.update(keys)
         for key, content in zip(keys, in_threads(store.read, keys, 16), strict=True):
             try:
                 self.rows.update(dict(json.loads(content or b"")))
             except (ValueError, TypeError):
                 warn(f"{store.uri(key)} is damaged, so its results are made again.")
+        return len(self.rows) > known

@@ -14,6 +14,7 @@ from typing import Any
 
 from refine_core.config.environment import JOIN, SILENCE, seconds
 from refine_core.errors import InputError, RefineError, TransientError
+from refine_core.retries import retry
 from refine_core.runs.launch.failures import Failure, Weight
 from refine_core.runs.launch.placement import Placement
 from refine_core.telemetry.progress import duration, say
@@ -109,26 +110,25 @@ class Nodes:
                 link.close()
 
     def _connect(self) -> None:
-        place, deadline = self.place, time.monotonic() + seconds(JOIN)
-        say(
-            f"Node {place.node}: joining {place.address}:{place.port}, whose log shows the progress"
-        )
-        while True:
-            try:
-                link = _Link(socket.create_connection((place.address, place.port), timeout=10))
-                link.send({"kind": "hello", "node": place.node})
-                # Not so if an earlier runner is still ending there, or a proxy answered.
-                if link.read(seconds(SILENCE)) == {"kind": "welcome"}:
-                    return self._add(0, link)
+        place, where = self.place, f"{self.place.address}:{self.place.port}"
+
+        def greet() -> None:
+            link = _Link(socket.create_connection((place.address, place.port), timeout=10))
+            link.send({"kind": "hello", "node": place.node})
+            # An earlier runner may still be ending there, or a proxy may have answered.
+            if link.read(seconds(SILENCE)) != {"kind": "welcome"}:
                 link.close()
                 raise ConnectionError("it is not waiting for this node")
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    raise TransientError(
-                        f"Cannot reach node 0 at {place.address}:{place.port} ({error}). Check "
-                        "PET_MASTER_ADDR, PET_MASTER_PORT and PET_NODE_RANK, then run again."
-                    ) from None
-                time.sleep(0.25)
+            self._add(0, link)
+
+        say(f"Node {place.node}: joining {where}, whose log shows the progress")
+        try:
+            retry(greet, OSError, seconds(JOIN), longest_pause=0.25)
+        except OSError as error:
+            raise TransientError(
+                f"Cannot reach node 0 at {where} ({error}). Check PET_MASTER_ADDR, "
+                "PET_MASTER_PORT and PET_NODE_RANK, then run again."
+            ) from None
 
     def _accept(self) -> None:
         place, deadline = self.place, time.monotonic() + seconds(JOIN)
