@@ -108,7 +108,7 @@ def test_a_kill_for_memory_is_told_from_any_other(tmp_path, monkeypatch, kills, 
     counts, poll = iter([7, 7 + kills]), workers.Workers.poll
 
     def killing(self):
-        for worker in self.running:
+        for worker in self.running.values():
             worker.process.kill()
         poll(self)
 

@@ -1,10 +1,6 @@
 """All checks of a job, each whatever the others have found."""
 
-import json
 import signal
-import subprocess
-import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -20,6 +16,7 @@ from refine_core.runs.checks import preflight
 from refine_core.runs.checks.endpoints import check_endpoint, endpoints_to_ask
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.golds import check_golds, try_functions
+from refine_core.runs.launch.child import spawned
 from refine_core.runs.launch.failures import Failure
 from refine_core.runs.record import RunRecord, StageRecord
 from refine_core.runs.redo import Redo
@@ -106,17 +103,14 @@ def _check_model(job: Job, ahead: Sequence[Stage[Any]], target: Target, found: F
 
         return check_model(job, names, target, found)
     say("Checking the job")
-    with tempfile.NamedTemporaryFile("w+") as letter:
-        json.dump([job.model_dump(mode="json"), names, asdict(target)], letter)
-        letter.flush()
-        command = [sys.executable, "-P", "-m", "refine_core.runs.checks.model_process", letter.name]
-        code = subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
-        if code == -signal.SIGTERM:
-            raise StoppedError
-        if code:
-            return found.warnings.append(f"The check of the model ended with status {code}.")
-        warnings, failures = json.loads(Path(letter.name).read_bytes())
-    found.warnings += warnings
-    for failure in failures:
+    request = {"job": job.model_dump(mode="json"), "stages": names, "target": asdict(target)}
+    with spawned("refine_core.runs.checks.model_process", request) as child:
+        code, reply = child.process.wait(), child.reply()
+    if code == -signal.SIGTERM:
+        raise StoppedError
+    if not reply:
+        return found.warnings.append(f"The check of the model ended with status {code}.")
+    found.warnings += reply["warnings"]
+    for failure in reply["failures"]:
         found.faults.add(Failure(**failure).error())
     return None

@@ -3,13 +3,9 @@
 import atexit
 import gc
 import importlib
-import json
 import os
 import re
-import signal
 import sys
-import threading
-import time
 import traceback
 from functools import partial
 from typing import Any
@@ -22,12 +18,12 @@ from refine_core.errors import RefineError
 from refine_core.methods.registry import METHODS
 from refine_core.runs.checks.preflight import file_digests, import_digests
 from refine_core.runs.jobs.loading import parse_job
+from refine_core.runs.launch.child import answer
 from refine_core.runs.launch.failures import Failure, Weight
 from refine_core.runs.launch.workers import Order
 from refine_core.storage import recorded
 from refine_core.storage.workspace import Workspace
 from refine_core.telemetry import meter
-from refine_core.telemetry.progress import mute
 
 _NO_MEMORY = re.compile("out of memory|allocate memory|bad_alloc")
 _BROKEN_COLLECTIVE = re.compile(r"^Dist\w*Error|gloo|NCCL")
@@ -77,41 +73,20 @@ def explain(error: Exception, stage: str) -> Failure:
     return Failure(f"The stage {stage} crashed: {cause}", 1, Weight.CRASH)
 
 
-def _end_with(runner: int) -> None:
-    """A worker whose runner was killed would train on unseen, and keep the run locked."""
-    while os.getppid() == runner:
-        time.sleep(0.1)
-    os._exit(1)
-
-
 def _leave_group() -> None:
     if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
         dist.destroy_process_group()
 
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    atexit.register(_leave_group)  # It runs last, since vLLM needs the group while it stops.
-    with os.fdopen(int(sys.argv[1]), "r+b", 0) as letter:
-        letter.seek(0)
-        contents = json.load(letter)
-        threading.Thread(target=_end_with, args=(contents["runner"],), daemon=True).start()
-        order, ranks = Order(**contents["order"]), Ranks(**contents["ranks"])
-        if not ranks.leads:
-            mute()
-        outcome: dict[str, Any]
-        try:
-            with meter.sending(contents["metrics"], ranks):
-                outcome = {"summary": run_stage(order, ranks)}
-        except Exception as error:
-            outcome = {"failure": vars(explain(error, order.stage))}
-        letter.seek(0)
-        letter.truncate()
-        letter.write(json.dumps(outcome).encode())
-    if "failure" in outcome:  # An orderly exit would wait for collectives that never end.
-        sys.stdout.flush()
-        os._exit(1)
+def _work(order: dict[str, Any], ranks: dict[str, int], metrics: int | None) -> dict[str, Any]:
+    try:
+        with meter.sending(metrics, own := Ranks(**ranks)):
+            return {"summary": run_stage(Order(**order), own)}
+    except Exception as error:
+        return {"failure": vars(explain(error, order["stage"]))}
 
 
 if __name__ == "__main__":
-    main()
+    atexit.register(_leave_group)  # It runs last, since vLLM needs the group while it stops.
+    if "failure" in answer(_work):
+        os._exit(1)  # An orderly exit would wait for collectives that never end.

@@ -1,23 +1,20 @@
 """This machine's processes for one stage: starting them, and learning how they ended."""
 
-import ctypes
-import json
 import os
 import re
 import signal
-import subprocess
-import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from refine_core.config.environment import STORE_PATIENCE, seconds
 from refine_core.config.ranks import Ranks
 from refine_core.context import Summary
 from refine_core.errors import StoppedError
+from refine_core.runs.launch.child import Child, pipe_to, spawned
 from refine_core.runs.launch.failures import Failure, Weight
 from refine_core.runs.launch.placement import Placement
 from refine_core.telemetry.exporter import Exporter
@@ -32,7 +29,7 @@ ALLOCATOR: dict[str, str] = {
 _DEFAULTS = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false", **ALLOCATOR}
 # An operator sets these for a launcher, and the libraries would take them for the worker's own.
 _LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_MFD_CLOEXEC = 1
+_WORKER = "refine_core.runs.launch.worker"
 
 
 @dataclass(frozen=True)
@@ -50,52 +47,41 @@ class Order:
     """The recorded hashes of what this stage and those before it read."""
 
 
-@dataclass
-class _Worker:
-    rank: int
-    process: subprocess.Popen[bytes]
-    letter: BinaryIO
-    """Holds the order, and then the outcome. It is in memory, since the disk may be full."""
-
-
 class Workers:
     def __init__(self, stage: str, several: bool) -> None:
         self._stage, self._several = stage, several
         self._oom_kills = _oom_kills()
-        self.running: list[_Worker] = []
+        self.running: dict[int, Child] = {}
+        """By rank."""
         self.failures: list[Failure] = []
         self.summary: Summary | None = None
 
     def poll(self) -> None:
-        for worker in [each for each in self.running if each.process.poll() is not None]:
-            self._collect(worker, self._unexplained(worker))
+        for rank, worker in [*self.running.items()]:
+            if (status := worker.process.poll()) is not None:
+                self._collect(rank, self._unexplained(rank, status))
 
     def terminate(self) -> None:
-        for worker in self.running:
+        for worker in self.running.values():
             worker.process.terminate()
 
     def kill(self) -> None:
         self.poll()
-        for worker in self.running:
+        for worker in self.running.values():
             worker.process.kill()
-        for worker in [*self.running]:
+        for rank, worker in [*self.running.items()]:
             worker.process.wait()
-            self._collect(worker, None)
+            self._collect(rank, None)
 
-    def _collect(self, worker: _Worker, otherwise: Failure | None) -> None:
-        self.running.remove(worker)
-        worker.letter.seek(0)
-        outcome = {}
-        with suppress(ValueError):
-            outcome = json.loads(worker.letter.read())
+    def _collect(self, rank: int, otherwise: Failure | None) -> None:
+        outcome = self.running.pop(rank).reply()
         if "summary" in outcome:
-            self.summary = outcome["summary"] if worker.rank == 0 else self.summary
+            self.summary = outcome["summary"] if rank == 0 else self.summary
         elif failure := Failure(**outcome["failure"]) if "failure" in outcome else otherwise:
             self.failures.append(failure)
 
-    def _unexplained(self, worker: _Worker) -> Failure:
-        status, who = worker.process.returncode, f"The stage {self._stage}"
-        who += f" (rank {worker.rank})" if self._several else ""
+    def _unexplained(self, rank: int, status: int) -> Failure:
+        who = f"The stage {self._stage}" + f" (rank {rank})" * self._several
         if status == -signal.SIGTERM:
             return Failure.of(StoppedError())
         if status == -signal.SIGKILL and _oom_kills() > self._oom_kills:
@@ -114,54 +100,17 @@ def started(
 ) -> Iterator[Workers]:
     """None outlives the block. They share the run's lock, which so lasts as long as they do."""
     workers = Workers(order.stage, several=bool(order.port))
-    with ExitStack() as letters:
-        try:
-            for ranks in _ranks_here(order, place):
-                letter = letters.enter_context(_memory_file())
-                contents = {"order": asdict(order), "ranks": asdict(ranks), "runner": os.getpid()}
-                pipe = letters.enter_context(_metrics_pipe(exporter, order.stage))
-                letter.write(json.dumps(contents | {"metrics": pipe}).encode())
-                process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "refine_core.runs.launch.worker",
-                        str(letter.fileno()),
-                    ],
-                    env=_environment(ranks, place, order.port),
-                    stdin=subprocess.DEVNULL,
-                    stdout=2,  # Standard output is for results.
-                    pass_fds=[fd for fd in (letter.fileno(), lock, pipe) if fd is not None],
-                )
-                workers.running.append(_Worker(ranks.rank, process, letter))
-            yield workers
-        finally:
-            workers.kill()
-            exporter.end(order.stage)
-
-
-def _memory_file() -> BinaryIO:
-    """`os.memfd_create` is missing from Pythons that are built for an old glibc, as conda's is."""
-    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"order", _MFD_CLOEXEC)) < 0:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
-    return os.fdopen(descriptor, "r+b", 0)
-
-
-@contextmanager
-def _metrics_pipe(exporter: Exporter, stage: str) -> Iterator[int | None]:
-    if not exporter.is_on:
-        yield None
-        return
-    ours, theirs = os.pipe()
-    lines = os.fdopen(ours, "rb")
-    reader = threading.Thread(target=exporter.read_from, args=(stage, lines), daemon=True)
-    reader.start()
-    try:
-        yield theirs
-    finally:
-        os.close(theirs)
-        reader.join(1)  # A process that the worker forked may hold the pipe open.
+    with ExitStack() as stack:
+        stack.callback(exporter.end, order.stage)
+        for ranks in _ranks_here(order, place):
+            read = partial(exporter.read_from, order.stage)
+            metrics = stack.enter_context(pipe_to(read)) if exporter.is_on else None
+            request = {"order": asdict(order), "ranks": asdict(ranks), "metrics": metrics}
+            env, shared = _environment(ranks, place, order.port), {lock, metrics}
+            child = spawned(_WORKER, request, env, shared, quiet=not ranks.leads)
+            workers.running[ranks.rank] = stack.enter_context(child)
+        stack.callback(workers.kill)  # All at once, or the last would report the first one's end.
+        yield workers
 
 
 def _ranks_here(order: Order, place: Placement) -> list[Ranks]:

@@ -1,0 +1,101 @@
+"""A Python process that answers one request of the runner's, and logs through the runner."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import IO, Any, BinaryIO
+
+from refine_core.telemetry import messages
+
+_MFD_CLOEXEC = 1
+
+
+@dataclass
+class Child:
+    process: subprocess.Popen[bytes]
+    file: BinaryIO
+    """Holds the request, and then the reply. It is in memory, since the disk may be full."""
+
+    def reply(self) -> dict[str, Any]:
+        """Empty if the process ended without one."""
+        self.file.seek(0)
+        with suppress(ValueError, KeyError):
+            return dict(json.load(self.file)["reply"])
+        return {}
+
+
+@contextmanager
+def spawned(
+    module: str,
+    request: Any,
+    env: Mapping[str, str] | None = None,
+    shared: Iterable[int | None] = (),
+    quiet: bool = False,
+) -> Iterator[Child]:
+    """Run a module that calls `answer`, with the `shared` descriptors. It ends with the block."""
+    level = messages.SILENT if quiet else messages.LOGGER.getEffectiveLevel()
+    with _memory_file() as file, pipe_to(messages.relay) as log:
+        sent = {"request": request, "parent": os.getpid(), "log": [log, level]}
+        file.write(json.dumps(sent).encode())
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(file.fileno())],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # Standard output is for results.
+            pass_fds=[file.fileno(), log, *(each for each in shared if each is not None)],
+        ) as process:
+            try:
+                yield Child(process, file)
+            finally:
+                process.kill()
+
+
+def answer(work: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+    """In the child: call `work` with the request's keys, and write back what it returns."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with os.fdopen(int(sys.argv[1]), "r+b", 0) as file:
+        file.seek(0)
+        sent = json.load(file)
+        threading.Thread(target=_end_with, args=(sent["parent"],), daemon=True).start()
+        messages.log_to_parent(*sent["log"])
+        reply = work(**sent["request"])
+        file.seek(0)
+        file.truncate()
+        file.write(json.dumps({"reply": reply}).encode())
+    sys.stdout.flush()
+    sys.stderr.flush()
+    return reply
+
+
+@contextmanager
+def pipe_to(read: Callable[[IO[bytes]], None]) -> Iterator[int]:
+    """Yield a descriptor for a child to write to. A thread calls `read` on the other end."""
+    ours, theirs = os.pipe()
+    (reader := threading.Thread(target=read, args=(os.fdopen(ours, "rb"),), daemon=True)).start()
+    try:
+        yield theirs
+    finally:
+        os.close(theirs)
+        reader.join(1)  # A process that the child forked may hold the pipe open.
+
+
+def _memory_file() -> BinaryIO:
+    """`os.memfd_create` is missing from Pythons that are built for an old glibc, as conda's is."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"order", _MFD_CLOEXEC)) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return os.fdopen(descriptor, "r+b", 0)
+
+
+def _end_with(parent: int) -> None:
+    """A worker whose runner was killed would train on unseen, and keep the run locked."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
