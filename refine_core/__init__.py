@@ -7,6 +7,8 @@ import logging
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from refine_core.telemetry.messages import set_up_logging
+
 if TYPE_CHECKING:
     from refine_core.api import audit_responses, grade
     from refine_core.audit.stats.intervals import Metric
@@ -51,6 +53,7 @@ _MODULES = {
     "user_code.functions": ["RewardFunction"],
 }
 
+set_up_logging()
 # Where its image decoder does not load, importing vLLM logs a traceback, though text needs none.
 # The filter is set here, since the processes that vLLM spawns import this package before vLLM.
 logging.getLogger("vllm.utils.import_utils").addFilter(

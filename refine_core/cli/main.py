@@ -1,6 +1,7 @@
 """The `refine` command. A subcommand's module is imported only when it is called."""
 
 import io
+import logging
 import sys
 from importlib import import_module
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from refine_core.errors import RefineError
 from refine_core.signals import stop_on_sigterm
-from refine_core.telemetry.progress import say
+from refine_core.telemetry.messages import print_message
 
 COMMANDS = {
     "demo": ("demo", "Run the whole ReFIne method on built-in problems."),
@@ -86,8 +87,10 @@ def main() -> None:
         with stop_on_sigterm():
             app(prog_name="refine")
     except RefineError as error:
-        say(f"Error: {error}")
+        print_message(logging.ERROR, str(error))
         sys.exit(error.exit_code)
     except OSError as error:
-        say(f"Error: {error}. Check the path, the disk's space and its permissions.")
+        print_message(
+            logging.ERROR, f"{error}. Check the path, the disk's space and its permissions."
+        )
         sys.exit(RefineError.exit_code)
