@@ -21,6 +21,8 @@ class ScriptedServer:
     def __init__(self):
         self.script = lambda request: reply("ok")
         self.models = ["m", "j"]
+        self.get_faults = []
+        """What the next GET requests receive."""
         self.requests = []
         self.headers = []
         self.most_at_once = self._at_once = 0
@@ -34,8 +36,10 @@ class ScriptedServer:
                 self.reply(*outer._answer(request))
 
             def do_GET(self):
+                if outer.get_faults:
+                    return self.reply(*outer.get_faults.pop(0))
                 listed = {"object": "list", "data": [{"id": name} for name in outer.models]}
-                self.reply(*((200, {}, listed) if outer.models else fault(404)))
+                return self.reply(*((200, {}, listed) if outer.models else fault(404)))
 
             def reply(self, status, headers, body):
                 outer.headers.append({k.title(): v for k, v in self.headers.items()})

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from minio.deleteobjects import DeleteObject
 from minio.error import S3Error, ServerError
+from minio.helpers import ObjectWriteResult
 from urllib3 import BaseHTTPResponse
 
 from refine_core.errors import InputError
@@ -47,27 +48,22 @@ class S3Store:
         return self._get(key, lambda response: response.read())
 
     def write(self, key: str, content: bytes) -> None:
-        name = join(self.root, key)
-        self._call(
-            key,
-            lambda: self._client.put_object(self.bucket, name, io.BytesIO(content), len(content)),
-        )
+        put, name = self._client.put_object, join(self.root, key)
+        self._put(key, lambda: put(self.bucket, name, io.BytesIO(content), len(content)))
 
     def upload(self, path: Path, key: str) -> Entry:
-        name, size = join(self.root, key), path.stat().st_size
+        put, name, size = self._client.fput_object, join(self.root, key), path.stat().st_size
         part = max(_PART_BYTES, math.ceil(size / _MOST_PARTS))
         kind = "text/html" if path.suffix == ".html" else "application/octet-stream"
-
-        def request() -> Entry:
-            written = self._client.fput_object(self.bucket, name, str(path), kind, part_size=part)
-            # AWS may fail to join the parts after it has sent status 200, which minio misses.
-            if not written.etag:
-                raise ServerError("the upload was not completed", 500)
-            return Entry(size, written.etag)
-
-        return self._call(key, request)
+        etag = self._put(key, lambda: put(self.bucket, name, str(path), kind, part_size=part))
+        return Entry(size, etag)
 
     def download(self, key: str, path: Path) -> Entry | None:
+        """minio's `fget_object` would unpack gzip, skip the fsync, and delete the old file first.
+
+        It also takes the ETag from an earlier request, when the object may have been another.
+        """
+
         def save(response: BaseHTTPResponse) -> Entry:
             with new_file(path) as file:
                 file.writelines(_chunks(response))
@@ -113,6 +109,16 @@ class S3Store:
                 f"Cannot delete s3://{self.bucket}/{refused[0].name} ({refused[0].code}). "
                 "Check that the key may delete there, then run again."
             )
+
+    def _put(self, key: str, send: Callable[[], ObjectWriteResult]) -> str:
+        """Return the ETag. AWS may fail to join the parts after status 200, which minio misses."""
+
+        def request() -> str:
+            if not (etag := send().etag):
+                raise ServerError("the upload was not completed", 500)
+            return etag
+
+        return self._call(key, request)
 
     def _get(self, key: str, use: Callable[[BaseHTTPResponse], T]) -> T | None:
         def request() -> T | None:

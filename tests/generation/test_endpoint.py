@@ -37,6 +37,17 @@ def test_a_retry_waits_as_long_as_the_server_asks(server):
     assert server.requests[1]["time"] - server.requests[0]["time"] >= 2
 
 
+def test_a_server_that_is_loading_is_waited_for(server, monkeypatch, capsys):
+    monkeypatch.setenv("REFINE_SERVER_WAIT_SECONDS", "60")
+    server.get_faults = [fault(503), fault(502), fault(401)]
+    assert (ask(server)[0].text, server.get_faults) == ("ok", [])
+    assert capsys.readouterr().err == f"Waiting up to 1 min 00 s for {server.url} to answer.\n"
+    monkeypatch.setenv("REFINE_SERVER_WAIT_SECONDS", "0.1")
+    server.get_faults = [fault(503, "loading")] * 9
+    with pytest.raises(TransientError, match=r"gave no answer.*loading"):
+        ask(server)
+
+
 def test_a_silent_server_times_out_as_a_passing_fault(server):
     over = threading.Event()
     server.script = lambda _: over.wait(30) and reply("late")

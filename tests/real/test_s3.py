@@ -273,16 +273,19 @@ def test_of_many_that_start_at_once_one_owns_the_run(bucket, tmp_path):
     winners[0].release()
 
 
-def test_an_upload_that_the_server_did_not_complete_is_made_again(bucket, tmp_path, monkeypatch):
+@pytest.mark.parametrize("method", ["fput_object", "put_object"])
+def test_an_upload_that_the_server_did_not_complete_is_made_again(
+    bucket, tmp_path, monkeypatch, method
+):
     """minio's client returns such a result for an error that comes with status 200."""
-    upload, answers = bucket.connection.client.fput_object, [SimpleNamespace(etag=None)]
+    upload, answers = getattr(bucket.connection.client, method), [SimpleNamespace(etag=None)]
     monkeypatch.setattr(
         bucket.connection.client,
-        "fput_object",
+        method,
         lambda *arguments, **options: answers.pop() if answers else upload(*arguments, **options),
     )
     write_text(tmp_path / "a", "whole")
-    bucket.upload(tmp_path / "a", "a")
+    bucket.write("a", b"whole") if method == "put_object" else bucket.upload(tmp_path / "a", "a")
     assert bucket.read("a") == b"whole"
 
 
