@@ -1,6 +1,8 @@
 """Sending a job to a cluster. All that can be checked is checked before anything changes."""
 
 import re
+import subprocess
+import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,9 +13,8 @@ from typing import Any
 import yaml
 
 from refine_core.cluster.bundle import Bundle
-from refine_core.cluster.connection import Cluster, ForbiddenError, Object
+from refine_core.cluster.connection import Cluster, ForbiddenError, Object, program
 from refine_core.cluster.platform import DEFAULT, USUAL_SETTINGS, Platform
-from refine_core.cluster.render import render
 from refine_core.cluster.watch import status_of
 from refine_core.cluster.workloads import (
     Workloads,
@@ -37,6 +38,7 @@ from refine_core.storage.mirror import is_s3
 from refine_core.storage.workspace import Workspace
 from refine_core.telemetry.progress import say
 
+_CHART = (Path(__file__).parent / "chart").resolve()
 _NAME = re.compile("[a-z]([-a-z0-9]{0,34}[a-z0-9])?")
 _OWN_VALUES = {"job": "JOB", "overrides": "--set"}
 
@@ -75,7 +77,7 @@ class Submission:
             self._bundle.add_file(path)
         text = yaml.safe_dump(self._bundle.job, sort_keys=False, allow_unicode=True)
         own = {"job": text, "files": self._bundle.files}
-        self.objects = render(request.name, namespace, [self._defaults(), *layers, own])
+        self.objects = _render(request.name, namespace, [self._defaults(), *layers, own])
         self.workload = workload_in(self.objects)
         self.output = output_of(self.workload)
         if request.redo and not is_s3(self.output):
@@ -181,3 +183,18 @@ def _bytes(quantity: object) -> float | None:
         return None
     power = "KMGT".index(found[2].upper()) + 1 if found[2] else 0
     return float(found[1]) * float(1024 if found[3] else 1000) ** power
+
+
+def _render(name: str, namespace: str, layers: Sequence[dict[str, Any]]) -> list[Object]:
+    """Manifests from charts/refine-job, their one source. Later layers of values win."""
+    command = [program("helm", "render a job's manifests"), "template", f"--namespace={namespace}"]
+    with tempfile.TemporaryDirectory() as folder:
+        for number, values in enumerate(layers):
+            (file := Path(folder, f"{number}.yaml")).write_text(yaml.safe_dump(values))
+            command.append(f"--values={file}")
+        done = subprocess.run([*command, "--", name, _CHART], capture_output=True, check=False)
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").partition("\n\nUse --debug")[0].strip()
+        raise InputError(said.removeprefix("Error: ").rpartition("): ")[2])
+    objects = filter(None, yaml.safe_load_all(done.stdout))
+    return [item for each in objects for item in each.get("items", [each])]

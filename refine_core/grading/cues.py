@@ -1,4 +1,4 @@
-"""The words by which a reply denies, doubts or takes back an answer."""
+"""The words by which a reply denies, doubts, bounds or takes back an answer, or only remarks."""
 
 import re
 
@@ -86,6 +86,44 @@ _SENTENCE_END = re.compile(
     r"|(?<=[.!?]\)) +|(?<=\b[A-Z]\.) +(?=(?:It|The|This|That|Or|Option|So|But|I)\b))"
 )
 
+# Words that make a value a bound, or a part of a calculation.
+_ABOVE = (
+    "at least|(?:more|greater|larger|higher|bigger|longer) than|no (?:less|fewer) than|exceeds?"
+)
+_BELOW = "at most|(?:less|fewer|smaller|lower|no more) than|up to"
+_REACHES = re.compile(
+    r"(?i)\b(?:add|sum|com|came|go|went|amount|round|total|bring|brought|ris|rose)\w*"
+    r" (?:\w+ ){0,2}up to $"
+)
+_VERB = r"(?:is|are|be|was|it['’]s|just|well|has|costs?|takes?|somewhere) "
+_BOUND = re.compile(
+    rf"(?i)\b(?:(?P<above>{_ABOVE}|{_VERB}(?:over|above))"
+    rf"|(?P<below>{_BELOW}|{_VERB}(?:under|below))|between|almost|nearly"
+    r"|(?:half|third|quarter|root|multiple|factor) of|twice|double"
+    r"|minus|plus|times|(?:divided|multiplied) by)(?: or equal to)? $"
+)
+_BOUND_AFTER = re.compile(
+    r"(?i),? ?(?:(?P<above>or (?:more|above|higher|greater)|and (?:up|above)|at least\W*$|\+\W*$)"
+    r"|(?P<below>or (?:less|fewer|below|lower)|at most\W*$))"
+)
+_ASKS_FOR = {
+    "above": re.compile(r"(?i)\b(?:least|minimum|fewest|smallest|needs?|needed|must|required?)\b"),
+    "below": re.compile(r"(?i)\b(?:most|maximum|greatest|largest|can|could)\b"),
+}
+
+# Sentences that have a number, and still give no answer.
+_CHECK = re.compile(
+    r"\W*(?:(?:let['’]s|let me|to|i|we|have|can|quick|sanity|double)[ -])*"
+    r"(?:check|verif|confirm|recount|tested|note:|this assumes)"
+    r"|.*\b(?:i|me|this|that)\b.*\d (?:\w+ )?(?:steps|ways|methods|times|attempts|tries)\W*$"
+)
+_OPINION = re.compile(
+    r"\b(?:some|many|others|people|students) (?:\w+ ){0,2}(?:say|think|guess|answer|get)\b"
+    r"|common(?:ly)? (?:mistake|wrong|error)"
+)
+_SUPPOSITION = re.compile(r"\bif\b[^=]*\b(?:would|might)\b[^=]*$")
+BARE = re.compile(r"[-*•\s]*[$€£]?\d[\d,./]*%?[*.\s]*")
+
 
 def sentences(text: str) -> list[str]:
     return [part for part in map(str.strip, _SENTENCE_END.split(text)) if part]
@@ -107,3 +145,38 @@ def after_retractions(text: str) -> str:
     """What is left once the reply has said that it was wrong."""
     found = [*_RETRACTION.finditer(text)] if _RETRACTION_WORDS.search(text.lower()) else []
     return text[found[-1].end() :] if found else text
+
+
+def is_bounded(before: str, after: str, question: str) -> bool:
+    """A question for the least number is rightly answered by "at least 4"."""
+    if not (bound := _BOUND.search(before[-40:]) or _BOUND_AFTER.match(after)):
+        return False
+    if _REACHES.search(before[-40:]):
+        return False
+    return not (bound.lastgroup and _ASKS_FOR[bound.lastgroup].search(question))
+
+
+def is_only_explained(said: list[str]) -> bool:
+    """Whether a bare answer comes first, and no calculation or conclusion follows it."""
+    if not BARE.fullmatch(said[0]) or said[0].endswith(".") or BARE.fullmatch(said[1]):
+        return False
+    rest = " ".join(said[1:])
+    cues_against = (CONCLUDES, CORRECTS, OFFERS_ANOTHER, GIVES_UP)
+    is_denied = re.search(NEGATOR, rest)
+    return not ("=" in rest or is_denied or any(cue.search(rest) for cue in cues_against))
+
+
+def is_remark(sentence: str, question: str, is_first: bool) -> bool:
+    if sentence.rstrip("*)").endswith("?") or COURTESY.match(sentence):
+        return bool(COURTESY.match(sentence) or not OPENS_ANOTHER.match(sentence))
+    if is_first:
+        return False
+    text = sentence[-500:].lower()
+    if _OPINION.search(text):
+        return "but" not in text
+    is_aside = "(" in text[:3] and re.fullmatch(r"[*_]*\(.*[^\W\d_]{2}.*\)[.*_]*", text)
+    is_check = _CHECK.match(text) and not re.search(r"\b(?:answer|gives|get)\b", text)
+    is_supposed = _SUPPOSITION.search(text) and not re.search(r"\b(?:would|will)\b", question)
+    if not (is_aside or is_check or (is_supposed and not CONCLUDES.match(text))):
+        return False
+    return not (CORRECTS.search(text) or OFFERS_ANOTHER.search(text))

@@ -1,5 +1,6 @@
 """The built-in scorers, and the user's own."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from refine_core.data.records import Response
 from refine_core.errors import InputError
 from refine_core.grading import json_values, labels
 from refine_core.grading.confidence import without_confidence
-from refine_core.grading.math import choices
+from refine_core.grading.math import choices, literal
 from refine_core.grading.math.golds import is_math
 from refine_core.grading.math.pool import Outcome, shared_pool
 from refine_core.grading.math.scorer import read_claim
@@ -154,3 +155,15 @@ def _own_scores(responses: Sequence[Response], texts: Sequence[str], spec: str) 
         Score(answer, unscored if value is None else bool(value), spec)
         for answer, value in zip(answers, values, strict=True)
     ]
+
+
+def answer_key(answer: str, question: str, scorer: str | None = "math") -> str:
+    """One text for the answers that their scorer cannot tell apart."""
+    if scorer == "label":
+        return labels.normal_form(answer)
+    if scorer == "json" and (value := json_values.parse(answer)) is not json_values.INVALID:
+        return json.dumps(value, sort_keys=True, default=lambda number: [None, float(number)])
+    if scorer not in ("math", None):
+        return answer
+    options = choices.find_options(question)
+    return (options and choices.named_letters(answer, options)) or literal.canonical(answer)

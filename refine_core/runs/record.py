@@ -1,5 +1,6 @@
 """run.json: the job, its inputs and each stage's state."""
 
+import hashlib
 import json
 import re
 import secrets
@@ -9,11 +10,13 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from refine_core.config.environment import RESTARTS, whole_number
 from refine_core.config.job import Job
-from refine_core.errors import InputError, excerpt
+from refine_core.errors import InputError, RefineError, excerpt
 from refine_core.runs.jobs.loading import parse_job
 from refine_core.stages.base import Stage
 from refine_core.storage.files import encode, json_text
+from refine_core.storage.store import Store
 from refine_core.storage.workspace import Workspace
 
 FORMAT_VERSION = 1
@@ -68,6 +71,26 @@ class StageRecord(BaseModel):
     """Stands for the names of the stage's stored files at its last start."""
     token: str = Field(default_factory=lambda: secrets.token_hex(8))
     """New whenever the stage starts over, so that a machine knows its old files for stale."""
+
+    def count_start(self, name: str, store: Store) -> None:
+        """Note a start, and give up if too many in a row have stored nothing new.
+
+        Kubeflow's operator restarts without limit, so a pod that always runs out of memory would
+        hold its GPUs for ever. `state` must still say how the last start ended.
+        """
+        stored = hashlib.sha256(" ".join(sorted(store.list(name))).encode()).hexdigest()[:16]
+        if stored != self.stored:
+            self.starts_in_vain = 0
+        elif self.state != "stopped":
+            self.starts_in_vain += 1
+        self.stored = stored
+        if self.starts_in_vain > whole_number(RESTARTS, 0, 10**6, default=10**6):
+            cause = self.error or "it was killed, which is most often for want of memory."
+            raise RefineError(
+                f"The stage {name} was started {self.starts_in_vain} times and stored nothing new, "
+                f"so the run gives up. The last time: {cause}\nMend that, then run it again."
+            )
+        self.starts += 1
 
 
 class RunRecord(BaseModel):

@@ -11,6 +11,7 @@ from typing import Any
 
 from refine_core.audit.gates import enforce
 from refine_core.audit.report.folder import update_gates
+from refine_core.audit.report.schema import Report
 from refine_core.config.job import Job
 from refine_core.config.ranks import free_port
 from refine_core.context import Summary
@@ -27,14 +28,12 @@ from refine_core.runs.checks.preflight import (
     check_stage_names,
     location_of,
 )
-from refine_core.runs.exported import export_audit, export_stage
-from refine_core.runs.launch import restarts
 from refine_core.runs.launch.failures import Failure
 from refine_core.runs.launch.launcher import launch
 from refine_core.runs.launch.nodes import Nodes
 from refine_core.runs.launch.placement import Placement
 from refine_core.runs.launch.workers import Order
-from refine_core.runs.record import RunRecord
+from refine_core.runs.record import RunRecord, StageRecord
 from refine_core.runs.redo import Redo, stage_of
 from refine_core.runs.stored import open_run
 from refine_core.signals import Grace, stop_on_sigterm
@@ -110,6 +109,30 @@ def _last_scrape(exporter: Exporter) -> Iterator[None]:
     exporter.await_scrape()
 
 
+def _export_stage(
+    exporter: Exporter, name: str, stage: StageRecord, for_good: bool = False
+) -> None:
+    """`for_good` is whether it has just failed in a way that no restart mends."""
+    exporter.record(name, "stage_running", stage.state == "running")
+    exporter.record(name, "stage_done", stage.state == "done")
+    exporter.record(name, "stage_failed", for_good)
+    exporter.record(name, "restarts", max(0, stage.starts - 1))
+    if stage.state == "running":
+        exporter.record(name, "progress_timestamp_seconds", time.time())
+    for key, value in stage.summary.items():
+        if isinstance(value, int):
+            exporter.record(name, "stage_result", value, key)
+
+
+def _export_audit(exporter: Exporter, stage: str, report: Report) -> None:
+    exporter.record(stage, "gates_failed", sum(not gate.passed for gate in report.gates))
+    exporter.record(stage, "audit_timestamp_seconds", time.time())
+    for name, metric in report.metrics.items():
+        for bound in ("value", "low", "high"):
+            if (value := getattr(metric, bound)) is not None:
+                exporter.record(stage, "audit", value, name, bound)
+
+
 def _compare_plans(nodes: Nodes, plan: dict[str, Any]) -> None:
     unheard = nodes.followers
     while unheard and (message := nodes.receive()):
@@ -133,7 +156,7 @@ class _Runner:
     def lead(self, run: RunRecord, only: str | None) -> None:
         stages = self._stages
         for name, state in run.stages.items():
-            export_stage(self._exporter, name, state)
+            _export_stage(self._exporter, name, state)
         for number, stage in enumerate(stages, start=1):
             if only in (None, stage.name):
                 if self._failure or self._grace.requested:
@@ -147,7 +170,7 @@ class _Runner:
         self._workspace.pull(record.FILE)
         if run.stages[last := stages[-1].name].state == "done":
             report = update_gates(self._workspace, last, run.job["audit"]["gates"])
-            export_audit(self._exporter, last, report)
+            _export_audit(self._exporter, last, report)
             if only in (None, last):
                 enforce(report.gates)
 
@@ -158,14 +181,14 @@ class _Runner:
 
         def write(now: record.State, error: str | None = None, for_good: bool = False) -> None:
             state.state, state.error = now, error
-            if for_good:
-                restarts.forget_starts(state)
-            export_stage(self._exporter, name, state, for_good)
+            if for_good:  # The job ends, so the next start is the user's own and no restart.
+                state.stored = None
+            _export_stage(self._exporter, name, state, for_good)
             state.seconds = round(earlier + time.monotonic() - started, 1)
             run.write(workspace)
 
         try:
-            restarts.count_start(state, name, workspace.store)
+            state.count_start(name, workspace.store)
             write("running")
             with self._grace.running():
                 state.summary = self._run_stage(run, stage)

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from refine_core import Response, audit_responses
 from refine_core.audit.stats import abstention, calibration, intervals, voting
-from refine_core.grading.keys import answer_key
+from refine_core.grading.scorers import answer_key
 from tests.audit.tools import report_of
 from tests.helpers import POWER_TOWER, trace
 

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from refine_core.errors import RefineError
-from refine_core.runs.launch.restarts import count_start
 from refine_core.runs.record import StageRecord
 from refine_core.storage.store import FolderStore
 from tests.helpers import refine, sets
@@ -18,12 +17,12 @@ def test_stops_and_restarts_after_progress_never_count(tmp_path):
     stage, store = StageRecord(), FolderStore(tmp_path)
     for step in range(5):
         for stage.state in ("running", "stopped", "stopped", "running"):
-            count_start(stage, "sft", store)
+            stage.count_start("sft", store)
         store.write(f"sft/checkpoints/step-{step}/manifest.json", b"")
     for _ in range(2):
-        count_start(stage, "sft", store)
+        stage.count_start("sft", store)
     with pytest.raises(RefineError, match=r"started 2 times and stored nothing new.*was killed"):
-        count_start(stage, "sft", store)
+        stage.count_start("sft", store)
     assert stage.starts == 22
 
 

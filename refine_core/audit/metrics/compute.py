@@ -21,8 +21,7 @@ from refine_core.audit.stats.intervals import (
 )
 from refine_core.data.sources import source_of
 from refine_core.grading.grader import Rules
-from refine_core.grading.keys import answer_key
-from refine_core.grading.scorers import NO_GOLD
+from refine_core.grading.scorers import NO_GOLD, answer_key
 from refine_core.grading.trace import CITABLE, is_trace
 
 Metrics = dict[str, Metric]

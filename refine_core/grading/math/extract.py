@@ -6,7 +6,6 @@ from itertools import pairwise
 from refine_core.data.math.boxes import Box, boxes
 from refine_core.grading import cues
 from refine_core.grading.math import notation
-from refine_core.grading.math.bounds import is_bounded
 from refine_core.grading.math.golds import has_words, split_list
 from refine_core.grading.math.literal import plain, without_text_commands
 from refine_core.grading.math.prose import Parts, Prose, result_of
@@ -75,7 +74,7 @@ def _boxed(text: str, prose: Prose) -> Parts | None:
             break
         run.insert(0, box)
     before, after = _around(text, run[0])[0], _around(text, run[-1])[1]
-    if is_bounded(before, after, prose.question):
+    if cues.is_bounded(before, after, prose.question):
         return []
     offered = _OFFERED_BEFORE.findall(before)
     # Beside a box, a fraction or a decimal is mostly the same value in another form.

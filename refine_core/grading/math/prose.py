@@ -9,10 +9,8 @@ from dataclasses import dataclass
 
 from refine_core.grading import cues
 from refine_core.grading.math import literal, units
-from refine_core.grading.math.bounds import is_bounded
 from refine_core.grading.math.golds import Gold
 from refine_core.grading.math.mentions import Mention, mentions
-from refine_core.grading.math.remarks import BARE, is_only_explained, is_remark
 from refine_core.grading.reply import LONGEST_ANSWER
 
 Parts = list[str]
@@ -56,13 +54,13 @@ class Prose:
         text = _DISPLAY.sub(_on_one_line, text[-2 * LONGEST_ANSWER :])
         said = cues.sentences(text)[-_MOST_SENTENCES:]
         denied: list[str] = []
-        if len(said) > 1 and is_only_explained(said):
+        if len(said) > 1 and cues.is_only_explained(said):
             return self.in_sentence(said[0], denied)
         for place in reversed(range(len(said))):
-            if is_remark(said[place], self.question, is_first=not place):
+            if cues.is_remark(said[place], self.question, is_first=not place):
                 continue
             if (parts := self.in_sentence(said[place], denied)) is not None:
-                is_listed = place and all(map(BARE.fullmatch, said[place - 1 : place + 1]))
+                is_listed = place and all(map(cues.BARE.fullmatch, said[place - 1 : place + 1]))
                 if self.gold.parts == 1 and (
                     is_listed or (place and cues.OPENS_ANOTHER.match(said[place]))
                 ):
@@ -94,7 +92,7 @@ class Prose:
         chosen = self._chosen(sentence, found, bold, is_marked) if len(found) > 1 else slice(0, 1)
         first, last = found[chosen.start], found[chosen.stop - 1]
         before = "" if "=" in first.value else sentence[: first.start]
-        if is_bounded(before, sentence[last.end :], self.question):
+        if cues.is_bounded(before, sentence[last.end :], self.question):
             return []
         if len(found[chosen]) == 2 and sentence[first.end : last.start] in (" to ", " through "):
             return [f"{first.value} to {self._written(last)}"]

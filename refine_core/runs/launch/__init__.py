@@ -1,1 +1,1 @@
-"""Starting a stage's ranks on every node, and restarting them."""
+"""Starting a stage's ranks on every node, and learning how they ended."""
