@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from refine_core.cluster.connection import Cluster, NotFoundError, program
@@ -42,7 +43,7 @@ class Platform:
         )
         values = self._config("store")
         values |= {k: base64.b64decode(v).decode() for k, v in secret.get("data", {}).items()}
-        address, before = urlsplit(values["AWS_ENDPOINT_URL"]), dict(os.environ)
+        address = urlsplit(values["AWS_ENDPOINT_URL"])
         with ExitStack() as stack:
             if (service := _SERVICE.fullmatch(address.hostname or "")) and address.scheme == "http":
                 namespace = service[2] or self._cluster.namespace
@@ -50,17 +51,10 @@ class Platform:
                 values["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
             # Copies are kept by the store's address, which is new each time.
             values["REFINE_SCRATCH"] = stack.enter_context(tempfile.TemporaryDirectory())
-            for name in before:
-                if name.startswith("AWS_") and name != "AWS_CA_BUNDLE":
-                    del os.environ[name]
-            os.environ.update(
-                {k: v for k, v in values.items() if k.startswith(("AWS_", "REFINE_"))}
-            )
-            try:
+            own = {k: v for k, v in os.environ.items() if k[:4] != "AWS_" or k == "AWS_CA_BUNDLE"}
+            own |= {k: v for k, v in values.items() if k.startswith(("AWS_", "REFINE_"))}
+            with patch.dict(os.environ, own, clear=True):
                 yield
-            finally:
-                os.environ.clear()
-                os.environ.update(before)
 
     def _config(self, part: str) -> dict[str, str]:
         read = self._cluster.core.read_namespaced_config_map

@@ -50,10 +50,9 @@ def _choices(record: Choices) -> Values:
 
 
 def _preference(record: Preference) -> Values:
-    answers = [_optional(a, "feedback", "sources") for a in record.answers]
     answers = [
-        {"text": a.text, "rank": a.rank} | more
-        for a, more in zip(record.answers, answers, strict=True)
+        {"text": a.text, "rank": a.rank} | _optional(a, "feedback", "sources")
+        for a in record.answers
     ]
     own = {"id": record.id, "prompt": record.prompt, "answers": answers}
     return own | _optional(record, "gold", "reference")

@@ -8,15 +8,10 @@ from decimal import Decimal
 from typing import Any
 
 from refine_core.config import limits
+from refine_core.data.formats.json_rows import unique_keys
 
 INVALID = object()
 _OPENING = re.compile(r'\{\s*["\'}]|\[\s*(?:[-\d"\[\]{]|true|false|null)')
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(values := dict(pairs)) < len(pairs):
-        raise ValueError("A key that is there twice gives two answers.")
-    return values
 
 
 def _refuse(constant: str) -> None:
@@ -24,7 +19,7 @@ def _refuse(constant: str) -> None:
 
 
 _DECODER = json.JSONDecoder(
-    parse_float=Decimal, parse_int=Decimal, parse_constant=_refuse, object_pairs_hook=_unique
+    parse_float=Decimal, parse_int=Decimal, parse_constant=_refuse, object_pairs_hook=unique_keys
 )
 
 

@@ -15,7 +15,7 @@ from refine_core.grading.confidence import without_confidence
 from refine_core.grading.math import choices, literal
 from refine_core.grading.math.golds import is_math
 from refine_core.grading.math.pool import Outcome, shared_pool
-from refine_core.grading.math.scorer import read_claim
+from refine_core.grading.math.scorer import Claim, read_claim
 from refine_core.grading.reply import Reply, unfenced
 from refine_core.user_code.functions import UserFunction, arguments_of, is_own
 
@@ -54,14 +54,12 @@ def score_all(
     """`texts` are the responses with their reasoning."""
     if is_own(check_scorer(scorer)):
         return _own_scores(responses, texts, scorer)
-    firsts = [_first_look(r, text, scorer) for r, text in zip(responses, texts, strict=True)]
-    hard = list({pair for _, pairs in firsts for pair in pairs})
+    claims = [_claim(r, text, scorer) for r, text in zip(responses, texts, strict=True)]
+    hard = list({pair for claim, _ in claims for pair in claim.open_pairs})
     settled = dict(zip(hard, shared_pool().map("equal", hard, timeout), strict=True))
     return [
-        Score(score.answer, _all([settled[pair] for pair in pairs]), score.scorer)
-        if pairs
-        else score
-        for score, pairs in firsts
+        Score(claim.answer, _all([claim.holds, *(settled[x] for x in claim.open_pairs)]), chosen)
+        for claim, chosen in claims
     ]
 
 
@@ -87,55 +85,49 @@ def _by_kind(gold: str) -> str | None:
     )
 
 
-def _first_look(response: Response, text: str, scorer: str) -> tuple[Score, list[tuple[str, str]]]:
-    """Also returns the pairs that algebra must still find equal."""
+def _claim(response: Response, text: str, scorer: str) -> tuple[Claim, str | None]:
+    """What can be told without algebra, and by which scorer."""
     reply, gold, question = Reply.of(text), response.gold, response.question
     if gold is None:
-        return Score(read_claim(reply, "0", "").answer, NO_GOLD, None), []
+        return Claim(read_claim(reply, "0", "").answer, NO_GOLD), None
     chosen = scorer_for(gold, question) if scorer == AUTO else scorer
-    outcome: Outcome
-    if chosen == "math":
-        claim = read_claim(reply, gold, question)
-        answer, outcome, pairs = claim.answer, claim.holds, claim.open_pairs
-    else:
-        (answer, outcome), pairs = _COMPARE[chosen](reply, gold, question), []
+    claim = _COMPARE[chosen](reply, gold, question)
+    is_open = claim.holds is not True or claim.open_pairs
     # However odd a gold is, to repeat it is right.
-    if (outcome is not True or pairs) and gold.strip() in (text.strip(), reply.whole.strip()):
-        return Score(gold.strip(), True, chosen), []
-    return Score(answer, outcome, chosen), pairs
+    if is_open and gold.strip() in (text.strip(), reply.whole.strip()):
+        return Claim(gold.strip(), True), chosen
+    return claim, chosen
 
 
-def _exact(reply: Reply, gold: str, _: str) -> tuple[str | None, Outcome]:
-    answer = labels.exact_answer(without_confidence(reply.whole), gold)
-    return answer, answer is not None and _lines(answer) == _lines(gold)
+def _exact(reply: Reply, gold: str, _: str) -> Claim:
+    if (answer := labels.exact_answer(without_confidence(reply.whole), gold)) is None:
+        return Claim(None)
+    return Claim(answer, answer.strip().splitlines() == gold.strip().splitlines())
 
 
-def _lines(text: str) -> list[str]:
-    return text.strip().splitlines()
+def _free_text(reply: Reply, gold: str, question: str) -> Claim:
+    claim = _exact(reply, gold, question)
+    return Claim(claim.answer, claim.answer is not None and (claim.holds or FREE_TEXT))
 
 
-def _free_text(reply: Reply, gold: str, question: str) -> tuple[str | None, Outcome]:
-    answer, is_equal = _exact(reply, gold, question)
-    return answer, answer is not None and (is_equal or FREE_TEXT)
-
-
-def _json(reply: Reply, gold: str, _: str) -> tuple[str | None, Outcome]:
+def _json(reply: Reply, gold: str, _: str) -> Claim:
     if (wanted := json_values.parse_gold(gold)) is json_values.INVALID:
-        return None, NOT_JSON
+        return Claim(None, NOT_JSON)
     if isinstance(wanted, dict | list):
         answer = json_values.find_json(reply.whole)
     else:
         answer = unfenced(last_box(reply.whole) or without_confidence(reply.whole))
     if answer is None or (value := json_values.parse(answer)) is json_values.INVALID:
-        return None, False
+        return Claim(None)
     if isinstance(value, dict) and isinstance(wanted, dict) and "confidence" not in wanted:
         value.pop("confidence", None)
-    return answer, json_values.equal(wanted, value)
+    return Claim(answer, json_values.equal(wanted, value))
 
 
-_COMPARE: dict[str | None, Callable[[Reply, str, str], tuple[str | None, Outcome]]] = {
+_COMPARE: dict[str | None, Callable[[Reply, str, str], Claim]] = {
+    "math": read_claim,
     "exact": _exact,
-    "label": labels.judge_label,
+    "label": lambda *given: Claim(*labels.judge_label(*given)),
     "json": _json,
     None: _free_text,
 }

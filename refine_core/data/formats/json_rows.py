@@ -33,7 +33,7 @@ class _Number(float):
         return (_Number, (self.text,))
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, value in pairs:
         if name in values:
@@ -42,7 +42,11 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-_DECODER = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_unique_keys)
+_DECODER = json.JSONDecoder(parse_float=_Number, object_pairs_hook=unique_keys)
+
+
+class _NotJsonError(Exception):
+    """Unlike an `InputError`, which is raised past a limit, it may spoil only one row."""
 
 
 class _Cursor:
@@ -75,7 +79,6 @@ class _Cursor:
         return is_next
 
     def value(self) -> Any:
-        """Raise `ValueError` for bad JSON, and `InputError` past a limit."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
@@ -86,7 +89,9 @@ class _Cursor:
                 # No token but a string is longer than this, so any earlier fault is a real one.
                 is_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
                 if not (is_cut and self._read(16 * (len(self._text) - self._at))):
-                    raise ValueError(self._describe(error)) from None
+                    raise _NotJsonError(self._describe(error)) from None
+            except ValueError as error:
+                raise _NotJsonError(error) from None
         if end - self._at > limits.ROW_CHARACTERS:
             raise InputError(f"{self.place}: {limits.TOO_LONG}")
         opened = self._text.count("[", self._at, end) + self._text.count("{", self._at, end)
@@ -136,9 +141,7 @@ def json_rows(pieces: Iterator[str], origin: Origin) -> Iterator[Row]:
         place = cursor.place
         try:
             value = cursor.value()
-        except InputError:
-            raise
-        except ValueError as error:
+        except _NotJsonError as error:
             yield Row({}, place, origin, f"not valid JSON ({error}). {_FIX}")
             cursor.skip_row()
             continue
@@ -160,14 +163,12 @@ def inspect_log_rows(pieces: Iterator[str], origin: Origin) -> Iterator[Row]:
         try:
             key = cursor.value()
             if not cursor.take(":"):
-                raise ValueError("a colon must follow a name")
+                raise _NotJsonError("a colon must follow a name")
             if cursor.peek() and key == "samples" and cursor.take("["):
                 yield from _array(cursor, origin)
             elif (value := cursor.value()) and key == "status":
                 yield from unfinished_log(value, origin)
-        except InputError:
-            raise
-        except ValueError as error:
+        except _NotJsonError as error:
             raise InputError(f"{cursor.place}: not valid JSON ({error}). Copy it again.") from None
         cursor.take(",")
         cursor.peek()
@@ -188,10 +189,8 @@ def _array(cursor: _Cursor, origin: Origin) -> Iterator[Row]:
         try:
             value = cursor.value()
             if not cursor.take(",") and cursor.peek() != "]":
-                raise ValueError("a comma or a closing bracket must follow the row")
-        except InputError:
-            raise
-        except ValueError as error:
+                raise _NotJsonError("a comma or a closing bracket must follow the row")
+        except _NotJsonError as error:
             raise InputError(f"{place}: not valid JSON ({error}). {_FIX}") from None
         yield row_of(value, f"{place} (row {number})", origin)
 

@@ -8,6 +8,7 @@ from refine_core.grading import cues, labels
 from refine_core.grading.math import choices, literal, notation
 from refine_core.grading.math.extract import extract_answer
 from refine_core.grading.math.golds import Gold, read_gold, split_list
+from refine_core.grading.math.pool import Outcome
 from refine_core.grading.math.prose import Parts, Prose
 from refine_core.grading.reply import LONGEST_ANSWER, Reply, marks
 
@@ -22,7 +23,7 @@ class Claim:
     """The answer is right if `holds`, and if algebra finds each open pair equal."""
 
     answer: str | None
-    holds: bool = False
+    holds: Outcome = False
     open_pairs: list[Pair] = field(default_factory=list)
 
 

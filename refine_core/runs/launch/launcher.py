@@ -1,7 +1,5 @@
 """Running one stage on every node, so that all end it in the same way."""
 
-from typing import NamedTuple
-
 from refine_core.context import Summary
 from refine_core.errors import StoppedError
 from refine_core.runs.launch.failures import Failure, Weight
@@ -13,19 +11,14 @@ from refine_core.telemetry.exporter import Exporter
 _TICK_SECONDS = 0.02
 
 
-class Outcome(NamedTuple):
-    summary: Summary | None
-    """The first rank's. With it the stage is done, whatever befell the others afterwards."""
-    failure: Failure | None
-
-
 def launch(
     order: Order, nodes: Nodes, lock: int | None, grace: Grace, exporter: Exporter
-) -> Outcome:
+) -> tuple[Summary | None, Failure | None]:
     """Run this node's workers; on node 0, also hear from the other nodes.
 
     A stop is passed on, and all get time to save. After any other failure the rest are killed,
     since they would wait for ever. Node 0's `end` is raised as it comes.
+    With the first rank's summary the stage is done, whatever befell the others afterwards.
     """
     unheard, reported = nodes.followers, list[Failure]()
     stopping = aborting = told_to_abort = False
@@ -60,7 +53,7 @@ def launch(
     if aborting:
         failures.append(Failure("Another node has failed. See its log.", 175, Weight.ECHO))
     if not failures:
-        return Outcome(workers.summary, None)
+        return workers.summary, None
     # Whatever broke while the run was being stopped is no reason to give it up.
     failures += [Failure.of(StoppedError())] if stopping else []
-    return Outcome(workers.summary, max(failures, key=lambda failure: failure.weight))
+    return workers.summary, max(failures, key=lambda failure: failure.weight)
