@@ -241,13 +241,13 @@ class _Runner:
                     if message["kind"] == "end":
                         return
                     if message["kind"] == "stage":
-                        self._obey(last := Order(**message["order"]), lock)
+                        self._run_order(last := Order(**message["order"]), lock)
             except RefineError as error:
                 if last:
                     self._name_local_work(error, last.stage, last.token)
                 raise
 
-    def _obey(self, order: Order, lock: int | None) -> None:
+    def _run_order(self, order: Order, lock: int | None) -> None:
         self._check_shared(order)
         say(f"{order.stage}: {'running' if order.port else 'waiting for node 0'}")
         self._workspace.prepare(order.stage, order.token)

@@ -24,8 +24,8 @@ T = TypeVar("T")
 _AWS = "https://s3.amazonaws.com"
 # A store that has never answered is more likely mistyped than restarting.
 _FIRST_PATIENCE = 10.0
-_PASSING_STATUS = (408, 429, 500, 502, 503, 504)
-_PASSING_CODES = ("RequestTimeout", "NoSuchUpload", "IncompleteBody", "InternalError", "SlowDown")
+_TRANSIENT_STATUS = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_CODES = ("RequestTimeout", "NoSuchUpload", "IncompleteBody", "InternalError", "SlowDown")
 _KEY_CODES = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId")
 _REGION_CODES = ("AuthorizationHeaderMalformed", "PermanentRedirect", "InvalidRegion")
 _FULL_CODES = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
@@ -40,7 +40,7 @@ def endpoint() -> str:
 class Connection:
     def __init__(self) -> None:
         self.url = endpoint()
-        self._answered = self._down = self._impatient = False
+        self._answered = self._down = self._cancelled = False
         try:
             parts = urlsplit(self.url)
             if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -62,7 +62,7 @@ class Connection:
 
     def stop_retrying(self) -> None:
         """For the last writes of a run that is ending anyway."""
-        self._impatient = True
+        self._cancelled = True
 
     def call(self, uri: str, request: Callable[[], T]) -> T:
         """Repeat a request on `uri` after transient faults, until the patience runs out.
@@ -77,8 +77,8 @@ class Connection:
             try:
                 return request()
             except _FAULTS as error:
-                if lasting := self._lasting(error, uri):
-                    raise lasting from None
+                if permanent := self._permanent(error, uri):
+                    raise permanent from None
                 faults.append(time.monotonic())
                 raise
 
@@ -89,7 +89,7 @@ class Connection:
 
         try:
             result = retry(
-                attempt, _FAULTS, patience, on_first=report, is_cancelled=lambda: self._impatient
+                attempt, _FAULTS, patience, on_first=report, is_cancelled=lambda: self._cancelled
             )
         except _FAULTS as error:
             raise TransientError(
@@ -102,14 +102,14 @@ class Connection:
         self._answered, self._down = True, False
         return result
 
-    def _lasting(self, error: Exception, uri: str) -> RefineError | None:
+    def _permanent(self, error: Exception, uri: str) -> RefineError | None:
         """Explain a fault that waiting will not mend."""
         if isinstance(error, S3Error):
             return self._refusal(error, uri)
         if isinstance(error, ServerError | InvalidResponseError):
             # minio 7.2 keeps the status of a reply that is not XML only in a private member.
             status = error.status_code if isinstance(error, ServerError) else error._code
-            if status in _PASSING_STATUS:
+            if status in _TRANSIENT_STATUS:
                 return None
             return InputError(
                 f"{self.url} did not answer as an S3 server (HTTP {status}). Check the scheme and "
@@ -127,7 +127,7 @@ class Connection:
     def _refusal(self, error: S3Error, uri: str) -> RefineError | None:
         if error.code in _FULL_CODES:
             return RefineError(f"The store has no room for {uri}. Free some, then run again.")
-        if error.code in _PASSING_CODES or error.response.status in _PASSING_STATUS:
+        if error.code in _TRANSIENT_CODES or error.response.status in _TRANSIENT_STATUS:
             return None
         if error.code == "ExpiredToken":
             return TransientError("AWS_SESSION_TOKEN has expired. Renew it, then run again.")
@@ -207,7 +207,7 @@ def _pool() -> urllib3.PoolManager:
         redirect=False,
         backoff_factor=0.1,
         allowed_methods=None,
-        status_forcelist=_PASSING_STATUS,
+        status_forcelist=_TRANSIENT_STATUS,
         raise_on_status=False,
         respect_retry_after_header=False,
     )

@@ -143,7 +143,7 @@ def locked(folder: Path, name: str | None = None) -> Iterator[int]:
 
 
 @contextmanager
-def in_turn(lock: Path) -> Iterator[None]:
+def file_lock(lock: Path) -> Iterator[None]:
     """Wait until no other process or thread is in a block with this lock."""
     lock.parent.mkdir(parents=True, exist_ok=True)
     with lock.open("w") as file:

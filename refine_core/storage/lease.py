@@ -29,7 +29,7 @@ _BEATS_IN_A_LEASE = 6
 State = Literal["running", "stopping", "ended"]
 
 
-class _Beat(BaseModel):
+class _Heartbeat(BaseModel):
     host: str
     seconds: float
     count: int
@@ -79,7 +79,7 @@ class Lease:
     def _beat(self) -> None:
         with self._writing:
             self._count += 1
-            beat = _Beat(
+            beat = _Heartbeat(
                 host=socket.gethostname(),
                 seconds=self._seconds,
                 count=self._count,
@@ -94,7 +94,7 @@ class Lease:
 
     def _wait_out(self, dead: str | None) -> int:
         """Return the highest number once nobody holds it."""
-        seen: dict[str, _Beat] = {}
+        seen: dict[str, _Heartbeat] = {}
         changed = time.monotonic()
         while True:
             claims = self._store.list(_CLAIMS)
@@ -118,9 +118,9 @@ class Lease:
                 return top
             time.sleep(min(1.0, lease / _BEATS_IN_A_LEASE))
 
-    def _read(self, claim: str) -> _Beat | None:
+    def _read(self, claim: str) -> _Heartbeat | None:
         try:
-            return _Beat.model_validate_json(self._store.read(claim) or b"")
+            return _Heartbeat.model_validate_json(self._store.read(claim) or b"")
         except ValidationError:
             return None
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from refine_core.config.environment import scratch
 from refine_core.errors import InputError
-from refine_core.storage.files import in_turn, remove, write_json
+from refine_core.storage.files import file_lock, remove, write_json
 from refine_core.storage.store import Entry, FolderStore, Store, files_in, inside
 
 T = TypeVar("T")
@@ -48,10 +48,11 @@ class Mirror:
                 stray.unlink()
 
             def fetch(name: str) -> None:
-                if index.get(name) != self._mark(name, stored[name]):
+                if index.get(name) != self._fingerprint(name, stored[name]):
                     if (self.folder / name).is_dir():
                         remove(self.folder / name)
-                    index[name] = self._mark(name, self.store.download(name, self.folder / name))
+                    entry = self.store.download(name, self.folder / name)
+                    index[name] = self._fingerprint(name, entry)
 
             in_threads(fetch, stored)
         return self.folder / key
@@ -64,11 +65,11 @@ class Mirror:
 
             def send(path: Path) -> None:
                 key = path.relative_to(self.folder).as_posix()
-                index[key] = self._mark(key, self.store.upload(path, key))
+                index[key] = self._fingerprint(key, self.store.upload(path, key))
 
             in_threads(send, paths)
 
-    def _mark(self, key: str, entry: Entry | None) -> str:
+    def _fingerprint(self, key: str, entry: Entry | None) -> str:
         """Tells a copy that is still good from one that changed on either side."""
         with suppress(OSError):
             found = (self.folder / key).stat()
@@ -79,7 +80,7 @@ class Mirror:
     def _index(self) -> Iterator[dict[str, str]]:
         """The ranks of a machine take turns, so that only the first one downloads."""
         index: dict[str, str] = {}
-        with in_turn(self.folder / ".copies.lock"):
+        with file_lock(self.folder / ".copies.lock"):
             with suppress(FileNotFoundError, ValueError):
                 index = json.loads((self.folder / _INDEX).read_bytes())
             try:

@@ -102,8 +102,8 @@ class S3Store:
         return self._call(key, lambda: below() or (itself() if name else {}))
 
     def delete(self, key: str) -> None:
-        doomed = [DeleteObject(join(self.root, found)) for found in self.list(key)]
-        refused = self._call(key, lambda: [*self._client.remove_objects(self.bucket, doomed)])
+        objects = [DeleteObject(join(self.root, found)) for found in self.list(key)]
+        refused = self._call(key, lambda: [*self._client.remove_objects(self.bucket, objects)])
         if refused:
             raise InputError(
                 f"Cannot delete s3://{self.bucket}/{refused[0].name} ({refused[0].code}). "

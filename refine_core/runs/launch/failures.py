@@ -20,7 +20,7 @@ class Weight(IntEnum):
     CRASH = 1
     LOST = 2
     STOP = 3
-    PASSING = 4
+    TRANSIENT = 4
     EXPLAINED = 5
 
 
@@ -33,7 +33,7 @@ class Failure:
     @classmethod
     def of(cls, error: RefineError | OSError) -> Self:
         code = getattr(error, "exit_code", RefineError.exit_code)
-        weights = {StoppedError.exit_code: Weight.STOP, TransientError.exit_code: Weight.PASSING}
+        weights = {StoppedError.exit_code: Weight.STOP, TransientError.exit_code: Weight.TRANSIENT}
         return cls(str(error), code, weights.get(code, Weight.EXPLAINED))
 
     def error(self) -> RefineError:

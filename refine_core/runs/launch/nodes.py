@@ -44,7 +44,7 @@ class _Link:
                 return message
         return None
 
-    def attend(self, node: int, inbox: queue.Queue[Message]) -> None:
+    def start_heartbeat(self, node: int, inbox: queue.Queue[Message]) -> None:
         silence, ended = seconds(SILENCE), threading.Event()
 
         def listen() -> None:
@@ -152,7 +152,7 @@ class Nodes:
 
     def _add(self, node: int, link: _Link) -> None:
         self._links[node] = link
-        link.attend(node, self._inbox)
+        link.start_heartbeat(node, self._inbox)
 
 
 def _listener(place: Placement) -> socket.socket:
