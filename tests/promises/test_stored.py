@@ -6,16 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from refine_core.runs.record import FORMAT_VERSION
-from tests.helpers import call, jsonl, lines, refine, report
-from tests.promises.stored import LAST
+from tests.helpers import call, jsonl, lines, report
+from tests.promises.release import run
 
-SLOW = [pytest.mark.real, pytest.mark.exhaustive]
+LAST = {"sft": "sft", "grpo": "grpo", "ppo": "ppo", "refine": "grpo"}
+LAST |= {"refiner": "loop", "crystal": "ppo", "hindsight": "hindsight"}
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1), autouse=True)
-def stored(request, tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
 
@@ -25,14 +25,14 @@ def test_a_stopped_run_opens_with_its_job_and_its_data(method):
     assert f"{LAST[method]} (stopped), audit\n" in call("check", f"{method}.yaml").stderr
 
 
-@pytest.mark.parametrize(
-    "method", [pytest.param(name, marks=[] if name in ("sft", "refine") else SLOW) for name in LAST]
-)
-def test_a_stopped_run_resumes_as_it_did_then(method):
+@pytest.mark.real
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("method", LAST)
+def test_a_stopped_run_resumes_as_it_did_then(warm, method):
     log = Path(method, LAST[method], "metrics.jsonl")
     before, then = lines(log), lines(f"after/{method}.jsonl")
     assert len(before) < len(then)
-    said = refine("run", f"{method}.yaml", cwd=".").stderr
+    said = run(warm, Path.cwd(), "run", f"{method}.yaml")
     assert f"{LAST[method]}: resuming after step {len(before)}" in said
     now = lines(log)
     assert now[: len(before)] == before

@@ -1,0 +1,20 @@
+import tarfile
+
+import pytest
+
+from eval.warm import Warm
+from tests.promises.release import ARCHIVE
+
+
+@pytest.fixture(scope="package")
+def warm():
+    with Warm() as started:
+        yield started
+
+
+@pytest.fixture(scope="package")
+def released(tmp_path_factory):
+    """What `release.py` stored. Tests work on copies."""
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
+    return folder
