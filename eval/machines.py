@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
+from eval.warm import Process, Warm
 from refine_core.config.ranks import free_port
 from refine_core.storage.store import Store
 
@@ -22,10 +23,16 @@ _TIMINGS = ("step_time",)
 
 
 class Machines:
-    def __init__(self, folder: Path, nodes: int = 1, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        nodes: int = 1,
+        env: Mapping[str, str] | None = None,
+        warm: Warm | None = None,
+    ) -> None:
         self.scratches = [folder / f"scratch-{node}" for node in range(nodes)]
-        self._folder, self._env = folder, dict(env or {})
-        self.runners: list[subprocess.Popen[bytes]] = []
+        self._folder, self._env, self._warm = folder, dict(env or {}), warm
+        self.runners: list[subprocess.Popen[bytes] | Process] = []
 
     def __enter__(self) -> Self:
         return self
@@ -41,16 +48,19 @@ class Machines:
             own |= {"PET_NNODES": len(self.scratches), "PET_MASTER_ADDR": "127.0.0.1"}
             # Kubeflow's operator also sets the last two.
             own |= {"PET_MASTER_PORT": port, "WORLD_SIZE": len(self.scratches), "RANK": node}
+            env = os.environ | {name: str(value) for name, value in own.items()} | self._env
             with (self._folder / f"node-{node}.log").open("wb") as log:
-                runner = subprocess.Popen(
-                    [sys.executable, "-m", "refine_core", "run", *map(str, arguments)],
-                    env=os.environ | {name: str(value) for name, value in own.items()} | self._env,
-                    cwd=ROOT,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
-            self.runners.append(runner)
+                self.runners.append(self._started(["run", *map(str, arguments)], env, log))
+
+    def _started(
+        self, words: list[str], env: Mapping[str, str], log: BinaryIO
+    ) -> subprocess.Popen[bytes] | Process:
+        if self._warm:
+            return self._warm.start(words, ROOT, env, log)
+        command = [sys.executable, "-m", "refine_core", *words]
+        return subprocess.Popen(
+            command, env=env, cwd=ROOT, stdout=log, stderr=log, start_new_session=True
+        )
 
     def run(self, *arguments: object) -> list[int]:
         self.start(*arguments)
