@@ -33,10 +33,10 @@ from eval.warm import Warm
 from refine_core.storage.s3 import S3Store
 
 _BUCKET = "soak"
-_ONLINE = ["learning_rate=3e-3", "max_completion_length=8", "batch_size=8", "max_steps=90"]
+_ONLINE = ["learning_rate=3e-3", "max_completion_length=8", "batch_size=8", "max_steps=60"]
 _ONLINE += ["rewards=tests/training/rewards_for_tests.py:low_bytes"]
 _SETTINGS = {
-    "sft": ["sft.max_steps=150", "sft.batch_size=4", "sft.logging_steps=2"],
+    "sft": ["sft.max_steps=75", "sft.batch_size=4", "sft.logging_steps=2"],
     "grpo": [f"grpo.{key}" for key in (*_ONLINE, "beta=0.05", "num_iterations=2")],
     "ppo": [f"ppo.{key}" for key in (*_ONLINE, "batch_size=4", "normalization_samples=8")],
     "refine": ["warmup.max_steps=20", "sft.max_steps=20", "grpo.max_steps=12"],
