@@ -114,9 +114,14 @@ class Warm:
         self._server.wait()
 
     def start(
-        self, arguments: Sequence[object], cwd: Path, env: Mapping[str, str], log: IO[Any]
+        self,
+        arguments: Sequence[object],
+        cwd: Path,
+        env: Mapping[str, str],
+        log: IO[Any],
+        out: IO[Any] | None = None,
     ) -> Process:
-        files = dict.fromkeys((1, 2), log.fileno())
+        files = {1: (out or log).fileno(), 2: log.fileno()}
         pid = self._line.start([_PACKAGE, *arguments], cwd, {**env, **self._env}, files)
         return Process(self._line, pid)
 

@@ -37,7 +37,8 @@ def trace(**changes):
 
 
 def refine(*arguments, code=0, cwd=ROOT):
-    if forking.can_fork(arguments := [*map(str, arguments)]):
+    arguments = [*map(str, arguments)]
+    if forking.can_fork():
         done = forking.run(arguments, cwd)
     else:
         command = [*REFINE, *arguments]

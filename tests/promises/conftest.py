@@ -2,14 +2,13 @@ import tarfile
 
 import pytest
 
-from eval.warm import Warm
+from tests import forking
 from tests.promises.release import ARCHIVE
 
 
 @pytest.fixture(scope="package")
 def warm():
-    with Warm() as started:
-        yield started
+    return forking.shared()
 
 
 @pytest.fixture(scope="package")
