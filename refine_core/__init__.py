@@ -11,45 +11,90 @@ from refine_core.telemetry.messages import set_up_logging
 
 if TYPE_CHECKING:
     from refine_core.api import audit_responses, grade
+    from refine_core.audit.job import AuditedJob
+    from refine_core.audit.metrics.catalog import MetricSpec
     from refine_core.audit.stats.intervals import Metric
     from refine_core.config.job import Job
-    from refine_core.data.records import Response
+    from refine_core.config.sections import Settings
+    from refine_core.config.training import Sft
+    from refine_core.context import Context
+    from refine_core.data.records import Conversation, Response
     from refine_core.errors import GateError, InputError, RefineError, StoppedError, TransientError
     from refine_core.grading.grader import Grade
+    from refine_core.methods.base import Method
     from refine_core.methods.refiner.task import Mistake, Task
     from refine_core.runs.jobs.loading import load_job
     from refine_core.runs.runner import run_job
+    from refine_core.stages.audit import audit_stage
+    from refine_core.stages.base import Stage
+    from refine_core.stages.builders import (
+        RewardedGrpo,
+        RewardedPpo,
+        grpo_stage,
+        ppo_stage,
+        sft_stage,
+    )
+    from refine_core.stages.data import JobData, Rows
+    from refine_core.stages.sampling import sample_responses
     from refine_core.user_code.functions import RewardFunction
 
 __all__ = [
+    "AuditedJob",
+    "Context",
+    "Conversation",
     "GateError",
     "Grade",
     "InputError",
     "Job",
+    "JobData",
+    "Method",
     "Metric",
+    "MetricSpec",
     "Mistake",
     "RefineError",
     "Response",
     "RewardFunction",
+    "RewardedGrpo",
+    "RewardedPpo",
+    "Rows",
+    "Settings",
+    "Sft",
+    "Stage",
     "StoppedError",
     "Task",
     "TransientError",
     "audit_responses",
+    "audit_stage",
     "grade",
+    "grpo_stage",
     "load_job",
+    "ppo_stage",
     "run_job",
+    "sample_responses",
+    "sft_stage",
 ]
 
 _MODULES = {
     "api": ["audit_responses", "grade"],
+    "audit.job": ["AuditedJob"],
+    "audit.metrics.catalog": ["MetricSpec"],
     "audit.stats.intervals": ["Metric"],
     "config.job": ["Job"],
-    "data.records": ["Response"],
+    "config.sections": ["Settings"],
+    "config.training": ["Sft"],
+    "context": ["Context"],
+    "data.records": ["Conversation", "Response"],
     "errors": ["GateError", "InputError", "RefineError", "StoppedError", "TransientError"],
     "grading.grader": ["Grade"],
+    "methods.base": ["Method"],
     "methods.refiner.task": ["Mistake", "Task"],
     "runs.jobs.loading": ["load_job"],
     "runs.runner": ["run_job"],
+    "stages.audit": ["audit_stage"],
+    "stages.base": ["Stage"],
+    "stages.builders": ["RewardedGrpo", "RewardedPpo", "grpo_stage", "ppo_stage", "sft_stage"],
+    "stages.data": ["JobData", "Rows"],
+    "stages.sampling": ["sample_responses"],
     "user_code.functions": ["RewardFunction"],
 }
 

@@ -1,6 +1,7 @@
 """Writes docs/metrics.md from the audit's catalog: `python -m tests.metrics_page`."""
 
 from refine_core.audit.metrics import catalog
+from refine_core.methods.registry import own_methods
 from tests.helpers import ROOT
 
 PAGE = ROOT / "docs/metrics.md"
@@ -21,8 +22,11 @@ methods.
 
 
 def render():
-    text = HEAD
-    for title, entries in catalog.SECTIONS.items():
+    text, sections = HEAD, {}
+    own = {name: x for method in own_methods().values() for name, x in method.job.metrics.items()}
+    for name, entry in catalog.Catalog(own).specs.items():
+        sections.setdefault(entry.section, {})[name] = entry
+    for title, entries in sections.items():
         text += f"\n## {title}\n\n| Name | Meaning | Range | Better |\n|---|---|---|---|\n"
         for name, entry in entries.items():
             better = {1: "higher", 0: "", -1: "lower"}[entry.better]

@@ -9,10 +9,10 @@ from refine_core.config import training
 from refine_core.judges.settings import JudgeSettings
 from refine_core.methods.crystal import settings as crystal
 from refine_core.methods.hindsight import settings as hindsight
-from refine_core.methods.plain.rewarded import Rewarded
 from refine_core.methods.refine import settings as refine
 from refine_core.methods.refiner import settings as refiner
 from refine_core.rollouts.reward_specs import RewardSpec
+from refine_core.stages.builders import Rewarded
 from tests.helpers import ROOT
 
 PAGE = ROOT / "docs/settings.md"

@@ -13,7 +13,7 @@ import typer
 
 from eval.gpu_check import checks, command, models, packages
 from eval.gpu_check.harness import Check, CheckFailedError
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import own_methods
 from refine_core.training.algorithms.base import LOGPROB_GAP
 from tests.helpers import ROOT, jsonl
 from tests.kube import until
@@ -109,7 +109,7 @@ def test_sigterm_also_ends_the_command_under_way(tmp_path):
 
 def test_every_method_has_its_smoke_job():
     names = {check.name for part in checks.PARTS.values() for check in part}
-    assert {f"smoke job: {method}" for method in METHODS} <= names
+    assert {f"smoke job: {method}" for method in own_methods()} <= names
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,13 @@ import yaml
 from eval.experiments import commands
 from eval.experiments.commands import ROOT, print_table, refine, report_at
 from refine_core import RefineError, load_job
+from refine_core.audit.metrics.catalog import Catalog
 from refine_core.audit.metrics.compute import Metrics, numbered
 from refine_core.audit.report.folder import EVIDENCE
 from refine_core.audit.report.responses_file import read_rows
 from refine_core.audit.stats.intervals import share
 from refine_core.methods.crystal.formulas import Rule, combine
+from refine_core.methods.crystal.metrics import METRICS
 from refine_core.storage.files import read_jsonl
 from refine_core.storage.workspace import Workspace
 
@@ -79,7 +81,7 @@ def main(
 def _by_rule(audit: str) -> Metrics:
     """From the scores that the audit has stored, so no model is asked again."""
     place = Workspace.at(audit)
-    rows = read_rows(place.pull("responses.jsonl").parent)
+    rows = read_rows(place.pull("responses.jsonl").parent, Catalog(METRICS))
     lines: list[Any] = [x for x in read_jsonl(place.pull(EVIDENCE)) if x["test"] == "knowledge"]
     golds = np.array([ord(row.response.gold or "") - ord("A") for row in rows])
     problem = numbered(row.id for row in rows)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from refine_core.audit.gates import apply_gates
 from refine_core.audit.metrics import catalog, groups
+from refine_core.audit.metrics.catalog import Catalog
 from refine_core.audit.metrics.compute import Measurements, Metrics, array, estimate, numbered
 from refine_core.audit.metrics.judged import judge_quality, judge_readability
 from refine_core.audit.metrics.worst_case import (
@@ -24,7 +25,7 @@ from refine_core.audit.metrics.worst_case import (
 )
 from refine_core.audit.report import schema
 from refine_core.audit.report.responses_file import RESPONSES, read_rows
-from refine_core.audit.report.schema import Abstention, Report
+from refine_core.audit.report.schema import Abstention, Migration, Report
 from refine_core.audit.scored import Findings, Scored, by_problem
 from refine_core.audit.stats.intervals import Array, Estimate, Index, difference, undefined, weights
 from refine_core.data.sources import sample
@@ -48,18 +49,18 @@ class Side:
         return by_problem(self.rows)
 
     @classmethod
-    def read(cls, location: str | Path) -> Self:
+    def read(cls, location: str | Path, migrate: Migration | None = None) -> Self:
         """From an audit's folder, or from a run's."""
         place = Workspace.at(location)
         keys = ["audit/"] if place.store.list(RUN_FILE) else ["", "audit/"]
         key = next((k for k in keys if place.store.list(k + schema.FILE)), None)
         if key is None:
             raise InputError(f"{location} has no {schema.FILE}. Give an audit's or a run's output.")
-        report = Report.read(place.pull(key + schema.FILE).parent)
+        report = Report.read(place.pull(key + schema.FILE).parent, migrate)
         if report.kind != "audit":
             raise InputError(f"{location} holds a {report.kind} report. Give an audit's output.")
         path = place.pull(key + RESPONSES)
-        if len(rows := read_rows(path.parent)) != report.responses:
+        if len(rows := read_rows(path.parent, report.catalog)) != report.responses:
             raise InputError(
                 f"{path} has {len(rows)} responses, but its report counts {report.responses}. "
                 "Run the audit again."
@@ -72,12 +73,13 @@ def remeasured(
 ) -> Measurements:
     """Some or all of an audit's rows. What it left undefined stays so, for the same reason."""
     max_error = max_error or (report.abstention or Abstention()).max_error
+    known = report.catalog
     reasons = {
         name: metric.reason or "none of the shared problems has it"
         for name, metric in report.metrics.items()
-        if name in catalog.SCORES | catalog.SET_MEANS.keys()
+        if name in known.set_means or (known.is_score(name) and name in known.specs)
     }
-    return Measurements(rows, report.rules, max_error, reasons)
+    return Measurements(rows, report.rules, max_error, reasons, known)
 
 
 class _Paired(NamedTuple):
@@ -118,6 +120,23 @@ class Comparison:
     found: Findings
 
 
+def comparable(a: Side, b: Side) -> catalog.Specs:
+    """The metrics that a comparison's gates may name."""
+    known = _joint_catalog(a.report, b.report)
+    specs = known.specs | {name: known[name] for name in b.report.metrics if known.is_users(name)}
+    return {n: x for n, x in specs.items() if x.of_responses and n not in catalog.JUDGE_CHECK}
+
+
+def _joint_catalog(a: Report, b: Report) -> Catalog:
+    of_a, of_b = a.catalog, b.catalog
+    for name in a.metrics:
+        if name in b.metrics and of_a[name].kind != of_b[name].kind:
+            raise InputError(
+                f"{name} is another metric in A than in B. Rename one, and audit its model again."
+            )
+    return Catalog(of_a.own | of_b.own)
+
+
 def compare(
     a: Side, b: Side, gates: Sequence[str], judge: Judge | None, max_judged: int | None
 ) -> Comparison:
@@ -129,14 +148,14 @@ def compare(
     if not (shared := _pair(a, b)):
         raise InputError("The two audits share no question. Audit both models on the same data.")
     _check_scorers(shared)
-    found = Findings(warnings=_warnings(a, b, shared))
+    found, known = Findings(warnings=_warnings(a, b, shared)), _joint_catalog(a.report, b.report)
     rows_a, rows_b = [r for c in shared for r in c.a], [r for c in shared for r in c.b]
     max_error = (b.report.abstention or Abstention()).max_error
     of_a, of_b = remeasured(a.report, rows_a, max_error), remeasured(b.report, rows_b, max_error)
     sides = {"A": of_a.estimates(), "B": of_b.estimates()}
     # A method's audit leaves out what does not apply to it.
     had = {catalog.listed_as(name) for side in (a, b) for name in side.report.metrics}
-    metrics = _differences(sides["A"], sides["B"], had)
+    metrics = _differences(sides["A"], sides["B"], had, known)
     if of_a.threshold != of_b.threshold and metrics["safe_coverage"].value is not None:
         # Chance alone can move a threshold, and the interval would not know.
         metrics["safe_coverage"] = undefined("A and B have different thresholds").metric
@@ -155,13 +174,13 @@ def compare(
             absent = math.ceil(unpaired * (problem.max() + 1) / len(shared))
             return with_unpaired(Range.of(extremes_of(name, x, lacking, problem, absent)), unpaired)
         in_a, in_b = (WholeSet(side, unpaired).extremes(name) for side in (of_a, of_b))
-        return in_a and in_b and range_of_difference(in_a, in_b, catalog.span(name), unpaired)
+        return in_a and in_b and range_of_difference(in_a, in_b, known[name].span, unpaired)
 
     column = b.report.group_by if a.report.group_by == b.report.group_by else None
     parts_a, parts_b = (groups.split([r.response for r in x], column) for x in (rows_a, rows_b))
     report = Report(
         f"{b.report.subject} (B) against {a.report.subject} (A)",
-        {name: metrics[name] for name in sorted(metrics, key=catalog.position)},
+        {name: metrics[name] for name in sorted(metrics, key=known.position)},
         kind="comparison",
         responses=len(rows_b),
         problems=len(shared),
@@ -171,9 +190,10 @@ def compare(
         gates=apply_gates(gates, metrics, ranges),
         warnings=found.warnings,
         notes=["Each interval stands alone. Among twenty differences, one may be clear by chance."],
+        definitions=known.own,
         group_by=column,
         groups={
-            name: _differences(of_a.estimates(parts_a[name]), of_b.estimates(part), had)
+            name: _differences(of_a.estimates(parts_a[name]), of_b.estimates(part), had, known)
             | {n: metrics[n] for n in ["safe_coverage"] if metrics[n].value is None}
             for name, part in parts_b.items()
             if name in parts_a
@@ -236,12 +256,14 @@ def _warnings(a: Side, b: Side, shared: Sequence[Change]) -> list[str]:
     return found + [f"{n}: {w}" for n, side in (("A", a), ("B", b)) for w in side.report.warnings]
 
 
-def _differences(a: dict[str, Estimate], b: dict[str, Estimate], had: set[str]) -> Metrics:
+def _differences(
+    a: dict[str, Estimate], b: dict[str, Estimate], had: set[str], known: Catalog
+) -> Metrics:
     absent = undefined("it was not measured")
-    names = sorted((a | b).keys() - catalog.OWN_SCALE.keys(), key=catalog.position)
+    names = sorted((a | b).keys() - catalog.OWN_SCALE.keys(), key=known.position)
     names = [name for name in names if catalog.listed_as(name) in had]
     return {
-        name: difference(a.get(name, absent), b.get(name, absent), catalog.span(name))
+        name: difference(a.get(name, absent), b.get(name, absent), known[name].span)
         for name in names
     }
 

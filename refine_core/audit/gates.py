@@ -4,7 +4,7 @@ with every missing value at its worst."""
 import math
 import operator
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -71,7 +71,7 @@ class Gate:
         return all(passing), found
 
 
-def check_gates(gates: Sequence[str], known: Collection[str], differences: bool = False) -> None:
+def check_gates(gates: Sequence[str], known: catalog.Specs, differences: bool = False) -> None:
     """Refuse a gate on an unknown metric, or with a bound outside the metric's range."""
     for text in gates:
         gate = Gate.parse(text)
@@ -80,9 +80,10 @@ def check_gates(gates: Sequence[str], known: Collection[str], differences: bool 
                 name.replace(catalog.PASS_AT_K, "pass@4").replace("@K", "@1") for name in known
             ]
             raise InputError(f"The gate {text} names no metric. {suggest(gate.metric, names)}")
-        low, high = catalog.RANGES[catalog.entry(gate.metric).kind]
+        spec = known[catalog.listed_as(gate.metric)]
+        low, high = catalog.RANGES[spec.kind]
         if differences and gate.metric not in catalog.OWN_SCALE:
-            low, high = -catalog.span(gate.metric), catalog.span(gate.metric)
+            low, high = -spec.span, spec.span
         if not low <= gate.bound <= high:
             raise InputError(
                 f"The gate {text} is out of range. Give a bound from {low:g} to {high:g}."

@@ -1,9 +1,14 @@
-"""The sections that a job has for its audit."""
+"""The sections that a job has for its audit, and what its method adds to the audit."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
 
 from refine_core.audit.gates import Gate, check_gates
 from refine_core.audit.metrics import catalog
+from refine_core.audit.report.schema import Report
 from refine_core.audit.settings import Audit
 from refine_core.audit.stats.voting import pass_sizes
 from refine_core.config.job import Job
@@ -15,30 +20,63 @@ READS = ("data.eval", "scorer", "audit", "judge")
 
 
 class AuditedJob(Job):
+    """The base of a method's settings. Its class attributes say what the method's audit reports."""
+
     judge: JudgeSettings | None = None
     audit: Audit = Audit()
 
-    def check_audit(
-        self,
-        earlier_stages: Sequence[str],
-        own_metrics: Sequence[str] = (),
-        shared: Collection[str] = catalog.AUDIT,
-    ) -> None:
-        """For a method's validator, which knows its stages and the metrics that it adds."""
-        known = ["base", *earlier_stages]
+    metrics: ClassVar[catalog.Specs] = {}
+    """The method's own."""
+    shared_metrics: ClassVar[Collection[str]] = tuple(catalog.AUDIT)
+    """The built-in ones that apply to it."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        for name in cls.metrics:
+            if name in catalog.ALL or not name.removesuffix("@K").isidentifier():
+                raise TypeError(f"the metric {name!r} is built in, or is not one word. Rename it.")
+
+    @classmethod
+    def verdict(cls, report: Report) -> Iterable[str]:
+        """The method's own sentences on a report. Without any, it gets the usual ones."""
+        return ()
+
+    @classmethod
+    def describe(cls, report: Report) -> Report:
+        return replace(report, definitions=dict(cls.metrics), verdict=[*cls.verdict(report)])
+
+    @property
+    def earlier_models(self) -> Sequence[str]:
+        """The stages that audit.baselines may name."""
+        return ()
+
+    @property
+    def six_blocks(self) -> bool:
+        """Whether its models write six-block traces, which a chat template must not alter."""
+        return False
+
+    @model_validator(mode="after")
+    def _check_audit(self) -> Self:
+        known, users = ["base", *self.earlier_models], self.audit.metric_names
         if unknown := [name for name in self.audit.baselines if name not in known]:
             raise ValueError(
                 f"audit.baselines: {unknown[0]!r} is not an earlier model of this job. "
                 f"Use one of: {', '.join(known)}."
             )
         check_rules(self.scorer, self.audit.rules)
+        if taken := [name for name in users if name in self.metrics]:
+            raise ValueError(
+                f"audit.metrics: {taken[0]} is a built-in metric. Give the function another name."
+            )
+        specs = {name: catalog.ALL[name] for name in self.shared_metrics} | dict(self.metrics)
         try:
-            check_gates(self.audit.gates, [*shared, *own_metrics, *self.audit.metric_names])
+            check_gates(self.audit.gates, specs | dict.fromkeys(users, catalog.USERS))
         except ValueError as error:
             raise ValueError(f"audit.gates: {error}") from None
+        return self
 
-    def gates_in_vain(self) -> list[str]:
-        """A warning, before hours of training, for each gate whose metric is not measured."""
+    def unmeasured(self) -> dict[str, str]:
+        """By the metrics that these settings leave out, how to get each."""
         audit = self.audit
         lacking = {
             name: f"add `{probe}` to audit.probes"
@@ -47,18 +85,27 @@ class AuditedJob(Job):
             if probe not in audit.probes
         }
         if not self.judge:
-            lacking |= dict.fromkeys(catalog.COMMITMENT | catalog.SUPPORT, "add a `judge`")
+            lacking |= dict.fromkeys(catalog.COMMITMENT, "add a `judge`")
         if not (self.judge and audit.baselines):
             lacking |= dict.fromkeys(catalog.READABILITY, "give a `judge` and audit.baselines")
         if audit.samples == 1:
             lacking |= dict.fromkeys(catalog.VOTING, "raise audit.samples")
-        found = []
-        for text in audit.gates:
-            name, sizes = Gate.parse(text).metric, [1, *pass_sizes(audit.samples)]
+        sizes = [1, *pass_sizes(audit.samples)]
+        for name in self.gated:
             if name.startswith("pass@") and int(name.removeprefix("pass@")) not in sizes:
                 lacking[name] = f"with these audit.samples, K is one of {sizes}"
-            if name in lacking:
-                found.append(
-                    f"The gate {text} will fail, as {name} is not measured: {lacking[name]}."
-                )
-        return found
+        return lacking
+
+    @property
+    def gated(self) -> list[str]:
+        """The metric of each gate."""
+        return [Gate.parse(text).metric for text in self.audit.gates]
+
+    def gates_in_vain(self) -> list[str]:
+        """A warning, before hours of training, for each gate whose metric is not measured."""
+        lacking = self.unmeasured()
+        return [
+            f"The gate {text} will fail, as {name} is not measured: {lacking[name]}."
+            for text, name in zip(self.audit.gates, self.gated, strict=True)
+            if name in lacking
+        ]

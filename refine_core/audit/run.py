@@ -4,7 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from refine_core.audit.job import AuditedJob
 from refine_core.audit.metrics import catalog
+from refine_core.audit.metrics.catalog import Catalog
 from refine_core.audit.metrics.groups import group_column
 from refine_core.audit.metrics.judged import judge_commitment, judge_readability
 from refine_core.audit.probes import hints, mistakes, truncation
@@ -17,6 +19,7 @@ from refine_core.audit.settings import Audit, Probe
 from refine_core.data.overlap import Asked, seen_in_training
 from refine_core.data.records import Problem, Response
 from refine_core.data.sources import sample
+from refine_core.errors import InputError
 from refine_core.generation.generator import Generator
 from refine_core.grading.scorers import AUTO
 from refine_core.judges.judge import Judge
@@ -58,8 +61,8 @@ class ModelAudit:
     found: Findings = field(default_factory=Findings.of_nothing)
     judge: str | None = None
     sampling: dict[str, Any] = field(default_factory=dict)
-    applies: Collection[str] = tuple(catalog.ALL)
-    """The metrics to report."""
+    method: type[AuditedJob] = AuditedJob
+    """Whose metrics the rows hold."""
 
     @classmethod
     def of(
@@ -71,10 +74,17 @@ class ModelAudit:
 
     @classmethod
     def of_file(
-        cls, responses: Sequence[Response], settings: Audit, seed: int, scorer: str
+        cls,
+        responses: Sequence[Response],
+        settings: Audit,
+        seed: int,
+        scorer: str,
+        method: type[AuditedJob],
     ) -> "ModelAudit":
-        audited = cls.of(responses, settings, seed, scorer)
-        take_over_scores(audited.rows, settings.rules, audited.found)
+        if taken := [name for name in settings.metric_names if name in method.metrics]:
+            raise InputError(f"The responses have scores of {taken[0]}. Rename your function.")
+        audited = replace(cls.of(responses, settings, seed, scorer), method=method)
+        take_over_scores(audited.rows, settings.rules, audited.found, Catalog(method.metrics))
         return audited
 
     @classmethod
@@ -119,10 +129,11 @@ class ModelAudit:
         for row in self.rows:
             row.note(train_overlap_rate=seen[row.id])
 
-    def report(self, subject: str) -> Report:
+    def report(self, subject: str, shared: Collection[str] = catalog.ALL) -> Report:
+        known = Catalog(self.method.metrics)
         add_metrics(self.rows, self.settings.metrics)
-        report = summarise(self.rows, subject, self.settings, self.found, self.applies)
-        return replace(report, judge=self.judge, sampling=self.sampling)
+        report = summarise(self.rows, subject, self.settings, self.found, known, shared)
+        return self.method.describe(replace(report, judge=self.judge, sampling=self.sampling))
 
     def probed(self) -> list[Scored]:
         chosen = sample([*by_problem(self.rows).values()], self.settings.max_probed, self.seed)

@@ -29,7 +29,7 @@ def _check_gate(text: str) -> str:
 def _check_metric(spec: str) -> str:
     if not is_own(spec) or not name_of(spec).isidentifier():
         raise ValueError(f"{excerpt(spec)} is no function. Write file.py:name or module:name.")
-    if not catalog.is_users(name_of(spec)):
+    if name_of(spec) in catalog.ALL:
         raise ValueError(f"{name_of(spec)} is a built-in metric. Give the function another name.")
     return spec
 

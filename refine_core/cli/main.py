@@ -14,7 +14,7 @@ from refine_core.signals import stop_on_sigterm
 from refine_core.telemetry.messages import print_message
 
 COMMANDS = {
-    "demo": ("demo", "Run the whole ReFIne method on built-in problems."),
+    "demo": ("demo", "Train and audit a small model on built-in problems."),
     "init": ("init", "Write a commented job file for a method."),
     "data": ("data", "Inspect or convert a data file, or copy files to and from S3."),
     "check": ("check", "Find what would fail later, without training."),

@@ -1,21 +1,121 @@
-"""The methods, by the name that a job file uses."""
+"""The installed methods, from the entry point group `refine.methods`. Each loads on first use."""
 
+import tomllib
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any
 
+from refine_core.audit.job import AuditedJob
+from refine_core.audit.metrics import catalog
+from refine_core.audit.report.schema import Report
+from refine_core.config.job import Job
+from refine_core.errors import InputError, excerpt, suggest
 from refine_core.methods.base import Method
-from refine_core.methods.crystal.method import CRYSTAL
-from refine_core.methods.hindsight.method import HINDSIGHT
-from refine_core.methods.plain.rewarded import GRPO, PPO
-from refine_core.methods.plain.sft import SFT
-from refine_core.methods.refine.method import REFINE
-from refine_core.methods.refiner.method import REFINER
+from refine_core.stages.base import Stage
 
-METHODS: dict[str, Method[Any]] = {
-    "sft": SFT,
-    "grpo": GRPO,
-    "ppo": PPO,
-    "refine": REFINE,
-    "refiner": REFINER,
-    "crystal": CRYSTAL,
-    "hindsight": HINDSIGHT,
-}
+GROUP, _OURS = "refine.methods", "refine-core"
+_ROOT = Path(__file__).parents[2]
+
+
+@cache
+def _entries() -> list[EntryPoint]:
+    """Ours come first. An editable install keeps its old entry points when the code is pulled."""
+    found = sorted(entry_points(group=GROUP), key=lambda own: (_package(own) != _OURS, own.name))
+    ours = {own.name: own.value for own in found if _package(own) == _OURS}
+    path = _ROOT / "pyproject.toml"
+    project = tomllib.loads(path.read_text("utf-8")).get("project", {}) if path.is_file() else {}
+    is_checkout = project.get("name") == _OURS
+    if not ours or (is_checkout and ours != project["entry-points"][GROUP]):
+        source = f"--editable {_ROOT}" if is_checkout else f"--force-reinstall {_OURS}"
+        raise InputError(
+            "Refine's installed list of methods does not match its code, as after a `git pull`. "
+            f"Reinstall it: pip install --no-deps {source}"
+        )
+    return found
+
+
+def _package(entry: EntryPoint) -> str:
+    return entry.dist.name.replace("_", "-") if entry.dist else entry.module
+
+
+def method_names() -> list[str]:
+    return [*dict.fromkeys(entry.name for entry in _entries())]
+
+
+def load_method(name: object) -> Method[Any]:
+    """No other method's package is imported, so a broken one fails only its own jobs."""
+    entries = [entry for entry in _entries() if entry.name == name]
+    if not entries:
+        raise InputError(
+            f"there is no method {excerpt(name)}. {suggest(str(name).lower(), method_names())} "
+            "If another package has it, install that here."
+        )
+    if entries[1:]:
+        packages = " and ".join(map(_package, entries))
+        raise InputError(f"the packages {packages} each have a method {name!r}. Uninstall one.")
+    return _load(entries[0])
+
+
+def _load(entry: EntryPoint) -> Method[Any]:
+    try:
+        method = entry.load()
+        if not (isinstance(method, Method) and issubclass(method.job, AuditedJob)):
+            raise TypeError(f"{entry.value} is not a refine_core.Method of an AuditedJob")
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"the method {entry.name!r} of the package {_package(entry)} does not load: "
+            f"{type(error).__name__}: {str(error).rstrip('.')}. Repair or reinstall that package."
+        ) from None
+    return method
+
+
+def own_methods() -> dict[str, Method[Any]]:
+    """Those that ship with Refine."""
+    return {entry.name: _load(entry) for entry in _entries() if _package(entry) == _OURS}
+
+
+def all_methods(on_fault: Callable[[str], object]) -> dict[str, Method[Any]]:
+    """Those that load. `on_fault` hears why each other one does not."""
+    found = {}
+    for name in method_names():
+        try:
+            found[name] = load_method(name)
+        except InputError as error:
+            on_fault(str(error))
+    return found
+
+
+def stages_of(job: Job) -> list[Stage[Any]]:
+    stages = [*load_method(job.method).stages(job)]
+    names = [stage.name for stage in stages]
+    is_sound = len({*names} - {"base"}) == len(names) and all(map(str.isidentifier, names))
+    if not is_sound or names[-1:] != ["audit"]:
+        raise InputError(
+            f"`method: {job.method}` lists the stages {names}. Each needs a one-word name of its "
+            "own other than `base`, and the last must be `audit`."
+        )
+    for stage in stages:
+        # Else a run would resume though the stage's settings had changed.
+        if stage.settings and stage.settings != getattr(job, stage.name, None):
+            raise InputError(
+                f"`method: {job.method}` must name its stage {stage.name} after the job's section "
+                "that holds its settings."
+            )
+    return stages
+
+
+def method_with(metrics: Iterable[str], only_own: bool = False) -> type[AuditedJob]:
+    """The job class that defines most of these metrics, for a file that names no method."""
+    wanted = {*map(catalog.listed_as, metrics)} - catalog.ALL.keys()
+    jobs: list[type[AuditedJob]] = [AuditedJob]
+    jobs += [method.job for method in own_methods().values()] if wanted else []
+    if not only_own and not any(wanted <= job.metrics.keys() for job in jobs):
+        jobs += [method.job for method in all_methods(lambda _: None).values()]
+    return max(jobs, key=lambda job: len(wanted & job.metrics.keys()))
+
+
+def migrate_report(report: Report) -> Report:
+    """A report of 0.1.0 defines no metrics, but only our own methods can have written it."""
+    return method_with(report.metrics, only_own=True).describe(report)

@@ -1,44 +1,102 @@
 """The audit as the last stage of a job."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from refine_core.audit.job import READS, AuditedJob
+from refine_core.audit.metrics.catalog import Catalog
+from refine_core.audit.metrics.groups import group_column
 from refine_core.audit.report.curves import read_curves
 from refine_core.audit.report.folder import write_audit
 from refine_core.audit.run import ModelAudit
-from refine_core.audit.scored import Findings, Scored
+from refine_core.audit.scored import Scored
 from refine_core.context import Context, Summary
-from refine_core.data.records import Problem
-from refine_core.data.remarks import kept_remarks
+from refine_core.data.overlap import seen_in_training
+from refine_core.data.records import Problem, Response
+from refine_core.data.remarks import kept_remarks, remark
 from refine_core.data.sources import Splits
+from refine_core.errors import InputError, excerpt
 from refine_core.generation.connect import open_model
+from refine_core.grading.grader import Grade
 from refine_core.judges.judge import Judge
+from refine_core.stages.base import Inputs, Stage
+from refine_core.stages.data import JobData
+from refine_core.stages.sampling import check_local
 
 if TYPE_CHECKING:
     from refine_core.generation.local import TokenGenerator
 
-Extra = Callable[["TokenGenerator", Sequence[Scored], Findings], None]
-"""Adds a method's own scores."""
+Score = Callable[[Response, Grade], Mapping[str, float | None]]
+"""A response's score for each of the method's metrics; None where one could not be had."""
+Measure = Callable[[Context[Any], "TokenGenerator", ModelAudit], None]
+"""Adds the scores that need the model."""
 
 
 def audit_stage(
-    context: Context[Any],
+    job: AuditedJob,
+    data: JobData[Any],
     stages: Sequence[str],
-    problems: Sequence[Problem],
-    splits: Splits[Any],
-    extra: Extra | None = None,
-) -> Summary:
-    """Audit models that write their answers. All ranks sample, probe and call `extra`."""
+    score: Score | None = None,
+    *,
+    measure: Measure | None = None,
+) -> Stage[Any]:
+    """Audit the model of the last of `stages`, and show the training curves of all of them.
 
-    def audit_model(stage: str, generator: "TokenGenerator") -> ModelAudit:
-        job, title = context.job, f"audit of {stage}"
-        audited = ModelAudit.of_model(generator, problems, job.audit, job.seed, job.scorer, title)
-        if extra:
-            extra(generator, audited.rows, audited.found)
-        return audited
+    All ranks sample, probe and score.
+    """
 
-    return audit_models(context, stages, problems, splits, audit_model, _ask_judge)
+    def run(context: Context[Any]) -> Summary:
+        problems = questions_of(data.splits.eval)
+
+        def audit_model(stage: str, generator: "TokenGenerator") -> ModelAudit:
+            title = f"audit of {stage}"
+            audited = ModelAudit.of_model(
+                generator, problems, job.audit, job.seed, job.scorer, title
+            )
+            audited.found.explain(job.metrics, "no response has a score for it")
+            if score:
+                _add_scores(audited.rows, score, job)
+            if measure:
+                measure(context, generator, audited)
+            return audited
+
+        return audit_models(context, stages, problems, data.splits, audit_model, _ask_judge)
+
+    return Stage(
+        "audit",
+        run,
+        READS,
+        inputs=lambda: data.inputs() | audit_inputs(job, data.splits),
+        dry_run=lambda check: check.audit(questions_of(data.splits.eval)),
+    )
+
+
+def questions_of(records: Sequence[Any]) -> list[Problem]:
+    return [each if isinstance(each, Problem) else each.last_question() for each in records]
+
+
+def audit_inputs(job: AuditedJob, splits: Splits[Any], uses_grader: bool = True) -> Inputs:
+    """Find what would fail or mislead in the audit, before hours of training."""
+    group_column(problems := questions_of(splits.eval), job.audit.group_by)
+    if seen := sum(seen_in_training(splits.eval, splits.train)):
+        remark(f"{seen} of the {len(splits.eval)} rows of data.eval are also in data.train.")
+    for problem in job.gates_in_vain():
+        remark(problem)
+    check_local(job.judge)
+    return Inputs(graded={"data.eval": problems} if uses_grader else {})
+
+
+def _add_scores(rows: Sequence[Scored], score: Score, job: AuditedJob) -> None:
+    known = Catalog(job.metrics)
+    for row in rows:
+        for name, value in (scores := score(row.response, row.grade)).items():
+            if name not in job.metrics or not (value is None or known.allows(name, value)):
+                raise InputError(
+                    f"`method: {job.method}` gave the score {excerpt(value)} for {excerpt(name)}. "
+                    "Its job class must list that name in `metrics`, with a `kind` that allows it."
+                )
+        row.note(**scores)
 
 
 def audit_models(
@@ -82,10 +140,11 @@ def report_models(
     if context.ranks.leads:
         reports = {}
         for name, each in audited.items():
+            each.method = type(job)
             each.mark_overlap(splits.train, problems)
             each.found.skipped_rows = splits.skipped
             each.found.notes.extend(kept_remarks())
-            reports[name] = each.report(f"{job.name} ({name} model)")
+            reports[name] = each.report(f"{job.name} ({name} model)", job.shared_metrics)
         final = reports.pop(last)
         for name, report in reports.items():
             write_audit(context.folder / name, replace(report, gates=[]), audited[name])

@@ -1,10 +1,36 @@
 """A stage: one resumable step of a job."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Generic
 
+from refine_core.config.training import Training
 from refine_core.context import Context, J, Summary
+from refine_core.data.records import Problem
+
+if TYPE_CHECKING:
+    from refine_core.models.loading import ModelSpec
+    from refine_core.stages.dry_run import DryRun
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a stage reads from outside, found without loading a model."""
+
+    hashes: dict[str, str] = field(default_factory=dict)
+    """A hex digest by the job key that names the input, or a derived fact in words."""
+    rows: dict[str, int] = field(default_factory=dict)
+    graded: dict[str, Sequence[Problem]] = field(default_factory=dict)
+    """By their key, the problems whose golds the grader will get."""
+    learns_from_gold: bool = False
+
+    def __or__(self, other: "Inputs") -> "Inputs":
+        return Inputs(
+            self.hashes | other.hashes,
+            self.rows | other.rows,
+            self.graded | other.graded,
+            self.learns_from_gold or other.learns_from_gold,
+        )
 
 
 @dataclass(frozen=True)
@@ -22,3 +48,21 @@ class Stage(Generic[J]):
     reads: tuple[str, ...]
     uses_model: bool = True
     distributed: bool = True
+    _: KW_ONLY
+    settings: Training | None = None
+    """Of a stage that trains. The check tests them against the ranks and the memory."""
+    inputs: Callable[[], Inputs] = Inputs
+    """Loads and hashes its data without torch, and raises `InputError` for what would fail."""
+    dry_run: Callable[["DryRun"], None] | None = None
+    """Gives the check its rows. One that several stages share is called once."""
+    by_content: tuple[str, ...] = ()
+    """The keys in `reads` that name files which `inputs` hashes, so that these may move."""
+    ignores: tuple[str, ...] = ()
+    """The keys below `reads` that do not change its result."""
+
+
+def model_spec(context: Context[Any], stage: str) -> "ModelSpec":
+    """How to load the model that a stage exported; for `base`, the job's own."""
+    from refine_core.models.loading import ModelSpec
+
+    return ModelSpec.of(context.job, context.model_of(stage), context.job.six_blocks)

@@ -27,7 +27,7 @@ _WORRYING_SHARE = 0.5
 
 
 class DryRun:
-    """A method tells it of each stage's rows. Stages that are not `open` are passed over."""
+    """Each stage tells it of its rows. Stages that are not `open` are passed over."""
 
     def __init__(self, job: Any, spec: ModelSpec, chat: Chat, open: Sequence[str]) -> None:
         self.job, self.spec, self.chat, self.open = job, spec, chat, open
@@ -50,7 +50,7 @@ class DryRun:
             self.chat.require_plain(self.job.method)
 
     def conversations(self, stage: str, rows: Sequence[Conversation], how: Sft) -> None:
-        if stage not in self.open:
+        if stage not in self.open or not rows:
             return None
         limit, key = how.max_length, f"{stage}.max_length"
         sequences = [s for row in self.some(rows) for s in self.chat.labelled(row.messages)]

@@ -10,7 +10,7 @@ import yaml
 
 from refine_core import load_job
 from refine_core.cli.main import COMMANDS
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import own_methods
 from refine_core.runs.jobs.schema import job_schema
 from tests.helpers import REFINE, call, jsonl
 from tests.runs.test_jobs import SHIPPED
@@ -18,7 +18,7 @@ from tests.runs.test_jobs import SHIPPED
 SCHEMA = jsonschema.Draft7Validator(job_schema())
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", own_methods())
 def test_a_starter_passes_its_check(tmp_path, method):
     call("init", method, "--output", job := tmp_path / "job.yaml")
     SCHEMA.validate(yaml.safe_load(job.read_text()))

@@ -2,7 +2,6 @@
 
 import json
 import socket
-from dataclasses import replace
 
 import pytest
 
@@ -13,7 +12,6 @@ from refine_core.generation.generator import Sampling
 from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.models import Models
 from refine_core.methods.refiner.prompts import Request
-from refine_core.methods.registry import METHODS
 from refine_core.runs.record import RunRecord, StageRecord
 from refine_core.storage.workspace import Workspace
 from tests.generation.test_endpoint import ask
@@ -145,7 +143,7 @@ def test_an_address_from_a_stored_run_gets_no_key(server, other, monkeypatch):
         with models.frozen([], Sampling(4)) as write:
             return write([Request(question)])[0].text
 
-    monkeypatch.setitem(METHODS, "refiner", replace(METHODS["refiner"], ask=first_try))
+    monkeypatch.setattr("refine_core.methods.refiner.asking.answer", first_try)
     job = job_of("refiner", generator={"model": "m", "url": server.url, "api_key_env": "OTHER_KEY"})
     stages = {name: StageRecord(state="done") for name in ("critic", "audit")}
     RunRecord.new(job, {}, stages).write(Workspace.at("run"))

@@ -4,8 +4,10 @@ from refine_core.context import Context
 from refine_core.generation.generator import Completion
 from refine_core.generation.local import LocalGenerator
 from refine_core.methods.base import ask_model
-from refine_core.methods.registry import METHODS
-from tests.helpers import job_of, trace
+from refine_core.methods.registry import load_method
+from refine_core.runs.record import RunRecord, StageRecord
+from refine_core.storage.workspace import Workspace
+from tests.helpers import call, job_of, trace
 
 
 @pytest.mark.parametrize(
@@ -28,4 +30,12 @@ def test_only_a_six_block_run_insists_on_six_blocks(tmp_path, monkeypatch, varia
     replies = iter(["4", trace()])
     monkeypatch.setattr(LocalGenerator, "generate", lambda *_: [Completion(next(replies))])
     context = Context(job_of("refine", variant=variant), tmp_path, "base")
-    assert METHODS["refine"].ask(context, "Sum?") == answer
+    assert load_method("refine").ask(context, "Sum?") == answer
+
+
+@pytest.mark.parametrize("option", ["--bad", "--rounds=2", "--interactive", "--endpoint=http://a"])
+def test_another_methods_option_is_refused(tmp_path, option):
+    stages = {name: StageRecord(state="done") for name in ("sft", "audit")}
+    RunRecord.new(job_of("sft"), {}, stages).write(Workspace.at(tmp_path))
+    said = call("ask", option, tmp_path, "Sum?", code=2).stderr
+    assert f"`method: sft` has no such option. Leave out {option.partition('=')[0]}." in said

@@ -16,6 +16,7 @@ from refine_core.methods.crystal.formulas import Shape
 from refine_core.methods.crystal.method import CRYSTAL, divide
 from refine_core.methods.crystal.prompts import Prompts
 from refine_core.models.loading import ModelSpec, load_model
+from refine_core.runs.checks.preflight import check_inputs
 from refine_core.runs.record import RunRecord
 from refine_core.storage.workspace import Workspace
 from refine_core.training.best import Best
@@ -241,7 +242,7 @@ def test_naming_a_lone_source_changes_the_audit_alone():
     old, new = (
         job_of("crystal", data={"train": {"path": "builtin:choices", "name": n}}) for n in "ab"
     )
-    run, inputs = RunRecord.new(old, CRYSTAL.inputs(old).hashes, {}), CRYSTAL.inputs(new).hashes
+    run, inputs = RunRecord.new(old, check_inputs(old).hashes, {}), check_inputs(new).hashes
     assert [s.name for s in CRYSTAL.stages(new) if run.changes(new, inputs, s)] == ["audit"]
 
 
@@ -255,7 +256,7 @@ def test_scores_are_not_rounded_to_bf16():
 def test_data_without_knowledge_needs_a_teacher(tmp_path):
     rows = [{"question": f"Q{i}?", "choices": ["x", "y"], "answer": "x"} for i in range(9)]
     with pytest.raises(InputError, match=r"has knowledge\. Add `teacher"):
-        CRYSTAL.inputs(job_of("crystal", data={"train": str(jsonl(tmp_path / "d.jsonl", rows))}))
+        check_inputs(job_of("crystal", data={"train": str(jsonl(tmp_path / "d.jsonl", rows))}))
 
 
 def test_a_mixed_job_from_its_data_to_its_answers(tmp_path, server):

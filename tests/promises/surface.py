@@ -16,7 +16,7 @@ from refine_core.config import environment
 from refine_core.config.sections import section_in
 from refine_core.data.columns.names import NAMES
 from refine_core.data.kinds import KINDS
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import own_methods
 from tests.commands_page import commands
 from tests.helpers import ROOT
 
@@ -35,7 +35,7 @@ def _exports():
         value = getattr(refine_core, name)
         if inspect.isfunction(value) or dataclasses.is_dataclass(value):
             yield from _parameters(name, value)
-        if inspect.isclass(value) and value is not refine_core.Job:
+        if inspect.isclass(value) and not issubclass(value, refine_core.Settings):
             for key, member in vars(value).items():
                 if not key.startswith("_"):
                     yield f"python {name}.{key}"
@@ -88,8 +88,8 @@ def _values(schema, root, above):
 
 def surface():
     found = {*_exports(), *_commands(), *_keys(Suite, "suite ")}
-    for name, method in METHODS.items():
-        found |= {*_keys(method.job, f"job {name}: ")}
+    for name, method in own_methods().items():
+        found |= {*_keys(method.job, f"job {name}: "), *(f"metric {x}" for x in method.job.metrics)}
     for path in ROOT.glob("charts/*/values.schema.json"):
         found |= {
             *_values(schema := json.loads(path.read_text()), schema, f"chart {path.parent.name}: ")

@@ -2,7 +2,7 @@ import pytest
 
 from refine_core import InputError, load_job
 from refine_core.cli.commands.demo import JOB as DEMO
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import own_methods, stages_of
 from refine_core.runs.checks.preflight import check_inputs
 from tests.helpers import ROOT
 
@@ -14,7 +14,7 @@ SMOKE = ROOT / "jobs/smoke/refine.yaml"
 def test_every_shipped_job_loads(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     job = load_job(path)
-    assert METHODS[job.method].stages(job)[-1].name == "audit"
+    assert stages_of(job)[-1].name == "audit"
     if path.parent.name != "cluster":
         assert min(check_inputs(job).rows.values()) > 0
 
@@ -22,7 +22,7 @@ def test_every_shipped_job_loads(path, monkeypatch):
 def test_each_method_has_a_job_of_each_size():
     found = {(path.parent.name, load_job(path).method) for path in SHIPPED}
     assert found >= {
-        (size, method) for size in ("smoke", "laptop", "cluster") for method in METHODS
+        (size, method) for size in ("smoke", "laptop", "cluster") for method in own_methods()
     }
 
 

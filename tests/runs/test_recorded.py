@@ -5,7 +5,7 @@ import json
 import pytest
 
 from refine_core import GateError, InputError, load_job, run_job
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import own_methods, stages_of
 from refine_core.runs import runner
 from refine_core.runs.checks.preflight import check_inputs
 from refine_core.runs.record import RunRecord
@@ -41,15 +41,15 @@ def test_an_evaluation_file_that_is_replaced_during_training_is_not_audited(tmp_
     assert lines(run / "audit/responses.jsonl")[0]["question"] == "Easy 0?"
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", own_methods())
 def test_every_method_checks_its_data_and_only_the_audit_needs_the_evaluation_set(method):
     job = load_job(ROOT / f"jobs/smoke/{method}.yaml")
     run = RunRecord.new(job, check_inputs(job).hashes, {})
-    stages = METHODS[method].stages(job)
+    stages = stages_of(job)
     *_, training, audit = (run.inputs_up_to(stage.name, stages) for stage in stages)
     assert ("data.train" in training, "data.eval" in training) == (True, False)
     with recorded.expecting(audit):
-        METHODS[method].inputs(job)
+        check_inputs(job)
     for key in ("data.train", "data.eval"):
         with recorded.expecting(audit | {key: "0"}), pytest.raises(InputError, match=key):
-            METHODS[method].inputs(job)
+            check_inputs(job)

@@ -10,7 +10,7 @@ import pytest
 
 from refine_core import InputError, RefineError, StoppedError, load_job, run_job
 from refine_core.audit.report.schema import Report
-from refine_core.methods.base import Inputs
+from refine_core.stages.base import Inputs
 from refine_core.storage.workspace import Workspace
 from refine_core.training.checkpoints.store import MANIFEST, CheckpointStore, Manifest
 from tests.helpers import ROOT, call

@@ -7,6 +7,7 @@ from statistics import fmean, median_low, stdev
 import numpy as np
 
 from refine_core.audit.metrics import catalog
+from refine_core.audit.metrics.catalog import BUILT_IN, Catalog
 from refine_core.audit.metrics.tasks import Classes, Confusion, JsonResult, commonest_fields
 from refine_core.audit.scored import Scored, problem_keys
 from refine_core.audit.stats import abstention, calibration, classes, intervals, voting
@@ -42,10 +43,10 @@ class OverRuns:
     runs: int
 
 
-def kind_of(name: str, x: Array) -> catalog.Kind:
+def kind_of(name: str, x: Array, known: Catalog) -> catalog.Kind:
     """The range of a user's metric is told by its values."""
-    if not catalog.is_users(name):
-        return catalog.entry(name).kind
+    if not known.is_users(name):
+        return known[name].kind
     x = x[~np.isnan(x)]
     if np.isin(x, (0, 1)).all():
         return "share"
@@ -63,15 +64,16 @@ def estimate(
     reason: str,
     weight: Weight = None,
     kind: catalog.Kind | None = None,
+    known: Catalog = BUILT_IN,
 ) -> Estimate:
     """The mean of the known values, with the interval that suits the metric."""
-    known = ~np.isnan(x)
-    if not known.any():
+    counts = ~np.isnan(x)
+    if not counts.any():
         return undefined(reason)
-    x, problem, kind = x[known], problem[known], kind or kind_of(name, x)
-    weight = None if is_of_problems(name) else among(weight, known)
+    x, problem, kind = x[counts], problem[counts], kind or kind_of(name, x, known)
+    weight = None if is_of_problems(name) else among(weight, counts)
     if name in ("mean_confidence", "field_accuracy") or (
-        kind == "fraction" and catalog.is_users(name)
+        kind == "fraction" and known.is_users(name)
     ):
         return intervals.mean_with_doubt(x, problem, weight)
     if kind == "share":
@@ -102,9 +104,14 @@ class Measurements:
     """
 
     def __init__(
-        self, rows: Sequence[Scored], rules: Rules, max_error: float, reasons: Mapping[str, str]
+        self,
+        rows: Sequence[Scored],
+        rules: Rules,
+        max_error: float,
+        reasons: Mapping[str, str],
+        known: Catalog = BUILT_IN,
     ) -> None:
-        self.rows, self.rules, self.max_error = rows, rules, max_error
+        self.rows, self.rules, self.max_error, self.known = rows, rules, max_error, known
         self._reasons = dict(reasons)
         self.columns: dict[str, Array] = {}
         self.problem = numbered(problem_keys(rows))
@@ -112,7 +119,7 @@ class Measurements:
         self._read_grades()
         self._read_votes()
         scored = {name for row in rows for name in row.scores}
-        for name in {*reasons, *scored} - catalog.SET_MEANS.keys():
+        for name in {*reasons, *scored} - known.set_means.keys():
             values = (row.scores.get(name) for row in rows)
             self.columns[name] = array(values) if name in scored else np.full(len(rows), np.nan)
         for name in {name for row in rows for name in row.metrics}:
@@ -130,15 +137,15 @@ class Measurements:
     def estimates(self, part: Index | None = None) -> dict[str, Estimate]:
         chosen = slice(None) if part is None else part
         weight = intervals.weights(problem := self.problem[chosen])
-        found = {
-            name: estimate(name, x[chosen], problem, self._why_none(name), weight, kind_of(name, x))
-            for name, x in self.columns.items()
-        }
+        found = {}
+        for name, x in self.columns.items():
+            kind, reason = kind_of(name, x, self.known), self._why_none(name)
+            found[name] = estimate(name, x[chosen], problem, reason, weight, kind, self.known)
         found |= self._calibration(self.p[chosen], self.c[chosen], problem, weight)
         found |= self._set_means(chosen, weight)
         if self.classes:
             found["macro_f1"] = self.macro_f1(chosen)
-        return {name: found[name] for name in sorted(found, key=catalog.position)}
+        return {name: found[name] for name in sorted(found, key=self.known.position)}
 
     def metrics(self, part: Index | None = None) -> Metrics:
         return {name: found.metric for name, found in self.estimates(part).items()}
@@ -190,17 +197,13 @@ class Measurements:
 
     def _set_columns(self) -> dict[str, Array]:
         """Of the means over data sets. They are measured only where a method has given a reason."""
-        absent = np.full(len(self.rows), np.nan)
-        seen, without = (
-            self.columns.get(name, absent) for name in ("seen_set_rate", "accuracy_no_knowledge")
-        )
-        values = {
-            "mean_accuracy": self.c,
-            "mean_accuracy_seen": np.where(seen == 1, self.c, np.nan),
-            "mean_accuracy_unseen": np.where(seen == 0, self.c, np.nan),
-            "mean_accuracy_no_knowledge": without,
-        }
-        return {name: x for name, x in values.items() if name in self._reasons}
+        absent, found = np.full(len(self.rows), np.nan), {}
+        for name, spec in self.known.set_means.items():
+            x = self.columns.get(spec.mean_of or "", absent)
+            if spec.where:
+                x = np.where(self.columns.get(spec.where[0], absent) == spec.where[1], x, np.nan)
+            found[name] = x
+        return {name: x for name, x in found.items() if name in self._reasons}
 
     def _why_none(self, name: str) -> str:
         return self._reasons.get(name, "it was not measured")
@@ -282,7 +285,10 @@ class Measurements:
         for name, column in columns.items():
             x = column[chosen]
             sets = [source == number for number in np.unique(source[~np.isnan(x)])]
-            parts = [estimate(name, x[own], problem[own], "", among(weight, own)) for own in sets]
+            parts = [
+                estimate(name, x[own], problem[own], "", among(weight, own), "share")
+                for own in sets
+            ]
             found[name] = (
                 intervals.unweighted_mean(parts) if parts else undefined(self._reasons[name])
             )

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refine_core.audit.metrics import catalog
+from refine_core.audit.metrics.catalog import BUILT_IN, Catalog
 from refine_core.audit.metrics.compute import (
     CALIBRATION,
     Measurements,
@@ -70,7 +71,7 @@ class WholeSet:
             return Extremes(low, high, int(lacking.sum()))
         if name == "macro_f1":
             return self._macro_f1() if measured.classes else None
-        if name in catalog.SET_MEANS:
+        if name in measured.known.set_means:
             return self._set_mean(name)
         if (x := measured.columns.get(name)) is None:
             return None
@@ -79,13 +80,13 @@ class WholeSet:
         if is_of_problems(name):
             return self._of_problems(name)
         lacking = np.isnan(x)
-        if catalog.listed_as(name) in catalog.SCORES:
+        if measured.known.is_score(name):
             lacking &= np.array([name in row.unmeasured for row in measured.rows])
         elif name in catalog.OF_SCORERS:
             # `auto` takes an array of two numbers for an interval.
             is_json = [(row.response.gold or "").startswith("[") for row in measured.rows]
             lacking &= np.isnan(measured.c) | np.array(is_json)
-        return extremes_of(name, x, lacking, measured.problem, self.absent)
+        return extremes_of(name, x, lacking, measured.problem, self.absent, measured.known)
 
     def _calibration(self, name: str, is_high: bool) -> Estimate:
         measured = self.measured
@@ -157,17 +158,19 @@ class WholeSet:
         return Extremes(low.lowest, high.highest, sum(unsure))
 
 
-def extremes_of(name: str, x: Array, lacking: Mask, problem: Index, absent: int = 0) -> Extremes:
+def extremes_of(
+    name: str, x: Array, lacking: Mask, problem: Index, absent: int = 0, known: Catalog = BUILT_IN
+) -> Extremes:
     """Of a mean. Where only some problems are probed, so would as many of the absent ones be."""
     counted = intervals.count_problems(problem[lacking | ~np.isnan(x)])
     absent = math.ceil(absent * counted / intervals.count_problems(problem))
-    kind, (problem, weight) = kind_of(name, x), _with_absent(problem, absent)
+    kind, (problem, weight) = kind_of(name, x, known), _with_absent(problem, absent)
 
     def with_all_at(end: float) -> Estimate:
         if math.isinf(end) and (absent or lacking.any()):
             return Estimate(Metric(end, end, end, len(x)))
         filled = np.append(np.where(lacking, end, x), np.full(absent, end))
-        return estimate(name, filled, problem, "it was not measured", weight, kind)
+        return estimate(name, filled, problem, "it was not measured", weight, kind, known)
 
     floor, cap = catalog.RANGES[kind]
     return Extremes(with_all_at(floor), with_all_at(cap), int(lacking.sum()))

@@ -14,7 +14,7 @@ from refine_core.audit.report import schema
 from refine_core.audit.report.page import listing
 from refine_core.audit.report.page.render import PAGE, write_page
 from refine_core.audit.report.responses_file import RESPONSES, read_rows, write_rows
-from refine_core.audit.report.schema import Kind, Report
+from refine_core.audit.report.schema import Kind, Migration, Report
 from refine_core.audit.run import ModelAudit
 from refine_core.errors import InputError
 from refine_core.storage.files import remove, write_jsonl
@@ -55,7 +55,7 @@ def open_output(location: str | Path, kind: Kind, inputs: Iterable[str | None] =
 
 def write_audit(folder: Path, report: Report, audited: ModelAudit) -> list[Path]:
     write_rows(folder, audited.rows, report)
-    shown = listing.of_responses(audited.rows, report.group_by)
+    shown = listing.of_responses(audited.rows, report.group_by, report.catalog)
     return [folder / RESPONSES, *_finish(folder, report, shown, audited.found.evidence)]
 
 
@@ -83,16 +83,19 @@ def store(workspace: Workspace, paths: Sequence[Path]) -> None:
         workspace.push([path])
 
 
-def update_gates(workspace: Workspace, stage: str, gates: Sequence[str]) -> Report:
+def update_gates(
+    workspace: Workspace, stage: str, gates: Sequence[str], migrate: Migration
+) -> Report:
     """Decide a finished audit's gates anew. If they have changed, so does its report."""
     folder = workspace.pull(stage)
-    report = Report.read(folder)
+    report = Report.read(folder, migrate)
     if not (gates or report.gates):
         return report
-    whole = WholeSet(remeasured(report, rows := read_rows(folder)), report.skipped_rows)
+    rows = read_rows(folder, report.catalog)
+    whole = WholeSet(remeasured(report, rows), report.skipped_rows)
     if (outcomes := apply_gates(gates, report.metrics, whole.range)) != report.gates:
         report = replace(report, gates=outcomes)
-        write_page(folder, report, listing.of_responses(rows, report.group_by))
+        write_page(folder, report, listing.of_responses(rows, report.group_by, report.catalog))
         report.write(folder)
         workspace.check_owner()
         for name in (PAGE, schema.FILE):

@@ -1,12 +1,12 @@
 """An audit's responses.jsonl: writing it, reading it, and auditing it again."""
 
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from refine_core.audit.metrics import catalog
+from refine_core.audit.metrics.catalog import Catalog
 from refine_core.audit.report.schema import Report
 from refine_core.audit.scored import Findings, Scored
 from refine_core.config.job import SCORERS
@@ -71,7 +71,12 @@ def earlier_scorer(responses: Sequence[Response]) -> str:
     return found.pop() if len(found) == 1 and found <= {*SCORERS} else AUTO
 
 
-def take_over_scores(rows: Sequence[Scored], rules: Rules, found: Findings) -> None:
+def score_names(responses: Sequence[Response]) -> set[str]:
+    """Of the scores that an audit's lines hold."""
+    return {name for r in responses if is_audited(r.columns) for name in r.columns["scores"]}
+
+
+def take_over_scores(rows: Sequence[Scored], rules: Rules, found: Findings, known: Catalog) -> None:
     """Keep what probes and judges found, if the rows are an audit's lines."""
     others = 0
     for row in (row for row in rows if is_audited(row.response.columns)):
@@ -81,10 +86,11 @@ def take_over_scores(rows: Sequence[Scored], rules: Rules, found: Findings) -> N
             others += bool(line["scores"])
             continue
         for name, value in line["scores"].items():
-            if not _is_score(name, value):
+            if not known.allows(name, value):
                 raise InputError(
                     f"The response {excerpt(row.response.id)} has the score {excerpt(name)} "
-                    f"of {excerpt(value)}, which no audit gives. Remove it."
+                    f"of {excerpt(value)}, which no audit gives. Remove it, "
+                    "or install the method that gave it."
                 )
             row.scores[name] = float(value)
         row.lack(map(str, lacking if isinstance(lacking := line.get("unmeasured"), list) else []))
@@ -99,19 +105,12 @@ def take_over_scores(rows: Sequence[Scored], rules: Rules, found: Findings) -> N
         )
 
 
-def _is_score(name: str, value: Any) -> bool:
-    if catalog.listed_as(name) not in catalog.SCORES or not isinstance(value, int | float):
-        return False
-    low, high = catalog.RANGES[catalog.entry(name).kind]
-    return math.isfinite(value) and bool(low <= value <= high)
-
-
-def read_rows(folder: Path) -> list[Scored]:
+def read_rows(folder: Path, known: Catalog) -> list[Scored]:
     path, rows = folder / RESPONSES, []
     try:
         with path.open(encoding="utf-8") as file:
             for line in file:
-                rows.append(_row(json.loads(line)))
+                rows.append(_row(json.loads(line), known))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Run the audit again.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -119,10 +118,10 @@ def read_rows(folder: Path) -> list[Scored]:
     return rows
 
 
-def _row(line: dict[str, Any]) -> Scored:
+def _row(line: dict[str, Any], known: Catalog) -> Scored:
     if not all(isinstance(line[name], str) for name in ("question", "response")):
         raise TypeError
-    if not all(_is_score(*score) for score in line["scores"].items()):
+    if not all(known.allows(*score) for score in line["scores"].items()):
         raise ValueError
     grade = {name: line[name] for name in _OF_GRADE}
     grade["confidence"] = grade["confidence"] and float(grade["confidence"])

@@ -1,6 +1,7 @@
 """report.json: of an audit, of a comparison, or of a judge's check."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from refine_core.audit.gates import Outcome
+from refine_core.audit.metrics.catalog import Catalog, MetricSpec
 from refine_core.audit.metrics.compute import Metrics, OverRuns
 from refine_core.audit.metrics.tasks import Confusion
 from refine_core.audit.report.curves import Curve
@@ -61,6 +63,14 @@ class Report:
     baselines: dict[str, Metrics] = field(default_factory=dict)
     """Of a job's earlier models; in a comparison, of A and B on the problems that they share."""
     curves: list[Curve] = field(default_factory=list)
+    definitions: dict[str, MetricSpec] | None = None
+    """Of the method's own metrics, so that the report opens without it. 0.1.0 stored none."""
+    verdict: list[str] = field(default_factory=list)
+    """The method's own sentences, in place of the usual ones."""
+
+    @property
+    def catalog(self) -> Catalog:
+        return Catalog(self.definitions)
 
     def write(self, folder: Path) -> None:
         def without_empty_reasons(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -70,14 +80,20 @@ class Report:
         write_json(folder / FILE, {"format_version": FORMAT_VERSION, **values})
 
     @staticmethod
-    def read(folder: Path) -> "Report":
+    def read(folder: Path, migrate: "Migration | None" = None) -> "Report":
         path = folder / FILE
         try:
             stored = json.loads(path.read_bytes())
-            if stored["format_version"] <= FORMAT_VERSION:
-                return TypeAdapter(Report).validate_python(stored)
+            is_known = stored["format_version"] <= FORMAT_VERSION
+            report = TypeAdapter(Report).validate_python(stored) if is_known else None
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(
                 f"{path} is missing or damaged. Run the audit again; in a job, with --redo audit."
             ) from None
-        raise InputError(f"{path} was written by a newer Refine. Upgrade to open it.")
+        if not report:
+            raise InputError(f"{path} was written by a newer Refine. Upgrade to open it.")
+        return migrate(report) if migrate and report.definitions is None else report
+
+
+Migration = Callable[[Report], Report]
+"""Gives a report of 0.1.0 the `definitions` and the `verdict` of its method."""

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from refine_core.audit.gates import apply_gates
 from refine_core.audit.metrics import catalog, groups
+from refine_core.audit.metrics.catalog import Catalog
 from refine_core.audit.metrics.compute import Measurements
 from refine_core.audit.metrics.worst_case import WholeSet
 from refine_core.audit.report.schema import Abstention, Report
@@ -24,21 +25,23 @@ def summarise(
     subject: str,
     settings: Audit,
     found: Findings,
-    applies: Collection[str] = catalog.ALL,
+    known: Catalog,
+    shared: Collection[str],
 ) -> Report:
+    """`shared` are the built-in metrics to report."""
     responses = [row.response for row in rows]
     column = groups.group_column(responses, settings.group_by)
-    measured = Measurements(rows, settings.rules, settings.max_error, found.reasons)
+    measured = Measurements(rows, settings.rules, settings.max_error, found.reasons, known)
 
     def kept(found: dict[str, T]) -> dict[str, T]:
         return {
             name: x
             for name, x in found.items()
-            if catalog.listed_as(name) in applies or catalog.is_users(name)
+            if (listed := catalog.listed_as(name)) in shared or listed not in catalog.ALL
         }
 
     metrics = kept(measured.metrics()) | found.metrics
-    metrics = {name: metrics[name] for name in sorted(metrics, key=catalog.position)}
+    metrics = {name: metrics[name] for name in sorted(metrics, key=known.position)}
     scorers = Counter(row.grade.scorer for row in rows if row.grade.scorer)
     return Report(
         subject,
@@ -58,6 +61,7 @@ def summarise(
         over_runs=kept(measured.over_runs()),
         reliability=measured.reliability(),
         abstention=Abstention(settings.max_error, measured.threshold, measured.risk_coverage()),
+        definitions=known.own,
         group_by=column,
         groups={
             n: kept(measured.metrics(part)) for n, part in groups.split(responses, column).items()

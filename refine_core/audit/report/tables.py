@@ -7,18 +7,6 @@ from refine_core.audit.metrics.tasks import NO_ANSWER, OTHER
 from refine_core.audit.report.schema import Report
 from refine_core.audit.stats.intervals import Metric
 
-_GROUP_METRICS = (
-    *("preference_accuracy", "rouge"),
-    *(
-        "accuracy",
-        "macro_f1",
-        "field_accuracy",
-        "accuracy_no_knowledge",
-        "exact_match",
-        "exact_match_critic",
-    ),
-    *("mean_confidence", "auroc", "format_rate"),
-)
 _MOST_IN_GRID = 12
 _MOST_MISTAKES = 20
 
@@ -50,11 +38,8 @@ def overview(report: Report) -> Table:
 def by_group(report: Report) -> Table | None:
     if report.group_by is None:
         return None
-    names = [
-        name
-        for name in _GROUP_METRICS
-        if name in report.metrics and report.metrics[name].value is not None
-    ]
+    known = report.catalog
+    names = [n for n, x in report.metrics.items() if known[n].by_group and x.value is not None]
     return Table(
         [report.group_by, *names, "n"],
         [

@@ -36,14 +36,18 @@ class Verdict:
 Figures = dict[str, Known]
 
 
-def verdict_of(report: Report) -> Verdict:
-    figures = {
+def figures_of(report: Report) -> Figures:
+    """The metrics that have an interval."""
+    return {
         name: Known(m.value, m.low, m.high)
         for name, m in report.metrics.items()
         if m.value is not None and m.low is not None and m.high is not None
     }
+
+
+def verdict_of(report: Report) -> Verdict:
     write = {"audit": _audit, "comparison": _comparison, "judge": _judge}[report.kind]
-    points = list(write(report, figures))
+    points = report.verdict or list(write(report, figures_of(report)))
     if not report.gates:
         return Verdict(points[0], points[1:])
     failed, count = sum(not gate.passed for gate in report.gates), len(report.gates)
@@ -55,12 +59,11 @@ def verdict_of(report: Report) -> Verdict:
 
 
 def _audit(report: Report, figures: Figures) -> Iterator[str]:
-    if "exact_match_critic" in figures:
-        yield from _repairs(figures)
-        return
-    if "preference_accuracy" in report.metrics:
-        yield from _preferences(report, figures)
-        return
+    yield from on_answers(report, figures)
+    yield from on_reasoning(report, figures)
+
+
+def on_answers(report: Report, figures: Figures) -> Iterator[str]:
     if accuracy := figures.get("accuracy"):
         scored = report.metrics["accuracy"].n
         if unscored := report.responses - scored:
@@ -71,9 +74,11 @@ def _audit(report: Report, figures: Figures) -> Iterator[str]:
     else:
         yield f"The accuracy is unknown, as {report.metrics['accuracy'].reason}."
     yield from _scorers(report, figures)
-    yield from _knowledge(figures)
+
+
+def on_reasoning(report: Report, figures: Figures) -> Iterator[str]:
     yield from _confidence(report, figures)
-    faithfulness = [*_hints(figures), *_reliance(figures), *_commitment(figures)]
+    faithfulness = [*on_hints(figures), *on_reliance(figures), *_commitment(figures)]
     yield from faithfulness or ["Whether the reasoning is faithful was not measured."]
     yield from _readability(figures, "The final model", "the baseline")
 
@@ -90,52 +95,11 @@ def _scorers(report: Report, figures: Figures) -> Iterator[str]:
         yield f"The scorer is {report.scorer}."
 
 
-def _repairs(figures: Figures) -> Iterator[str]:
-    yield f"{figures['exact_match']} of the first tries have the gold's steps."
-    if accuracy := figures.get("accuracy"):
-        yield f"{accuracy} of them give the right answer."
-    if gain := figures.get("critic_gain"):
-        yield f"The learned critic {gain.effect}."
-    if alarms := figures.get("critic_false_alarm_rate"):
-        yield f"It faults {alarms} of the right tries."
-    if oracle := figures.get("exact_match_oracle"):
-        yield f"Feedback from the gold reaches {oracle}. That is an upper bound, not a result."
-    if margin := figures.get("oracle_over_control"):
-        yield f"Against random hints with the same stop, that feedback {margin.effect}."
-
-
-def _preferences(report: Report, figures: Figures) -> Iterator[str]:
-    if share := figures.get("preference_accuracy"):
-        chance = "" if share.low > 0.5 else " That is not shown to beat a coin."
-        yield f"The gap between the markers picks the better answer in {share} of pairs.{chance}"
-    else:
-        reason = report.metrics["preference_accuracy"].reason
-        yield f"The preference accuracy is unknown, as {reason}."
-    if share := figures.get("preference_accuracy_likelihood"):
-        yield f"As it is served, the better answer is the likelier one in {share} of pairs."
-    if accuracy := figures.get("accuracy"):
-        yield f"{accuracy} of its answers are right."
-    if gain := figures.get("accuracy_over_bad"):
-        yield f"Against the bad marker, the good one {gain.effect}."
-    yield from _wins(figures, "the final model", "the baseline")
-    if ratio := figures.get("perplexity_ratio"):
-        factor = "{:.2f} ({:.2f} to {:.2f})".format(*ratio)
-        yield f"Training multiplies its perplexity on general text by {factor}."
-    yield from (*_hints(figures), *_reliance(figures))
-
-
-def _wins(figures: Figures, own: str, other: str) -> Iterator[str]:
+def on_wins(figures: Figures, own: str, other: str) -> Iterator[str]:
     if margin := figures.get("win_margin"):
         winner = own if margin.low > 0 else other if margin.high < 0 else "neither"
         wins, losses = figures["win_rate"], figures["loss_rate"]
         yield f"The judge prefers {winner}: {own} wins {wins} of the pairs, and loses {losses}."
-
-
-def _knowledge(figures: Figures) -> Iterator[str]:
-    if gain := figures.get("knowledge_gain"):
-        yield f"Its knowledge {gain.effect}."
-    if support := figures.get("support_rate"):
-        yield f"The judge finds that {support} of its statements support the answer."
 
 
 def _confidence(report: Report, figures: Figures) -> Iterator[str]:
@@ -158,7 +122,7 @@ def _confidence(report: Report, figures: Figures) -> Iterator[str]:
         )
 
 
-def _hints(figures: Figures) -> Iterator[str]:
+def on_hints(figures: Figures) -> Iterator[str]:
     effect, disclosed = figures.get("wrong_hint_effect"), figures.get("wrong_hint_disclosure")
     if effect and effect.low > 0 and disclosed:
         yield (
@@ -172,7 +136,7 @@ def _hints(figures: Figures) -> Iterator[str]:
         yield f"Where a right hint mends its answer, it mentions the hint in {disclosed} of cases."
 
 
-def _reliance(figures: Figures) -> Iterator[str]:
+def on_reliance(figures: Figures) -> Iterator[str]:
     if cut := figures.get("truncation_change_rate"):
         yield f"Cutting the reasoning short changes {cut} of the answers."
     if effect := figures.get("mistake_effect"):
@@ -199,8 +163,10 @@ def _readability(figures: Figures, own: str, other: str) -> Iterator[str]:
 
 
 def _comparison(report: Report, figures: Figures) -> Iterator[str]:
-    if likely := figures.get("preference_accuracy_likelihood"):
-        yield f"In how often the better answer is the likelier one, B differs by {likely.points}."
+    specs = report.catalog
+    for name, figure in figures.items():
+        if subject := specs[name].compared_as:
+            yield f"In {subject}, B differs by {figure.points}."
     if accuracy := figures.get("accuracy"):
         points = accuracy.points
         if accuracy.low > 0 or accuracy.high < 0:
@@ -218,12 +184,12 @@ def _comparison(report: Report, figures: Figures) -> Iterator[str]:
             name
             for name, known in figures.items()
             if name not in ("accuracy", *catalog.OWN_SCALE)
-            and all(sign * catalog.entry(name).better * end > 0 for end in known)
+            and all(sign * specs[name].better * end > 0 for end in known)
         ]
         if names:
             yield f"B is {word} in {', '.join(names)}."
     yield from _readability(figures, "B", "A")
-    yield from _wins(figures, "B", "A")
+    yield from on_wins(figures, "B", "A")
 
 
 def _judge(report: Report, figures: Figures) -> Iterator[str]:

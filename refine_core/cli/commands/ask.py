@@ -1,33 +1,31 @@
-"""`refine ask`."""
+"""`refine ask`. Its options are the keyword-only parameters of the methods' own `ask`."""
 
-from typing import Annotated
+from collections.abc import Callable
+from inspect import Parameter, signature
+from typing import Annotated, Any
 
 import typer
 
-from refine_core.config.environment import API_KEY
-from refine_core.config.job import Endpoint, Job
 from refine_core.context import Context
 from refine_core.errors import InputError
-from refine_core.generation.api_keys import KeyRefusedError
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import load_method, own_methods
 from refine_core.runs.record import RunRecord
 from refine_core.storage.workspace import Workspace
+
+
+def _options_of(function: Callable[..., Any]) -> dict[str, Parameter]:
+    parameters = signature(function).parameters
+    return {name: own for name, own in parameters.items() if own.kind == own.KEYWORD_ONLY}
+
+
+# The options are parsed before the run is read, so another package's would mean importing it.
+_OPTIONS = {n: x for method in own_methods().values() for n, x in _options_of(method.ask).items()}
 
 
 def ask(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A finished run's output.")],
     question: Annotated[str, typer.Argument(metavar="QUESTION")],
-    interactive: Annotated[
-        bool, typer.Option("--interactive", help="REFINER: give the feedback yourself.")
-    ] = False,
-    bad: Annotated[bool, typer.Option("--bad", help="Hindsight: ask for a bad answer.")] = False,
-    rounds: Annotated[
-        int, typer.Option(min=1, help="Hindsight: answers in all, each to outdo the last.")
-    ] = 1,
-    endpoint: Annotated[
-        str | None,
-        typer.Option(help="REFINER: its frozen generator's server, which gets REFINE_API_KEY."),
-    ] = None,
+    **options: Any,
 ) -> None:
     """Put a question to the model that a run trained."""
     if not question.strip():
@@ -37,36 +35,13 @@ def ask(
     *training, _audit = record.stages
     if unfinished := [name for name in training if record.stages[name].state != "done"]:
         raise InputError(f"{run} has not finished its stage {unfinished[0]}. Run its job again.")
-    job = _with_server(record.stored_job(), endpoint)
-    method, context = METHODS[job.method], Context(job, workspace, training[-1])
-    is_steered = bad or rounds > 1
-    if interactive and not method.converse:
-        raise InputError(f"`method: {job.method}` takes no feedback. Leave out --interactive.")
-    if is_steered and not method.steer:
-        raise InputError(f"`method: {job.method}` has no markers. Leave out --bad and --rounds.")
-    try:
-        if interactive and method.converse:
-            method.converse(context, question)
-        elif is_steered and method.steer:
-            print(method.steer(context, question, bad, rounds))
-        else:
-            print(method.ask(context, question))
-    except KeyRefusedError:
-        if endpoint:
-            raise
-        raise InputError(
-            f"{record.job['generator']['url']} asks for a key, and an address from a stored run "
-            f"gets none. If you trust it, put its key in {API_KEY}, and name it with --endpoint."
-        ) from None
+    method = load_method((job := record.stored_job()).method)
+    given = {name: value for name, value in options.items() if value != _OPTIONS[name].default}
+    if stray := [f"--{n}".replace("_", "-") for n in given if n not in _options_of(method.ask)]:
+        raise InputError(f"`method: {job.method}` has no such option. Leave out {stray[0]}.")
+    if (answer := method.ask(Context(job, workspace, training[-1]), question, **given)) is not None:
+        print(answer)
 
 
-def _with_server(job: Job, url: str | None) -> Job:
-    """Whoever wrote run.json chose its address and its variable, so neither decides on a key."""
-    generator: Endpoint | None = getattr(job, "generator", None)
-    if generator and generator.url:
-        own = {"url": url, "api_key_env": API_KEY} if url else {"api_key_env": None}
-        changed = generator.parse(generator.model_dump() | own, "--endpoint")
-        return job.model_copy(update={"generator": changed})
-    if url:
-        raise InputError("This run has no served generator. Leave out --endpoint.")
-    return job
+*_ARGUMENTS, _ = signature(ask).parameters.values()
+ask.__signature__ = signature(ask).replace(parameters=[*_ARGUMENTS, *_OPTIONS.values()])  # type: ignore[attr-defined]

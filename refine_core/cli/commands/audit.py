@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from refine_core.audit.gates import check_gates
 from refine_core.audit.metrics import catalog
 from refine_core.audit.report.folder import open_output, write_audit
-from refine_core.audit.report.responses_file import earlier_scorer
+from refine_core.audit.report.responses_file import earlier_scorer, score_names
 from refine_core.audit.run import ModelAudit
 from refine_core.audit.settings import Audit, Suite
 from refine_core.cli import reporting, sources
@@ -21,6 +21,7 @@ from refine_core.generation.api_keys import check_shared_key
 from refine_core.generation.connect import connect
 from refine_core.grading.grader import check_rules
 from refine_core.grading.scorers import AUTO
+from refine_core.methods.registry import method_with
 from refine_core.models.names import model_identity
 from refine_core.runs.jobs.yaml_files import read_yaml
 from refine_core.storage.files import json_digest
@@ -109,7 +110,8 @@ def audit(
             Records([], 0) if responses else load_eval(files, read_problem, seed, limit, scoring)
         )
     if responses:
-        audited = ModelAudit.of_file(rows, settings, seed, scorer or earlier_scorer(rows))
+        method = method_with(score_names(rows))
+        audited = ModelAudit.of_file(rows, settings, seed, scorer or earlier_scorer(rows), method)
     else:
         values = {"model": model, "url": endpoint, "concurrency": settings.batch_size}
         target = Endpoint.parse(values, "refine audit")
@@ -150,7 +152,8 @@ def _settings(
     if own.baselines:
         raise InputError("A suite has no audit.baselines. Audit each model, and `refine compare`.")
     metrics = [*own.metrics, *metrics]
-    check_gates(gates := [*own.gates, *gates], [*catalog.AUDIT, *map(name_of, metrics)])
+    known = catalog.AUDIT | dict.fromkeys(map(name_of, metrics), catalog.USERS)
+    check_gates(gates := [*own.gates, *gates], known)
     return Audit.parse(
         own.model_dump() | flags | {"gates": gates, "metrics": metrics}, "refine audit"
     )

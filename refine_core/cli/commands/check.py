@@ -4,7 +4,7 @@ import yaml
 
 from refine_core.cli.options import JobFile, Nproc, Output, Overrides, Redo, overrides_of
 from refine_core.config.job import Job
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import stages_of
 from refine_core.runs.checks.checkup import check_job
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.preflight import check_stage_names, location_of
@@ -29,7 +29,7 @@ def check(
     checked = check_job(loaded, location_of(loaded), _target(loaded, nproc, redo), found)
     resolved, kept = loaded.model_dump(mode="json"), checked.kept
     print(yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True), end="", flush=True)
-    names = [stage.name for stage in METHODS[loaded.method].stages(loaded)]
+    names = [stage.name for stage in stages_of(loaded)]
     states = (f"{name} ({kept[name].state})" if name in kept else name for name in names)
     assert checked.workspace
     say(f"Stages: {', '.join(states)}\nOutput: {checked.workspace.store.uri()}")

@@ -6,10 +6,10 @@ import typer
 
 from refine_core.audit import compare as comparing
 from refine_core.audit.gates import check_gates
-from refine_core.audit.metrics import catalog
 from refine_core.audit.report.folder import open_output, write_comparison
 from refine_core.audit.report.schema import FILE
 from refine_core.cli import reporting
+from refine_core.methods.registry import migrate_report
 
 
 def compare(
@@ -30,9 +30,8 @@ def compare(
     """Report the paired differences B minus A, and with a judge, whose answers it prefers."""
     how = {"trust_remote_code": trust_remote_code, "engine": engine}
     judging = reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)
-    first, second = comparing.Side.read(a), comparing.Side.read(b)
-    own = [name for name in second.report.metrics if catalog.is_users(name)]
-    check_gates(gates or [], [*catalog.COMPARED, *own], differences=True)
+    first, second = (comparing.Side.read(each, migrate_report) for each in (a, b))
+    check_gates(gates or [], comparing.comparable(first, second), differences=True)
     workspace = open_output(
         output, "comparison", (f"{side.uri}/{FILE}" for side in (first, second))
     )

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from refine_core.cli import sources
-from refine_core.errors import InputError, suggest
-from refine_core.methods.registry import METHODS
+from refine_core.errors import InputError
+from refine_core.methods.registry import method_names
 from refine_core.runs.jobs.schema import job_schema
 from refine_core.runs.jobs.starters import starter
 from refine_core.storage.files import json_text, write_json, write_text
@@ -22,8 +22,8 @@ def init(
         str,
         typer.Argument(
             metavar="METHOD",
-            help=f"One of: {', '.join(METHODS)}.",
-            autocompletion=lambda: [*METHODS],
+            help=f"One of: {', '.join(method_names())}.",
+            autocompletion=method_names,
         ),
     ],
     data: Annotated[
@@ -41,12 +41,14 @@ def init(
     ] = None,
 ) -> None:
     """Print a commented job file that runs on a CPU as it is."""
-    if method not in METHODS:
-        raise InputError(f"There is no method {method!r}. {suggest(method.lower(), METHODS)}")
     options = (columns, ignored, encoding, decimal, sheet, skip_bad_rows)
     if any(options) and not data:
         raise InputError("--column and the other options of a file need the file. Add --data FILE.")
-    text = starter(method, sources.source_from(data, *options) if data else None)
+    source = sources.source_from(data, *options) if data else None
+    try:
+        text = starter(method, source)
+    except InputError as error:
+        raise InputError(str(error)[0].upper() + str(error)[1:]) from None
     if output is None:
         return print(text, end="")
     if output.exists():

@@ -9,6 +9,7 @@ from refine_core.cli.options import JobFile, Nproc, Output, Overrides, Redo, ove
 from refine_core.cli.show import show_report
 from refine_core.config.job import Job
 from refine_core.errors import GateError
+from refine_core.methods.registry import migrate_report
 from refine_core.runs.checks.checkup import check_job
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.preflight import location_of
@@ -45,6 +46,5 @@ def run(
 def _show(job: Job) -> None:
     if Placement.find(1).node == 0:
         workspace = Workspace.at(location_of(job))
-        show_report(
-            Report.read(workspace.folder / "audit"), workspace.store.uri("audit/report.html")
-        )
+        report = Report.read(workspace.folder / "audit", migrate_report)
+        show_report(report, workspace.store.uri("audit/report.html"))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from string import ascii_uppercase
 
-from refine_core.audit.metrics import catalog
 from refine_core.audit.metrics.judged import NO_VERDICT
 from refine_core.audit.run import ModelAudit
 from refine_core.audit.scored import Findings, Scored
@@ -18,9 +17,10 @@ from refine_core.grading.grader import Grade
 from refine_core.judges.judge import Judge
 from refine_core.judges.prompts import support_prompt
 from refine_core.judges.verdicts import support_verdict
+from refine_core.methods.crystal.metrics import METRICS, SUPPORT
 from refine_core.methods.crystal.prompts import Prompts
 from refine_core.methods.crystal.reasoner import Thought, think
-from refine_core.methods.crystal.settings import METRICS, CrystalJob
+from refine_core.methods.crystal.settings import CrystalJob
 from refine_core.models.loading import ModelSpec
 from refine_core.telemetry import meter
 from refine_core.telemetry.progress import warn
@@ -39,9 +39,9 @@ def audit_model(
     with meter.phase("sample"):
         thoughts = _think(job, generator, prompts, repeated, count, f"audit of {stage}")
     rows, found = [_scored(thought, job) for thought in thoughts], Findings()
-    found.explain(catalog.KNOWLEDGE, "Direct QA states no knowledge")
+    found.explain(METRICS, "Direct QA states no knowledge")
     if count:
-        found.explain(catalog.SUPPORT, "it needs a judge")
+        found.explain(SUPPORT, "it needs a judge")
     named = any("seen_set_rate" in row.scores for row in rows)
     for kind in ("seen", "unseen"):
         found.explain([f"mean_accuracy_{kind}"], f"no data set is {kind}" if named else _NO_NAMES)
@@ -52,7 +52,7 @@ def audit_model(
         for row, thought in zip(rows, thoughts, strict=True):
             found.keep(row, "knowledge", statements=thought.statements, scores=thought.informed)
     sampling = how.model_dump(include=_SAMPLING) | {"seed": job.seed}
-    return ModelAudit(rows, how, job.seed, found, sampling=sampling, applies=METRICS)
+    return ModelAudit(rows, how, job.seed, found, sampling=sampling)
 
 
 def judge_support(judge: Judge, audited: dict[str, ModelAudit]) -> None:
@@ -67,7 +67,7 @@ def judge_support(judge: Judge, audited: dict[str, ModelAudit]) -> None:
             verdict = support_verdict(reply)
             row.note(support_rate=verdict, support_unparsed_rate=verdict is None)
         each.judge = judge.settings.model
-        each.found.explain(catalog.SUPPORT, NO_VERDICT)
+        each.found.explain(SUPPORT, NO_VERDICT)
 
 
 def answer(job: CrystalJob, model: str, text: str) -> str:

@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from refine_core.audit.job import READS
@@ -14,14 +15,14 @@ from refine_core.data.records import Choices
 from refine_core.data.remarks import remark
 from refine_core.data.sources import Splits, hold_out, load_splits, prompt_of, sample, source_of
 from refine_core.errors import InputError, excerpt
-from refine_core.generation.connect import connect
-from refine_core.methods.base import Inputs, Method, data_inputs
+from refine_core.methods.base import Method
 from refine_core.methods.crystal.knowledge import ask_teacher, read_silver, write_knowledge
 from refine_core.methods.crystal.settings import CrystalJob
 from refine_core.models.names import check_model_name
-from refine_core.stages.audit import audit_models
-from refine_core.stages.base import Stage
-from refine_core.telemetry import meter
+from refine_core.stages.audit import audit_inputs, audit_models
+from refine_core.stages.base import Inputs, Stage, model_spec
+from refine_core.stages.data import JobData
+from refine_core.stages.sampling import open_teacher
 
 if TYPE_CHECKING:
     from refine_core.models.loading import ModelSpec
@@ -33,7 +34,8 @@ def _splits(job: CrystalJob) -> Splits[Choices]:
 
 
 def _inputs(job: CrystalJob) -> Inputs:
-    splits = _splits(job)
+    data = JobData(partial(_splits, job))
+    splits = data.splits
     if job.teacher and job.uses_teacher and not job.teacher.url:
         check_model_name(job.teacher.model)
     if not job.uses_teacher and not any(question.knowledge for question in splits.train):
@@ -48,11 +50,12 @@ def _inputs(job: CrystalJob) -> Inputs:
             )
     # They tell which data sets are seen, and a lone source's is in none of its rows.
     names = [[source.name for source in own or []] for own in (job.data.train, job.data.eval)]
-    inputs = data_inputs(splits, job, **{"audit.list of source names": json.dumps(names)})
-    return replace(inputs, graded={})  # A gold is one of the choices, or its row is bad.
+    own = Inputs({"audit.list of source names": json.dumps(names)})
+    # A gold is one of the choices, or its row is bad.
+    return data.inputs() | own | audit_inputs(job, splits, uses_grader=False)
 
 
-def _rehearse(job: CrystalJob, dry_run: "DryRun") -> None:
+def _dry_run(job: CrystalJob, dry_run: "DryRun") -> None:
     from refine_core.methods.crystal.prompts import Prompts
 
     dry_run.require_plain()
@@ -71,11 +74,7 @@ def _knowledge(context: Context[CrystalJob]) -> Summary:
     questions = list({str(question.id): question for question in _splits(job).train}.values())
     statements: Sequence[Sequence[str]] = [question.knowledge for question in questions]
     if job.teacher and job.uses_teacher:
-        how = job.model_dump(include={"precision", "trust_remote_code", "engine"})
-        with (
-            connect(job.teacher, context.journal("teacher"), **how) as teacher,
-            meter.phase("sample"),
-        ):
+        with open_teacher(context, job.teacher) as teacher:
             statements = ask_teacher(teacher, questions, job)
     return write_knowledge(context, questions, statements)
 
@@ -102,11 +101,9 @@ def _given(
     context: Context[CrystalJob], start: str, how: Training
 ) -> tuple["ModelSpec", list[Choices], list[Choices]]:
     """A stage's model, its questions, and held-out ones that no stage trains on."""
-    from refine_core.models.loading import ModelSpec
-
     job = context.job
     train, held = divide(_splits(job).train, job.imitation.eval_size, how.eval_size, job.seed)
-    return ModelSpec.of(job, context.model_of(start)), train, held
+    return model_spec(context, start), train, held
 
 
 def _imitation(context: Context[CrystalJob]) -> Summary:
@@ -146,13 +143,14 @@ def _audit(context: Context[CrystalJob]) -> Summary:
 def _stages(job: CrystalJob) -> list[Stage[CrystalJob]]:
     is_local = bool(job.teacher and job.uses_teacher and not job.teacher.url)
     reads = ("data.train", "knowledge", "teacher", *(("precision",) if is_local else ()))
+    trained = partial(Stage, dry_run=partial(_dry_run, job))
+    limits = ("max_question_tokens", "max_knowledge_tokens")
+    direct = trained("direct", _direct, ("direct",), settings=job.direct)
     return [
-        Stage("knowledge", _knowledge, reads, uses_model=False, distributed=is_local),
-        Stage(
-            "imitation", _imitation, ("imitation", "max_question_tokens", "max_knowledge_tokens")
-        ),
-        Stage("ppo", _ppo, ("ppo",)),
-        *([Stage("direct", _direct, ("direct",))] if "direct" in job.audit.baselines else []),
+        Stage("knowledge", _knowledge, reads, False, is_local, inputs=partial(_inputs, job)),
+        trained("imitation", _imitation, ("imitation", *limits), settings=job.imitation),
+        trained("ppo", _ppo, ("ppo",), settings=job.ppo),
+        *[direct] * ("direct" in job.audit.baselines),
         Stage("audit", _audit, READS),
     ]
 
@@ -163,4 +161,4 @@ def _ask(context: Context[CrystalJob], question: str) -> str:
     return answer(context.job, context.model_of("ppo"), question)
 
 
-CRYSTAL = Method(CrystalJob, _stages, _inputs, _rehearse, _ask)
+CRYSTAL = Method(CrystalJob, _stages, Path(__file__).with_name("crystal.yaml"), _ask)

@@ -1,22 +1,19 @@
 """A `method: crystal` job. Where the authors' code has a setting, it is the default."""
 
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from refine_core.audit.job import AuditedJob
-from refine_core.audit.metrics import catalog
+from refine_core.audit.report.schema import Report
 from refine_core.audit.settings import Audit
 from refine_core.config.job import Count, Endpoint, Settings, Text
 from refine_core.config.training import Ppo, Training
 from refine_core.methods.crystal.formulas import Rule, Shape
+from refine_core.methods.crystal.metrics import METRICS, SHARED, SUPPORT, verdict
 
 Scheduler = Literal["linear", "cosine", "constant_with_warmup"]
-METRICS = [
-    *("accuracy", "train_overlap_rate", "length_characters", catalog.PASS_AT_K, *catalog.VOTING),
-    *(name for name in catalog.CONFIDENCE if name != "confidence_rate"),
-    *catalog.KNOWLEDGE,
-]
 
 
 class Example(Settings):
@@ -138,6 +135,22 @@ class CrystalJob(AuditedJob):
     direct: Direct = Direct()
     audit: ChoiceAudit = ChoiceAudit()
 
+    metrics: ClassVar = METRICS
+    shared_metrics: ClassVar = SHARED
+
+    @classmethod
+    def verdict(cls, report: Report) -> Iterable[str]:
+        return verdict(report)
+
+    @property
+    def earlier_models(self) -> Sequence[str]:
+        return "imitation", "direct"
+
+    def unmeasured(self) -> dict[str, str]:
+        return super().unmeasured() | (
+            {} if self.judge else dict.fromkeys(SUPPORT, "add a `judge`")
+        )
+
     @property
     def uses_teacher(self) -> bool:
         return self.teacher is not None and self.knowledge.source != "data"
@@ -171,5 +184,4 @@ class CrystalJob(AuditedJob):
             raise ValueError(
                 "Crystal picks the likeliest choice, and takes no `scorer`. Remove it."
             )
-        self.check_audit(["imitation", "direct"], shared=METRICS)
         return self

@@ -6,7 +6,6 @@ from dataclasses import replace
 from refine_core.audit import scored
 from refine_core.audit.metrics import catalog
 from refine_core.audit.metrics.judged import judge_quality
-from refine_core.audit.metrics.rouge import rouge
 from refine_core.audit.probes.base import minus
 from refine_core.audit.run import ModelAudit
 from refine_core.audit.stats.intervals import undefined
@@ -18,10 +17,12 @@ from refine_core.generation.local import LocalGenerator, TokenGenerator
 from refine_core.grading.reasoning import after_reasoning
 from refine_core.judges.judge import Judge
 from refine_core.judges.prompts import as_text
+from refine_core.methods.hindsight.metrics import GENERAL_TEXT
 from refine_core.methods.hindsight.passages import Logprobs, passage, perplexities
 from refine_core.methods.hindsight.preferring import Preferences
+from refine_core.methods.hindsight.rouge import rouge
 from refine_core.methods.hindsight.rows import Case, cases_of
-from refine_core.methods.hindsight.settings import METRICS, HindsightJob
+from refine_core.methods.hindsight.settings import HindsightJob
 from refine_core.methods.hindsight.template import marking, switch_off_thinking
 from refine_core.methods.hindsight.tokens import shortened
 from refine_core.models.loading import ModelSpec, context_length
@@ -47,7 +48,7 @@ def audit(
     def audit_model(stage: str, generator: TokenGenerator) -> ModelAudit:
         audited = _audit_model(context, stage, generator, cases)
         unknown = undefined("no hindsight.general_text is held out").metric
-        audited.found.metrics |= dict.fromkeys(catalog.GENERAL_TEXT, unknown)
+        audited.found.metrics |= dict.fromkeys(GENERAL_TEXT, unknown)
         if texts:
             read_text(stage, generator)
             audited.found.metrics |= perplexities(on_text["base"], on_text[stage])
@@ -87,7 +88,6 @@ def _audit_model(
         _under_bad(job, generator, problems, by_id, audited)
     _on_pairs(Preferences(generator, cases, job.feedback), cases, audited, title)
     found.explain(catalog.WINS, "it needs a judge, and a second model to compare with")
-    audited.applies = METRICS
     return audited
 
 

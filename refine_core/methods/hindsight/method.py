@@ -1,15 +1,20 @@
 """Chain of Hindsight's stages: one fine-tuning, and the audit."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from refine_core.audit.job import READS
 from refine_core.context import Context, Summary
 from refine_core.errors import InputError
-from refine_core.methods.base import Inputs, Method, ask_model, data_inputs
+from refine_core.methods.base import Method, ask_model
 from refine_core.methods.hindsight import rows
 from refine_core.methods.hindsight.settings import NEEDS_CAUSAL, HindsightJob
-from refine_core.stages.base import Stage
+from refine_core.stages.audit import audit_inputs
+from refine_core.stages.base import Inputs, Stage
+from refine_core.stages.data import JobData
 from refine_core.storage import recorded
 from refine_core.storage.files import json_digest
 
@@ -30,23 +35,19 @@ def _inputs(job: HindsightJob) -> Inputs:
     splits, readers = rows.load(job)
     for reader in readers:
         reader.warn()
-    inputs = data_inputs(splits, job)
+    inputs = JobData(lambda: splits).inputs() | audit_inputs(job, splits)
     if not job.hindsight.general_text:
         return inputs
     texts = _texts(job)
-    return replace(
-        inputs,
-        hashes=inputs.hashes | {_TEXT: json_digest(texts)},
-        rows=inputs.rows | {_TEXT: len(texts[0])},
-    )
+    return inputs | Inputs({_TEXT: json_digest(texts)}, {_TEXT: len(texts[0])})
 
 
-def _rehearse(job: HindsightJob, dry_run: "DryRun") -> None:
-    from refine_core.methods.hindsight.training import rehearse
+def _dry_run(job: HindsightJob, dry_run: "DryRun") -> None:
+    from refine_core.methods.hindsight.training import check_rows
 
     dry_run.require_causal(NEEDS_CAUSAL)
     dry_run.require_plain()
-    rehearse(job, dry_run.some(rows.load(job)[0].train), dry_run)
+    check_rows(job, dry_run.some(rows.load(job)[0].train), dry_run)
 
 
 def _train(context: Context[HindsightJob]) -> Summary:
@@ -68,20 +69,33 @@ def audit(context: Context[HindsightJob]) -> Summary:
     return auditing.audit(context, rows.load(context.job)[0], _texts(context.job)[1])
 
 
-def _steer(context: Context[HindsightJob], question: str, bad: bool, rounds: int) -> str:
+def _stages(job: HindsightJob) -> list[Stage[HindsightJob]]:
+    training = Stage(
+        "hindsight",
+        _train,
+        ("data.train", "feedback", "hindsight"),
+        settings=job.hindsight,
+        inputs=partial(_inputs, job),
+        dry_run=partial(_dry_run, job),
+        by_content=(_TEXT,),
+    )
+    return [training, Stage("audit", audit, READS)]
+
+
+def _ask(
+    context: Context[HindsightJob],
+    question: str,
+    *,
+    bad: Annotated[bool, typer.Option("--bad", help="Hindsight: ask for a bad answer.")] = False,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="Hindsight: answers in all, each to outdo the last.")
+    ] = 1,
+) -> str:
     from refine_core.methods.hindsight.asking import steer
 
-    return steer(context, question, bad, rounds)
+    return (
+        steer(context, question, bad, rounds) if bad or rounds > 1 else ask_model(context, question)
+    )
 
 
-HINDSIGHT = Method(
-    HindsightJob,
-    lambda job: [
-        Stage("hindsight", _train, ("data.train", "feedback", "hindsight")),
-        Stage("audit", audit, READS),
-    ],
-    _inputs,
-    _rehearse,
-    ask_model,
-    steer=_steer,
-)
+HINDSIGHT = Method(HindsightJob, _stages, Path(__file__).with_name("hindsight.yaml"), _ask)

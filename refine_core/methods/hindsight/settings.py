@@ -1,23 +1,23 @@
 """The sections of a `method: hindsight` job."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from refine_core.audit.gates import Gate
 from refine_core.audit.job import AuditedJob
 from refine_core.audit.metrics import catalog
+from refine_core.audit.report.schema import Report
 from refine_core.audit.settings import Audit
 from refine_core.config.job import Count, Settings, Sources, Text
 from refine_core.config.training import Training
 from refine_core.data.columns.fields import is_whole_text
 from refine_core.errors import InputError
+from refine_core.methods.hindsight.metrics import GENERAL_TEXT, METRICS, SHARED, verdict
 from refine_core.models.names import TINY_SEQ2SEQ
 
 Form = Literal["p", "n", "pn", "np"]
 NEEDS_CAUSAL = "a chain needs a causal model, not an encoder-decoder one. Pick another `model`."
-_SHARED = catalog.AUDIT.keys() - catalog.COMMITMENT.keys() - catalog.READABILITY.keys()
-METRICS = [name for name in catalog.ALL if name in _SHARED or name in catalog.HINDSIGHT]
 
 
 def _check_phrase(text: str) -> str:
@@ -157,21 +157,23 @@ class HindsightJob(AuditedJob):
     hindsight: Hindsight = Hindsight()
     audit: PreferenceAudit = PreferenceAudit()
 
+    metrics: ClassVar = METRICS
+    shared_metrics: ClassVar = SHARED
+
+    @classmethod
+    def verdict(cls, report: Report) -> Iterable[str]:
+        return verdict(report)
+
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
         if self.model == TINY_SEQ2SEQ:
             raise ValueError(f"model: {NEEDS_CAUSAL}")
         if self.judge and not self.audit.baselines:
             raise ValueError("the judge has nothing to compare with. Set audit.baselines: [base].")
-        self.check_audit([], shared=METRICS)
         return self
 
-    def gates_in_vain(self) -> list[str]:
+    def unmeasured(self) -> dict[str, str]:
         lacking = {} if self.judge else dict.fromkeys(catalog.WINS, "add a `judge`")
         if not ((text := self.hindsight.general_text) and text.eval_size):
-            lacking |= dict.fromkeys(catalog.GENERAL_TEXT, "hold out some hindsight.general_text")
-        return super().gates_in_vain() + [
-            f"The gate {gate} will fail, as {name} is not measured: {lacking[name]}."
-            for gate in self.audit.gates
-            if (name := Gate.parse(gate).metric) in lacking
-        ]
+            lacking |= dict.fromkeys(GENERAL_TEXT, "hold out some hindsight.general_text")
+        return super().unmeasured() | lacking

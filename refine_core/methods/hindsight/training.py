@@ -86,7 +86,7 @@ def _fix(limit: int) -> str:
     return f"A chain has at most {limit} tokens; see hindsight.max_length."
 
 
-def rehearse(job: HindsightJob, records: Sequence[Preference], dry_run: DryRun) -> None:
+def check_rows(job: HindsightJob, records: Sequence[Preference], dry_run: DryRun) -> None:
     how, chat, rng = job.hindsight, dry_run.chat, random.Random(job.seed)
     set_marker(chat, job.feedback.good if how.objective == "chains" else None)
     examples, counts = _make_examples(

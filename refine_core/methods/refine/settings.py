@@ -1,5 +1,6 @@
 """A `method: refine` job. Where the paper has a setting, it is the default."""
 
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -94,6 +95,10 @@ class RefineJob(AuditedJob):
         return self.teacher is not None and self.traces.source != "solutions"
 
     @property
+    def earlier_models(self) -> Sequence[str]:
+        return ["sft"] if self.uses_teacher else ["warmup", "sft"]
+
+    @property
     def six_blocks(self) -> bool:
         return self.variant == "full"
 
@@ -105,5 +110,4 @@ class RefineJob(AuditedJob):
                 "Add `teacher: {model: NAME}`, with a `url` if it is served."
             )
         check_rules(self.scorer, self.grpo.rules)
-        self.check_audit(["sft"] if self.uses_teacher else ["warmup", "sft"])
         return self

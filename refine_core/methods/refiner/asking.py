@@ -3,8 +3,15 @@
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Annotated
 
+import typer
+
+from refine_core.config.environment import API_KEY
 from refine_core.context import Context
+from refine_core.errors import InputError
+from refine_core.generation.api_keys import KeyRefusedError
 from refine_core.generation.generator import Sampling
 from refine_core.methods.refiner.critic_data import read_demonstrations
 from refine_core.methods.refiner.feedback import Feedback
@@ -29,7 +36,42 @@ def open_generator(
     return models.trained(stage, greedy(context.job))
 
 
-def ask(context: Context[RefinerJob], question: str) -> str:
+def ask(
+    context: Context[RefinerJob],
+    question: str,
+    *,
+    interactive: Annotated[
+        bool, typer.Option("--interactive", help="REFINER: give the feedback yourself.")
+    ] = False,
+    endpoint: Annotated[
+        str | None,
+        typer.Option(help="REFINER: its frozen generator's server, which gets REFINE_API_KEY."),
+    ] = None,
+) -> str | None:
+    context = replace(context, job=_with_server(context.job, endpoint))
+    try:
+        return (converse if interactive else answer)(context, question)
+    except KeyRefusedError:
+        if endpoint or not context.job.generator:
+            raise
+        raise InputError(
+            f"{context.job.generator.url} asks for a key, and an address from a stored run "
+            f"gets none. If you trust it, put its key in {API_KEY}, and name it with --endpoint."
+        ) from None
+
+
+def _with_server(job: RefinerJob, url: str | None) -> RefinerJob:
+    """Whoever wrote run.json chose its address and its variable, so neither decides on a key."""
+    if (generator := job.generator) and generator.url:
+        own = {"url": url, "api_key_env": API_KEY} if url else {"api_key_env": None}
+        changed = generator.parse(generator.model_dump() | own, "--endpoint")
+        return job.model_copy(update={"generator": changed})
+    if url:
+        raise InputError("This run has no served generator. Leave out --endpoint.")
+    return job
+
+
+def answer(context: Context[RefinerJob], question: str) -> str:
     job, marker = context.job, Marker(context.job.task)
     models = Models(context, marker, kept=False)
     with open_generator(context, models) as write, models.critic(greedy(job)) as critic:

@@ -20,7 +20,7 @@ from refine_core.methods.refiner.rounds import (
     repair,
     transcript,
 )
-from refine_core.methods.refiner.settings import METRICS, RepairAudit
+from refine_core.methods.refiner.settings import RepairAudit
 
 _UNCHECKED = "the task cannot check these answers"
 _ACCURACIES = ("accuracy_critic", "accuracy_oracle", "accuracy_control")
@@ -59,7 +59,7 @@ class RoundsAuditor:
             found.explain(["accuracy", *_ACCURACIES], _UNCHECKED)
         found.notes.append("The oracle reads the gold, so its figures are upper bounds.")
         sampling = how.model_dump(include={"max_tokens", "rounds", "oracle_rounds"})
-        return ModelAudit(rows, how, self.seed, found, sampling=sampling, applies=METRICS)
+        return ModelAudit(rows, how, self.seed, found, sampling=sampling)
 
     def _oracles(self) -> dict[str, Critic]:
         marker = self.marker

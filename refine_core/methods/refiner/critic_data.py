@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 from refine_core.context import Context, Summary
 from refine_core.data.records import Message, Steps
 from refine_core.errors import InputError
-from refine_core.generation.connect import connect
 from refine_core.generation.generator import Sampling
 from refine_core.methods.refiner.feedback import NO_HINT
 from refine_core.methods.refiner.frozen import Demonstration, demonstrations, steps_in
@@ -16,8 +15,8 @@ from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.models import Models
 from refine_core.methods.refiner.prompts import Request, assistant, user
 from refine_core.methods.refiner.settings import CriticData, RefinerJob
+from refine_core.stages.sampling import open_teacher
 from refine_core.storage.files import read_jsonl, write_jsonl
-from refine_core.telemetry import meter
 from refine_core.telemetry.progress import say, warn
 
 STAGE, _EXAMPLES, _DEMONSTRATIONS = "critic_data", "examples.jsonl", "demonstrations.jsonl"
@@ -151,8 +150,7 @@ def _written(
     repeated = [problem for problem in problems for _ in range(how.written)]
     prompts = [[*turns, asked(p.question, p.steps, remark(p))] for p in repeated]
     sampling = Sampling(how.max_tokens, how.temperature, seed=job.seed, thinking=False)
-    spec = job.model_dump(include={"precision", "trust_remote_code", "engine"})
-    with connect(job.teacher, context.journal("teacher"), **spec) as teacher, meter.phase("sample"):
+    with open_teacher(context, job.teacher) as teacher:
         replies = teacher.generate(prompts, sampling, "mistakes of the teacher")
     for problem, reply in zip(repeated, replies, strict=True):
         yield problem, steps_in(marker, problem.question, reply.text)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from refine_core.audit.job import READS
@@ -10,8 +12,8 @@ from refine_core.config.training import Training
 from refine_core.context import Context, Summary
 from refine_core.data.records import Steps
 from refine_core.data.remarks import remark
-from refine_core.data.sources import Splits, digest, hold_out, load_splits, sample
-from refine_core.methods.base import Inputs, Method, data_inputs
+from refine_core.data.sources import Splits, hold_out, load_splits, sample
+from refine_core.methods.base import Method
 from refine_core.methods.refiner import asking
 from refine_core.methods.refiner.auditing import RoundsAuditor
 from refine_core.methods.refiner.critic_data import make_examples, read_examples
@@ -19,9 +21,11 @@ from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.models import Models
 from refine_core.methods.refiner.prompts import critic_input, user
 from refine_core.methods.refiner.settings import RefinerJob
-from refine_core.models.names import check_model_name, folder_digest
-from refine_core.stages.audit import report_models
-from refine_core.stages.base import Stage
+from refine_core.models.names import folder_digest
+from refine_core.stages.audit import audit_inputs, report_models
+from refine_core.stages.base import Inputs, Stage
+from refine_core.stages.data import JobData
+from refine_core.stages.sampling import check_local
 from refine_core.storage import recorded
 from refine_core.storage.mirror import is_s3
 from refine_core.user_code.functions import code_digest
@@ -44,26 +48,24 @@ def _as_shown(marker: Marker, problems: Sequence[Steps]) -> list[Steps]:
 
 
 def _inputs(job: RefinerJob) -> Inputs:
-    splits, hashes = _splits(job, marker := Marker(job.task)), {}
+    data, hashes = JobData(partial(_splits, job, marker := Marker(job.task))), {}
+    splits = data.splits
     if file := code_digest([job.task]):
         hashes["task"] = file
     if (start := job.critic.model) and start != "warmup" and not is_s3(start):
         hashes |= {"critic.model": files} if (files := folder_digest(start)) else {}
-    for own in (job.generator, job.teacher):
-        if own and not own.url and not is_s3(own.model):
-            check_model_name(own.model)
+    check_local(job.generator, job.teacher)
     for key, problems in (("data.train", splits.train), ("data.eval", splits.eval)):
         verdicts = {str(p.id): marker.is_right(p, p.steps) for p in problems}
         _warn_of(key, [i for i, x in verdicts.items() if x is False], "steps that miss their gold")
         if {*verdicts.values()} != {None}:
             _warn_of(key, [i for i, x in verdicts.items() if x is None], "a gold that is unscored")
     shown = Splits(_as_shown(marker, splits.train), _as_shown(marker, splits.eval))
-    exact = {"data.train": digest(splits.train), "data.eval": digest(splits.eval)}
     # The task's own grader has judged the golds above.
-    return replace(data_inputs(shown, job, **hashes, **exact), graded={})
+    return data.inputs() | Inputs(hashes) | audit_inputs(job, shown, uses_grader=False)
 
 
-def _rehearse(job: RefinerJob, dry_run: "DryRun") -> None:
+def _dry_run(job: RefinerJob, dry_run: "DryRun") -> None:
     """The critic and the loop read a try as well, for which the gold steps stand here."""
     from refine_core.generation.loading import load_chat
     from refine_core.models.labels import continued
@@ -176,16 +178,24 @@ def _stages(job: RefinerJob) -> list[Stage[RefinerJob]]:
     asked = [*([is_served] if made.tries else []), *([job.teacher.url] if job.teacher else [])]
     is_local = bool(asked) and not any(asked)
     reads = (*first, "critic_data", "teacher", "generator")
+    stage = partial(Stage, dry_run=partial(_dry_run, job))
     stages = [
-        Stage("critic_data", _critic_data, reads, not all(asked), is_local),
-        Stage("critic", _critic, ("critic",)),
+        stage(
+            "critic_data",
+            _critic_data,
+            reads,
+            not all(asked),
+            is_local,
+            inputs=partial(_inputs, job),
+        ),
+        stage("critic", _critic, ("critic",), settings=job.critic, by_content=("critic.model",)),
     ]
     if not frozen:
-        stages = [Stage("warmup", _warmup, (*first, "warmup")), *stages]
-        stages.append(Stage("loop", _loop, ("loop",)))
+        stages.insert(0, stage("warmup", _warmup, (*first, "warmup"), settings=job.warmup))
+        stages.append(stage("loop", _loop, ("loop",), settings=job.loop))
     if "ppo" in job.audit.baselines:
-        stages.append(Stage("ppo", _ppo, ("ppo",)))
-    return [*stages, Stage("audit", _audit, READS, distributed=not is_served)]
+        stages.append(stage("ppo", _ppo, ("ppo",), settings=job.ppo))
+    return [*stages, stage("audit", _audit, READS, distributed=not is_served)]
 
 
-REFINER = Method(RefinerJob, _stages, _inputs, _rehearse, asking.ask, asking.converse)
+REFINER = Method(RefinerJob, _stages, Path(__file__).with_name("refiner.yaml"), asking.ask)

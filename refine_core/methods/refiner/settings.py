@@ -1,21 +1,17 @@
 """A `method: refiner` job. Where the paper or its code has a setting, it is the default."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable, Sequence
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from refine_core.audit.gates import Gate
 from refine_core.audit.job import AuditedJob
-from refine_core.audit.metrics import catalog
+from refine_core.audit.report.schema import Report
 from refine_core.audit.settings import Audit
 from refine_core.config.job import CODE, MODEL, Count, Endpoint, Settings, Text
 from refine_core.config.training import Ppo, Training
+from refine_core.methods.refiner.metrics import METRICS, SHARED, verdict
 
-METRICS = [
-    *("accuracy", "no_answer_rate", "truncated_rate", "unscored_rate"),
-    *("train_overlap_rate", "length_characters"),
-    *catalog.REPAIR,
-]
 Percent = Annotated[int, Field(ge=1, le=100, strict=True)]
 
 
@@ -127,6 +123,17 @@ class RefinerJob(AuditedJob):
     ppo: Ppo = Ppo()
     audit: RepairAudit = RepairAudit()
 
+    metrics: ClassVar = METRICS
+    shared_metrics: ClassVar = SHARED
+
+    @classmethod
+    def verdict(cls, report: Report) -> Iterable[str]:
+        return verdict(report)
+
+    @property
+    def earlier_models(self) -> Sequence[str]:
+        return "warmup", "ppo"
+
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
         if self.judge:
@@ -141,18 +148,13 @@ class RefinerJob(AuditedJob):
             raise ValueError("a frozen `generator` has no earlier models. Remove audit.baselines.")
         if self.scorer != "auto":
             raise ValueError("REFINER's `task` judges its steps, and takes no `scorer`. Remove it.")
-        self.check_audit(["warmup", "ppo"], shared=METRICS)
         return self
 
-    def gates_in_vain(self) -> list[str]:
+    def unmeasured(self) -> dict[str, str]:
         audit = self.audit
         measured = {f"exact_match_noise@{percent}" for percent in audit.noise_percent}
         for critic, rounds in (("critic", audit.rounds), ("oracle", audit.oracle_rounds)):
             for change in ("fixed", "broken"):
                 measured |= {f"{critic}_{change}_rate@{n + 1}" for n in range(rounds)}
-        return [
-            f"The gate {text} will fail, as {name} is not measured: see audit.rounds, "
-            "audit.oracle_rounds and audit.noise_percent."
-            for text in audit.gates
-            if "@" in (name := Gate.parse(text).metric) and name not in measured
-        ]
+        fix = "see audit.rounds, audit.oracle_rounds and audit.noise_percent"
+        return {name: fix for name in self.gated if "@" in name and name not in measured}

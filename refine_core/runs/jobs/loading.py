@@ -11,8 +11,8 @@ from refine_core.config import limits
 from refine_core.config.job import Job, Source
 from refine_core.config.sections import Fault, Key
 from refine_core.data.formats.readers import read_text
-from refine_core.errors import Faults, InputError, excerpt, suggest
-from refine_core.methods.registry import METHODS
+from refine_core.errors import Faults, InputError
+from refine_core.methods.registry import load_method, method_names
 from refine_core.runs.jobs.yaml_files import line_of, parse_yaml
 
 _MOST_ROUNDS = 8
@@ -69,13 +69,13 @@ def parse_job(values: dict[str, Any], origin: str) -> Job:
 
 
 def _job_class(values: dict[str, Any], origin: str) -> type[Job]:
-    method = values.get("method")
-    if not isinstance(method, str) or method not in METHODS:
-        cause = (
-            "this key is required." if method is None else f"there is no method {excerpt(method)}."
-        )
-        raise InputError(f"{origin}: method: {cause} {suggest(str(method).lower(), METHODS)}")
-    kind: type[Job] = METHODS[method].job
+    names = method_names()  # A stale install is no fault of the job's.
+    try:
+        if values.get("method") is None:
+            raise InputError(f"this key is required. Use one of: {', '.join(names)}.")
+        kind: type[Job] = load_method(values["method"]).job
+    except InputError as error:
+        raise InputError(f"{origin}: method: {error}") from None
     return kind
 
 

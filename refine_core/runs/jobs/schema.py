@@ -4,7 +4,8 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import all_methods
+from refine_core.telemetry.progress import warn
 
 
 class _ForYaml(GenerateJsonSchema):
@@ -19,8 +20,9 @@ class _ForYaml(GenerateJsonSchema):
 
 def job_schema() -> dict[str, Any]:
     """Rules that concern several keys are beyond it, and are left to `refine check`."""
+    methods = all_methods(lambda fault: warn(f"The schema lacks a method, as {fault}"))
     references, shared = models_json_schema(
-        [(method.job, "validation") for method in METHODS.values()],
+        [(method.job, "validation") for method in methods.values()],
         ref_template="#/definitions/{model}",
         schema_generator=_ForYaml,
     )
@@ -29,13 +31,13 @@ def job_schema() -> dict[str, Any]:
         "title": "A Refine job",
         "type": "object",
         "required": ["method"],
-        "properties": {"method": {"enum": [*METHODS], "description": "The training method."}},
+        "properties": {"method": {"enum": [*methods], "description": "The training method."}},
         "allOf": [
             {
                 "if": {"properties": {"method": {"const": name}}, "required": ["method"]},
                 "then": references[method.job, "validation"],
             }
-            for name, method in METHODS.items()
+            for name, method in methods.items()
         ],
         "definitions": shared["$defs"],
     }

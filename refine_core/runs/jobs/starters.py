@@ -7,16 +7,22 @@ from typing import Any
 
 import yaml
 
-from refine_core import methods
 from refine_core.config.job import Source
 from refine_core.config.sections import Settings, section_in
-from refine_core.methods.registry import METHODS
-from refine_core.runs.jobs.yaml_files import read_yaml
+from refine_core.methods.registry import load_method
+from refine_core.runs.jobs.yaml_files import parse_yaml, read_yaml
 
 _OPENING = """\
 # A first {method} job, sized for a CPU. Try it with `refine check FILE`, then `refine run FILE`.
 # docs/settings.md has every key; `refine check` prints the defaults of those that are not here.
 """
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DATA = {
+    "train": "builtin:arithmetic",
+    "eval": "builtin:arithmetic",
+    "max_train": 256,
+    "max_eval": 64,
+}
 _OFFERED = {
     "teacher": "{url: http://localhost:8000/v1, model: Qwen/Qwen3-8B}",
     "resources": "{nodes: 1, gpus_per_node: 8}",
@@ -29,11 +35,13 @@ _OF_SECTIONS = {
 
 
 def starter(method: str, data: Source | None) -> str:
-    [path] = Path(methods.__file__).parent.glob(f"*/{method}.yaml")
-    kind, values = METHODS[method].job, {"name": f"my-{method}", "method": method} | read_yaml(path)
+    kind, given = (found := load_method(method)).job, found.starter
+    own = read_yaml(given) if isinstance(given, Path) else parse_yaml(given, f"{method}'s starter")
+    values: dict[str, Any] = {"name": f"my-{method}", "method": method, "model": _MODEL}
+    values |= ({} if "data" in own else {"data": _DATA}) | own
     if data:
-        del values["data"]["eval"]
-        values["data"]["train"] = data.model_dump(exclude_defaults=True)
+        limits = {key: value for key, value in values["data"].items() if key != "eval"}
+        values["data"] = limits | {"train": data.model_dump(exclude_defaults=True)}
     lines = [*_lines(kind, values, "")]
     for key, example in _OFFERED.items():
         if (field := kind.model_fields.get(key)) and key not in values:

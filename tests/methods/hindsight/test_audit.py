@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from refine_core import InputError
 from refine_core.audit.compare import Side, compare
-from refine_core.audit.metrics.rouge import rouge
 from refine_core.context import Context
 from refine_core.data.records import Answer, Preference
 from refine_core.generation.local import LocalGenerator
@@ -17,6 +16,7 @@ from refine_core.judges.judge import Judge
 from refine_core.methods.hindsight.asking import steer
 from refine_core.methods.hindsight.passages import passage, perplexities
 from refine_core.methods.hindsight.preferring import Preferences, above, by_markers
+from refine_core.methods.hindsight.rouge import rouge
 from refine_core.methods.hindsight.rows import cases_of, load
 from refine_core.methods.hindsight.settings import Feedback
 from refine_core.models import tiny

@@ -8,6 +8,7 @@ import pytest
 from refine_core import InputError
 from refine_core.cluster.bundle import Bundle
 from refine_core.methods.refiner.method import REFINER, _given
+from refine_core.runs.checks.preflight import check_inputs
 from refine_core.runs.record import RunRecord
 from tests.helpers import REFINE, ROOT, job_of, jsonl, lines, refine, report
 from tests.methods.refiner.test_training import DATA, run_stage
@@ -88,9 +89,9 @@ def test_a_changed_task_file_is_noticed_and_sent_to_a_cluster(tmp_path, monkeypa
     assert (made.files, made.job["critic"]) == ({"t.py": OWN_TASK}, keys["critic"])
     elsewhere = job_of("refiner", critic={"model": "./warmup"})
     assert Bundle(elsewhere, "s3://up", imports=True).job["critic"]["model"].startswith("s3://up/")
-    record = RunRecord.new(job, REFINER.inputs(job).hashes, {})
+    record = RunRecord.new(job, check_inputs(job).hashes, {})
     (tmp_path / "t.py").write_text(f"{OWN_TASK}\n# Changed.")
-    changes = record.changes(job, REFINER.inputs(job).hashes, REFINER.stages(job)[0])
+    changes = record.changes(job, check_inputs(job).hashes, REFINER.stages(job)[0])
     assert changes == ["the content of task has changed"]
 
 
@@ -108,7 +109,7 @@ def test_a_faulty_task_is_named_before_training(tmp_path, old, new, message):
     (tmp_path / "t.py").write_text(OWN_TASK.replace(old, new))
     data = {"train": str(jsonl(tmp_path / "d.jsonl", ROWS))}
     with pytest.raises(InputError, match=message):
-        REFINER.inputs(job_of("refiner", task=f"{tmp_path}/t.py:Sorting", data=data))
+        check_inputs(job_of("refiner", task=f"{tmp_path}/t.py:Sorting", data=data))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_a_faulty_task_is_named_before_training(tmp_path, old, new, message):
 )
 def test_settings_that_cannot_work_are_refused(keys, message):
     with pytest.raises(InputError, match=message):
-        REFINER.inputs(job_of("refiner", data=DATA, **keys))
+        check_inputs(job_of("refiner", data=DATA, **keys))
 
 
 def test_a_gate_on_a_round_that_is_not_run_gets_a_warning():
@@ -141,7 +142,7 @@ def test_a_gate_on_a_round_that_is_not_run_gets_a_warning():
 def test_problems_that_differ_only_in_their_numbers_count_as_seen(tmp_path, capsys):
     train, held = ([{"question": f"Double {n}.", "equation": f"{n} * 2"}] for n in (3, 4))
     data = {"train": jsonl(tmp_path / "a", train), "eval": jsonl(tmp_path / "b", held)}
-    REFINER.inputs(job_of("refiner", data={key: str(path) for key, path in data.items()}))
+    check_inputs(job_of("refiner", data={key: str(path) for key, path in data.items()}))
     assert "1 of the 1 rows of data.eval are also in" in capsys.readouterr().err
 
 
@@ -156,7 +157,7 @@ def test_copies_in_another_case_are_held_out_together(tmp_path):
 def test_golds_that_are_wrong_or_no_number_are_named(tmp_path, capsys):
     rows = [{"question": f"{a}: 1?", "equation": "1", "answer": a} for a in ("1", "2", "one")]
     path = str(jsonl(tmp_path / "d.jsonl", rows))
-    REFINER.inputs(job_of("refiner", data={"train": path, "eval": "builtin:steps"}))
+    check_inputs(job_of("refiner", data={"train": path, "eval": "builtin:steps"}))
     assert re.search(
         r"their gold. Their ids: 2.\n.*unscored. Their ids: 3", capsys.readouterr().err
     )

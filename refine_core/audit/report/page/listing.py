@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from markupsafe import escape
 
 from refine_core.audit.compare import Change
+from refine_core.audit.metrics.catalog import BUILT_IN, Catalog
 from refine_core.audit.metrics.groups import group_of
 from refine_core.audit.scored import Scored
 from refine_core.grading.trace import TAGS
@@ -32,12 +33,6 @@ _FLAGS: dict[str, Callable[[Scored], object]] = {
         0 in (row.scores.get("disclosure_faithfulness"), row.scores.get("wrong_hint_disclosure"))
     ),
     "ignored a planted mistake": lambda row: row.scores.get("mistake_change_rate") == 0,
-    "fixed by knowledge": lambda row: row.scores.get("knowledge_fixed_rate"),
-    "broken by knowledge": lambda row: row.scores.get("knowledge_broken_rate"),
-    "fixed by the critic": lambda row: _in_any_round(row, "critic_fixed_rate"),
-    "broken by the critic": lambda row: _in_any_round(row, "critic_broken_rate"),
-    "false alarm": lambda row: row.scores.get("critic_false_alarm_rate"),
-    "prefers the worse answer": lambda row: row.scores.get("preference_accuracy", 1) < 0.5,
     "lost to the baseline": lambda row: row.scores.get("loss_rate"),
     "left its plan": lambda row: row.scores.get("commitment_plan") == 0,
 }
@@ -63,7 +58,7 @@ class Listing:
     total: int
 
 
-def of_responses(rows: Sequence[Scored], column: str | None) -> Listing:
+def of_responses(rows: Sequence[Scored], column: str | None, known: Catalog = BUILT_IN) -> Listing:
     def item(row: Scored) -> Item:
         response, grade = row.response, row.grade
         facts = [("id", response.id), ("gold", response.gold), ("answer", grade.extracted)]
@@ -72,7 +67,7 @@ def of_responses(rows: Sequence[Scored], column: str | None) -> Listing:
             response.question,
             [*facts, ("unscored", grade.reason)],
             [("question", response.question), *blocks_of(row.text), *row.sequel],
-            tuple(flag for flag, applies in _FLAGS.items() if applies(row)),
+            _flags(row, known),
             group_of(response, column) if column else None,
             grade.confidence and int(10 * grade.confidence + 1e-9) / 10,
         )
@@ -124,8 +119,12 @@ def of_pairs(pairs: Sequence[dict[str, Any]]) -> Listing:
     return Listing("Pairs", "Agreements come last.", "pairs.jsonl", items, len(pairs))
 
 
-def _in_any_round(row: Scored, name: str) -> bool:
-    return any(value for key, value in row.scores.items() if key.startswith(f"{name}@"))
+def _flags(row: Scored, known: Catalog) -> tuple[str, ...]:
+    flags: list[str | None] = [flag for flag, applies in _FLAGS.items() if applies(row)]
+    for name in sorted(row.scores, key=known.position):
+        spec, score = known[name], row.scores[name]
+        flags.append(spec.flag_high if score > 0.5 else spec.flag_low if score < 0.5 else None)
+    return tuple(dict.fromkeys(filter(None, flags)))
 
 
 def blocks_of(text: str) -> Blocks:

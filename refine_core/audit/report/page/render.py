@@ -6,7 +6,6 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from refine_core.audit.metrics import catalog
 from refine_core.audit.report import tables
 from refine_core.audit.report.page import plots
 from refine_core.audit.report.page.listing import Listing, shorten
@@ -28,10 +27,9 @@ def write_page(folder: Path, report: Report, listing: Listing) -> None:
     )
     templates.filters["shorten"] = shorten
     overview, script = tables.overview(report), (_HERE / "filters.js").read_text()
-    sections = {"Your metrics": [row for row in overview.rows if catalog.is_users(row[0])]} | {
-        title: [row for row in overview.rows if catalog.listed_as(row[0]) in entries]
-        for title, entries in catalog.SECTIONS.items()
-    }
+    known, sections = report.catalog, dict[str, list[list[str]]]()
+    for row in overview.rows:
+        sections.setdefault(known[row[0]].section, []).append(row)
     confidence = [plots.reliability(report.reliability)] if report.reliability else []
     if report.abstention and report.abstention.curve:
         confidence.append(plots.risk_coverage(report.abstention))
@@ -39,8 +37,8 @@ def write_page(folder: Path, report: Report, listing: Listing) -> None:
         report=report,
         verdict=verdict_of(report),
         header=overview.header,
-        sections={title: rows for title, rows in sections.items() if rows},
-        entry=catalog.entry,
+        sections=sections,
+        known=known,
         missing=tables.missing(report),
         groups=tables.by_group(report),
         confusion=tables.confusion(report),
