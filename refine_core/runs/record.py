@@ -39,17 +39,13 @@ _FREE_KEYS = {
     "eval_samples",
     "audit.batch_size",
     "audit.gates",
-    "traces.batch_size",
     "vllm_mode",
     "vllm_server_base_url",
     "vllm_gpu_memory_utilization",
     "vllm_enable_sleep_mode",
 }
 
-_BY_CONTENT = (
-    *("model", "chat_template", "data.train", "data.eval"),
-    *("critic.model", "hindsight.general_text.data"),
-)
+_BY_CONTENT = ("model", "chat_template", "data.train", "data.eval")
 _READ_ANEW = (
     ". If the file is the same, it is now read more fully than when the run was stored: name "
     "columns and marks such as `system_prompt` or `weight` in ignore_columns, or give its encoding"
@@ -144,11 +140,12 @@ class RunRecord(BaseModel):
             reads = tuple(read for read in reads if read != "judge")
 
         def matters(key: str) -> bool:
-            return _is_read(key, reads) and _FREE_KEYS.isdisjoint((key, key.rpartition(".")[2]))
+            is_free = key in stage.ignores or _FREE_KEYS & {key, key.rpartition(".")[2]}
+            return _is_read(key, reads) and not is_free
 
         old, new = (dict(_flat(j.model_dump(mode="json"))) for j in (self.stored_job(), job))
         # A file counts by its content, so it may move.
-        hashed = {key for key in self.inputs.keys() & inputs.keys() if key in _BY_CONTENT}
+        hashed = self.inputs.keys() & inputs.keys() & {*_BY_CONTENT, *stage.by_content}
         changed = [
             f"{key} was {excerpt(old.get(key))}, and is now {excerpt(new.get(key))}"
             for key in old | new

@@ -17,7 +17,7 @@ from refine_core.config.ranks import free_port
 from refine_core.context import Summary
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import InputError, RefineError, StoppedError
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import migrate_report, stages_of
 from refine_core.retries import poll
 from refine_core.runs import record, results
 from refine_core.runs.checks.checkup import check_job
@@ -151,7 +151,7 @@ class _Runner:
         self._workspace, self._nodes, self._exporter = workspace, nodes, exporter
         self._grace = Grace(job.checkpoint.grace_seconds, workspace.announce_stop)
         self._failure: Failure | None = None
-        self._stages = METHODS[job.method].stages(job)
+        self._stages = stages_of(job)
 
     def lead(self, run: RunRecord, only: str | None) -> None:
         stages = self._stages
@@ -169,7 +169,7 @@ class _Runner:
                 results.tidy(self._workspace, stage.name)
         self._workspace.pull(record.FILE)
         if run.stages[last := stages[-1].name].state == "done":
-            report = update_gates(self._workspace, last, run.job["audit"]["gates"])
+            report = update_gates(self._workspace, last, run.job["audit"]["gates"], migrate_report)
             _export_audit(self._exporter, last, report)
             if only in (None, last):
                 enforce(report.gates)

@@ -7,7 +7,7 @@ from typing import Any
 
 from refine_core.config.job import Job
 from refine_core.errors import InputError
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import stages_of
 from refine_core.runs import record
 from refine_core.runs.record import RunRecord, StageRecord
 from refine_core.runs.redo import Redo
@@ -23,7 +23,7 @@ def kept_stages(
     job: Job, inputs: Mapping[str, str], workspace: Workspace, redo: Redo | None = None
 ) -> dict[str, StageRecord]:
     """Return the stored stages that the job can build on, or raise if it would spoil one."""
-    stages, store = METHODS[job.method].stages(job), workspace.store
+    stages, store = stages_of(job), workspace.store
     if store.read(record.FILE) is None:
         for stage in stages:
             if store.list(stage.name):
@@ -60,7 +60,7 @@ def kept_stages(
 
 
 def _stages_from(job: Job, redo: Redo | None) -> list[str]:
-    names = [stage.name for stage in METHODS[job.method].stages(job)]
+    names = [stage.name for stage in stages_of(job)]
     return names[names.index(redo.stage) :] if redo and redo.stage else []
 
 
@@ -96,7 +96,7 @@ def open_run(
 ) -> RunRecord:
     """Write run.json for the job, and delete the stages that it cannot build on."""
     kept, store = kept_stages(job, inputs, workspace, redo), workspace.store
-    names = [stage.name for stage in METHODS[job.method].stages(job)]
+    names = [stage.name for stage in stages_of(job)]
     states = {name: kept.get(name, StageRecord()) for name in names}
     for name in names[: names.index(only)] if only else []:
         if states[name].state != "done":

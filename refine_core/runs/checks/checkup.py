@@ -10,7 +10,7 @@ from refine_core.audit.job import AuditedJob
 from refine_core.config.job import Job
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import StoppedError, TransientError
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import stages_of
 from refine_core.runs import record
 from refine_core.runs.checks import preflight
 from refine_core.runs.checks.endpoints import check_endpoint, endpoints_to_ask
@@ -42,7 +42,7 @@ def check_job(
     `sent` is the job with its files' addresses on a cluster, as its run records it.
     """
     checked, faults, is_whole = Checked(), found.faults, not found.faults.found
-    stages, inputs, is_resumed = METHODS[job.method].stages(job), None, False
+    stages, inputs, is_resumed = stages_of(job), None, False
     with faults.caught():
         preflight.check_ranks(job, target.ranks, target.only)
     with faults.caught():

@@ -12,7 +12,7 @@ from refine_core.config.job import Endpoint, Job
 from refine_core.config.sections import sections_of
 from refine_core.errors import InputError, TransientError, suggest
 from refine_core.generation.api_keys import KeyRefusedError, check_shared_key
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import stages_of
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.stages.base import Stage
 
@@ -41,7 +41,7 @@ def endpoints_to_ask(
         return {}
     try:
         check_shared_key(
-            endpoints_of(job, METHODS[job.method].stages(job)),
+            endpoints_of(job, stages_of(job)),
             "Give each its own api_key_env: the variable that holds its key, or null for none.",
         )
     except InputError as error:

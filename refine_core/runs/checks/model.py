@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from refine_core.audit.job import AuditedJob
 from refine_core.config.job import MODEL, Job
 from refine_core.config.sections import sections_of
 from refine_core.config.training import Training
@@ -16,7 +17,7 @@ from refine_core.errors import InputError, RefineError
 from refine_core.generation.chat import Chat
 from refine_core.generation.loading import load_chat
 from refine_core.generation.reply_format import QUESTION
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import stages_of
 from refine_core.models.loading import ModelSpec, empty_model
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.runs.checks.endpoints import endpoints_of
@@ -35,7 +36,7 @@ def check_model(job: Job, stages: Sequence[str], target: Target, found: Findings
         check_gpus(target)
     _check_others(job, stages, found)
     with _part(found, "the model"), _without_weights(job, target) as own, keeping_remarks():
-        spec = ModelSpec.of(own, own.model, getattr(job, "six_blocks", False))
+        spec = ModelSpec.of(own, own.model, isinstance(job, AuditedJob) and job.six_blocks)
         if job.engine == "vllm" and spec.is_seq2seq:
             cause = f"vLLM cannot run {job.model}, an encoder-decoder model."
             found.faults.add(InputError(f"engine: {cause} Set it to transformers."))
@@ -50,16 +51,18 @@ def check_model(job: Job, stages: Sequence[str], target: Target, found: Findings
             found.faults.add(InputError(f"The model folder {job.model} {cause}"))
         # A run calls the user's code in its first step anyway.
         dry_run.calls_rewards = target.when != "now"
+        ahead = [stage for stage in stages_of(own) if stage.name in stages]
         with _part(found, "the rows"):
-            METHODS[job.method].rehearse(own, dry_run)
+            for give_rows in dict.fromkeys(stage.dry_run for stage in ahead if stage.dry_run):
+                give_rows(dry_run)
         found.lines += dry_run.lines
         found.warnings += dry_run.warnings
         for fault in dry_run.faults.found:
             found.faults.add(fault)
-        for stage in stages:
-            with _part(found, f"the stage {stage}"):
-                check_memory(job, stage, spec, dry_run.tokens.get(stage), target, found)
-                _check_training(own, stage, spec, chat, target)
+        for name, how in ((stage.name, stage.settings) for stage in ahead if stage.settings):
+            with _part(found, f"the stage {name}"):
+                check_memory(job, name, how, spec, dry_run.tokens.get(name), target, found)
+                _check_training(own, name, how, spec, chat, target)
         found.lines += filter(None, [dry_run.example])
 
 
@@ -74,10 +77,10 @@ def _part(found: Findings, what: str) -> Iterator[None]:
         found.warnings.append(f"Cannot check {what}: {type(error).__name__}: {error}")
 
 
-def _check_training(job: Job, stage: str, spec: ModelSpec, chat: Chat, target: Target) -> None:
+def _check_training(
+    job: Job, stage: str, how: Training, spec: ModelSpec, chat: Chat, target: Target
+) -> None:
     """What a training stage would refuse as it starts, which may be hours into the run."""
-    if not isinstance(how := getattr(job, stage, None), Training):
-        return
     if (name := getattr(how, "model", None)) and name not in type(job).model_fields:
         if is_s3(name):
             return
@@ -94,7 +97,7 @@ def _check_training(job: Job, stage: str, spec: ModelSpec, chat: Chat, target: T
 
 def _check_others(job: Job, stages: Sequence[str], found: Findings) -> None:
     """A teacher, a judge, a critic or a reward model that a later stage would load."""
-    ahead = [stage for stage in METHODS[job.method].stages(job) if stage.name in stages]
+    ahead = [stage for stage in stages_of(job) if stage.name in stages]
     talking = [own.model for own in endpoints_of(job, ahead).values() if not own.url]
     others: list[Any] = []
     for key, section in sections_of(job):

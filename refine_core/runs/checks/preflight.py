@@ -10,14 +10,13 @@ from pathlib import Path
 from refine_core.audit.job import AuditedJob
 from refine_core.config.job import CODE, Job
 from refine_core.config.sections import sections_of
-from refine_core.config.training import Training
 from refine_core.data.formats.readers import read_text
 from refine_core.errors import Faults, InputError, missing_extra, suggest
-from refine_core.methods.base import Inputs
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import stages_of
 from refine_core.models.names import check_engine, folder_digest
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.runs.record import OWN_TRAINING
+from refine_core.stages.base import Inputs
 from refine_core.storage.files import sha256
 from refine_core.storage.mirror import is_s3
 from refine_core.training.zero_config import Zero
@@ -35,7 +34,7 @@ def location_of(job: Job) -> str | Path:
 
 
 def check_stage_names(job: Job, *asked: str | None) -> None:
-    names = [stage.name for stage in METHODS[job.method].stages(job)]
+    names = [stage.name for stage in stages_of(job)]
     for name in asked:
         if name is not None and name not in names:
             raise InputError(f"This job has no stage {name!r}. {suggest(name, names)}")
@@ -43,10 +42,10 @@ def check_stage_names(job: Job, *asked: str | None) -> None:
 
 def check_ranks(job: Job, ranks: int, only: str | None = None) -> None:
     faults = Faults()
-    for stage in METHODS[job.method].stages(job):
-        if only in (None, stage.name) and isinstance(own := getattr(job, stage.name), Training):
+    for stage in stages_of(job):
+        if only in (None, stage.name) and stage.settings:
             with faults.caught():
-                own.micro_batch(ranks, stage.name)
+                stage.settings.micro_batch(ranks, stage.name)
     faults.raise_any()
 
 
@@ -72,8 +71,10 @@ def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
     for key, digest in file_digests(job).items():
         with faults.caught():
             hashes[key] = digest()
+    inputs = Inputs()
     with faults.caught():
-        inputs = METHODS[job.method].inputs(job)
+        for stage in stages_of(job):
+            inputs |= stage.inputs()
     faults.raise_any()
     return replace(inputs, hashes=inputs.hashes | hashes | import_digests(job))
 

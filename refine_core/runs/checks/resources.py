@@ -26,11 +26,15 @@ def check_gpus(target: Target) -> None:
 
 
 def check_memory(
-    job: Job, stage: str, spec: ModelSpec, tokens: int | None, target: Target, found: Findings
+    job: Job,
+    stage: str,
+    how: Training,
+    spec: ModelSpec,
+    tokens: int | None,
+    target: Target,
+    found: Findings,
 ) -> None:
     """Only what is certain to be too much is a fault. No estimate keeps a run from trying."""
-    if not isinstance(how := getattr(job, stage, None), Training):
-        return None
     shape = _shape(spec, how.lora, stage, found)
     if tokens is None:
         return None

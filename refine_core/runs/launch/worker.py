@@ -11,11 +11,10 @@ from functools import partial
 from typing import Any
 
 from refine_core.config.ranks import Ranks
-from refine_core.config.training import Training
 from refine_core.context import Context, Summary
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import RefineError
-from refine_core.methods.registry import METHODS
+from refine_core.methods.registry import stages_of
 from refine_core.runs.checks.preflight import file_digests, import_digests
 from refine_core.runs.jobs.loading import parse_job
 from refine_core.runs.launch.child import answer
@@ -31,10 +30,10 @@ _BROKEN_COLLECTIVE = re.compile(r"^Dist\w*Error|gloo|NCCL")
 
 def run_stage(order: Order, ranks: Ranks) -> Summary:
     job = parse_job(order.job, "the job")
-    stage = next(stage for stage in METHODS[job.method].stages(job) if stage.name == order.stage)
+    stage = next(stage for stage in stages_of(job) if stage.name == order.stage)
     if stage.distributed:
-        trains = isinstance(getattr(job, stage.name), Training)
-        import_quickly("refine_core.training.trainer" if trains else "refine_core.generation.local")
+        heavy = "training.trainer" if stage.settings else "generation.local"
+        import_quickly(f"refine_core.{heavy}")
     workspace = Workspace.at(order.output, ranks.rank // ranks.per_node)
     workspace.claim = order.claim
     with keeping_remarks(), recorded.expecting(order.inputs):  # The runner has said the remarks.
