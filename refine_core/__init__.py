@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from refine_core.errors import GateError, InputError, RefineError, StoppedError, TransientError
     from refine_core.grading.grader import Grade
     from refine_core.methods.base import Method
-    from refine_core.methods.refiner.task import Mistake, Task
+    from refine_core.methods.refiner.tasks.base import Mistake, Task
     from refine_core.runs.jobs.loading import load_job
     from refine_core.runs.runner import run_job
     from refine_core.stages.audit import audit_stage
@@ -87,7 +87,7 @@ _MODULES = {
     "errors": ["GateError", "InputError", "RefineError", "StoppedError", "TransientError"],
     "grading.grader": ["Grade"],
     "methods.base": ["Method"],
-    "methods.refiner.task": ["Mistake", "Task"],
+    "methods.refiner.tasks.base": ["Mistake", "Task"],
     "runs.jobs.loading": ["load_job"],
     "runs.runner": ["run_job"],
     "stages.audit": ["audit_stage"],

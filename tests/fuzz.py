@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["refine_core"]) if IS_FUZZING else null
     from refine_core.errors import InputError
     from refine_core.grading import scorers, trace, upstream
     from refine_core.grading.math import choices, literal
-    from refine_core.methods.refiner.marker import Marker
+    from refine_core.methods.refiner.tasks.verifier import Verifier
     from refine_core.runs.jobs.loading import load_job
     from refine_core.storage.files import json_line
 
@@ -37,9 +37,9 @@ ROOT = Path(__file__).parents[1]
 GOLDS = [(gold, "How many hours?") for gold in ("7", "x + 1", "1, 2", "cat", "[true]", "a; b")]
 GOLDS += [(letter, "(A) 12 (B) red") for letter in "AB"]
 TASKS = {
-    Marker("math"): ("Ann has 3 and 4.", "#0: add ( number0, number1 ) | EOS"),
-    Marker("logic"): ("If a cat is red, then it is big. The cat is red.", "#0: cat is big"),
-    Marker("norms"): ("Situation: A fire.", "It's good to help. Action: Ann helps."),
+    Verifier("math"): ("Ann has 3 and 4.", "#0: add ( number0, number1 ) | EOS"),
+    Verifier("logic"): ("If a cat is red, then it is big. The cat is red.", "#0: cat is big"),
+    Verifier("norms"): ("Situation: A fire.", "It's good to help. Action: Ann helps."),
 }
 
 
@@ -71,9 +71,9 @@ def steps(data):
     for written in (text, programs.write_program(equations.to_program(text, [3, 4]) or ())):
         if program := programs.parse_program(written, 2):
             programs.run_program(program, [3, 4])
-    for marker, (question, gold) in TASKS.items():
-        marker.oracle(Steps(1, question, None, steps=gold), text)
-        marker.wording.parse(text)
+    for verifier, (question, gold) in TASKS.items():
+        verifier.oracle(Steps(1, question, None, steps=gold), text)
+        verifier.wording.parse(text)
 
 
 def _read(values):

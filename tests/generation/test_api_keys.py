@@ -9,9 +9,9 @@ from refine_core import InputError, load_job, run_job
 from refine_core.config.job import Endpoint
 from refine_core.generation.api_keys import key_for
 from refine_core.generation.generator import Sampling
-from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.models import Models
 from refine_core.methods.refiner.prompts import Request
+from refine_core.methods.refiner.tasks.verifier import Verifier
 from refine_core.runs.record import RunRecord, StageRecord
 from refine_core.storage.workspace import Workspace
 from tests.generation.test_endpoint import ask
@@ -139,11 +139,11 @@ def test_an_audited_model_and_its_judge_do_not_share_a_key(server, other):
 
 def test_an_address_from_a_stored_run_gets_no_key(server, other, monkeypatch):
     def first_try(context, question):
-        models = Models(context, Marker("math"), kept=False)
+        models = Models(context, Verifier("math"), kept=False)
         with models.frozen([], Sampling(4)) as write:
             return write([Request(question)])[0].text
 
-    monkeypatch.setattr("refine_core.methods.refiner.asking.answer", first_try)
+    monkeypatch.setattr("refine_core.methods.refiner.ask.answer", first_try)
     job = job_of("refiner", generator={"model": "m", "url": server.url, "api_key_env": "OTHER_KEY"})
     stages = {name: StageRecord(state="done") for name in ("critic", "audit")}
     RunRecord.new(job, {}, stages).write(Workspace.at("run"))

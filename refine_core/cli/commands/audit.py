@@ -70,7 +70,7 @@ def audit(
 ) -> None:
     """Measure a file of responses, a local model, or a model behind an endpoint."""
     gc.set_threshold(100_000)  # Rows hold no cycles, and searching them takes a tenth of the time.
-    asking = given(
+    sampling = given(
         samples=samples,
         max_tokens=max_tokens,
         temperature=temperature,
@@ -81,13 +81,13 @@ def audit(
     )
     reading = given(group_by=group_by, rules=rules, max_error=max_error, max_probed=max_probed)
     plan = Suite.parse(read_yaml(suite), str(suite)) if suite else None
-    settings = _settings(plan, asking | reading, gates or [], metrics or [])
+    settings = _settings(plan, sampling | reading, gates or [], metrics or [])
     scorer = scorer or (plan.scorer if plan and "scorer" in plan.model_fields_set else None)
     _check_functions(scoring := check_scorer(scorer or AUTO), settings)
     options = (columns, ignored, encoding, decimal, sheet, skip_bad_rows)
     files = [sources.source_from(data, *options)] if data else plan.data if plan else []
     if responses:
-        _refuse(asking | given(model=model, data=data, endpoint=endpoint, max_eval=max_eval))
+        _refuse(sampling | given(model=model, data=data, endpoint=endpoint, max_eval=max_eval))
         files = [sources.source_from(responses, *options)]
     elif not (model and files):
         raise InputError("Give --responses FILE, or else both --model and --data (or --suite).")

@@ -127,7 +127,7 @@ def _direct(context: Context[CrystalJob]) -> Summary:
 
 
 def _audit(context: Context[CrystalJob]) -> Summary:
-    from refine_core.methods.crystal.answering import audit_model, judge_support
+    from refine_core.methods.crystal.audit import audit_model, judge_support
 
     job, splits = context.job, _splits(context.job)
     return audit_models(
@@ -156,7 +156,7 @@ def _stages(job: CrystalJob) -> list[Stage[CrystalJob]]:
 
 
 def _ask(context: Context[CrystalJob], question: str) -> str:
-    from refine_core.methods.crystal.answering import answer
+    from refine_core.methods.crystal.audit import answer
 
     return answer(context.job, context.model_of("ppo"), question)
 

@@ -64,9 +64,9 @@ def _train(context: Context[HindsightJob]) -> Summary:
 
 
 def audit(context: Context[HindsightJob]) -> Summary:
-    from refine_core.methods.hindsight import auditing
+    from refine_core.methods.hindsight.audit import run
 
-    return auditing.audit(context, rows.load(context.job)[0], _texts(context.job)[1])
+    return run.audit(context, rows.load(context.job)[0], _texts(context.job)[1])
 
 
 def _stages(job: HindsightJob) -> list[Stage[HindsightJob]]:
@@ -91,7 +91,7 @@ def _ask(
         int, typer.Option(min=1, help="Hindsight: answers in all, each to outdo the last.")
     ] = 1,
 ) -> str:
-    from refine_core.methods.hindsight.asking import steer
+    from refine_core.methods.hindsight.ask import steer
 
     return (
         steer(context, question, bad, rounds) if bad or rounds > 1 else ask_model(context, question)

@@ -13,7 +13,7 @@ from refine_core.config.job import Count, Settings, Sources, Text
 from refine_core.config.training import Training
 from refine_core.data.columns.fields import is_whole_text
 from refine_core.errors import InputError
-from refine_core.methods.hindsight.metrics import GENERAL_TEXT, METRICS, SHARED, verdict
+from refine_core.methods.hindsight.audit.metrics import GENERAL_TEXT, METRICS, SHARED, verdict
 from refine_core.models.names import TINY_SEQ2SEQ
 
 Form = Literal["p", "n", "pn", "np"]

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from refine_core.data.records import Message, Steps
 from refine_core.generation.generator import Completion, Generator, Sampling
-from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.prompts import Request, assistant, user
 from refine_core.methods.refiner.rounds import Try
 from refine_core.methods.refiner.settings import Frozen
+from refine_core.methods.refiner.tasks.verifier import Verifier
 from refine_core.telemetry import meter
 
 _SEARCHED_PROBLEMS = 50
@@ -34,15 +34,15 @@ class Demonstration(NamedTuple):
 
 
 def demonstrations(
-    marker: Marker, problems: Sequence[Steps], solved: int, seed: int
+    verifier: Verifier, problems: Sequence[Steps], solved: int, seed: int
 ) -> list[Demonstration]:
     """One repair for each kind of mistake, and then `solved` first tries."""
     rng = random.Random(seed)
     order = rng.sample(problems, min(len(problems), solved + _SEARCHED_PROBLEMS))
     repairs: dict[str, Demonstration] = {}
     for problem in order[solved:] or order:
-        for text in marker.variants(problem, problem.steps, rng):
-            said = marker.oracle(problem, text)
+        for text in verifier.variants(problem, problem.steps, rng):
+            said = verifier.oracle(problem, text)
             if said.mistakes and (kind := said.mistakes[0].kind) not in repairs:
                 repairs[kind] = Demonstration(problem.question, text, said.text, problem.steps)
                 break
@@ -50,14 +50,14 @@ def demonstrations(
     return [*repairs.values(), *first]
 
 
-def steps_in(marker: Marker, question: str, reply: str) -> str:
+def steps_in(verifier: Verifier, question: str, reply: str) -> str:
     """The longest run of lines that parses, and of those the last. Else the reply as it is."""
     lines = [line for line in re.sub(r"```\w*|`", "", reply).splitlines() if line.strip()]
     lines = lines[-_MOST_LINES:]
     for size in range(len(lines), 0, -1):
         for start in range(len(lines) - size, -1, -1):
             part = _LABEL.sub("", "\n".join(lines[start : start + size]).strip())
-            if marker.written(question, part):
+            if verifier.written(question, part):
                 return part
     return reply.strip()
 
@@ -66,12 +66,12 @@ class Prompted:
     def __init__(
         self,
         model: Generator,
-        marker: Marker,
+        verifier: Verifier,
         how: Frozen,
         shown: Sequence[Demonstration],
         sampling: Sampling,
     ) -> None:
-        self._model, self._marker, self._how, self._shown = model, marker, how, shown
+        self._model, self._verifier, self._how, self._shown = model, verifier, how, shown
         self._sampling = replace(sampling, thinking=False)
 
     def write(self, requests: Sequence[Request]) -> list[Try]:
@@ -91,8 +91,8 @@ class Prompted:
 
     def _elected(self, question: str, replies: Sequence[Completion]) -> Try:
         """The first try that has the most frequent answer. One without an answer has no vote."""
-        tries = [Try(steps_in(self._marker, question, r.text), r.truncated) for r in replies]
-        answers = [self._marker.answer(question, each.text) for each in tries]
+        tries = [Try(steps_in(self._verifier, question, r.text), r.truncated) for r in replies]
+        answers = [self._verifier.answer(question, each.text) for each in tries]
         votes = Counter(answer for answer in answers if answer is not None).most_common(1)
         return tries[answers.index(votes[0][0]) if votes else 0]
 
@@ -103,8 +103,8 @@ class Prompted:
             replies = self._ask([*talks.values()], self._sampling) if talks else []
             for place, reply in zip([*talks], replies, strict=True):
                 question, act = requests[place].question, _ACT.search(reply.text)
-                steps = steps_in(self._marker, question, act[2] if act else reply.text)
-                if place not in tries or self._marker.written(question, steps):
+                steps = steps_in(self._verifier, question, act[2] if act else reply.text)
+                if place not in tries or self._verifier.written(question, steps):
                     tries[place] = Try(steps, reply.truncated)
                 if act and act[1].lower() == "run":
                     said = reply.text[: act.end(2)]
@@ -114,7 +114,7 @@ class Prompted:
         return [tries[place] for place in range(len(requests))]
 
     def _observed(self, question: str, steps: str) -> Message:
-        return user(f"Observation: {self._marker.answer(question, steps) or 'It gives nothing.'}")
+        return user(f"Observation: {self._verifier.answer(question, steps) or 'It gives nothing.'}")
 
     def _prompt(self, request: Request) -> list[Message]:
         turns: list[Message] = []
@@ -128,12 +128,12 @@ class Prompted:
                 ]
             turns.append(assistant(f"Thought: That fits.\nFinish: {steps}" if is_react else steps))
         first, *rest = [*turns, self._asked(request)]
-        task = f"{self._marker.instruction} {_REACT if is_react else _PLAIN}"
+        task = f"{self._verifier.instruction} {_REACT if is_react else _PLAIN}"
         return [user(f"{task}\n\n{first['content']}"), *rest]
 
     def _asked(self, request: Request) -> Message:
         repair = f"\nPrevious answer: {request.previous}\nFeedback: {request.feedback}"
-        shown = self._marker.show(request.question)
+        shown = self._verifier.show(request.question)
         return user(f"Problem: {shown}{repair if request.feedback else ''}")
 
     def _ask(self, prompts: Sequence[list[Message]], sampling: Sampling) -> list[Completion]:

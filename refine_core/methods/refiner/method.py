@@ -14,13 +14,13 @@ from refine_core.data.records import Steps
 from refine_core.data.remarks import remark
 from refine_core.data.sources import Splits, hold_out, load_splits, sample
 from refine_core.methods.base import Method
-from refine_core.methods.refiner import asking
-from refine_core.methods.refiner.auditing import RoundsAuditor
-from refine_core.methods.refiner.critic_data import make_examples, read_examples
-from refine_core.methods.refiner.marker import Marker
+from refine_core.methods.refiner.ask import ask, greedy, open_generator
+from refine_core.methods.refiner.audit import RoundsAuditor
 from refine_core.methods.refiner.models import Models
 from refine_core.methods.refiner.prompts import critic_input, user
 from refine_core.methods.refiner.settings import RefinerJob
+from refine_core.methods.refiner.tasks.verifier import Verifier
+from refine_core.methods.refiner.training.critic_data import make_examples, read_examples
 from refine_core.models.names import folder_digest
 from refine_core.stages.audit import audit_inputs, report_models
 from refine_core.stages.base import Inputs, Stage
@@ -37,18 +37,18 @@ if TYPE_CHECKING:
 _MOST_LISTED = 30
 
 
-def _splits(job: RefinerJob, marker: Marker) -> Splits[Steps]:
+def _splits(job: RefinerJob, verifier: Verifier) -> Splits[Steps]:
     recorded.verify("task", lambda: code_digest([job.task]))
-    return load_splits(job.data, marker.read, job.seed, marker.identity)
+    return load_splits(job.data, verifier.read, job.seed, verifier.identity)
 
 
-def _as_shown(marker: Marker, problems: Sequence[Steps]) -> list[Steps]:
+def _as_shown(verifier: Verifier, problems: Sequence[Steps]) -> list[Steps]:
     """Two problems that differ only in their numbers are one to the model."""
-    return [replace(problem, question=marker.show(problem.question)) for problem in problems]
+    return [replace(problem, question=verifier.show(problem.question)) for problem in problems]
 
 
 def _inputs(job: RefinerJob) -> Inputs:
-    data, hashes = JobData(partial(_splits, job, marker := Marker(job.task))), {}
+    data, hashes = JobData(partial(_splits, job, verifier := Verifier(job.task))), {}
     splits = data.splits
     if file := code_digest([job.task]):
         hashes["task"] = file
@@ -56,11 +56,11 @@ def _inputs(job: RefinerJob) -> Inputs:
         hashes |= {"critic.model": files} if (files := folder_digest(start)) else {}
     check_local(job.generator, job.teacher)
     for key, problems in (("data.train", splits.train), ("data.eval", splits.eval)):
-        verdicts = {str(p.id): marker.is_right(p, p.steps) for p in problems}
+        verdicts = {str(p.id): verifier.is_right(p, p.steps) for p in problems}
         _warn_of(key, [i for i, x in verdicts.items() if x is False], "steps that miss their gold")
         if {*verdicts.values()} != {None}:
             _warn_of(key, [i for i, x in verdicts.items() if x is None], "a gold that is unscored")
-    shown = Splits(_as_shown(marker, splits.train), _as_shown(marker, splits.eval))
+    shown = Splits(_as_shown(verifier, splits.train), _as_shown(verifier, splits.eval))
     # The task's own grader has judged the golds above.
     return data.inputs() | Inputs(hashes) | audit_inputs(job, shown, uses_grader=False)
 
@@ -75,12 +75,12 @@ def _dry_run(job: RefinerJob, dry_run: "DryRun") -> None:
     own = job.critic.model
     if "critic" in dry_run.open and own and own != "warmup" and not is_s3(own):
         load_chat(ModelSpec.of(job, own)).require_plain(job.method)
-    marker, chat, limit = Marker(job.task), dry_run.chat, job.audit.max_tokens
-    problems = dry_run.some(_splits(job, marker).train)
+    verifier, chat, limit = Verifier(job.task), dry_run.chat, job.audit.max_tokens
+    problems = dry_run.some(_splits(job, verifier).train)
     targets = [[*chat.encode(problem.steps), chat.end_of_turn] for problem in problems]
     long = sum(len(ids) > limit for ids in targets)
     dry_run.share("audit", "steps", long, len(targets), "cut off", "audit.max_tokens", limit)
-    prompts = [chat.encode(chat.render([user(marker.show(p.question))])) for p in problems]
+    prompts = [chat.encode(chat.render([user(verifier.show(p.question))])) for p in problems]
     dry_run.sequences("warmup", [*map(continued, prompts, targets)])
     longest = max(map(len, prompts)) + 2 * max(map(len, targets))
     dry_run.tokens |= dict.fromkeys(("critic", "loop", "ppo"), longest)
@@ -92,11 +92,11 @@ def _warn_of(key: str, ids: list[str], fault: str) -> None:
         remark(f"{key}: {len(ids)} rows have {fault}. Their ids: {listed}.")
 
 
-def _given(job: RefinerJob) -> tuple[Marker, list[Steps], list[Steps]]:
+def _given(job: RefinerJob) -> tuple[Verifier, list[Steps], list[Steps]]:
     """The problems to train on, and held-out ones that no stage trains on."""
-    marker = Marker(job.task)
-    train = _splits(job, marker).train
-    return marker, *hold_out(train, job.held_out, job.seed, marker.identity)
+    verifier = Verifier(job.task)
+    train = _splits(job, verifier).train
+    return verifier, *hold_out(train, job.held_out, job.seed, verifier.identity)
 
 
 def _setup(context: Context[RefinerJob], model: str, how: Training) -> "Setup":
@@ -107,32 +107,35 @@ def _setup(context: Context[RefinerJob], model: str, how: Training) -> "Setup":
 
 
 def _warmup(context: Context[RefinerJob]) -> Summary:
-    from refine_core.methods.refiner.supervised import train_pairs
+    from refine_core.methods.refiner.training.supervised import train_pairs
 
     job, how = context.job, context.job.warmup
-    marker, train, held = _given(job)
+    verifier, train, held = _given(job)
     pairs = (
-        [(marker.show(problem.question), problem.steps) for problem in sample(own, most, job.seed)]
+        [
+            (verifier.show(problem.question), problem.steps)
+            for problem in sample(own, most, job.seed)
+        ]
         for own, most in ((train, math.ceil(how.share * len(train))), (held, how.eval_size))
     )
     return train_pairs(_setup(context, job.model, how), how, *pairs)
 
 
 def _critic_data(context: Context[RefinerJob]) -> Summary:
-    marker, train, held = _given(job := context.job)
+    verifier, train, held = _given(job := context.job)
     # Another seed, or the sample would favour the problems that the warm-up knows by heart.
     chosen = sample(train, job.critic_data.max_problems, job.seed + 1)
-    return make_examples(context, marker, chosen, held)
+    return make_examples(context, verifier, chosen, held)
 
 
 def _critic(context: Context[RefinerJob]) -> Summary:
-    from refine_core.methods.refiner.supervised import train_pairs
+    from refine_core.methods.refiner.training.supervised import train_pairs
 
     job, how, examples = context.job, context.job.critic, read_examples(context)
-    marker, start = Marker(job.task), how.model or job.model
+    verifier, start = Verifier(job.task), how.model or job.model
     train, held = (
         [
-            (critic_input(marker, e.question, e.steps), e.feedback)
+            (critic_input(verifier, e.question, e.steps), e.feedback)
             for e in examples
             if e.held_out == aside
         ]
@@ -143,29 +146,29 @@ def _critic(context: Context[RefinerJob]) -> Summary:
 
 
 def _loop(context: Context[RefinerJob]) -> Summary:
-    from refine_core.methods.refiner.loop import train_loop
+    from refine_core.methods.refiner.training.loop import train_loop
 
-    marker, train, held = _given(job := context.job)
+    verifier, train, held = _given(job := context.job)
     setup = _setup(context, context.model_of("warmup"), job.loop)
-    return train_loop(setup, marker, job.loop, train, sample(held, job.loop.eval_size, job.seed))
+    return train_loop(setup, verifier, job.loop, train, sample(held, job.loop.eval_size, job.seed))
 
 
 def _ppo(context: Context[RefinerJob]) -> Summary:
-    from refine_core.methods.refiner.baseline import train_baseline
+    from refine_core.methods.refiner.training.baseline import train_baseline
 
-    marker, train, held = _given(job := context.job)
-    return train_baseline(context, marker, train, sample(held, job.ppo.eval_size, job.seed))
+    verifier, train, held = _given(job := context.job)
+    return train_baseline(context, verifier, train, sample(held, job.ppo.eval_size, job.seed))
 
 
 def _audit(context: Context[RefinerJob]) -> Summary:
-    job, marker = context.job, Marker(context.job.task)
-    splits, models = _splits(job, marker), Models(context, marker)
-    auditor, audited = RoundsAuditor(marker, splits.eval, job.audit, job.seed), {}
-    with models.critic(asking.greedy(job)) as critic:
+    job, verifier = context.job, Verifier(context.job.task)
+    splits, models = _splits(job, verifier), Models(context, verifier)
+    auditor, audited = RoundsAuditor(verifier, splits.eval, job.audit, job.seed), {}
+    with models.critic(greedy(job)) as critic:
         for name in dict.fromkeys([*job.audit.baselines, "frozen" if job.generator else "loop"]):
-            with asking.open_generator(context, models, name) as write:
+            with open_generator(context, models, name) as write:
                 audited[name] = auditor.audit_model(write, critic)
-    asked, trained = (_as_shown(marker, own) for own in (splits.eval, splits.train))
+    asked, trained = (_as_shown(verifier, own) for own in (splits.eval, splits.train))
     return report_models(
         context, ["warmup", "critic", "loop"], audited, asked, replace(splits, train=trained)
     )
@@ -198,4 +201,4 @@ def _stages(job: RefinerJob) -> list[Stage[RefinerJob]]:
     return [*stages, stage("audit", _audit, READS, distributed=not is_served)]
 
 
-REFINER = Method(RefinerJob, _stages, Path(__file__).with_name("refiner.yaml"), asking.ask)
+REFINER = Method(RefinerJob, _stages, Path(__file__).with_name("refiner.yaml"), ask)

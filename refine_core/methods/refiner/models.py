@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from refine_core.context import Context
 from refine_core.generation.connect import connect, open_model
 from refine_core.generation.generator import Completion, Generator, Sampling
-from refine_core.methods.refiner.feedback import Feedback
 from refine_core.methods.refiner.frozen import Demonstration, Prompted
-from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.prompts import Request, critic_input, generator_input, user
 from refine_core.methods.refiner.rounds import Attempt, Critic, Try, Writer
 from refine_core.methods.refiner.settings import RefinerJob
+from refine_core.methods.refiner.tasks.feedback import Feedback
+from refine_core.methods.refiner.tasks.verifier import Verifier
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry import meter
 
@@ -24,16 +24,16 @@ V = TypeVar("V")
 class Models:
     """The audit holds two models at once, and vLLM would take the whole device for one."""
 
-    def __init__(self, context: Context[RefinerJob], marker: Marker, kept: bool = True) -> None:
-        self._context, self._job, self._marker, self._kept = context, context.job, marker, kept
+    def __init__(self, context: Context[RefinerJob], verifier: Verifier, kept: bool = True) -> None:
+        self._context, self._job, self._verifier, self._kept = context, context.job, verifier, kept
 
     @contextmanager
     def trained(self, stage: str, sampling: Sampling) -> Iterator[Writer]:
-        with self._asking(stage, sampling) as asked:
+        with self._open(stage, sampling) as asked:
             ask = asked if sampling.temperature else remembered(asked)
 
             def write(requests: Sequence[Request]) -> list[Try]:
-                replies = ask([generator_input(self._marker, request) for request in requests])
+                replies = ask([generator_input(self._verifier, request) for request in requests])
                 return [Try(reply.text.strip(), reply.truncated) for reply in replies]
 
             yield write
@@ -44,22 +44,22 @@ class Models:
         assert own
         how: dict[str, Any] = self._job.model_dump(include={"precision", "trust_remote_code"})
         with connect(own, self._journal("generator"), engine="transformers", **how) as model:
-            write = Prompted(model, self._marker, own, shown, sampling).write
+            write = Prompted(model, self._verifier, own, shown, sampling).write
             yield write if sampling.temperature else remembered(write)
 
     @contextmanager
     def critic(self, sampling: Sampling) -> Iterator[Critic]:
         """Nothing is remembered, or its check on golds would change its later batches."""
-        with self._asking("critic", sampling) as ask:
+        with self._open("critic", sampling) as ask:
 
             def criticise(attempts: Sequence[Attempt]) -> list[Feedback]:
-                replies = ask([critic_input(self._marker, a.question, a.steps) for a in attempts])
-                return [self._marker.wording.parse(reply.text) for reply in replies]
+                replies = ask([critic_input(self._verifier, a.question, a.steps) for a in attempts])
+                return [self._verifier.wording.parse(reply.text) for reply in replies]
 
             yield criticise
 
     @contextmanager
-    def _asking(
+    def _open(
         self, stage: str, sampling: Sampling
     ) -> Iterator[Callable[[Sequence[str]], Sequence[Completion]]]:
         from refine_core.models.loading import ModelSpec

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from refine_core.data.records import Message
-from refine_core.methods.refiner.marker import Marker
+from refine_core.methods.refiner.tasks.verifier import Verifier
 
 
 class Request(NamedTuple):
@@ -14,13 +14,13 @@ class Request(NamedTuple):
     feedback: str = ""
 
 
-def generator_input(marker: Marker, request: Request) -> str:
+def generator_input(verifier: Verifier, request: Request) -> str:
     repair = f" Previous Answer: {request.previous} Feedback: {request.feedback}"
-    return marker.show(request.question) + (repair if request.feedback else "")
+    return verifier.show(request.question) + (repair if request.feedback else "")
 
 
-def critic_input(marker: Marker, question: str, steps: str) -> str:
-    return f"{marker.show(question)} Check: {steps}"
+def critic_input(verifier: Verifier, question: str, steps: str) -> str:
+    return f"{verifier.show(question)} Check: {steps}"
 
 
 def user(text: str) -> Message:

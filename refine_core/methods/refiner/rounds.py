@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from refine_core.methods.refiner.feedback import Feedback
-from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.prompts import Request
+from refine_core.methods.refiner.tasks.feedback import Feedback
+from refine_core.methods.refiner.tasks.verifier import Verifier
 
 Stop = Literal["no hint", "unreadable feedback", "repeated try", "last round"]
 
@@ -39,7 +39,7 @@ class Repair:
 
 
 def repair(
-    marker: Marker,
+    verifier: Verifier,
     questions: Sequence[str],
     first: Sequence[str],
     write: Writer,
@@ -55,7 +55,8 @@ def repair(
     left = list(range(len(repairs)))
     for _ in range(rounds):
         attempts = [
-            Attempt(i, questions[i], marker.tidy(questions[i], repairs[i].tries[-1])) for i in left
+            Attempt(i, questions[i], verifier.tidy(questions[i], repairs[i].tries[-1]))
+            for i in left
         ]
         asked: dict[int, Request] = {}
         for (place, question, steps), said in zip(attempts, criticise(attempts), strict=True):
@@ -67,9 +68,9 @@ def repair(
         left = []
         for place, (text, _) in zip(asked, write([*asked.values()]), strict=True):
             own, question = repairs[place], questions[place]
-            earlier = {marker.tidy(question, each) for each in own.tries}
+            earlier = {verifier.tidy(question, each) for each in own.tries}
             own.tries.append(text)
-            if stop_on_repeat and marker.tidy(question, text) in earlier:
+            if stop_on_repeat and verifier.tidy(question, text) in earlier:
                 own.stop = "repeated try"
             else:
                 left.append(place)
@@ -78,13 +79,13 @@ def repair(
     return repairs
 
 
-def transcript(marker: Marker, question: str, own: Repair) -> list[tuple[str, str]]:
+def transcript(verifier: Verifier, question: str, own: Repair) -> list[tuple[str, str]]:
     lines = []
     for number, text in enumerate(own.tries):
-        lines += try_lines(marker, question, number, text)
+        lines += try_lines(verifier, question, number, text)
         lines += [("Feedback", said.text) for said in own.feedback[number : number + 1]]
     return [*lines, ("Stop", own.stop)]
 
 
-def try_lines(marker: Marker, question: str, number: int, text: str) -> list[tuple[str, str]]:
-    return [(f"Try {number + 1}", text), ("Answer", marker.answer(question, text) or "(none)")]
+def try_lines(verifier: Verifier, question: str, number: int, text: str) -> list[tuple[str, str]]:
+    return [(f"Try {number + 1}", text), ("Answer", verifier.answer(question, text) or "(none)")]

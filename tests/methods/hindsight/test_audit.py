@@ -13,10 +13,10 @@ from refine_core.context import Context
 from refine_core.data.records import Answer, Preference
 from refine_core.generation.local import LocalGenerator
 from refine_core.judges.judge import Judge
-from refine_core.methods.hindsight.asking import steer
+from refine_core.methods.hindsight.ask import steer
+from refine_core.methods.hindsight.audit.pairwise import Preferences, above, by_markers
+from refine_core.methods.hindsight.audit.rouge import rouge
 from refine_core.methods.hindsight.passages import passage, perplexities
-from refine_core.methods.hindsight.preferring import Preferences, above, by_markers
-from refine_core.methods.hindsight.rouge import rouge
 from refine_core.methods.hindsight.rows import cases_of, load
 from refine_core.methods.hindsight.settings import Feedback
 from refine_core.models import tiny

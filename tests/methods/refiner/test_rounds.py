@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from refine_core.generation.generator import Completion, Sampling
-from refine_core.methods.refiner.auditing import RoundsAuditor
+from refine_core.methods.refiner.audit import RoundsAuditor
 from refine_core.methods.refiner.frozen import Prompted, demonstrations, steps_in
 from refine_core.methods.refiner.models import remembered
 from refine_core.methods.refiner.prompts import Request
@@ -148,7 +148,7 @@ def test_there_is_a_repair_to_show_for_each_kind_of_mistake():
 
 
 @pytest.mark.parametrize(
-    ("marker", "record", "reply"),
+    ("verifier", "record", "reply"),
     [
         (MATH, G, f"Answer: `{G.steps}`"),
         (MATH, G, f"Sure!\n```text\n#0: {ADD} |\n#1: {TIMES} | EOS\n```\nSo 35."),
@@ -157,9 +157,11 @@ def test_there_is_a_repair_to_show_for_each_kind_of_mistake():
         (NORMS, FIRE, f"Sure!\nHere is the norm: {FIRE.steps}"),
     ],
 )
-def test_steps_are_found_in_a_chatty_reply(marker, record, reply):
-    found = steps_in(marker, record.question, reply)
-    assert marker.written(record.question, found) == marker.written(record.question, record.steps)
+def test_steps_are_found_in_a_chatty_reply(verifier, record, reply):
+    found = steps_in(verifier, record.question, reply)
+    assert verifier.written(record.question, found) == verifier.written(
+        record.question, record.steps
+    )
 
 
 def test_self_consistency_votes_by_the_answer():

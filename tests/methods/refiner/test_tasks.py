@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from refine_core import InputError, Mistake
 from refine_core.data.math.equations import to_program
 from refine_core.data.math.programs import OPERATORS, Step, run_program, write_program
-from refine_core.methods.refiner.feedback import Wording
 from refine_core.methods.refiner.tasks import logic, math, norms
+from refine_core.methods.refiner.tasks.feedback import Wording
 from refine_core.methods.refiner.tasks.judgements import split_norm
 from tests.methods.refiner.tools import (
     ADD,
@@ -248,14 +248,14 @@ def test_templates_that_cannot_work(templates, message):
         Wording(templates).render([Mistake("a")])
 
 
-@pytest.mark.parametrize(("marker", "record"), TASKS)
+@pytest.mark.parametrize(("verifier", "record"), TASKS)
 @given(st.lists(st.sampled_from([*f"{G.steps} {TREE.steps} {FIRE.steps} not é".split(), "\n"])))
-def test_any_text_gets_feedback(marker, record, words):
+def test_any_text_gets_feedback(verifier, record, words):
     text, rng = " ".join(words), random.Random(0)
-    assert marker.oracle(record, text).mistakes is not None
-    assert marker.random_feedback(record.question, text, rng, may_pass=False).mistakes
-    if written := marker.written(record.question, text):
-        assert marker.oracle(record, written) == marker.oracle(record, text)
+    assert verifier.oracle(record, text).mistakes is not None
+    assert verifier.random_feedback(record.question, text, rng, may_pass=False).mistakes
+    if written := verifier.written(record.question, text):
+        assert verifier.oracle(record, written) == verifier.oracle(record, text)
 
 
 def test_random_feedback_is_even_over_the_kinds():

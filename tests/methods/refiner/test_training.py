@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from refine_core.context import Context
-from refine_core.methods.refiner import loop
 from refine_core.methods.refiner.method import REFINER
 from refine_core.methods.refiner.settings import Loop
+from refine_core.methods.refiner.training import loop
 from refine_core.models.labels import continued
 from refine_core.models.loading import ModelSpec
 from refine_core.storage.workspace import Workspace

@@ -1,7 +1,7 @@
 from refine_core.data.records import Steps
-from refine_core.methods.refiner.marker import Marker
+from refine_core.methods.refiner.tasks.verifier import Verifier
 
-MATH, LOGIC, NORMS = map(Marker, ("math", "logic", "norms"))
+MATH, LOGIC, NORMS = map(Verifier, ("math", "logic", "norms"))
 
 
 def program(*steps):
@@ -25,5 +25,5 @@ FIRE = Steps(
 )
 
 
-def named(marker, record, text):
-    return [(m.kind, m.position, m.hint) for m in marker.oracle(record, text).mistakes]
+def named(verifier, record, text):
+    return [(m.kind, m.position, m.hint) for m in verifier.oracle(record, text).mistakes]

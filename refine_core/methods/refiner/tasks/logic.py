@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 from refine_core.data.layouts.steps import NOTHING, NOTHING_FOLLOWS
-from refine_core.methods.refiner.task import Mistake, Task
+from refine_core.methods.refiner.tasks.base import Mistake, Task
 
 Chain = tuple[str, ...]
 Claim = tuple[str, frozenset[str]]

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from refine_core.data.math import programs
 from refine_core.data.math.programs import DIGITS, OPERATORS, Program, Step, numbers_in
-from refine_core.methods.refiner.task import Mistake, Task
+from refine_core.methods.refiner.tasks.base import Mistake, Task
 
 _SIDES = ("first", "second")
 _COMMUTATIVE = ("add", "multiply")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
 from refine_core.data.layouts.steps import ACTION
-from refine_core.methods.refiner.task import Mistake, Task
+from refine_core.methods.refiner.tasks.base import Mistake, Task
 from refine_core.methods.refiner.tasks.judgements import Judged, split_norm
 
 _CONTRADICTION = Mistake("contradiction")

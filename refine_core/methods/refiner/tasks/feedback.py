@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from string import Formatter
 
 from refine_core.errors import InputError, excerpt
-from refine_core.methods.refiner.task import Mistake
+from refine_core.methods.refiner.tasks.base import Mistake
 
 NO_HINT = "No hint."
 MALFORMED = Mistake("malformed")

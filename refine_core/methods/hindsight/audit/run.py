@@ -17,10 +17,10 @@ from refine_core.generation.local import LocalGenerator, TokenGenerator
 from refine_core.grading.reasoning import after_reasoning
 from refine_core.judges.judge import Judge
 from refine_core.judges.prompts import as_text
-from refine_core.methods.hindsight.metrics import GENERAL_TEXT
+from refine_core.methods.hindsight.audit.metrics import GENERAL_TEXT
+from refine_core.methods.hindsight.audit.pairwise import Preferences
+from refine_core.methods.hindsight.audit.rouge import rouge
 from refine_core.methods.hindsight.passages import Logprobs, passage, perplexities
-from refine_core.methods.hindsight.preferring import Preferences
-from refine_core.methods.hindsight.rouge import rouge
 from refine_core.methods.hindsight.rows import Case, cases_of
 from refine_core.methods.hindsight.settings import HindsightJob
 from refine_core.methods.hindsight.template import marking, switch_off_thinking

@@ -11,8 +11,8 @@ from refine_core.data.layouts.steps import read_steps
 from refine_core.data.overlap import words_of
 from refine_core.data.records import Steps
 from refine_core.errors import InputError, RefineError, excerpt, suggest
-from refine_core.methods.refiner.feedback import MALFORMED, Feedback, Wording
-from refine_core.methods.refiner.task import Mistake, Task
+from refine_core.methods.refiner.tasks.base import Mistake, Task
+from refine_core.methods.refiner.tasks.feedback import MALFORMED, Feedback, Wording
 from refine_core.methods.refiner.tasks.logic import Logic
 from refine_core.methods.refiner.tasks.math import Math
 from refine_core.methods.refiner.tasks.norms import Norms
@@ -22,7 +22,7 @@ T = TypeVar("T")
 BUILT_IN: dict[str, type[Task[Any]]] = {"math": Math, "logic": Logic, "norms": Norms}
 
 
-class Marker:
+class Verifier:
     """Methods that take a `Steps` read its gold. Those that take a question cannot."""
 
     def __init__(self, name: str) -> None:

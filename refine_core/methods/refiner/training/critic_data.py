@@ -9,12 +9,12 @@ from refine_core.context import Context, Summary
 from refine_core.data.records import Message, Steps
 from refine_core.errors import InputError
 from refine_core.generation.generator import Sampling
-from refine_core.methods.refiner.feedback import NO_HINT
 from refine_core.methods.refiner.frozen import Demonstration, demonstrations, steps_in
-from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.models import Models
 from refine_core.methods.refiner.prompts import Request, assistant, user
 from refine_core.methods.refiner.settings import CriticData, RefinerJob
+from refine_core.methods.refiner.tasks.feedback import NO_HINT
+from refine_core.methods.refiner.tasks.verifier import Verifier
 from refine_core.stages.sampling import open_teacher
 from refine_core.storage.files import read_jsonl, write_jsonl
 from refine_core.telemetry.progress import say, warn
@@ -40,33 +40,33 @@ T = TypeVar("T", Example, Demonstration)
 
 
 def make_examples(
-    context: Context[RefinerJob], marker: Marker, train: Sequence[Steps], held: Sequence[Steps]
+    context: Context[RefinerJob], verifier: Verifier, train: Sequence[Steps], held: Sequence[Steps]
 ) -> Summary:
     """The oracle labels them all, whatever mistake was meant."""
     job, problems = context.job, [*train, *held]
     shown: list[Demonstration] = []
     if job.generator or job.teacher:
         solved = job.generator.demonstrations if job.generator else 0
-        shown = demonstrations(marker, train, solved, job.seed)
+        shown = demonstrations(verifier, train, solved, job.seed)
     origins: dict[str, Made] = {
         "gold": ((problem, problem.steps) for problem in problems),
-        "generator": _tried(context, marker, problems, shown),
-        "teacher": _written(context, marker, problems, shown),
-        "rules": _perturbed(marker, problems, job.critic_data, job.seed),
+        "generator": _tried(context, verifier, problems, shown),
+        "teacher": _written(context, verifier, problems, shown),
+        "rules": _perturbed(verifier, problems, job.critic_data, job.seed),
     }
     aside, dropped = {problem.question for problem in held}, Counter[str]()
     examples: dict[tuple[str, str], Example] = {}
     for origin, made in origins.items():
         for problem, text in made:
-            question, steps = problem.question, marker.tidy(problem.question, text)
-            if origin == "teacher" and marker.written(question, text) is None:
+            question, steps = problem.question, verifier.tidy(problem.question, text)
+            if origin == "teacher" and verifier.written(question, text) is None:
                 dropped["unreadable replies of the teacher"] += 1
-            elif (key := (marker.show(question), steps)) in examples:
+            elif (key := (verifier.show(question), steps)) in examples:
                 dropped["repeats"] += 1
-            elif marker.is_other_way(problem, text):
+            elif verifier.is_other_way(problem, text):
                 dropped["right by other steps"] += 1
             else:
-                said = marker.oracle(problem, text).text
+                said = verifier.oracle(problem, text).text
                 examples[key] = Example(question, steps, said, origin, question in aside)
     counts = Counter(example.origin for example in examples.values())
     say(f"{STAGE}: {_listed(counts)}; left out: {_listed(dropped) or 'none'}")
@@ -97,22 +97,22 @@ def read_demonstrations(context: Context[Any]) -> list[Demonstration]:
     return _read(context, _DEMONSTRATIONS, Demonstration)
 
 
-def _perturbed(marker: Marker, problems: Sequence[Steps], how: CriticData, seed: int) -> Made:
+def _perturbed(verifier: Verifier, problems: Sequence[Steps], how: CriticData, seed: int) -> Made:
     for problem in problems if how.perturbed else ():
         rng = random.Random(f"{seed}/{problem.id}")
-        variants = marker.variants(problem, problem.steps, rng)
+        variants = verifier.variants(problem, problem.steps, rng)
         for _, text in zip(range(how.perturbed), variants, strict=False):
             is_twice = rng.random() < how.second_edit
-            yield problem, next(marker.variants(problem, text, rng), text) if is_twice else text
+            yield problem, next(verifier.variants(problem, text, rng), text) if is_twice else text
 
 
 def _tried(
     context: Context[RefinerJob],
-    marker: Marker,
+    verifier: Verifier,
     problems: Sequence[Steps],
     shown: Sequence[Demonstration],
 ) -> Made:
-    job, how, models = context.job, context.job.critic_data, Models(context, marker)
+    job, how, models = context.job, context.job.critic_data, Models(context, verifier)
     if repeated := [problem for problem in problems for _ in range(how.tries)]:
         sampling = Sampling(how.max_tokens, how.temperature, seed=job.seed)
         opened = (
@@ -125,7 +125,7 @@ def _tried(
 
 def _written(
     context: Context[RefinerJob],
-    marker: Marker,
+    verifier: Verifier,
     problems: Sequence[Steps],
     shown: Sequence[Demonstration],
 ) -> Made:
@@ -135,11 +135,13 @@ def _written(
         return
 
     def asked(question: str, steps: str, remark: str) -> Message:
-        right = marker.tidy(question, steps)
-        return user(f"{_SPOIL}\nProblem: {marker.show(question)}\nRight: {right}\nRemark: {remark}")
+        right = verifier.tidy(question, steps)
+        return user(
+            f"{_SPOIL}\nProblem: {verifier.show(question)}\nRight: {right}\nRemark: {remark}"
+        )
 
     def remark(problem: Steps) -> str:
-        return marker.oracle(problem, marker.flawed(problem, rng) or "").text
+        return verifier.oracle(problem, verifier.flawed(problem, rng) or "").text
 
     turns = [
         turn
@@ -153,7 +155,7 @@ def _written(
     with open_teacher(context, job.teacher) as teacher:
         replies = teacher.generate(prompts, sampling, "mistakes of the teacher")
     for problem, reply in zip(repeated, replies, strict=True):
-        yield problem, steps_in(marker, problem.question, reply.text)
+        yield problem, steps_in(verifier, problem.question, reply.text)
 
 
 def _listed(counts: Counter[str]) -> str:

@@ -13,14 +13,14 @@ from refine_core.context import Context
 from refine_core.errors import InputError
 from refine_core.generation.api_keys import KeyRefusedError
 from refine_core.generation.generator import Sampling
-from refine_core.methods.refiner.critic_data import read_demonstrations
-from refine_core.methods.refiner.feedback import Feedback
-from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.models import Models
 from refine_core.methods.refiner.prompts import Request
 from refine_core.methods.refiner.rounds import Attempt, Try, Writer, repair, transcript, try_lines
 from refine_core.methods.refiner.settings import RefinerJob
-from refine_core.methods.refiner.task import Mistake
+from refine_core.methods.refiner.tasks.base import Mistake
+from refine_core.methods.refiner.tasks.feedback import Feedback
+from refine_core.methods.refiner.tasks.verifier import Verifier
+from refine_core.methods.refiner.training.critic_data import read_demonstrations
 from refine_core.telemetry.progress import say, warn
 
 
@@ -72,40 +72,40 @@ def _with_server(job: RefinerJob, url: str | None) -> RefinerJob:
 
 
 def answer(context: Context[RefinerJob], question: str) -> str:
-    job, marker = context.job, Marker(context.job.task)
-    models = Models(context, marker, kept=False)
+    job, verifier = context.job, Verifier(context.job.task)
+    models = Models(context, verifier, kept=False)
     with open_generator(context, models) as write, models.critic(greedy(job)) as critic:
         [first] = write([Request(question)])
-        [own] = repair(marker, [question], [first.text], write, critic, job.audit.rounds)
-    return _text([("Problem", marker.show(question)), *transcript(marker, question, own)])
+        [own] = repair(verifier, [question], [first.text], write, critic, job.audit.rounds)
+    return _text([("Problem", verifier.show(question)), *transcript(verifier, question, own)])
 
 
 def converse(context: Context[RefinerJob], question: str) -> None:
     """A person takes the critic's place, for as many rounds as they like."""
-    marker, tries = Marker(context.job.task), list[Try]()
+    verifier, tries = Verifier(context.job.task), list[Try]()
 
     def person(attempts: Sequence[Attempt]) -> list[Feedback]:
         print("Feedback: ", end="", file=sys.stderr, flush=True)
-        said = marker.wording.parse(sys.stdin.readline().strip() or "No hint")
+        said = verifier.wording.parse(sys.stdin.readline().strip() or "No hint")
         if said.mistakes is not None:
-            return [marker.wording.render(said.mistakes)]
+            return [verifier.wording.render(said.mistakes)]
         if not context.job.generator:
             warn("The generator was trained only on the forms above, and may ignore this.")
         return [Feedback(said.text, (Mistake("in a person's own words"),))]
 
-    with open_generator(context, Models(context, marker, kept=False)) as write:
+    with open_generator(context, Models(context, verifier, kept=False)) as write:
 
         def write_aloud(requests: Sequence[Request]) -> Sequence[Try]:
             for each in (written := write(requests)):
-                print(_text(try_lines(marker, question, len(tries), each.text)), flush=True)
+                print(_text(try_lines(verifier, question, len(tries), each.text)), flush=True)
                 tries.append(each)
             return written
 
-        forms = "".join(f"\n  {form}" for form in marker.wording.forms)
+        forms = "".join(f"\n  {form}" for form in verifier.wording.forms)
         say(f"Give feedback in these forms, with | between several. An empty line ends.{forms}")
-        print(_text([("Problem", marker.show(question))]))
+        print(_text([("Problem", verifier.show(question))]))
         [first] = write_aloud([Request(question)])
-        repair(marker, [question], [first.text], write_aloud, person, sys.maxsize, False)
+        repair(verifier, [question], [first.text], write_aloud, person, sys.maxsize, False)
 
 
 def _text(lines: Iterable[tuple[str, str]]) -> str:

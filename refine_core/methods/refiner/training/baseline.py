@@ -9,8 +9,8 @@ from sacrebleu.metrics.bleu import BLEU
 
 from refine_core.context import Context, Summary
 from refine_core.data.records import Problem, Steps
-from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.settings import RefinerJob
+from refine_core.methods.refiner.tasks.verifier import Verifier
 from refine_core.models.loading import ModelSpec
 from refine_core.rollouts.rewards import Rollouts, Scores
 from refine_core.stages.ppo import train_ppo
@@ -27,11 +27,11 @@ class Bleu:
 
 
 def train_baseline(
-    context: Context[RefinerJob], marker: Marker, train: Sequence[Steps], held: Sequence[Steps]
+    context: Context[RefinerJob], verifier: Verifier, train: Sequence[Steps], held: Sequence[Steps]
 ) -> Summary:
     job, spec = context.job, ModelSpec.of(context.job, context.model_of("loop"))
     asked, aside = (
-        [Problem(p.id, marker.show(p.question), None, p.steps) for p in own]
+        [Problem(p.id, verifier.show(p.question), None, p.steps) for p in own]
         for own in (train, held)
     )
     return train_ppo(context, spec, asked, Bleu(), job.ppo, aside)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from refine_core.context import Summary
 from refine_core.data.records import Steps
 from refine_core.generation.generator import Sampling
-from refine_core.methods.refiner.marker import Marker
 from refine_core.methods.refiner.prompts import Request, generator_input
 from refine_core.methods.refiner.settings import Loop
-from refine_core.methods.refiner.supervised import Encoder, Pair
+from refine_core.methods.refiner.tasks.verifier import Verifier
+from refine_core.methods.refiner.training.supervised import Encoder, Pair
 from refine_core.stages.supervised import train_supervised
 from refine_core.training.algorithms.supervised import Row
 from refine_core.training.setup import Setup
@@ -26,23 +26,23 @@ class Turns(NamedTuple):
 
 
 def explore(
-    marker: Marker,
+    verifier: Verifier,
     problems: Sequence[Steps],
     how: Loop,
     sample: Callable[[int, list[str]], list[str]],
     rng: random.Random,
 ) -> Turns:
     """Picking one of k samples at random is drawing one. Nothing is drawn after the last turn."""
-    turns = Turns([[generator_input(marker, Request(p.question)) for p in problems]], [])
+    turns = Turns([[generator_input(verifier, Request(p.question)) for p in problems]], [])
     for turn in range(how.turns - 1):
         tries = sample(turn, turns.inputs[-1])
-        exact = [*map(marker.is_exact, problems, tries)]
+        exact = [*map(verifier.is_exact, problems, tries)]
         turns.exact.append(fmean(exact))
         turns.inputs.append([])
         for problem, text, is_exact in zip(problems, tries, exact, strict=True):
             is_spoilt = is_exact and rng.random() < how.perturb_right_tries
-            shown = (is_spoilt and marker.flawed(problem, rng)) or text
-            turns.inputs[-1].append(_after(marker, problem, shown, how.noise, rng))
+            shown = (is_spoilt and verifier.flawed(problem, rng)) or text
+            turns.inputs[-1].append(_after(verifier, problem, shown, how.noise, rng))
     return turns
 
 
@@ -62,7 +62,7 @@ def weights_of(how: Loop) -> dict[str, float]:
 
 
 def train_loop(
-    setup: Setup, marker: Marker, how: Loop, problems: Sequence[Steps], held: Sequence[Steps]
+    setup: Setup, verifier: Verifier, how: Loop, problems: Sequence[Steps], held: Sequence[Steps]
 ) -> Summary:
     encoder, seed, size = Encoder(setup), setup.context.job.seed, how.batch_size
     encoder.warn_of_unwritable([("", problem.steps) for problem in problems])
@@ -74,24 +74,26 @@ def train_loop(
         def sample(turn: int, texts: list[str]) -> list[str]:
             return encoder.sample(texts, sampling, (step * how.turns + turn) * size)
 
-        turns = explore(marker, batches[step], how, sample, random.Random(f"{seed}/{step}"))
+        turns = explore(verifier, batches[step], how, sample, random.Random(f"{seed}/{step}"))
         figures = {f"exact_match/{_name(turn)}": share for turn, share in enumerate(turns.exact)}
         return rows_of(encoder, batches[step], turns.inputs), figures
 
     # Held-out repairs are of rule-made mistakes, so that all evaluations have the same inputs.
     rng = random.Random(seed)
-    inputs = [[generator_input(marker, Request(problem.question)) for problem in held]]
+    inputs = [[generator_input(verifier, Request(problem.question)) for problem in held]]
     if how.turns > 1:
-        inputs.append([_after(marker, p, marker.flawed(p, rng) or p.steps, 0, rng) for p in held])
+        inputs.append(
+            [_after(verifier, p, verifier.flawed(p, rng) or p.steps, 0, rng) for p in held]
+        )
     pairs: list[Pair] = [(text, p.steps) for p, text in zip(held, inputs[-1], strict=True)]
     validation = encoder.validation(how, rows_of(encoder, held, inputs), len(problems), pairs)
     done = train_supervised(setup, steps, prepare, weights_of(how), validation, how.dropout)
     return {"problems": len(problems), "held_out": len(held), **done}
 
 
-def _after(marker: Marker, problem: Steps, text: str, noise: float, rng: random.Random) -> str:
-    said, question = marker.noisy(problem, text, noise, rng), problem.question
-    return generator_input(marker, Request(question, marker.tidy(question, text), said.text))
+def _after(verifier: Verifier, problem: Steps, text: str, noise: float, rng: random.Random) -> str:
+    said, question = verifier.noisy(problem, text, noise, rng), problem.question
+    return generator_input(verifier, Request(question, verifier.tidy(question, text), said.text))
 
 
 def _name(turn: int) -> str:

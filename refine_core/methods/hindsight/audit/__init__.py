@@ -1,0 +1,1 @@
+"""Chain of Hindsight's audit."""

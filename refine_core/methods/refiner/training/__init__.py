@@ -1,0 +1,1 @@
+"""REFINER's training stages, and the critic's data."""
