@@ -1,12 +1,11 @@
 """A `method: crystal` job. Where the authors' code has a setting, it is the default."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from refine_core.audit.job import AuditedJob
-from refine_core.audit.report.schema import Report
 from refine_core.audit.settings import Audit
 from refine_core.config.job import Count, Endpoint, Settings, Text
 from refine_core.config.training import Ppo, Training
@@ -137,10 +136,7 @@ class CrystalJob(AuditedJob):
 
     metrics: ClassVar = METRICS
     shared_metrics: ClassVar = SHARED
-
-    @classmethod
-    def verdict(cls, report: Report) -> Iterable[str]:
-        return verdict(report)
+    verdict: ClassVar = staticmethod(verdict)
 
     @property
     def earlier_models(self) -> Sequence[str]:

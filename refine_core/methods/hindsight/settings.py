@@ -1,13 +1,11 @@
 """The sections of a `method: hindsight` job."""
 
-from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from refine_core.audit.job import AuditedJob
 from refine_core.audit.metrics import catalog
-from refine_core.audit.report.schema import Report
 from refine_core.audit.settings import Audit
 from refine_core.config.job import Count, Settings, Sources, Text
 from refine_core.config.training import Training
@@ -159,10 +157,7 @@ class HindsightJob(AuditedJob):
 
     metrics: ClassVar = METRICS
     shared_metrics: ClassVar = SHARED
-
-    @classmethod
-    def verdict(cls, report: Report) -> Iterable[str]:
-        return verdict(report)
+    verdict: ClassVar = staticmethod(verdict)
 
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
