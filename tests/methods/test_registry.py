@@ -68,6 +68,11 @@ def test_only_the_package_that_a_job_names_is_imported(install):
     assert "idle" in sys.modules
 
 
+def test_a_starter_with_an_unknown_key_is_refused(install):
+    install("typo", "mine", RECIPE.format("[audit]").replace("stages)", "stages, 'stf: {}')"))
+    assert "starter: unknown key 'stf'" in call("init", "mine", code=2).stderr
+
+
 def test_two_packages_cannot_share_a_name(install):
     install("rival", "sft", RECIPE.format("[audit]"))
     with pytest.raises(InputError, match="packages refine-core and rival each have a method 'sft'"):

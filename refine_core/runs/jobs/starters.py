@@ -39,6 +39,7 @@ def starter(method: str, data: Source | None) -> str:
     own = read_yaml(given) if isinstance(given, Path) else parse_yaml(given, f"{method}'s starter")
     values: dict[str, Any] = {"name": f"my-{method}", "method": method, "model": _MODEL}
     values |= ({} if "data" in own else {"data": _DATA}) | own
+    kind.parse(values, f"{method}'s starter")
     if data:
         limits = {key: value for key, value in values["data"].items() if key != "eval"}
         values["data"] = limits | {"train": data.model_dump(exclude_defaults=True)}
