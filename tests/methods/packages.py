@@ -1,8 +1,15 @@
 """Makes a folder look like an installed package with methods."""
 
+import sys
+
 import pytest
 
 from refine_core.methods import registry
+
+
+def _forget_methods():
+    registry._entries.cache_clear()
+    sys.modules.pop("refine_core.cli.commands.init", None)  # Its help lists them.
 
 
 @pytest.fixture
@@ -12,10 +19,10 @@ def on_path(monkeypatch):
     def add(folder):
         monkeypatch.syspath_prepend(folder)
         monkeypatch.setenv("PYTHONPATH", str(folder), prepend=":")
-        registry._entries.cache_clear()
+        _forget_methods()
 
     yield add
-    registry._entries.cache_clear()
+    _forget_methods()
 
 
 def write_package(folder, name, method, code):

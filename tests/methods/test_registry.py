@@ -61,7 +61,7 @@ def test_a_broken_package_fails_only_its_own_jobs(install, code, cause):
 def test_only_the_package_that_a_job_names_is_imported(install):
     install("idle", "mine", RECIPE.format("[audit]"))
     stages_of(job_of("sft"))
-    assert "mine" in registry.method_names()
+    assert "mine" in call("init", "--help").stdout
     call("ask", "--help")
     assert "idle" not in sys.modules
     assert "model: Hugging" in call("init", "mine").stdout
