@@ -1,6 +1,6 @@
 """The sections that a job has for its audit, and what its method adds to the audit."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -29,8 +29,11 @@ class AuditedJob(Job):
     """The method's own."""
     shared_metrics: ClassVar[Collection[str]] = tuple(catalog.AUDIT)
     """The built-in ones that apply to it."""
-    verdict: ClassVar[Callable[[Report], Iterable[str]]] = staticmethod(lambda _: ())
-    """Its own sentences on a report. Without any, the report gets the usual ones."""
+
+    @staticmethod
+    def verdict(report: Report) -> Iterable[str]:
+        """The method's own sentences on a report. Without any, it gets the usual ones."""
+        return ()
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:

@@ -136,7 +136,7 @@ class CrystalJob(AuditedJob):
 
     metrics: ClassVar = METRICS
     shared_metrics: ClassVar = SHARED
-    verdict: ClassVar = staticmethod(verdict)
+    verdict = staticmethod(verdict)
 
     @property
     def earlier_models(self) -> Sequence[str]:

@@ -157,7 +157,7 @@ class HindsightJob(AuditedJob):
 
     metrics: ClassVar = METRICS
     shared_metrics: ClassVar = SHARED
-    verdict: ClassVar = staticmethod(verdict)
+    verdict = staticmethod(verdict)
 
     @model_validator(mode="after")
     def _check_sections(self) -> Self:

@@ -124,7 +124,7 @@ class RefinerJob(AuditedJob):
 
     metrics: ClassVar = METRICS
     shared_metrics: ClassVar = SHARED
-    verdict: ClassVar = staticmethod(verdict)
+    verdict = staticmethod(verdict)
 
     @property
     def earlier_models(self) -> Sequence[str]:
