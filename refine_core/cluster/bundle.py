@@ -10,7 +10,7 @@ from refine_core.errors import InputError
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.storage.files import sha256
 from refine_core.storage.transfer import walk
-from refine_core.training.zero_config import PRESETS
+from refine_core.training.backends.zero_config import PRESETS
 from refine_core.user_code.functions import (
     code_file,
     code_folder,

@@ -6,8 +6,8 @@ from typing import Self
 from refine_core.config.job import Job
 from refine_core.runs.record import RunRecord
 from refine_core.storage.workspace import Workspace
+from refine_core.training.backends.zero_config import Zero
 from refine_core.training.checkpoints.store import CheckpointStore
-from refine_core.training.zero_config import Zero
 
 
 def stage_of(request: str | None) -> str | None:

@@ -43,7 +43,7 @@ from refine_core.storage.journal import JOURNALS
 from refine_core.storage.workspace import Workspace
 from refine_core.telemetry.exporter import Exporter, exporting
 from refine_core.telemetry.progress import duration, say
-from refine_core.training.zero_config import Zero
+from refine_core.training.backends.zero_config import Zero
 
 _SHARED_FOLDER_SECONDS = 5
 

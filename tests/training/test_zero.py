@@ -6,7 +6,7 @@ import pytest
 
 from refine_core import InputError
 from refine_core.runs.checks.preflight import check_inputs
-from refine_core.training.zero_config import PRESETS, Zero
+from refine_core.training.backends.zero_config import PRESETS, Zero
 from tests.helpers import job_of
 from tests.training.test_resume import JOB, steps_in, stop_after
 from tests.training.tools import sft

@@ -19,7 +19,7 @@ from refine_core.runs.record import OWN_TRAINING
 from refine_core.stages.base import Inputs
 from refine_core.storage.files import sha256
 from refine_core.storage.mirror import is_s3
-from refine_core.training.zero_config import Zero
+from refine_core.training.backends.zero_config import Zero
 from refine_core.user_code.functions import (
     UserFunction,
     code_digest,

@@ -12,8 +12,8 @@ from refine_core.config.training import Lora, Online, Training
 from refine_core.errors import InputError, suggest
 from refine_core.models.loading import ModelSpec, empty_model
 from refine_core.runs.checks.findings import Findings, Target
+from refine_core.training.backends.zero_config import Zero
 from refine_core.training.memory import GB, Machine, Shape, estimate
-from refine_core.training.zero_config import Zero
 
 _ASSUMED_GPU = 80 * GB
 _OFFLOADS = ("offload_optimizer", "offload_param")
