@@ -3,12 +3,17 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from refine_core.config.training import Training
 from refine_core.data.formats.readers import read_text
 from refine_core.errors import InputError, excerpt, suggest
 
+if TYPE_CHECKING:
+    from refine_core.training.backends.base import Schedule
+
 PRESETS = tuple(f"zero{stage}{offload}" for stage in "123" for offload in ("", "_offload"))
+ROUND_ROBIN = "round_robin_gradients"
 _FROM_THE_JOB = {
     "train_batch_size": "batch_size",
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -46,6 +51,60 @@ class Zero:
         """The settings that change the result, if there are any."""
         own = {key: self.config[key] for key in ("optimizer", "scheduler") if key in self.config}
         return json.dumps(own, sort_keys=True) if own else ""
+
+    def for_inference(self) -> Self:
+        config = {k: v for k, v in self.config.items() if k not in ("optimizer", "scheduler")}
+        zero = {k: v for k, v in config["zero_optimization"].items() if k != "offload_optimizer"}
+        return type(self)(config | {"zero_optimization": zero})
+
+    def resolved(
+        self, how: Training, schedule: "Schedule", ranks: int, bf16: bool, width: int | None
+    ) -> dict[str, Any]:
+        """The config with each "auto" filled in as transformers' Trainer does it.
+
+        `width` is the model's hidden size. Raises ValueError if the file contradicts the job.
+        """
+        micro_batch = how.micro_batch(ranks, "the stage")
+        required = {
+            "train_batch_size": how.update_size,
+            "train_micro_batch_size_per_gpu": micro_batch,
+            "gradient_accumulation_steps": how.update_size // (ranks * micro_batch),
+            "gradient_clipping": how.max_grad_norm,
+            "bf16.enabled": bf16,
+            "fp16.enabled": False,
+            "optimizer.params.lr": how.learning_rate,
+            "optimizer.params.betas": [0.9, 0.999],
+            "optimizer.params.eps": 1e-8,
+            "optimizer.params.weight_decay": how.weight_decay,
+            "scheduler.params.warmup_max_lr": how.learning_rate,
+            "scheduler.params.warmup_num_steps": max(1, schedule.warmup),  # DeepSpeed refuses 0.
+            "scheduler.params.total_num_steps": schedule.updates,
+        }
+        values = required | {
+            "scheduler.params.warmup_min_lr": 0,
+            "zero_optimization.stage3_gather_16bit_weights_on_model_save": False,
+        }
+        if width:
+            values["zero_optimization.reduce_bucket_size"] = width * width
+            values["zero_optimization.stage3_prefetch_bucket_size"] = int(0.9 * width * width)
+            values["zero_optimization.stage3_param_persistence_threshold"] = 10 * width
+
+        def fill(path: str, value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: fill(f"{path}.{key}".lstrip("."), own) for key, own in value.items()}
+            if value == "auto" and path not in values:
+                raise ValueError(f'{path} cannot be "auto". Give it a value in a JSON file.')
+            if value not in ("auto", None, required.get(path, value)):
+                raise ValueError(
+                    f'{path}={value} vs {required[path]} in the job. Set it to "auto".'
+                )
+            return values[path] if value == "auto" else value
+
+        # With that key, DeepSpeed would print its own progress.
+        config = fill("", {k: v for k, v in self.config.items() if k != "steps_per_print"})
+        # This one changes no result, but DeepSpeed then looks for the masters in the wrong places.
+        config["zero_optimization"].pop(ROUND_ROBIN, None)
+        return dict(config)
 
 
 def _preset(name: str) -> dict[str, Any]:
