@@ -100,7 +100,7 @@ class Submission:
                 copied = transfer.push(path, address, overwrite=False).copied
                 say(f"{path} {'is uploaded to' if copied else 'was already at'} {address}")
             if checked.workspace and request.redo:
-                redo = Redo.of(request.redo, request.job, ranks_of(self.workload))
+                redo = Redo.of(request.redo, request.job)
                 with checked.workspace.owned():
                     open_run(self._as_sent(), checked.hashes, checked.workspace, redo, None)
         for old in ended:

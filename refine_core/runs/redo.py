@@ -20,15 +20,14 @@ class Redo:
     """A script or a restarted pod repeats its command, so each request takes effect only once."""
 
     request: str
-    ranks: int
     deepspeed: str | None
-    """With `ranks`, it decides which checkpoints the job could resume."""
+    """The job's layout, which decides which checkpoints it could resume."""
 
     @classmethod
-    def of(cls, request: str | None, job: Job, ranks: int) -> Self | None:
+    def of(cls, request: str | None, job: Job) -> Self | None:
         if request is None:
             return None
-        return cls(request, ranks, Zero.load(job.deepspeed).layout if job.deepspeed else None)
+        return cls(request, Zero.load(job.deepspeed).layout if job.deepspeed else None)
 
     @property
     def stage(self) -> str | None:
@@ -48,4 +47,4 @@ class Redo:
             for manifest in CheckpointStore(workspace, name).manifests(run.stages[name].token)
         )
         has_label = self.request != self.stage
-        return has_label or not any(each.fits(self.deepspeed, self.ranks) for each in checkpoints)
+        return has_label or all(each.deepspeed != self.deepspeed for each in checkpoints)

@@ -73,7 +73,7 @@ def run_job(
         else:
             _compare_plans(nodes, plan)
             with _last_scrape(exporter), workspace.owned():
-                run = open_run(job, inputs, workspace, Redo.of(redo, job, place.ranks), stage)
+                run = open_run(job, inputs, workspace, Redo.of(redo, job), stage)
                 runner.lead(run, stage)
     return workspace.folder
 

@@ -53,7 +53,7 @@ def check_job(
     found.warnings += remarks
     if checked.workspace and inputs and is_whole:
         with faults.caught():
-            redo = Redo.of(target.redo, job, target.ranks)
+            redo = Redo.of(target.redo, job)
             checked.kept = kept_stages(sent or job, inputs.hashes, checked.workspace, redo)
             is_resumed = target.when == "now" and _is_unchanged(job, checked, checked.workspace)
     if target.when == "now" and any(isinstance(each, TransientError) for each in faults.found):

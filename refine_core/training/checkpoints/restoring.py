@@ -1,6 +1,5 @@
 """Finding the newest whole checkpoint, and bringing it to every machine."""
 
-import json
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -12,11 +11,11 @@ from refine_core.storage.mirror import in_threads
 from refine_core.storage.store import files_in
 from refine_core.telemetry.progress import say, warn
 from refine_core.training.checkpoints.store import (
-    FORMAT_VERSION,
     MANIFEST,
     CheckpointStore,
     Manifest,
     Receipt,
+    parse,
 )
 
 _OPTIMIZER_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_\d+_optim_states\.pt$")
@@ -33,7 +32,7 @@ def restore(
         if isinstance(manifest, str):
             faults = [manifest]
         else:
-            _check_fit(manifest, checkpoints, rank_group, deepspeed)
+            _check_layout(manifest, checkpoints, deepspeed)
             faults = [
                 f
                 for found in rank_group.gather(_fetch(checkpoints, rank_group, manifest))
@@ -63,9 +62,14 @@ def _finish_upload(checkpoints: CheckpointStore, rank_group: RankGroup, keep: in
         rank_group.ranks.local == 0 if checkpoints.workspace.is_remote else rank_group.ranks.leads
     )
     steps = [step for step in checkpoints.local_steps() if step > newest] if looks else []
-    held = [
-        r for step in steps for r in checkpoints.local_receipts(step) if _is_intact(checkpoints, r)
-    ]
+    held, refusal = [], None
+    try:
+        found = (receipt for step in steps for receipt in checkpoints.local_receipts(step))
+        held = [receipt for receipt in found if _is_intact(checkpoints, receipt)]
+    except InputError as error:  # Only some machines may hold a newer format, but all must end.
+        refusal = error
+    for refused in filter(None, rank_group.gather(refusal)):
+        raise refused
     everyones = [receipt for receipts in rank_group.gather(held) for receipt in receipts]
     for step, attempt in sorted({(r.step, r.attempt) for r in everyones}, reverse=True):
         parts = {r.rank: r for r in everyones if (r.step, r.attempt) == (step, attempt)}
@@ -91,36 +95,23 @@ def _manifest(checkpoints: CheckpointStore, step: int) -> Manifest | str:
     key = checkpoints.key(step, MANIFEST)
     if (content := checkpoints.store.read(key)) is None:
         return "it was never finished"
-    try:
-        stored = json.loads(content)
-        if stored["format_version"] <= FORMAT_VERSION:
-            manifest = Manifest.model_validate(stored)
-            return manifest if manifest.step == step else f"it is of step {manifest.step}"
-    except (ValueError, KeyError, TypeError):
+    if (manifest := parse(Manifest, content, checkpoints.store.uri(key))) is None:
         return f"{MANIFEST} is damaged"
-    raise InputError(
-        f"{checkpoints.store.uri(key)} was written by a newer Refine. Upgrade to resume."
-    )
+    return manifest if manifest.step == step else f"it is of step {manifest.step}"
 
 
-def _check_fit(
-    manifest: Manifest, checkpoints: CheckpointStore, rank_group: RankGroup, deepspeed: str | None
-) -> None:
-    if not manifest.fits(deepspeed, rank_group.ranks.count):
-        then = _describe(manifest.deepspeed, manifest.ranks)
-        now = _describe(deepspeed, rank_group.ranks.count)
+def _check_layout(manifest: Manifest, checkpoints: CheckpointStore, deepspeed: str | None) -> None:
+    if manifest.deepspeed != deepspeed:
+        then, now = (
+            f"with deepspeed: {layout}" if layout else "without deepspeed"
+            for layout in (manifest.deepspeed, deepspeed)
+        )
         stage = checkpoints.key(manifest.step).partition("/")[0]
         raise InputError(
             f"The checkpoint {checkpoints.uri(manifest.step)} was written {then}, and "
             f"cannot be resumed {now}. Finish this stage as it began (`--stage {stage}`), after "
-            f"which both may change, or give --redo {stage} to start it again."
+            f"which `deepspeed` may change, or give --redo {stage} to start it again."
         )
-
-
-def _describe(deepspeed: str | None, ranks: int) -> str:
-    if deepspeed is None:
-        return "without deepspeed"
-    return f"by {ranks} rank{'s' * (ranks > 1)} with deepspeed: {deepspeed}"
 
 
 def _fetch(
@@ -137,8 +128,8 @@ def _fetch(
     def fault(name: str) -> str | None:
         path, file = checkpoints.path(step, name), manifest.files[name]
         shard = _OPTIMIZER_SHARD.search(name)
-        if shard and int(shard[1]) not in ranks.on_this_node:
-            # DeepSpeed looks for every rank's shard, but each rank reads only its own.
+        if shard and manifest.ranks == ranks.count and int(shard[1]) not in ranks.on_this_node:
+            # DeepSpeed looks for every rank's shard, but as many ranks each read only their own.
             if is_remote and not path.exists():
                 write_text(path, "")
             return None

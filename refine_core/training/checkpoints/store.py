@@ -1,12 +1,14 @@
 """A stage's checkpoints, in the store and on this machine, and the files that describe them."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
+from refine_core.errors import InputError
 from refine_core.storage.files import encode, json_text, remove, sha256
 from refine_core.storage.mirror import in_threads
 from refine_core.storage.store import inside
@@ -15,7 +17,8 @@ from refine_core.storage.workspace import Workspace
 FOLDER = "checkpoints"
 DRAFTS = ".trainer"
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 has the same manifest, over the files of transformers' Trainer. It still resumes."""
 LOGS = ("metrics.jsonl", "samples.jsonl")
 _RECEIPTS = "receipts"
 
@@ -37,12 +40,8 @@ class Manifest(BaseModel):
     step: int
     ranks: int
     deepspeed: str | None
-    """What decides the form of the optimiser's files, if DeepSpeed wrote them."""
+    """The backend's layout, if DeepSpeed wrote the files. A resume needs the same one."""
     files: dict[str, File]
-
-    def fits(self, deepspeed: str | None, ranks: int) -> bool:
-        """Without DeepSpeed, every rank reads the same files, so their number may change."""
-        return self.deepspeed == deepspeed and (deepspeed is None or self.ranks == ranks)
 
 
 class Receipt(Manifest):
@@ -84,15 +83,18 @@ class CheckpointStore:
 
     def local_receipts(self, step: int) -> list[Receipt]:
         paths = self.path(step, _RECEIPTS).glob("rank-*")
-        return [*filter(None, (_parsed(Receipt, path.read_bytes()) for path in paths))]
+        return [*filter(None, (parse(Receipt, path.read_bytes(), str(path)) for path in paths))]
 
     def stored_receipt(self, step: int, rank: int) -> Receipt | None:
-        return _parsed(Receipt, self.store.read(self.key(step, self.receipt_name(rank))))
+        key = self.key(step, self.receipt_name(rank))
+        return parse(Receipt, self.store.read(key), self.store.uri(key))
 
     def manifests(self, token: str) -> list[Manifest]:
         """Those in the store, and this machine's receipts of what is still on its way there."""
         keys = (self.key(step, MANIFEST) for step in self.stored_steps())
-        stored = filter(None, (_parsed(Manifest, self.store.read(key)) for key in keys))
+        stored = filter(
+            None, (parse(Manifest, self.store.read(k), self.store.uri(k)) for k in keys)
+        )
         steps = self.local_steps() if self.workspace.has_files_of(self._stage, token) else []
         return [*stored, *(receipt for step in steps for receipt in self.local_receipts(step))]
 
@@ -107,9 +109,10 @@ class CheckpointStore:
 
     def commit(self, receipts: Sequence[Receipt], keep: int) -> None:
         """Make the ranks' uploads a checkpoint. Older ones go only after that."""
-        first, step = receipts[0], receipts[0].step
+        step = receipts[0].step
         files = {name: file for receipt in receipts for name, file in receipt.files.items()}
-        manifest = Manifest(step=step, ranks=first.ranks, deepspeed=first.deepspeed, files=files)
+        # Also the receipts' format, which is an older one if an older Refine wrote the files.
+        manifest = Manifest.model_validate(receipts[0].model_dump() | {"files": files})
         self.workspace.check_owner()
         self.store.write(self.key(step, MANIFEST), encode(json_text(manifest.model_dump())))
         self.store.delete(self.key(step, _RECEIPTS))
@@ -138,8 +141,15 @@ def _steps(names: Iterable[str]) -> list[int]:
     return sorted({int(match[1]) for match in matches if match}, reverse=True)
 
 
-def _parsed(kind: type[M], content: bytes | None) -> M | None:
+def parse(kind: type[M], content: bytes | None, uri: str) -> M | None:
+    """Return None if it is missing or damaged.
+
+    The version is read first: a newer format would pass for damage, and so be deleted.
+    """
     try:
-        return kind.model_validate_json(content or b"")
-    except ValidationError:
+        stored = json.loads(content or b"")
+        if stored["format_version"] <= FORMAT_VERSION:
+            return kind.model_validate(stored)
+    except (ValueError, KeyError, TypeError):
         return None
+    raise InputError(f"{uri} was written by a newer Refine. Upgrade to resume.")
