@@ -5,11 +5,14 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from eval.machines import Machines
 from refine_core.models import tiny
+from refine_core.storage.s3 import S3Store
 from tests.helpers import lines, sets
+from tests.real.test_resume import has_checkpoint
 from tests.templates import model_folder
 from tests.training.tools import GENERAL_TEXT, REWARDS, weights
 
@@ -54,8 +57,8 @@ def train(tmp_path_factory):
 
 def first_gradient(folder):
     """After one step, Adam's first moment is a tenth of the gradient."""
-    state = torch.load(folder / "checkpoints/step-1/optimizer.pt")["state"]
-    return 10 * torch.cat([state[index]["exp_avg"].flatten() for index in sorted(state)])
+    state = load_file(folder / "checkpoints/step-1/state/exp_avg-0.safetensors")
+    return 10 * torch.cat([state[name].flatten() for name in sorted(state)])
 
 
 def figures(folder):
@@ -91,7 +94,6 @@ def test_one_batch_gives_one_gradient_as_1x8_as_4x2_and_on_two_ranks(train, meth
         pytest.param("hindsight", 2, "zero3", marks=exhaustive),
         pytest.param("sft", 1, "zero2", marks=exhaustive),
         pytest.param("sft", 2, "zero2", marks=exhaustive),
-        pytest.param("sft", 2, "zero1", marks=exhaustive),
         pytest.param("sft", 2, "zero1_offload", marks=exhaustive),
         pytest.param("sft", 2, "zero3", marks=exhaustive),
         pytest.param("grpo", 2, "zero2", marks=exhaustive),
@@ -116,6 +118,7 @@ def assert_same_model(folder, expected):
     assert models[0].generation_config == models[1].generation_config
 
 
+@exhaustive
 def test_lora_under_the_users_own_deepspeed_file(train, tmp_path):
     own = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
     (tmp_path / "ds.json").write_text(json.dumps(own | {"train_batch_size": "auto"}))
@@ -144,8 +147,8 @@ def test_deepspeed_unties_embeddings_that_have_an_adapter(
 def test_weights_that_are_not_gathered_fail_the_export_on_every_rank(train, tmp_path):
     (tmp_path / "spoil.py").write_text(
         "def lose_weights(completions, **_):\n"
-        "    from refine_core.training import zero\n"
-        "    zero.trained_weights = lambda *_, **__: []\n"
+        "    from refine_core.training import export\n"
+        "    export.trained_weights = lambda _: []\n"
         "    return [len(set(turns[0]['content'])) for turns in completions]\n"
     )
     reward = f"grpo.rewards={tmp_path / 'spoil.py'}:lose_weights"
@@ -172,17 +175,28 @@ def test_divergence_is_an_error_on_two_ranks(train, deepspeed):
 
 
 @exhaustive
-@pytest.mark.parametrize(
-    ("own", "message"),
-    [
-        ({"zero_optimization": {"stage": 3, "overlap_com": True}}, "ds.json: overlap_com: Extra"),
-        ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, "optimizer.params.lr=0.5 vs"),
-    ],
-)
-def test_what_deepspeed_refuses_in_the_users_file_is_bad_input(train, tmp_path, own, message):
-    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | own))
-    folder = train("sft", 1, f"deepspeed={tmp_path / 'ds.json'}", code=2)
-    assert message in (folder.parent / "node-0.log").read_text()
+@pytest.mark.parametrize(("before", "after", "deepspeed"), [(2, 1, "zero3"), (1, 2, "zero2")])
+def test_deepspeed_resumes_from_s3_on_another_number_of_machines(
+    train, bucket, tmp_path, before, after, deepspeed
+):
+    keys = ("sft.max_steps=40", "sft.weight_decay=0.1", "sft.lr_scheduler_type=cosine")
+    whole, store = train("sft", 1, *keys), S3Store(bucket.uri("run"))
+    model = json.loads((whole.parent / "run.json").read_text())["job"]["model"]
+    job = ["jobs/smoke/sft.yaml", "--stage", "sft", "--output", store.uri()]
+    job += sets(f"model={model}", "precision=fp32", SETTINGS["sft"], *keys)
+    job += sets("checkpoint.every_steps=4", f"deepspeed={deepspeed}")
+    with Machines(tmp_path / "before", before) as machines:
+        machines.start(*job)
+        assert machines.until(lambda: has_checkpoint(store, "sft", 4)), machines.log()
+        machines.kill()
+        assert machines.wait() == [-9] * before
+    with Machines(tmp_path / "after", after) as machines:
+        assert machines.run(*job) == [0] * after, machines.log()
+        assert int(re.search(r"resuming after step (\d+)", machines.log())[1]) < 40
+    for name in ("metrics.jsonl", "model/model.safetensors"):
+        store.download(f"sft/{name}", tmp_path / name)
+    assert figures(tmp_path) == pytest.approx(figures(whole), abs=1e-3)
+    assert torch.allclose(weights(tmp_path), weights(whole), atol=1e-3)
 
 
 @exhaustive

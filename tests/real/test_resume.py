@@ -81,8 +81,8 @@ def test_two_nodes_of_two_ranks(bucket, tmp_path, deepspeed):
         machines.wait()
         machines.wipe()
         if deepspeed != "null":
-            assert machines.run(*job, "--nproc", 1) == [2, 2]
-            assert "by 4 ranks with deepspeed: zero2, and cannot be" in machines.log(1)
+            assert machines.run(*job, *sets("deepspeed=zero3")) == [2, 2]
+            assert "with deepspeed: zero2, and cannot be" in machines.log(1)
         assert machines.run(*job) == [0, 0], machines.log()
         assert "resuming after step" in machines.log()
     assert results(broken) == results(whole)

@@ -198,9 +198,20 @@ def test_a_repeated_redo_replaces_only_what_has_changed_or_is_gone(scripted):
     assert scripted.run(1, 2, redo="sft")[0] == ("sft", 1)
 
 
-def test_a_redo_starts_over_from_a_checkpoint_that_these_ranks_cannot_resume(scripted):
+@pytest.mark.parametrize(("deepspeed", "first"), [("zero2", 3), ("zero3", 1), ("null", 1)])
+def test_a_redo_starts_over_only_if_the_job_cannot_resume(scripted, deepspeed, first):
     scripted.run(1, 1, "deepspeed=zero2", dies_at=("sft", 3))
-    assert scripted.run(1, 1, "deepspeed=zero2", redo="sft", nproc=2)[0] == ("sft", 1)
+    assert scripted.run(1, 1, f"deepspeed={deepspeed}", redo="sft", nproc=2)[0] == ("sft", first)
+
+
+def test_only_a_label_gives_up_a_checkpoint_of_a_newer_format(scripted):
+    scripted.run(dies_at=("sft", 3))
+    for key in (keys := list(scripted.checkpoints())):
+        scripted.store.write(key, b'{"format_version": 3}')
+    with pytest.raises(InputError, match="newer Refine"):
+        run_job(job_with(f"output={scripted.output}", "sft.learning_rate=1"), redo="sft")
+    assert all(map(scripted.store.read, keys))
+    assert scripted.run(redo="sft:anew")[0] == ("sft", 1)
 
 
 def test_a_redo_in_a_pods_command_does_not_lift_the_limit_on_restarts(scripted, monkeypatch):
