@@ -36,13 +36,16 @@ FILES = {
             "stage3_param_persistence_threshold": 0,
         }
     },
+    # DeepSpeed has another optimiser class for this.
+    "fp32_sums": {"zero_optimization": {"stage": 1}, "data_types": {"grad_accum_dtype": "fp32"}},
     "own_training": {
         "zero_optimization": {"stage": 2},
         "optimizer": {"type": "AdamW", "params": _AUTO | {"torch_adam": True}},
         "scheduler": {"type": "WarmupDecayLR", "params": _WARMUP | {"total_num_steps": "auto"}},
     },
 }
-CASES = ["zero1", "zero2", "zero3", "zero1_offload", "zero2_offload", "zero3_offload", *FILES]
+CASES = ["zero1", "zero2", "zero3", "zero1_offload", "zero2_offload", "zero3_offload"]
+CASES += ["round_robin", "sub_groups", "own_training", "fp32_sums bf16"]
 CASES += ["zero2 lora", "zero3 lora", "zero1 bf16", "zero3 bf16", "zero3 lora bf16"]
 REFUSED = {
     "overlap_com: Extra": {"zero_optimization": {"stage": 3, "overlap_com": True}},
@@ -123,6 +126,14 @@ def unbroken(folder, rank_group, found):
         backend = prepared(folder, case, rank_group)
         backend.load(folder / case / "2")
         own["resumed"] = train(backend, range(2, 6)), weights_of(backend)
+    backend = prepared(folder, "zero2", rank_group)
+    train(backend, [0])
+    backend.wrapped.config["zero_optimization"]["round_robin_gradients"] = True
+    backend.save(folder / "reordered")
+    try:
+        backend.load(folder / "reordered")
+    except InputError as error:
+        found["reordered"] = str(error)
     for message, content in REFUSED.items():
         path = folder / f"bad-{rank_group.ranks.rank}.json"
         path.write_text(json.dumps({"zero_optimization": {"stage": 2}} | content))
