@@ -97,6 +97,7 @@ class TokenScores(NamedTuple):
     """Of each label, in row order."""
     is_likeliest: Tensor
     aux_loss: Tensor | None
+    entropy: Tensor | None
 
 
 def score_rows(
@@ -105,6 +106,7 @@ def score_rows(
     temperature: float = 1.0,
     mask: Any = None,
     aux_loss: bool = False,
+    entropy: bool = False,
 ) -> TokenScores:
     """With `aux_loss`, a mixture of experts also gives its load-balancing loss."""
     inner, more = _unwrapped(model), {"output_router_logits": True} if aux_loss else {}
@@ -116,14 +118,17 @@ def score_rows(
     layer, targets_N = inner.get_output_embeddings(), labels_BT[:, 1:][labels_BT[:, 1:] != IGNORED]
     is_last = getattr(inner, _IS_PLAIN, False) or can_pack(inner)
     is_chunked = is_last and is_plain(layer) and layer.bias is None and len(targets_N) > 0
-    with computed_by(picking(targets_N, temperature), [layer] if is_chunked else []):
+    with computed_by(picking(targets_N, temperature, entropy), [layer] if is_chunked else []):
         output = labelled_output(model, ids_BT, labels_BT, mask, **more)
     found, aux = output.logits[0].float(), output.aux_loss if aux_loss else None
     if is_chunked:
-        return TokenScores(found[:, 0], found[:, 1].bool(), aux)
+        return TokenScores(
+            found[:, 0], found[:, 1].bool(), aux, found[:, 2].detach() if entropy else None
+        )
     scaled_NV = found if temperature == 1 else found / temperature
     losses_N = torch.nn.functional.cross_entropy(scaled_NV, targets_N, reduction="none")
-    return TokenScores(-losses_N, found.argmax(dim=1) == targets_N, aux)
+    entropy_N = torch.special.entr(scaled_NV.detach().softmax(1)).sum(1) if entropy else None
+    return TokenScores(-losses_N, found.argmax(dim=1) == targets_N, aux, entropy_N)
 
 
 @torch.no_grad()

@@ -10,7 +10,8 @@ from typing import Any
 from refine_core.context import Summary
 from refine_core.generation.generator import Sampling, split_reasoning
 from refine_core.grading.trace import whole_text
-from refine_core.models.loading import context_length
+from refine_core.models.fast.packing import can_pack
+from refine_core.models.loading import context_length, device
 from refine_core.models.logprobs import aux_loss_weight, in_fp32, label_logprobs
 from refine_core.training.algorithms.supervised import (
     REPLY,
@@ -67,7 +68,11 @@ def train_supervised(
 ) -> Summary:
     """Train, and export to the stage's `model/`. `weights` has one for each name of a target."""
     setup.prepare([1] * steps, dropout)
-    algorithm = Supervised(weights, aux_loss_weight(setup.model) if REPLY in weights else 0)
+    algorithm = Supervised(weights)
+    if REPLY in weights:
+        # On a CPU's fast path, another pass over the vocabulary would be felt.
+        logs_entropy = device().type != "cpu" or not can_pack(setup.model)
+        algorithm = Supervised(weights, aux_loss_weight(setup.model), logs_entropy)
     evaluator = Evaluator(lambda _: _evaluate(setup, weights, held), held.checks, held.keep_best)
     source = _RowSource(steps, rows_of, setup.micro_batch)
     return train(setup, source, algorithm, evaluator if held.rows else None)

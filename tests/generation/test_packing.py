@@ -51,7 +51,9 @@ def assert_scores_are_the_plain_models(model):
     wanted = labels[:, 1:] != -100
     logits, targets = model(ids).logits[:, :-1][wanted], labels[:, 1:][wanted]
     plain = (logits / 0.7).log_softmax(1).gather(1, targets[:, None])[:, 0]
-    found, is_likeliest, _ = score_rows(model, rows, 0.7)
+    found, is_likeliest, _, entropy = score_rows(model, rows, 0.7, entropy=True)
+    expected = torch.distributions.Categorical(logits=logits / 0.7).entropy()
+    assert entropy.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
     assert found.tolist() == pytest.approx(plain.tolist(), abs=1e-4)
     assert is_likeliest.tolist() == (logits.argmax(1) == targets).tolist()
     weights = torch.randn(len(targets), device=model.device)

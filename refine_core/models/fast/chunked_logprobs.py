@@ -16,16 +16,18 @@ _CPU_PART, _GPU_PART = 2048, 16384
 _KEPT_LOGITS = 2**26
 
 
-def picking(targets_N: Tensor, temperature: float) -> Callable[[Any, Tensor], Tensor]:
+def picking(
+    targets_N: Tensor, temperature: float, entropy: bool = False
+) -> Callable[[Any, Tensor], Tensor]:
     """For an output layer without a bias. In place of its logits, each token gets two numbers: its
-    target's log-probability, and 1 if no token is likelier."""
+    target's log-probability, and 1 if no token is likelier. With `entropy`, that is a third."""
 
     def forward(layer: Any, states_1ND: Tensor) -> Tensor:
         apply: Any = _Picked.apply
         states_ND = states_1ND[0].to(computing_type(layer))
         room = _KEPT_LOGITS if torch.is_grad_enabled() else 0
-        picked_N2: Tensor = apply(states_ND, layer.weight, targets_N, temperature, room)
-        return picked_N2[None]
+        picked: Tensor = apply(states_ND, layer.weight, targets_N, temperature, room, entropy)
+        return picked[None]
 
     return forward
 
@@ -42,22 +44,29 @@ class _Picked(torch.autograd.Function):
         targets_N: Tensor,
         temperature: float,
         room: int,
+        entropy: bool,
     ) -> Tensor:
-        ctx.kept, own, best, totals = {}, [], [], []
+        ctx.kept, own, best, totals, means = {}, [], [], [], []
         for part, places_N1, is_here_N1 in _parts(targets_N, len(weight_VD)):
             logits_NP = states_ND @ weight_VD[part].to(states_ND.dtype).T
             if any(ctx.needs_input_grad) and part.stop * len(targets_N) <= room:
                 ctx.kept[part.start] = logits_NP
             own.append(logits_NP.gather(1, places_N1) * is_here_N1)
             best.append(logits_NP.amax(1, keepdim=True).float())
-            totals.append(_odds(logits_NP, best[-1], temperature).sum(1, keepdim=True))
+            totals.append((odds_NP := _odds(logits_NP, best[-1], temperature)).sum(1, keepdim=True))
+            if entropy:
+                means.append(odds_NP.mul_(logits_NP).sum(1, keepdim=True) / totals[-1])
         own_N1, best_NK = torch.cat(own, 1).float().sum(1, keepdim=True), torch.cat(best, 1)
         best_N1 = best_NK.amax(1, keepdim=True)
         totals_NK = torch.cat(totals, 1) * _odds(best_NK, best_N1, temperature)
         total_N1 = totals_NK.sum(1, keepdim=True)
         ctx.save_for_backward(states_ND, weight_VD, targets_N, best_N1, total_N1)
         ctx.temperature = temperature
-        return torch.cat([(own_N1 - best_N1) / temperature - total_N1.log(), own_N1 == best_N1], 1)
+        found = [(own_N1 - best_N1) / temperature - total_N1.log(), own_N1 == best_N1]
+        if entropy:
+            mean_N1 = (torch.cat(means, 1) * totals_NK).sum(1, keepdim=True) / total_N1
+            found.append((best_N1 - mean_N1) / temperature + total_N1.log())
+        return torch.cat(found, 1)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -74,7 +83,7 @@ class _Picked(torch.autograd.Function):
             for_states_ND += slopes_NP @ weight_PD
             if for_weight_VD is not None:
                 for_weight_VD[part] = slopes_NP.T @ states_ND
-        return for_states_ND, for_weight_VD, None, None, None
+        return for_states_ND, for_weight_VD, None, None, None, None
 
 
 def _parts(targets_N: Tensor, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:

@@ -52,19 +52,23 @@ class Supervised:
     weights: Mapping[str, float]
     """Of the losses that rows name."""
     aux_loss_weight: float = 0.0
+    logs_entropy: bool = False
 
     def loss(self, model: Any, rows: Sequence[Row], normalizers: Mapping[str, int]) -> Loss:
         named = targets_by_name(rows, normalizers)
         every = [sequence for own in named.values() for sequence in own] or [FILLER]
         drawn = [row.forgetting for name in named for row in rows if name in row.targets]
         mask = attention_mask(model, drawn, [len(ids) for ids, _ in every], device())
-        scores = score_rows(model, every, mask=mask, aux_loss=bool(self.aux_loss_weight))
+        scores = score_rows(
+            model, every, mask=mask, aux_loss=bool(self.aux_loss_weight), entropy=self.logs_entropy
+        )
         if not named:
             return Loss(0 * scores.logprobs.sum(), {})
         value, metrics = self.terms(named, scores.logprobs, normalizers)
         if UNLIKELY not in normalizers:
             labels = sum(normalizers.get(name, 0) for name in self.weights)
             metrics = {**metrics, "mean_token_accuracy": scores.is_likeliest.sum() / labels}
+            metrics |= {} if scores.entropy is None else {"entropy": scores.entropy.sum() / labels}
         passes = normalizers["passes"]
         return with_aux_loss(Loss(value, metrics), scores.aux_loss, self.aux_loss_weight, passes)
 
