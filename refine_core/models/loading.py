@@ -135,6 +135,8 @@ def load_model(
         else:
             model = whole_model(kind, location, dtype, spec.trust_remote_code)
     model.generation_config = _for_chat(model.generation_config, chat)
+    if getattr(text := model.config.get_text_config(), "output_router_logits", False):
+        text.output_router_logits = False  # Sampling would fail. Training asks for them itself.
     return (model.to(device()) if to_device else model).eval()
 
 

@@ -15,7 +15,7 @@ from refine_core.rollouts.rewards import Scores
 from refine_core.training.sources import grpo as source
 from tests.helpers import POWER_TOWER, lines, trace
 from tests.training.test_resume import stop_after
-from tests.training.tools import grpo, on_each_step, weights
+from tests.training.tools import architecture, grpo, on_each_step, weights
 
 
 def logged(folder, name):
@@ -178,3 +178,11 @@ def test_the_kl_term_starts_at_zero_and_evaluation_is_logged(tmp_path, lora):
     ]
     assert [sample["step"] for sample in lines(tmp_path / "grpo/samples.jsonl")] == [2, 3]
     assert weights(tmp_path / "grpo").isfinite().all()
+
+
+def test_a_mixture_of_experts_that_asks_for_its_router_logits_can_sample(tmp_path):
+    keys = {"num_local_experts": 2, "output_router_logits": True, "router_aux_loss_coef": 0.1}
+    architecture("mixtral", vocab_size=258, **keys).save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    grpo(tmp_path, job={"model": str(tmp_path / "base")}, max_steps=1)
+    assert logged(tmp_path, "aux_loss")[0] > 0
