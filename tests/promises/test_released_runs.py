@@ -18,6 +18,12 @@ from tests.promises.release import COMMIT, check_out, run
 TOLERANCE = 1e-3
 TRAINING = {"loss", "grad_norm", "learning_rate", "reward", "eval_loss", "eval_reward"}
 
+# The release logged the mean of its passes' figures, where these are now of the whole step.
+# tests/training/test_parity.py compares them with TRL's in steps of one pass.
+PER_PASS = ("entropy", "kl", "clip_ratio/")
+# TRL shuffled the rows among the passes, within each of which the experts are balanced.
+SHUFFLED = {"grpo-experts"}
+
 
 def tiers(names, quick=(), real=()):
     slow = [pytest.mark.real, pytest.mark.exhaustive]
@@ -47,8 +53,9 @@ def assert_small(what, gaps, limit=TOLERANCE):
 def assert_same_curve(stage, found, expected, only):
     """Further metrics may join."""
     assert [line["step"] for line in found] == [line["step"] for line in expected]
-    names = {name for line in expected for name in line}
+    names = {name for line in expected for name in line} - {"loss/reply"}  # It equalled `loss`.
     assert names - {name for line in found for name in line} == set()
+    names = {name for name in names if not (stage == "grpo" and name.startswith(PER_PASS))}
     gaps = {
         f"{name} at {then['step']}": gap(now.get(name), then.get(name))
         for now, then in zip(found, expected, strict=True)
@@ -116,7 +123,7 @@ def test_a_run_of_two_ranks_is_finished_by_one(warm, name, folder):
 @pytest.mark.parametrize(
     "name",
     tiers(
-        STOPPED | UNBROKEN,
+        [name for name in STOPPED | UNBROKEN if name not in SHUFFLED],
         real=("sft-lora", "grpo", "ppo-lora", "refine", "refiner", "crystal", "hindsight"),
     ),
 )

@@ -70,7 +70,7 @@ def test_only_a_model_that_learnt_the_marker_is_exported_with_it(tmp_path, objec
 
 
 def test_a_kernel_that_takes_no_mask_is_replaced_in_the_open(tmp_path, capsys):
-    tiny.save_causal(str(base := tmp_path / "base"))
+    tiny.causal().save_pretrained(base := tmp_path / "base")
     chat().tokenizer.save_pretrained(base)
     config = base / "config.json"
     config.write_text(
