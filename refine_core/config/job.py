@@ -197,8 +197,20 @@ class Job(Settings):
         default=None,
         description="`zero1`, `zero2` or `zero3`, each also with `_offload`, or a JSON file.",
     )
+    fsdp: bool = Field(
+        default=False, description="Split weights, gradients and the optimiser with FSDP2."
+    )
     report_to: Annotated[list[Tracker], OneOrMore()] = Field(
         default=[], description="Where metrics also go, any of: tensorboard, wandb, mlflow."
     )
     checkpoint: Checkpoint = Checkpoint()
     resources: Resources = Resources()
+
+    @model_validator(mode="after")
+    def _refuse_two_backends(self) -> Self:
+        if self.fsdp and self.deepspeed:
+            raise ValueError(
+                "fsdp and deepspeed both split the model over the ranks. Set fsdp to false, or "
+                "deepspeed to null."
+            )
+        return self
