@@ -81,7 +81,7 @@ def train_supervised(
 def _evaluate(setup: Setup, weights: Mapping[str, float], held: Validation) -> Evaluation:
     losses = {}
     with setup.inference() as model:
-        with nullcontext() if setup.backend.is_sharded else in_fp32(model):
+        with nullcontext() if setup.context.job.deepspeed else in_fp32(model):
             for name, rows in targets_by_name(held.rows, weights).items():
                 logprobs = setup.rank_group.split(partial(label_logprobs, model), rows)
                 losses[name] = -fmean(logprob for row in logprobs for logprob in row)
