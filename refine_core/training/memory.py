@@ -32,6 +32,7 @@ class Machine:
     """DeepSpeed's names for what is kept off a GPU."""
     vllm: float = 0
     """The bytes that vLLM holds during an update."""
+    fsdp: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,30 +46,40 @@ def estimate(shape: Shape, how: Training, machine: Machine, rows: int, tokens: i
     """A pass has `rows` sequences, each taken to be of the longest length, `tokens`."""
     size = 2 if machine.bf16 else 4
     parts = [machine.ranks if machine.zero >= stage else 1 for stage in (1, 2, 3)]
+    weights = size * (shape.parameters - shape.trained) + 4 * shape.trained
     if machine.zero:
         certain = (
             0.0 if "offload_param" in machine.offloaded else size * shape.parameters / parts[2]
         )
         if "offload_optimizer" not in machine.offloaded:  # The gradients go with it.
             certain += 12 * shape.trained / parts[0] + size * shape.trained / parts[1]
+    elif machine.fsdp:
+        certain = (weights + 12 * shape.trained) / machine.ranks
     else:
-        frozen = shape.parameters - shape.trained
         buckets = 4 * (machine.ranks > 1)  # DDP's copy of the gradients.
-        certain = size * frozen + (16 + buckets) * shape.trained
+        certain = weights + (12 + buckets) * shape.trained
     penalty = how.beta if isinstance(how, Grpo) else how.kl_coef if isinstance(how, Ppo) else 0
     if penalty and not how.lora:
         # TRL gives GRPO's reference to DeepSpeed, which holds it as it does the weights.
         is_managed = isinstance(how, Grpo) and machine.zero == 3
         share = ("offload_param" not in machine.offloaded) / parts[2] if is_managed else 1
+        if isinstance(how, Grpo) and machine.fsdp:
+            share = 4 / size / machine.ranks  # In fp32.
         certain += size * shape.parameters * share
     in_layer = size * (14 * shape.width + 4 * shape.inner_width) * (1.5 if how.lora else 1)
     kept = size * shape.width * shape.layers + in_layer
     passing = rows * tokens * (kept if how.gradient_checkpointing else in_layer * shape.layers)
     passing += _LOGIT_TOKENS * _LOGIT_BYTES * shape.vocabulary
-    if machine.bf16 and not machine.zero:  # Autocast's copy of the fp32 weights.
-        passing += 2 * shape.trained
+    casts = 2 * shape.trained * (machine.bf16 and not machine.zero)  # Autocast's copy of them.
+    gathered: float = size * shape.parameters * (machine.zero == 3)
+    if machine.fsdp:
+        # A pass has the embeddings and two blocks whole, with their gradients. Evaluation has all.
+        whole = shape.vocabulary * shape.width / shape.parameters + 2 / shape.layers
+        gathered = weights + casts
+        passing = max(passing + min(whole, 1) * (gathered + 4 * shape.trained), gathered)
+    else:
+        passing += casts
     if isinstance(how, Online) and not machine.vllm and how.vllm_mode == "colocate":
         cached = how.batch_size / machine.ranks * tokens * shape.layers * 2 * shape.cache_width
-        gathered = size * shape.parameters * (machine.zero == 3)
         passing = max(passing, size * cached + gathered)
     return Estimate(certain, certain + passing + machine.vllm + _LIBRARIES)

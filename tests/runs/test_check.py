@@ -324,6 +324,14 @@ def test_a_memory_that_is_only_assumed_stops_nothing_and_zero_splits_it():
     assert "Warning" not in check(job, "--set", "deepspeed=zero3", code=0)
 
 
+def test_fsdp_splits_the_optimiser_but_evaluates_with_whole_weights():
+    model(**HUGE)
+    job = OWN + "fsdp: true\nsft: {batch_size: 64}\nresources: {nodes: 8, gpus_per_node: 8}"
+    assert "It may run out" in check(job, code=0).partition("Warning: ")[2]
+    assert "alone take" in check(job, "--set", "resources.nodes=1", code=0)
+    assert "Warning" not in check(job, "--set", "resources.gpu_memory_gb=600", code=0)
+
+
 @pytest.mark.parametrize(
     "keys",
     [

@@ -49,7 +49,7 @@ def check_memory(
     bf16 = job.precision != "fp32" if on_gpu and not target.is_here else spec.bf16
     own = zero.config["zero_optimization"] if zero and on_gpu else {}
     offloaded = [key for key in _OFFLOADS if (own.get(key) or {}).get("device", "none") != "none"]
-    machine = Machine(target.ranks, bf16, zero.stage if zero else 0, offloaded, vllm)
+    machine = Machine(target.ranks, bf16, zero.stage if zero else 0, offloaded, vllm, job.fsdp)
     needed = estimate(shape, how, machine, how.micro_batch(target.ranks, stage), tokens)
     line = f"{stage}: about {needed.total / GB:,.1f} GB of memory for each rank"
     if room is None:
@@ -58,7 +58,8 @@ def check_memory(
     if needed.certain > room:
         message = (
             f"{line}. Weights, gradients and the optimiser alone take {needed.certain / GB:,.1f} "
-            f"GB. Use {stage}.lora, a smaller model, or `deepspeed: zero3` on more GPUs."
+            f"GB. Use {stage}.lora, a smaller model, or `fsdp: true` or `deepspeed: zero3` "
+            "on more GPUs."
         )
         return (
             found.faults.add(InputError(message))
