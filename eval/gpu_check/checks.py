@@ -71,6 +71,25 @@ def deepspeed(preset: str, killed: bool, on: Harness) -> Figures:
     return {"loss against none": apart, **_exported(on.folder)}
 
 
+def fsdp(on: Harness) -> Figures:
+    """It gathers the same fp32 weights that one device has, so only kernels may move a loss."""
+    command = _sft(on, on.folder, "fsdp=true", "checkpoint.every_steps=4")
+    on.kill_and_resume(command, on.folder / "sft")
+    apart = _within(_KERNEL_NOISE, _losses(on.folder), _losses(_baseline(on)))
+    return {"loss against none": apart, **_exported(on.folder)}
+
+
+def fsdp_grpo(on: Harness) -> Figures:
+    """The reference is the model with its adapters off, so the KL grows only if they train."""
+    own = [f"rewards={__name__}:{even_tokens.__name__}", "max_steps=4", "beta=1e-6", "lora={}"]
+    own += [f"learning_rate={3 * on.size.learning_rate}", "gradient_checkpointing=true"]
+    every = ["fsdp=true", "engine=transformers", "precision=bf16", *(f"grpo.{x}" for x in own)]
+    on.run(on.job("grpo", on.folder, every, "--stage=grpo"))
+    first, *_, last = (line["kl"] for line in read_jsonl(on.folder / "grpo/metrics.jsonl"))
+    require(last > 10 * abs(first), f"the KL went from {first} to {last}, so nothing was learnt")
+    return {"KL from the start": last}
+
+
 def vllm_grpo(on: Harness) -> Figures:
     """Its audit runs on vLLM too."""
     settings = [*_on_vllm(on, "grpo"), "grpo.beta=1e-6", "checkpoint.every_steps=4"]
@@ -190,6 +209,7 @@ PARTS = {
         Check("zero3, killed", partial(deepspeed, "zero3", True), ["deepspeed"]),
         Check("zero3_offload", partial(deepspeed, "zero3_offload", False), ["deepspeed"]),
     ],
+    "fsdp": [Check("SFT with FSDP2, killed", fsdp), Check("GRPO with FSDP2 and LoRA", fsdp_grpo)],
     "vllm": [Check("GRPO with sleep, killed; audit", vllm_grpo, ["vllm"])],
     "vllm-sync": [
         Check("PPO with LoRA, without sleep", vllm_ppo, ["vllm"]),
