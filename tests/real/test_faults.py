@@ -176,10 +176,11 @@ def test_a_save_that_takes_too_long_falls_back_and_one_rank_resumes_for_two(
         assert not any(worker.is_running() for worker in workers)
         gates.open(10)
         machines.wipe()
-        newest = max(key for key in store.list("grpo/checkpoints") if key.endswith("optimizer.pt"))
+        name = "state/exp_avg-0.safetensors"
+        newest = max(key for key in store.list("grpo/checkpoints") if key.endswith(name))
         store.write(newest, store.read(newest)[:-1] + b"!")
         assert machines.run(*job) == [0], machines.log()
-        assert f"{store.uri(newest).rpartition('/')[0]}: optimizer.pt is missing" in machines.log()
+        assert f"{store.uri(newest).removesuffix(f'/{name}')}: {name} is missing" in machines.log()
     found, expected = (r["grpo/metrics.jsonl"] for r in (results(store), unbroken))
     for name in ("step", "reward", "grad_norm"):
         assert [m[name] for m in found] == pytest.approx([m[name] for m in expected], rel=1e-3)

@@ -157,12 +157,11 @@ def test_old_checkpoints_stay_until_a_newer_one_is_whole(tmp_path, monkeypatch, 
     assert steps_in(tmp_path / "sft") == [28]
 
 
-@pytest.mark.parametrize("room", [2**19, 2**20 + 2**18], ids=["weights", "optimiser"])
-def test_a_write_that_fails_is_explained_and_spoils_no_checkpoint(tmp_path, monkeypatch, room):
+def test_a_write_that_fails_is_explained_and_spoils_no_checkpoint(tmp_path, monkeypatch):
     settings = {"job": JOB, "batch_size": 4, "max_steps": 6}
     stop_after(monkeypatch, 3, sft, tmp_path, **settings)
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, before[1]))
     try:
         with pytest.raises(RefineError, match=r"Cannot write .*step-4.*Free some disk space"):
             sft(tmp_path, **settings)
@@ -219,5 +218,5 @@ def test_sigterm_while_the_last_checkpoint_is_still_being_hashed(tmp_path, monke
     )
     for path, files in zip(stored, (second, third), strict=True):
         name = max(files, key=lambda name: files[name]["size"])
-        whole = tmp_path / "whole" / path.relative_to(tmp_path).with_name(name)
-        assert path.with_name(name).read_bytes() == whole.read_bytes()
+        whole = tmp_path / "whole" / path.parent.relative_to(tmp_path) / name
+        assert (path.parent / name).read_bytes() == whole.read_bytes()
