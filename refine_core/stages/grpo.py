@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from refine_core.config.training import Grpo
 from refine_core.context import Context, Summary
 from refine_core.data.records import Problem
@@ -51,10 +49,10 @@ def train_grpo(
 
 
 def _reference(setup: Setup) -> Reference:
-    """A copy is in fp32, as the trained model is, so that the KL starts at exactly 0."""
+    """A copy has the trained model's dtype, so that the KL starts at 0."""
     if setup.settings.lora:
         return Reference(setup.model, None)
-    copy = setup.backend.frozen(partial(load_model, setup.spec, setup.chat, torch.float32))
+    copy = setup.backend.frozen(partial(load_model, setup.spec, setup.chat, setup.model.dtype))
     with setup.spec.autocast():
         probe_logits(copy)
     return Reference(setup.model, copy)

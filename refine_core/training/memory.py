@@ -60,11 +60,11 @@ def estimate(shape: Shape, how: Training, machine: Machine, rows: int, tokens: i
         certain = weights + (12 + buckets) * shape.trained
     penalty = how.beta if isinstance(how, Grpo) else how.kl_coef if isinstance(how, Ppo) else 0
     if penalty and not how.lora:
-        # TRL gives GRPO's reference to DeepSpeed, which holds it as it does the weights.
-        is_managed = isinstance(how, Grpo) and machine.zero == 3
-        share = ("offload_param" not in machine.offloaded) / parts[2] if is_managed else 1
-        if isinstance(how, Grpo) and machine.fsdp:
-            share = 4 / size / machine.ranks  # In fp32.
+        share = 1.0
+        if isinstance(how, Grpo) and machine.zero == 3:  # Its reference is held as the weights are.
+            share = ("offload_param" not in machine.offloaded) / parts[2]
+        elif isinstance(how, Grpo) and not machine.zero:
+            share = 4 / size / (machine.ranks if machine.fsdp else 1)
         certain += size * shape.parameters * share
     in_layer = size * (14 * shape.width + 4 * shape.inner_width) * (1.5 if how.lora else 1)
     kept = size * shape.width * shape.layers + in_layer
