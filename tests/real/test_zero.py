@@ -131,8 +131,8 @@ def test_what_is_refused_in_the_users_file_is_bad_input(on_two, message):
     assert message in on_two[message]
 
 
-def test_a_checkpoint_whose_weights_were_reordered_is_refused(on_two):
-    assert "was written with round_robin_gradients" in on_two["reordered"]
+def test_a_checkpoint_whose_weights_were_reordered_resumes(on_two):
+    torch.testing.assert_close(on_two["reordered"], on_two["zero2"]["weights"], **limits("zero2"))
 
 
 def test_nothing_is_compiled(folder, on_two):

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -126,14 +127,13 @@ def unbroken(folder, rank_group, found):
         backend = prepared(folder, case, rank_group)
         backend.load(folder / case / "2")
         own["resumed"] = train(backend, range(2, 6)), weights_of(backend)
-    backend = prepared(folder, "zero2", rank_group)
-    train(backend, [0])
-    backend.wrapped.config["zero_optimization"]["round_robin_gradients"] = True
+    with patch("refine_core.training.backends.zero_config.ROUND_ROBIN", ""):  # As in format 1.
+        backend = prepared(folder, "round_robin", rank_group)
+    assert backend.wrapped.optimizer.round_robin_gradients
+    train(backend, range(2))
     backend.save(folder / "reordered")
-    try:
-        backend.load(folder / "reordered")
-    except InputError as error:
-        found["reordered"] = str(error)
+    (backend := prepared(folder, "round_robin", rank_group)).load(folder / "reordered")
+    found["reordered"] = train(backend, range(2, 6)) and weights_of(backend)
     for message, content in REFUSED.items():
         path = folder / f"bad-{rank_group.ranks.rank}.json"
         path.write_text(json.dumps({"zero_optimization": {"stage": 2}} | content))

@@ -26,8 +26,8 @@ from refine_core.errors import InputError
 from refine_core.models.loading import ModelSpec, device
 from refine_core.training.backends.base import Backend, Loader, Schedule, T
 from refine_core.training.backends.optimizer import adamw, scheduler_for
-from refine_core.training.backends.zero_config import PRESETS, ROUND_ROBIN, Zero
-from refine_core.training.backends.zero_resharding import load_resharded, optimizer_shards
+from refine_core.training.backends.zero_config import PRESETS, Zero
+from refine_core.training.backends.zero_resharding import is_laid_out_for, load_resharded
 
 
 class DeepSpeed(Backend):
@@ -118,19 +118,13 @@ class DeepSpeed(Backend):
         self.wrapped.save_checkpoint(str(folder), exclude_frozen_parameters=True)
 
     def load(self, folder: Path) -> None:
-        engine, ranks = self.wrapped, len(optimizer_shards(folder))
-        if ranks == self.rank_group.ranks.count:
+        engine = self.wrapped
+        if is_laid_out_for(folder, self.rank_group.ranks.count):
             _, saved = engine.load_checkpoint(
                 str(folder), load_module_strict=False, load_lr_scheduler_states=False
             )
         else:
             saved = load_resharded(engine, folder, self.rank_group)
-        was_reordered = saved["ds_config"]["zero_optimization"].get(ROUND_ROBIN)
-        if was_reordered and ranks > 1 and self._zero.stage < 3:  # Only format 1 can be.
-            raise InputError(
-                f"{folder} was written with {ROUND_ROBIN}, under which DeepSpeed cannot gather "
-                "the trained weights. Start this stage again with --redo STAGE:LABEL."
-            )
         # In format 1, DeepSpeed has the schedule only if the user's file named a scheduler.
         position = saved["lr_scheduler"] or torch.load(folder / "scheduler.pt")
         engine.lr_scheduler.load_state_dict(position)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from refine_core.distributed import RankGroup
 from refine_core.errors import InputError
+from refine_core.training.backends.zero_config import ROUND_ROBIN
 
 
 class Piece(NamedTuple):
@@ -34,6 +35,11 @@ def optimizer_shards(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: (len(path.name), path.name))
 
 
+def is_laid_out_for(folder: Path, ranks: int) -> bool:
+    """Whether DeepSpeed can load it as it is."""
+    return len(optimizer_shards(folder)) == ranks and not _is_reordered(_engine_state(folder))
+
+
 def load_resharded(engine: Any, folder: Path, rank_group: RankGroup) -> dict[str, Any]:
     """Load the masters and the optimiser, and return the rest of what DeepSpeed saved."""
     optimizer, ranks = engine.optimizer, rank_group.ranks
@@ -43,7 +49,7 @@ def load_resharded(engine: Any, folder: Path, rank_group: RankGroup) -> dict[str
             f"{folder} has an optimiser that was offloaded to NVMe, which cannot be shared out "
             f"anew. Finish this stage on {len(shards)} ranks."
         )
-    saved = _read(min(folder.glob("global_step*/*_model_states.pt")))
+    saved = _engine_state(folder)
     own = optimizer.state_dict()
     if is_stage_3 := engine.zero_optimization_partition_weights():
         masters_key, base_key = "fp32_flat_groups", "optimizer_state_dict"
@@ -55,6 +61,8 @@ def load_resharded(engine: Any, folder: Path, rank_group: RankGroup) -> dict[str
         masters_key, base_key = "single_partition_of_fp32_groups", "base_optimizer_state"
         buffers = [group["params"][0] for group in engine.basic_optimizer.param_groups]
         pieces, saved_pieces = _listed_pieces(own), [*map(_listed_pieces, shards)]
+        if _is_reordered(saved):
+            saved_pieces = _reordered_pieces(saved["param_shapes"], shards)
     earlier = rank_group.gather(pieces)[: ranks.rank]
 
     def reshard(saved_buffers: Sequence[Sequence[Tensor]]) -> list[Tensor]:
@@ -93,6 +101,16 @@ def load_resharded(engine: Any, folder: Path, rank_group: RankGroup) -> dict[str
     return saved
 
 
+def _engine_state(folder: Path) -> dict[str, Any]:
+    return _read(min(folder.glob("global_step*/*_model_states.pt")))
+
+
+def _is_reordered(saved: Mapping[str, Any]) -> bool:
+    """Only format 1 can be."""
+    zero = saved["ds_config"]["zero_optimization"]
+    return bool(zero.get(ROUND_ROBIN)) and zero["stage"] < 3
+
+
 def _read(path: Path) -> dict[str, Any]:
     """Mapped, so that a rank reads only the weights that it has a piece of."""
     # DeepSpeed pickles objects of its own, and reads them so too.
@@ -110,6 +128,23 @@ def _listed_pieces(shard: Mapping[str, Any]) -> dict[str, Piece]:
         for buffer, places in enumerate(shard["param_slice_mappings"])
         for name, place in places.items()
     }
+
+
+def _reordered_pieces(
+    buffers: Sequence[Mapping[str, torch.Size]], shards: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Piece]]:
+    """Under `round_robin_gradients` the listed places are wrong, but the shapes are in order."""
+    pieces: list[dict[str, Piece]] = [{} for _ in shards]
+    for buffer, shapes in enumerate(buffers):
+        start, run = 0, len(shards[0]["single_partition_of_fp32_groups"][buffer])
+        paddings = shards[0]["param_alignment_paddings"][buffer]
+        for (name, shape), padding in zip(shapes.items(), paddings, strict=True):
+            end = start + shape.numel()
+            for rank in range(start // run, (end - 1) // run + 1):
+                first, last = max(start, rank * run), min(end, (rank + 1) * run)
+                pieces[rank][name] = Piece(buffer, first - rank * run, last - first)
+            start = end + padding
+    return pieces
 
 
 def _even_pieces(buffers: Iterable[Mapping[str, torch.Size]], ranks: int) -> dict[str, Piece]:
