@@ -6,10 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 from refine_core.config.job import Checkpoint
 from refine_core.distributed import RankGroup
 from refine_core.errors import RefineError
+from refine_core.retries import poll
 from refine_core.storage.files import flush, remove, write_json
 from refine_core.storage.store import files_in
 from refine_core.telemetry import meter
@@ -18,8 +20,6 @@ from refine_core.training.checkpoints.store import CheckpointStore, File, Receip
 
 Writer = Callable[[Path], None]
 """Puts this rank's files into an empty folder. No two ranks may use one name."""
-
-_LONGEST_PAUSE = 1.0
 
 
 class Saver:
@@ -134,12 +134,11 @@ class Saver:
             meter.record("checkpoint_timestamp_seconds", time.time())
 
     def _wait_for(self, step: int, rank: int) -> Receipt:
-        pause = 0.02
-        while not (found := self._checkpoints.stored_receipt(step, rank)) or (
-            found.attempt != self._attempt
-        ):
-            time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
-        return found
+        def ours() -> Receipt | None:
+            found = self._checkpoints.stored_receipt(step, rank)
+            return found if found and found.attempt == self._attempt else None
+
+        return cast(Receipt, poll(ours))
 
     def _start(self, work: Callable[[], None]) -> None:
         def run() -> None:
