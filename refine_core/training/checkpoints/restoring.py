@@ -125,10 +125,13 @@ def _fetch(
             remove(stray)
     rank_group.gather(None)
 
+    # One of format 1 may have to be shared out anew, whatever the ranks.
+    reads_own_shards = manifest.ranks == ranks.count and manifest.format_version > 1
+
     def fault(name: str) -> str | None:
         path, file = checkpoints.path(step, name), manifest.files[name]
         shard = _OPTIMIZER_SHARD.search(name)
-        if shard and manifest.ranks == ranks.count and int(shard[1]) not in ranks.on_this_node:
+        if shard and reads_own_shards and int(shard[1]) not in ranks.on_this_node:
             # DeepSpeed looks for every rank's shard, but as many ranks each read only their own.
             if is_remote and not path.exists():
                 write_text(path, "")
