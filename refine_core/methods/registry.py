@@ -21,23 +21,22 @@ _ROOT = Path(__file__).parents[2]
 
 @cache
 def _entries() -> list[EntryPoint]:
-    """Ours come first. An editable install keeps its old entry points when the code is pulled."""
-    found = sorted(entry_points(group=GROUP), key=lambda own: (_package(own) != _OURS, own.name))
-    ours = {own.name: own.value for own in found if _package(own) == _OURS}
-    path = _ROOT / "pyproject.toml"
+    """Ours come first. A checkout's own file counts: its installed copy outlives a `git pull`."""
+    found, path = [*entry_points(group=GROUP)], _ROOT / "pyproject.toml"
     project = tomllib.loads(path.read_text("utf-8")).get("project", {}) if path.is_file() else {}
-    is_checkout = project.get("name") == _OURS
-    if not ours or (is_checkout and ours != project["entry-points"][GROUP]):
-        source = f"--editable {_ROOT}" if is_checkout else f"--force-reinstall {_OURS}"
+    if project.get("name") == _OURS:
+        found = [entry for entry in found if _package(entry) != _OURS]
+        found += [EntryPoint(*pair, GROUP) for pair in project["entry-points"][GROUP].items()]
+    if _OURS not in map(_package, found):
         raise InputError(
-            "Refine's installed list of methods does not match its code, as after a `git pull`. "
-            f"Reinstall it: pip install --no-deps {source}"
+            "Refine's list of its methods is not installed. Reinstall it: "
+            f"pip install --no-deps --force-reinstall {_OURS}"
         )
-    return found
+    return sorted(found, key=lambda entry: (_package(entry) != _OURS, entry.name))
 
 
 def _package(entry: EntryPoint) -> str:
-    return entry.dist.name.replace("_", "-") if entry.dist else entry.module
+    return entry.dist.name.replace("_", "-") if entry.dist else _OURS
 
 
 def method_names() -> list[str]:

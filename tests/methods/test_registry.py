@@ -80,14 +80,14 @@ def test_two_packages_cannot_share_a_name(install):
     assert job_of("grpo").method == "grpo"
 
 
-def test_an_install_that_is_older_than_the_code_says_to_reinstall(tmp_path, monkeypatch, on_path):  # noqa: F811
+def test_a_checkout_needs_no_reinstall_but_a_broken_install_does(tmp_path, monkeypatch, on_path):  # noqa: F811
     table = '[project.entry-points."refine.methods"]\n'
     pulled = (ROOT / "pyproject.toml").read_text().replace(table, f'{table}new = "a:B"\n')
     (tmp_path / "pyproject.toml").write_text(pulled)
     monkeypatch.setattr(registry, "_ROOT", tmp_path)
     on_path(tmp_path)
-    said = call("check", ROOT / "jobs/smoke/sft.yaml", code=2).stderr
-    assert f"pip install --no-deps --editable {tmp_path}" in said
+    assert {"new", "sft"} <= {*registry.method_names()}
+    on_path(tmp_path)
     (tmp_path / "pyproject.toml").unlink()
     monkeypatch.setattr(registry, "entry_points", lambda group: [])
     assert "--force-reinstall refine-core" in call("schema", code=2).stderr
