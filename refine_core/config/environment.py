@@ -17,6 +17,7 @@ RESTARTS = "REFINE_MAX_RESTARTS"
 API_KEY = "REFINE_API_KEY"
 API_KEY_HOSTS = "REFINE_API_KEY_HOSTS"
 _DEFAULTS = {STORE_PATIENCE: 300.0, LEASE: 30.0, JOIN: 900.0, SILENCE: 60.0, LAST_SCRAPE: 45.0}
+_DEFAULTS[SERVER_PATIENCE] = 240.0  # For a rollout server. Others are waited for only if it is set.
 
 
 def seconds(name: str, default: float | None = None) -> float:

@@ -1,7 +1,7 @@
 """A Generator for OpenAI-compatible servers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from multiprocessing.pool import ThreadPool
 from typing import TYPE_CHECKING, Any
@@ -48,7 +48,7 @@ class EndpointGenerator:
         done = {index: Completion(**values) for index, values in results.rows.items()}
         waiting = [index for index in range(len(prompts)) if index not in done]
         if waiting and os.environ.get(SERVER_PATIENCE):
-            self._await_server(client.with_options(max_retries=0, timeout=10))
+            self.wait()
 
         def complete(index: int) -> tuple[int, Completion]:
             completion = self._complete(client, prompts[index], sampling, index)
@@ -69,24 +69,37 @@ class EndpointGenerator:
             results.add({index: asdict(done[index]) for index in refused})
         return [done[index] for index in range(len(prompts))]
 
-    def sample(self, requests: Sequence["Request"]) -> list["Sampled"]:
-        """Token ids in, and ids with their log-probabilities out. Only vLLM's server does that."""
+    def wait(self) -> None:
+        """For a server that is still loading."""
+        with self._client(timeout=10, retries=0) as client:
+            self._await_server(client)
+
+    def sample(self, requests: Sequence["Request"], weights: str) -> Iterator["Sampled"]:
+        """Token ids in, and ids with their log-probabilities out. Only vLLM's server does that.
+
+        Every token must come from the weights that it knows by the label `weights`.
+        """
 
         def complete(request: "Request") -> "Sampled":
             body = {"model": self._endpoint.model, "prompt": request.prompt, **request.sampling}
-            body |= {"logprobs": 0, "return_token_ids": True}
+            body |= {"logprobs": 0, "return_token_ids": True, "return_weight_versions": True}
             try:
                 reply: Any = client.post("/completions", body=body, cast_to=object)
             except openai.APIError as error:
                 raise self._explain(error) from None
             [choice] = reply["choices"]
+            if [span["version"] for span in choice.get("weight_versions") or ()] != [weights]:
+                raise TransientError(
+                    f"{self._endpoint.url} sampled from other weights than it was sent: it "
+                    "restarted, or another run uses it. Give each run its own, then run again."
+                )
             meter.add("tokens_total", len(choice["token_ids"]), "sampled")
             meter.made_progress()
             return request.sampled(choice["token_ids"], choice["logprobs"]["token_logprobs"])
 
         client = self._client(self._endpoint.timeout, self._endpoint.retries)
         with client, ThreadPool(self._endpoint.concurrency) as threads:
-            return list(threads.imap(complete, requests))
+            yield from threads.imap(complete, requests)
 
     def probe(self) -> None:
         """Raise unless the server has the model. Some list none, or not all, and so are asked."""

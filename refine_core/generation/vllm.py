@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import subprocess
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,24 +42,49 @@ class Request:
         return Sampled(list(ids), logprobs, ids[-1] in self.sampling["stop_token_ids"])
 
 
-def seeded_request(
-    prompt: list[int], how: Decoding, rng: random.Random, config: Any, ends: list[int]
-) -> Request:
-    """With a seed of its own, a completion does not depend on what the engine sampled before."""
-    limit = min(how.max_tokens, room(config, len(prompt)))
-    sampling = {
-        "max_tokens": limit,
-        "min_tokens": min(how.min_tokens, limit),
-        "temperature": how.temperature,
-        "top_p": how.top_p,
-        "top_k": how.top_k,
-        # A server would take these two from the model's generation config.
-        "min_p": 0.0,
-        "repetition_penalty": 1.0,
-        "seed": rng.getrandbits(31),
-        "stop_token_ids": ends,
-    }
-    return Request(prompt, sampling)
+class RequestGenerator(TokenGenerator):
+    """What the Generators on vLLM share: each completion is a request with a seed of its own, and
+    so does not depend on what the engine sampled before."""
+
+    @abstractmethod
+    def _run(self, requests: Sequence[Request], advance: Advance) -> list[Sampled]: ...
+
+    def _decode(
+        self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
+    ) -> list[Sampled]:
+        pairs = zip(prompts, rngs, strict=True)
+        return self._run([self._request(prompt, how, rng) for prompt, rng in pairs], advance)
+
+    def _request(self, prompt: list[int], how: Decoding, rng: random.Random) -> Request:
+        limit = min(how.max_tokens, room(self._config, len(prompt)))
+        sampling = {
+            "max_tokens": limit,
+            "min_tokens": min(how.min_tokens, limit),
+            "temperature": how.temperature,
+            "top_p": how.top_p,
+            "top_k": how.top_k,
+            # A server would take these two from the model's generation config.
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "seed": rng.getrandbits(31),
+            "stop_token_ids": self._generation_config.eos_token_id,
+        }
+        return Request(prompt, sampling)
+
+
+def start_llm(spec: ModelSpec, **settings: Any) -> Any:
+    """In the job's precision, whatever dtype the model's files have."""
+    quieten()
+    from vllm import LLM
+
+    return LLM(
+        model=check_model_name(spec.name),
+        dtype=spec.dtype_name,
+        generation_config="vllm",
+        use_tqdm_on_load=False,
+        trust_remote_code=spec.trust_remote_code,
+        **settings,
+    )
 
 
 def run_requests(
@@ -87,7 +113,7 @@ def run_requests(
     return [done[row] for row in range(len(requests))]
 
 
-class VllmGenerator(TokenGenerator):
+class VllmGenerator(RequestGenerator):
     """The engine and the model for scoring take turns on the GPU. Each starts when first needed."""
 
     def __init__(self, spec: ModelSpec, journal: Journal) -> None:
@@ -120,21 +146,13 @@ class VllmGenerator(TokenGenerator):
         rounds = math.ceil(rows / (ranks * _MOST_ROWS))
         return math.ceil(rows / (ranks * rounds)) if rows else 1
 
-    def _decode(
-        self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
-    ) -> list[Sampled]:
-        ends = self._generation_config.eos_token_id
-        requests = [
-            seeded_request(prompt, how, rng, self._config, ends)
-            for prompt, rng in zip(prompts, rngs, strict=True)
-        ]
-        self._start(max(map(len, prompts)) + how.max_tokens)
+    def _run(self, requests: Sequence[Request], advance: Advance) -> list[Sampled]:
+        self._start(max(len(each.prompt) + each.sampling["max_tokens"] for each in requests))
         return run_requests(self._engine, requests, advance)
 
     def _start(self, tokens: int) -> None:
         """vLLM refuses to start unless one row of its longest length fits, so ask for no more."""
-        limit = context_length(self._config)
-        if min(tokens, limit) <= self._length:
+        if tokens <= self._length:
             return
         self.close()
         # In a process of its own, whose end frees the GPU for certain.
@@ -142,20 +160,13 @@ class VllmGenerator(TokenGenerator):
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         # Compiled kernels are tied to their GPU's index, which vLLM leaves out of its cache's key.
         os.environ["VLLM_CACHE_ROOT"] = str(_CACHE / f"gpu-{(index := device().index or 0)}")
-        quieten()
-        from vllm import LLM
-
         others = set(multiprocessing.active_children())
-        self._length = min(2 ** math.ceil(math.log2(tokens)), limit)
-        self._engine = LLM(
-            model=check_model_name(self._spec.name),
-            dtype=self._spec.dtype_name,
+        self._length = min(2 ** math.ceil(math.log2(tokens)), context_length(self._config))
+        self._engine = start_llm(
+            self._spec,
             max_model_len=self._length,
             gpu_memory_utilization=_GPU_SHARE,
             device_ids=[index],
-            generation_config="vllm",
-            use_tqdm_on_load=False,
-            trust_remote_code=self._spec.trust_remote_code,
         ).llm_engine
         self._watch = end_with_us(set(multiprocessing.active_children()) - others)
 

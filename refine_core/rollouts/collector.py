@@ -10,8 +10,9 @@ from typing import Any
 from refine_core.data.records import Problem
 from refine_core.generation.decoding import Sampled
 from refine_core.generation.generator import Sampling
-from refine_core.rollouts.engines import Engine, PolicyWeights
+from refine_core.rollouts.engines import Engine
 from refine_core.rollouts.rewards import Reward, Rollouts, Scores, total
+from refine_core.rollouts.sync.weights import PolicyWeights
 from refine_core.rollouts.trajectory import Trajectory
 from refine_core.telemetry import meter
 

@@ -1,30 +1,17 @@
-"""The Generator that samples a trained policy, and the weight sync that keeps it current."""
+"""Choosing the Generator that samples a trained policy, with the sync that keeps it current."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
-
-from torch import Tensor
 
 from refine_core.config.training import Online
-from refine_core.distributed import RankGroup
+from refine_core.errors import InputError
 from refine_core.generation.chat import Chat
 from refine_core.generation.local import LocalGenerator, TokenGenerator
-from refine_core.models.loading import ModelSpec
-
-
-class PolicyWeights(Protocol):
-    """The trained weights, as a training backend offers them."""
-
-    model: Any
-    spec: ModelSpec
-    rank_group: RankGroup
-
-    def full_weights(self) -> AbstractContextManager[None]: ...
-
-    def gather(self, weight: Tensor) -> Tensor: ...
+from refine_core.generation.vllm import quieten
+from refine_core.rollouts.sync.colocated import ColocatedGenerator
+from refine_core.rollouts.sync.weights import PolicyGenerator, PolicyWeights
 
 
 @dataclass(frozen=True)
@@ -42,7 +29,22 @@ def open_engine(
     policy: PolicyWeights, chat: Chat, settings: Online, stage: str, longest: int, scratch: Path
 ) -> Engine:
     """`longest` bounds the tokens of a prompt with its completion."""
-    rank_group = policy.rank_group
-    size = settings.batch_size // rank_group.ranks.count
-    generator = LocalGenerator(policy.model, chat, size, check_stop=rank_group.raise_if_stopping)
-    return Engine(generator, lambda _: policy.full_weights(), is_exact=True)
+    spec, rank_group = policy.spec, policy.rank_group
+    vllm: PolicyGenerator
+    if settings.vllm_mode == "server":
+        if spec.engine == "transformers":
+            raise InputError(
+                f"{stage}.vllm_mode is server, but engine is transformers. Remove one."
+            )
+        spec.check_vllm()
+        quieten()
+        from refine_core.rollouts.sync.server import ServerGenerator  # `requests` comes with vLLM.
+
+        vllm = ServerGenerator(policy, chat, settings.vllm_server_base_url, scratch)
+    elif spec.on_vllm:
+        vllm = ColocatedGenerator(policy, chat, settings, longest)
+    else:
+        size = settings.batch_size // rank_group.ranks.count
+        own = LocalGenerator(policy.model, chat, size, check_stop=rank_group.raise_if_stopping)
+        return Engine(own, lambda _: policy.full_weights(), is_exact=True)
+    return Engine(vllm, vllm.synced, is_exact=False)
