@@ -12,6 +12,7 @@ from refine_core.models.labels import FILLER
 from refine_core.models.logprobs import aux_loss_weight, score_rows
 from refine_core.rollouts.rewards import Reward
 from refine_core.rollouts.trajectory import Trajectory
+from refine_core.training.algorithms.base import LOGPROB_GAP
 from refine_core.training.algorithms.grpo import GrpoRow, group_advantages
 from refine_core.training.setup import Reference, Setup
 from refine_core.training.sources.base import Batch, Update, chunks, shuffled_batches
@@ -49,7 +50,11 @@ class GrpoSource(OnlineSource[GrpoRow]):
         groups = [[t.reward for t in own if t.reward is not None] for own in chunks(every, size)]
         self._watch_ties(all(len(set(rewards)) < 2 for rewards in groups))
         logprobs = [x for each in every if self._has_loss(each) for x in each.logprobs]
-        self._again = Batch([self._update(every)], {"entropy": -fmean(logprobs or [0])})
+        update = self._update(every)
+        shared: dict[str, float | None] = {"entropy": -fmean(logprobs or [0])}
+        if not (self.collector.engine.is_exact or update.normalizers["read_tokens"]):
+            shared |= {f"{LOGPROB_GAP}/mean": None, f"{LOGPROB_GAP}/max": None}
+        self._again = Batch([update], shared)
         tied = fmean(len(rewards) > 1 and len(set(rewards)) == 1 for rewards in groups)
         metrics = collected.lengths() | collected.means() | collected.spreads()
         metrics |= {"frac_reward_zero_std": tied, **self._again.metrics}
