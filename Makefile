@@ -49,7 +49,7 @@ test-real: setup
 	$(BIN)/pytest -n 2 --dist loadfile -m 'real and not exhaustive' $(PYTEST_ARGS)
 
 test-vllm: $(if $(IS_READY),,setup)
-	$(READY_PYTHON) -m pytest tests/vllm $(PYTEST_ARGS)
+	$(READY_PYTHON) -m pytest tests/vllm -m 'not exhaustive' $(PYTEST_ARGS)
 
 test-exhaustive: setup
 	$(BIN)/pytest -m exhaustive $(PYTEST_ARGS)

@@ -16,7 +16,7 @@ def vllm():
 
 @pytest.fixture(autouse=True)
 def own_environment():
-    """TRL and our Generator both set variables for vLLM."""
+    """The Generators set variables for vLLM."""
     with mock.patch.dict(os.environ):
         yield
 

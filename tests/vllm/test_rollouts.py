@@ -1,33 +1,36 @@
 """GRPO and PPO on a colocated engine, in fp32."""
 
+import os
 import shutil
 from itertools import chain, repeat
 from unittest import mock
 
 import pytest
-from trl.generation.vllm_generation import VLLMGeneration
 
+from refine_core.config.ranks import free_port
 from refine_core.distributed import RankGroup
 from refine_core.errors import StoppedError
-from refine_core.training import samplers
+from refine_core.generation.generator import Sampling
+from refine_core.rollouts.sync import colocated
 from refine_core.training.algorithms.base import LOGPROB_GAP
-from tests.training.test_resume import stop_after
-from tests.vllm.tools import SMOLLM, engines, gaps, train
+from tests.rollouts.policies import opened
+from tests.vllm.tools import LARGEST_GAP, SMOLLM, engines, gaps, stop_after, train
 
 pytestmark = pytest.mark.vllm
-LARGEST_GAP = 1e-3
 LORA = pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["full", "lora"])
 
 
 def without_sync():
-    return mock.patch.object(VLLMGeneration, "sync_weights", lambda _: None)
+    return mock.patch.object(colocated.ColocatedGenerator, "_send_weights", lambda _: None)
 
 
-@LORA
-def test_smollm_samples_with_each_steps_weights_also_after_a_resume(tmp_path, monkeypatch, lora):
+@pytest.mark.parametrize(
+    "lora", [pytest.param(None, marks=pytest.mark.exhaustive), {"r": 4}], ids=["full", "lora"]
+)
+def test_smollm_samples_with_each_steps_weights_also_after_a_resume(tmp_path, lora):
     settings = {"reward": "mean_id", "lora": lora, "batch_size": 4, "max_steps": 4}
     settings |= {"learning_rate": 1e-3 if lora else 1e-5}
-    stop_after(monkeypatch, 3, train, "grpo", tmp_path / "synced", SMOLLM, **settings)
+    stop_after(3, "grpo", tmp_path / "synced", SMOLLM, **settings)
     shutil.copytree(tmp_path / "synced", tmp_path / "stale")
     synced = gaps(train("grpo", tmp_path / "synced", SMOLLM, **settings))
     with without_sync():
@@ -47,19 +50,37 @@ def test_without_the_sync_one_update_shows_in_the_gap(model, tmp_path, method):
 
 @LORA
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
-def test_a_resumed_run_logs_what_an_unbroken_one_does(model, tmp_path, monkeypatch, method, lora):
+def test_a_resumed_run_logs_what_an_unbroken_one_does(model, tmp_path, method, lora):
     settings = {"lora": lora, "max_steps": 4, "eval_size": 1, "eval_steps": 2, "temperature": 0.7}
     settings |= {"min_completion_length": 3} if method == "ppo" else {}
     whole = train(method, tmp_path / "whole", model, **settings)
-    stop_after(monkeypatch, 3, train, method, tmp_path / "broken", model, **settings)
+    stop_after(3, method, tmp_path / "broken", model, **settings)
     assert train(method, tmp_path / "broken", model, **settings) == whole
     assert max(gaps(whole)) < LARGEST_GAP
     assert [row["step"] for row in whole if "eval_reward" in row] == [2, 4]
 
 
+def test_a_version_is_sent_once_and_whole_to_an_engine_on_its_own_port(model, tmp_path):
+    port, stream = free_port(), colocated.stream_weights
+    with (
+        engines(),
+        mock.patch.object(colocated, "free_port", lambda: port),
+        mock.patch.object(colocated, "stream_weights", wraps=stream) as sent,
+    ):
+        _, engine = opened(model, tmp_path)
+        assert os.environ["MASTER_PORT"] == str(port)
+        for version in (3, 3, 4):
+            with engine.synced(version):
+                assert engine.generator.sample([], Sampling(1, 1.0)) == []
+        assert sent.call_count == 2
+        sent.side_effect = lambda *given: iter([*stream(*given)][:-1])
+        with pytest.raises(RuntimeError, match="did not load"), engine.synced(5):
+            pass
+
+
 def test_each_request_has_its_own_seed_which_follows_the_jobs(model, tmp_path):
     def seeds(name, seed):
-        with mock.patch.object(samplers, "run_requests", wraps=samplers.run_requests) as run:
+        with mock.patch.object(colocated, "run_requests", wraps=colocated.run_requests) as run:
             logged = train("grpo", tmp_path / name, model, {"seed": seed}, reward="mean_id")
         assert [row["frac_reward_zero_std"] for row in logged] == [0] * 3
         return [each.sampling["seed"] for call in run.call_args_list for each in call.args[1]]
@@ -94,7 +115,7 @@ def test_the_engine_computes_in_the_jobs_precision(model, tmp_path, precision, d
 
 def shifted(monkeypatch, amounts):
     """Make vLLM's log-probabilities too high, each completion's by the next amount."""
-    run_requests = samplers.run_requests
+    run_requests = colocated.run_requests
 
     def run(*given, **named):
         samples = run_requests(*given, **named)
@@ -102,7 +123,7 @@ def shifted(monkeypatch, amounts):
             sample.logprobs = [logprob + amount for logprob in sample.logprobs]
         return samples
 
-    monkeypatch.setattr(samplers, "run_requests", run)
+    monkeypatch.setattr(colocated, "run_requests", run)
 
 
 def test_a_small_gap_for_each_token_does_not_add_up_against_long_answers(

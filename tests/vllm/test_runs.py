@@ -4,9 +4,8 @@ import pytest
 
 from eval.machines import Machines
 from tests.helpers import refine, sets
-from tests.training.test_resume import history
 from tests.training.tools import REWARDS, weights
-from tests.vllm.tools import gaps, rewards
+from tests.vllm.tools import LARGEST_GAP, gaps, history, on_two_ranks, rewards
 
 pytestmark = pytest.mark.vllm
 
@@ -36,4 +35,12 @@ def test_a_killed_run_ends_as_an_unbroken_one_and_two_ranks_draw_the_same(
     assert history(broken / "grpo") == logged
     assert weights(broken / "grpo").equal(weights(whole / "grpo"))
     assert rewards(history(shared / "grpo"))[0] == pytest.approx(rewards(logged)[0])
-    assert max(gaps(logged + history(shared / "grpo"))) < 1e-3
+    assert max(gaps(logged + history(shared / "grpo"))) < LARGEST_GAP
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sharding", ["deepspeed=zero3", "fsdp=true"])
+@pytest.mark.parametrize(("method", "lora"), [("grpo", "null"), ("ppo", "{}")])
+def test_sharded_weights_reach_each_ranks_engine(model, tmp_path, sharding, method, lora):
+    logged = on_two_ranks(method, tmp_path, model, [sharding], lora=lora)
+    assert max(gaps(logged)) < LARGEST_GAP

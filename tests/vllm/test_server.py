@@ -1,25 +1,21 @@
 """`refine serve` on vLLM, and all that talks to it."""
 
-import os
 import re
-import signal
-import subprocess
 from importlib.metadata import version
 from types import SimpleNamespace
 
-import openai
 import pytest
 import urllib3
 
 from refine_core.config.job import Endpoint
 from refine_core.config.ranks import free_port
-from refine_core.errors import InputError, TransientError
+from refine_core.errors import InputError
 from refine_core.generation.connect import connect
 from refine_core.generation.generator import Sampling
-from tests.helpers import GPU_PINS, REFINE, ROOT, call, lines, pins
-from tests.kube import JOB_CHART, PLATFORM_CHART, pod_templates, render, until
+from tests.helpers import GPU_PINS, ROOT, call, lines, pins
+from tests.kube import JOB_CHART, PLATFORM_CHART, pod_templates, render
 from tests.serving.routes import open_routes
-from tests.vllm.tools import gaps, rewards, train
+from tests.vllm.tools import serving, train
 
 pytestmark = pytest.mark.vllm
 KEY = {"Authorization": "Bearer secret"}
@@ -28,24 +24,10 @@ KEY = {"Authorization": "Bearer secret"}
 @pytest.fixture(scope="module")
 def served(model, tmp_path_factory):
     """With the development routes, as a rollout server has them."""
-    log, port = tmp_path_factory.mktemp("server") / "log", free_port()
-    command = [*REFINE, "serve", model, "--name=mine", f"--port={port}", "--", "--dtype=float32"]
-    command += ["--max-model-len=1024", "--logprobs-mode=processed_logprobs"]
-    command += ['--allowed-origins=["http://localhost"]', "--gpu-memory-utilization=0.2"]
-    command += ['--weight-transfer-config={"backend": "nccl"}']
-    own = {"REFINE_API_KEY": "secret", "VLLM_SERVER_DEV_MODE": "1", "VLLM_LOGGING_LEVEL": "INFO"}
-    with (
-        log.open("wb") as file,
-        subprocess.Popen(
-            command, env=os.environ | own, stdout=file, stderr=file, start_new_session=True
-        ) as server,
-    ):
-        try:
-            until(lambda: "startup complete" in log.read_text() or server.poll() is not None, 600)
-            assert server.poll() is None, log.read_text()
-            yield SimpleNamespace(root=f"http://127.0.0.1:{port}", log=log)
-        finally:
-            os.killpg(server.pid, signal.SIGKILL)
+    log = tmp_path_factory.mktemp("server") / "log"
+    own = {"REFINE_API_KEY": "secret", "VLLM_SERVER_DEV_MODE": "1"}
+    with serving(model, free_port(), log, '--allowed-origins=["http://localhost"]', **own) as root:
+        yield SimpleNamespace(root=root, log=log)
 
 
 @pytest.fixture
@@ -133,44 +115,9 @@ def test_the_dashboard_asks_for_metrics_that_it_has(served):
     assert "finished_reason=" in shown
 
 
-@pytest.fixture
-def rollout_server(served, key, monkeypatch):
-    """A real one has no key. This one has, so each of the two clients is handed it."""
-    start = openai.OpenAI
-
-    def keyed(api_key, default_headers, **settings):
-        assert "secret" not in str([api_key, default_headers])
-        return start(api_key="secret", **settings)
-
-    monkeypatch.setattr("requests.sessions.default_headers", lambda: dict(KEY))
-    monkeypatch.setattr(openai, "OpenAI", keyed)
-    return {"vllm_mode": "server", "vllm_server_base_url": served.root}
-
-
-@pytest.mark.parametrize("method", ["grpo", "ppo"])
-def test_a_server_draws_what_a_colocated_engine_does(
-    rollout_server, model, tmp_path, monkeypatch, method
-):
-    """For the first step only: weights reach a server over NCCL, which needs two GPUs."""
-    for sending in ("init_communicator", "update_named_params"):
-        monkeypatch.setattr(f"trl.generation.vllm_client.VLLMClient.{sending}", lambda *_, **__: 0)
-    settings = {"reward": "mean_id", "max_steps": 1, "temperature": 0.7}
-    served = train(method, tmp_path / "served", model, **settings, **rollout_server)
-    assert rewards(served) == rewards(train(method, tmp_path / "own", model, **settings))
-    assert max(gaps(served)) < 1e-3
-
-
-def test_a_rollout_server_is_refused_without_a_gpu(rollout_server, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    with pytest.raises(InputError, match="only from a GPU"):
-        train("grpo", tmp_path, model, **rollout_server)
-
-
-def test_a_rollout_server_that_is_away_is_a_passing_fault(model, tmp_path, monkeypatch):
-    monkeypatch.setenv("REFINE_SERVER_WAIT_SECONDS", "0.000001")
-    url = f"http://127.0.0.1:{free_port()}"
-    with pytest.raises(TransientError, match=f"vLLM server at {url} gave no answer"):
-        train("grpo", tmp_path, model, vllm_mode="server", vllm_server_base_url=url)
+def test_a_server_with_a_key_is_no_rollout_server(served, model, key, tmp_path):
+    with pytest.raises(InputError, match="asks for a key"):
+        train("grpo", tmp_path, model, vllm_mode="server", vllm_server_base_url=served.root)
 
 
 def test_it_takes_the_charts_flags_and_knows_our_variables():
