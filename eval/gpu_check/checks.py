@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from eval.gpu_check.harness import ROOT, Check, Figures, Harness, require
+from refine_core.config.ranks import free_port
 from refine_core.generation.loading import load_chat
 from refine_core.models.labels import IGNORED
 from refine_core.models.loading import ModelSpec
@@ -109,6 +111,28 @@ def vllm_ppo(on: Harness) -> Figures:
 def vllm_deepspeed(on: Harness) -> Figures:
     settings = [*_on_vllm(on, "grpo"), "grpo.beta=1e-6", "deepspeed=zero3"]
     on.run(on.job("grpo", on.folder, settings, "--stage=grpo"))
+    return _synced(on.folder / "grpo")
+
+
+def vllm_server(on: Harness) -> Figures:
+    """NCCL needs a GPU at each end. With fewer, the weights go by disk."""
+    port, gpus = free_port(), torch.cuda.device_count()
+    serve = ["-m", "refine_core", "serve", str(on.model(on.size.causal)), f"--port={port}", "--"]
+    serve += ["--logprobs-mode=processed_logprobs", "--max-model-len=1024"]
+    serve += ["--gpu-memory-utilization=0.3"]
+    variables = {"VLLM_SERVER_DEV_MODE": "1", "REFINE_API_KEY": "", "VLLM_LOGGING_LEVEL": "WARNING"}
+    if gpus > 1:
+        serve += ['--weight-transfer-config={"backend": "nccl"}']
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
+        variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[1]
+    settings = [*_on_vllm(on, "grpo"), "grpo.beta=1e-6", "grpo.vllm_mode=server"]
+    settings += [f"grpo.vllm_server_base_url=http://127.0.0.1:{port}"]
+    with on.running(serve, **variables) as server:
+        job = on.job("grpo", on.folder, settings, "--stage=grpo")
+        printed = on.run(job, kill_if=lambda: server.poll() is not None)
+        require(server.poll() is None, "the server ended")
+    way = "over NCCL" if gpus > 1 else "from disk"
+    require(way in printed, f"the weights did not reach the server {way}")
     return _synced(on.folder / "grpo")
 
 
@@ -215,5 +239,6 @@ PARTS = {
         Check("PPO with LoRA, without sleep", vllm_ppo, ["vllm"]),
         Check("GRPO with zero3 and sleep", vllm_deepspeed, ["vllm", "deepspeed"]),
     ],
+    "vllm-server": [Check("GRPO through a rollout server", vllm_server, ["vllm"])],
     "bench": [Check("a step beside TRL's", bench)],
 }

@@ -7,8 +7,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,7 +59,7 @@ class Harness:
             log.write(f"$ python {shlex.join(command)}\n".encode())
             log.flush()
             start = log.tell()
-            code = self._wait(command, log.fileno(), kill_if)
+            code = self._wait(command, kill_if)
             log.seek(start)
             printed = log.read().decode(errors="replace")
         errors = [line for line in printed.splitlines() if line.startswith("Error: ")]
@@ -74,26 +74,37 @@ class Harness:
         self.run(command, kill_if=lambda: any(stage.glob("checkpoints/step-*/manifest.json")))
         require(f"{stage.name}: resuming after step" in self.run(command), "it did not resume")
 
-    def _wait(self, command: Sequence[str], log: int, kill_if: Callable[[], bool]) -> int | None:
-        """Return the exit code, or None if `kill_if` ended the command."""
+    @contextmanager
+    def running(
+        self, command: Sequence[str], **variables: str
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        """Python, which is killed with all that it started when the block ends."""
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        with subprocess.Popen(
-            [sys.executable, *command],
-            env=os.environ | _OFFLINE | {"PYTHONPATH": path},
-            cwd=ROOT,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        ) as process:
+        with (
+            self.log.open("ab") as log,
+            subprocess.Popen(
+                [sys.executable, *command],
+                env=os.environ | _OFFLINE | {"PYTHONPATH": path} | variables,
+                cwd=ROOT,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            ) as process,
+        ):
             try:
-                while process.poll() is None and not kill_if():
-                    require(time.monotonic() < self.deadline, "it ran out of its part's time")
-                    time.sleep(0.02)
-                return process.returncode
+                yield process
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
+
+    def _wait(self, command: Sequence[str], kill_if: Callable[[], bool]) -> int | None:
+        """Return the exit code, or None if `kill_if` ended the command."""
+        with self.running(command, REFINE_SERVER_WAIT_SECONDS="480") as process:
+            while process.poll() is None and not kill_if():
+                require(time.monotonic() < self.deadline, "it ran out of its part's time")
+                time.sleep(0.02)
+            return process.returncode
 
 
 @dataclass(frozen=True)
