@@ -188,7 +188,7 @@ def test_a_rollout_server_runs_beside_the_first_node_only():
     assert "initContainers" not in worker
     assert server["args"][3:5] == ["a/b", "--tensor-parallel-size=2"]
     assert server["resources"]["limits"] == {"nvidia.com/gpu": "2"}
-    assert "REFINE_API_KEY" not in variables(server)  # TRL's client sends none.
+    assert "REFINE_API_KEY" not in variables(server)  # The trainer sends none.
     assert "each would get a rollout server" in refusal(**values, launcher="job")
     own = text.replace("grpo:", "grpo:\n  vllm_server_base_url: http://mine:8000")
     assert "initContainers" not in str(job(job=own))

@@ -45,7 +45,7 @@
     {{- fail (printf "Under the launcher %s all pods are alike, so each would get a rollout server. Use pytorchjob, or set vllm_server_base_url to a server of your own." $v.launcher) -}}
   {{- end -}}
   {{- if not $gpus -}}
-    {{- fail "The weights go to a rollout server from GPU to GPU. Set resources.gpus_per_node, or remove vllm_mode." -}}
+    {{- fail "The rollout server of this chart takes its weights from GPU to GPU. Set resources.gpus_per_node, or remove vllm_mode." -}}
   {{- end -}}
   {{- $model = $job.model -}}
   {{- range $v.overrides -}}
