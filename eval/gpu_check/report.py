@@ -20,7 +20,7 @@ from eval.gpu_check.packages import unsupported_packages
 from refine_core.cli.rows import print_rows
 from refine_core.errors import excerpt
 from refine_core.storage.files import write_json
-from refine_core.telemetry.progress import say
+from refine_core.telemetry.messages import LOGGER
 
 _PACKAGES = ("torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "vllm")
 NO_GPU = (
@@ -49,11 +49,11 @@ def run_parts(
     unsupported = unsupported_packages()
     versions |= {"python": platform.python_version(), "cuda": torch.version.cuda or "none"}
     title = f"{gpu or 'No GPU'}, with random weights: {size.causal.name} and {size.seq2seq.name}"
-    say(title)
+    LOGGER.info(title)
     file.parent.mkdir(parents=True, exist_ok=True)
     results, count = list[Result](), sum(map(len, parts.values()))
     for result in _results(parts, size, bool(gpu), seconds, file.parent):
-        say(f"{result.part}: {result.check}: {result.outcome}")
+        LOGGER.info(f"{result.part}: {result.check}: {result.outcome}")
         results.append(result)
         found = {"finished": len(results) == count, "checks": [*map(asdict, results)]}
         found |= {"versions": versions, "unsupported": unsupported}

@@ -1,5 +1,6 @@
 """An audit, from asking a model to its report."""
 
+import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,7 +25,8 @@ from refine_core.generation.generator import Generator
 from refine_core.grading.scorers import AUTO
 from refine_core.judges.judge import Judge
 from refine_core.telemetry import meter
-from refine_core.telemetry.progress import warn
+
+logger = logging.getLogger(__name__)
 
 _SAMPLING = {"max_tokens", "temperature", "top_p", "ask_confidence"}
 _PROBES: dict[Probe, Callable[[Prober, Sequence[Scored]], None]] = {
@@ -44,7 +46,7 @@ def _respond(
         completions = generator.generate(prompts, settings.sampling(seed), title)
     distinct = {(p.id, c.whole) for p, c in zip(repeated, completions, strict=True)}
     if settings.samples > 1 and len(distinct) == len(problems):
-        warn("The samples of each problem are all the same. Set a temperature above 0.")
+        logger.warning("The samples of each problem are all the same. Set a temperature above 0.")
     return [
         Response.to(p, c.text, reasoning=c.reasoning, tokens=c.tokens, truncated=c.truncated)
         for p, c in zip(repeated, completions, strict=True)

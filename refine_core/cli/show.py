@@ -1,10 +1,13 @@
 """Printing a report."""
 
+import logging
+
 from refine_core.audit.report import tables
 from refine_core.audit.report.schema import Report
 from refine_core.audit.report.verdict import verdict_of
 from refine_core.cli.rows import print_rows
-from refine_core.telemetry.progress import say, warn
+
+logger = logging.getLogger(__name__)
 
 
 def show_report(report: Report, page: str) -> None:
@@ -20,5 +23,5 @@ def show_report(report: Report, page: str) -> None:
     gates = [f"{'passed' if g.passed else 'FAILED'} {g.gate}: {g.reason}." for g in report.gates]
     print(verdict.headline, *gates, *verdict.points, sep="\n  ", flush=True)
     for warning in report.warnings:
-        warn(warning)
-    say(f"Report: {page}")
+        logger.warning(warning)
+    logger.info(f"Report: {page}")

@@ -1,5 +1,6 @@
 """Sending a job to a cluster. All that can be checked is checked before anything changes."""
 
+import logging
 import re
 import subprocess
 import tempfile
@@ -36,7 +37,8 @@ from refine_core.runs.stored import open_run
 from refine_core.storage import transfer
 from refine_core.storage.mirror import is_s3
 from refine_core.storage.workspace import Workspace
-from refine_core.telemetry.progress import say
+
+logger = logging.getLogger(__name__)
 
 _CHART = (Path(__file__).parent / "chart").resolve()
 _NAME = re.compile("[a-z]([-a-z0-9]{0,34}[a-z0-9])?")
@@ -93,12 +95,12 @@ class Submission:
         with self._platform.store():
             checked = self._check(self.output if is_s3(self.output) else None)
             for name, stage in checked.kept.items():
-                say(f"{name}: {'already done' if stage.state == 'done' else 'will resume'}")
+                logger.info(f"{name}: {'already done' if stage.state == 'done' else 'will resume'}")
             if dry:
                 return
             for path, address in self._bundle.uploads.items():
                 copied = transfer.push(path, address, overwrite=False).copied
-                say(f"{path} {'is uploaded to' if copied else 'was already at'} {address}")
+                logger.info(f"{path} {'is uploaded to' if copied else 'was already at'} {address}")
             if checked.workspace and request.redo:
                 redo = Redo.of(request.redo, request.job)
                 with checked.workspace.owned():

@@ -1,5 +1,6 @@
 """Reading a job's state and its pods' logs."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -9,7 +10,8 @@ from refine_core.cluster.status import Status, diagnose, node_of
 from refine_core.cluster.workloads import Workloads, nodes_of
 from refine_core.errors import InputError, RefineError, TransientError
 from refine_core.retries import retry
-from refine_core.telemetry.progress import say, warn
+
+logger = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 1.0
 _PATIENCE_SECONDS = 300
@@ -40,14 +42,14 @@ class Logs:
         status, pods = self._look()
         self._print_new(pods, follow=False)
         if not pods:
-            say(f"No pod of it has a log. {status.state}. {status.reason}")
+            logger.info(f"No pod of it has a log. {status.state}. {status.reason}")
 
     def follow(self) -> Status:
         """Go on through restarts and broken connections, until the job has ended."""
         self._look()
 
         def report(error: object) -> None:
-            warn(str(error).partition("\n")[0])
+            logger.warning(str(error).partition("\n")[0])
 
         while True:
             status = retry(self._follow_once, TransientError, _PATIENCE_SECONDS, on_first=report)
@@ -60,7 +62,7 @@ class Logs:
         (status, pods), shown = self._look(), dict(self._shown)
         if status.state in ("Waiting", "Restarting") and status != self._told:
             self._told = status
-            say(f"{status.state}. {status.reason}")
+            logger.info(f"{status.state}. {status.reason}")
         try:
             self._print_new(pods, follow=status.exit_code is None)
         except TransientError:

@@ -1,6 +1,7 @@
 """A job's objects in the cluster: making, finding and deleting them."""
 
 import json
+import logging
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -9,7 +10,8 @@ from typing import Any
 from refine_core.cluster.connection import Cluster, ForbiddenError, NotFoundError, Object
 from refine_core.errors import InputError, RefineError, suggest
 from refine_core.retries import poll
-from refine_core.telemetry.progress import say
+
+logger = logging.getLogger(__name__)
 
 _NAME = "app.kubernetes.io/instance"
 _OURS = "app.kubernetes.io/name=refine-job"
@@ -141,7 +143,7 @@ class Workloads:
                 self._call("delete", job["kind"], name=name, body=options)
         self._delete_parts(job)
         if any(pod["status"]["phase"] == "Running" for pod in pods):
-            say("Waiting for its pods to save and end.")
+            logger.info("Waiting for its pods to save and end.")
         grace = max((pod["spec"]["terminationGracePeriodSeconds"] for pod in pods), default=0)
         if not poll(lambda: not self.pods_of(job), grace + 60) and (pods := self.pods_of(job)):
             raise RefineError(

@@ -1,17 +1,18 @@
 """What a reader assumed or left out. A run reads its data many times, and says these once."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from refine_core.telemetry.progress import warn
+logger = logging.getLogger(__name__)
 
 _KEPT: ContextVar[list[str] | None] = ContextVar("remarks", default=None)
 
 
 def remark(message: str) -> None:
     if (kept := _KEPT.get()) is None:
-        warn(message)
+        logger.warning(message)
     elif message not in kept:
         kept.append(message)
 
@@ -25,7 +26,7 @@ def keeping_remarks(aloud: bool = False) -> Iterator[list[str]]:
     finally:
         _KEPT.reset(token)
         for message in kept if aloud else ():
-            warn(message)
+            logger.warning(message)
 
 
 def kept_remarks() -> list[str]:

@@ -1,5 +1,6 @@
 """A Generator for OpenAI-compatible servers."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -16,11 +17,13 @@ from refine_core.generation.generator import Completion, Prompt, Sampling, is_be
 from refine_core.retries import retry
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry import meter
-from refine_core.telemetry.progress import Progress, duration, say
+from refine_core.telemetry.progress import Progress, duration
 
 if TYPE_CHECKING:
     from refine_core.generation.decoding import Sampled
     from refine_core.generation.vllm import Request
+
+logger = logging.getLogger(__name__)
 
 _PASSING_STATUS = (408, 409, 429)
 _LOADING_STATUS = (502, 503, 504)
@@ -149,7 +152,7 @@ class EndpointGenerator:
                     raise self._explain(error) from None
 
         waiting = f"Waiting up to {duration(patience)} for {url} to answer."
-        retry(ask, TransientError, patience, on_first=lambda _: say(waiting))
+        retry(ask, TransientError, patience, on_first=lambda _: logger.info(waiting))
 
     def _complete(
         self, client: openai.OpenAI, prompt: Prompt, sampling: Sampling, index: int

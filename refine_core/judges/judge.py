@@ -1,6 +1,7 @@
 """Asking a judge, which is never asked the same thing twice."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -17,7 +18,8 @@ from refine_core.storage.journal import Journal
 from refine_core.storage.mirror import in_threads
 from refine_core.storage.store import FolderStore, Store
 from refine_core.telemetry import meter
-from refine_core.telemetry.progress import say
+
+logger = logging.getLogger(__name__)
 
 CACHE = "judge-cache"
 _THREADS = 16
@@ -46,7 +48,7 @@ class Judge:
         stored = zip(distinct, in_threads(self._read, distinct, _THREADS), strict=True)
         replies = {key: reply for key, reply in stored if reply}
         if replies:
-            say(f"{title}: {len(replies)} of {len(distinct)} replies are in the cache")
+            logger.info(f"{title}: {len(replies)} of {len(distinct)} replies are in the cache")
         if new := {key: prompt for key, prompt in distinct.items() if key not in replies}:
             replies |= self._generate(new, title)
         if replies and all(reply.refusal for reply in replies.values()):

@@ -1,5 +1,6 @@
 """What a method gives the runner."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,8 @@ from refine_core.audit.job import AuditedJob
 from refine_core.context import Context
 from refine_core.grading.trace import read_structure
 from refine_core.stages.base import Stage
-from refine_core.telemetry.progress import say, warn
+
+logger = logging.getLogger(__name__)
 
 A = TypeVar("A", bound=AuditedJob)
 _ASK_TRIES = 4
@@ -36,9 +38,9 @@ def ask_model(context: Context[Any], question: str) -> str:
         is_greedy = job.audit.temperature == 0 or answer.whole in tried
         tried.append(answer.whole)
         if is_greedy or len(tried) == _ASK_TRIES:
-            warn(f"The answer {fault}.")
+            logger.warning(f"The answer {fault}.")
             return answer.whole
-        say(f"That answer {fault}. Sampling another.")
+        logger.info(f"That answer {fault}. Sampling another.")
 
 
 @dataclass(frozen=True)

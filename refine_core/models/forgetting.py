@@ -3,6 +3,7 @@
 Shapes: B = rows, T = positions.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,8 @@ from torch import Tensor
 from transformers.masking_utils import create_masks_for_generate
 
 from refine_core.errors import InputError
-from refine_core.telemetry.progress import say
+
+logger = logging.getLogger(__name__)
 
 _KERNELS = ("sdpa", "eager")
 _PROBE_TOKENS = 8
@@ -69,7 +71,9 @@ def prepare_model(model: Any, name: str, key: str) -> None:
     if (kernel := model.config._attn_implementation) not in _KERNELS:
         other = "sdpa" if model._supports_sdpa else "eager"
         model.set_attn_implementation(other)
-        say(f"The attention kernel {kernel} cannot take a mask for each query. Using {other}.")
+        logger.info(
+            f"The attention kernel {kernel} cannot take a mask for each query. Using {other}."
+        )
     try:
         cause = _fault(model)
     except Exception as error:  # Each architecture fails in its own way.

@@ -1,5 +1,6 @@
 """Ending a training whose rewards give no score, before it exports the model that it began with."""
 
+import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from itertools import islice
@@ -14,7 +15,8 @@ from refine_core.errors import InputError
 from refine_core.generation.chat import Chat
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.rollouts.rewards import Reward, Rollouts, WeightedRewards
-from refine_core.telemetry.progress import warn
+
+logger = logging.getLogger(__name__)
 
 _PATIENCE_STEPS = 5
 _TRIED_PROBLEMS = 2000
@@ -71,7 +73,9 @@ class RewardWatch:
             )
         self._try_never_scored()
         for name in self._never_scored:
-            warn(f"{self._stage}: the reward {name} applied to no completion, and had no effect.")
+            logger.warning(
+                f"{self._stage}: the reward {name} applied to no completion, and had no effect."
+            )
 
     def _note(self, scored: Collection[str]) -> None:
         self._steps += 1

@@ -1,5 +1,6 @@
 """The stage runner: a parent without torch, which owns signals and, on node 0, run.json."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -42,8 +43,10 @@ from refine_core.storage.files import locked
 from refine_core.storage.journal import JOURNALS
 from refine_core.storage.workspace import Workspace
 from refine_core.telemetry.exporter import Exporter, exporting
-from refine_core.telemetry.progress import duration, say
+from refine_core.telemetry.progress import duration
 from refine_core.training.backends.zero_config import Zero
+
+logger = logging.getLogger(__name__)
 
 _SHARED_FOLDER_SECONDS = 5
 
@@ -162,7 +165,9 @@ class _Runner:
                 if self._failure or self._grace.requested:
                     raise self._failure.error() if self._failure else StoppedError()
                 done = run.stages[stage.name].state == "done"
-                say(f"[{number}/{len(stages)}] {stage.name}{': already done' if done else ''}")
+                logger.info(
+                    f"[{number}/{len(stages)}] {stage.name}{': already done' if done else ''}"
+                )
                 if not done:
                     self._record_stage(run, stage)
                 self._workspace.store.delete(f"{stage.name}/{JOURNALS}")
@@ -200,13 +205,13 @@ class _Runner:
             workspace.try_briefly(partial(write, *ending))
             self._name_local_work(error, name, state.token)
             raise
-        say(f"{name}: done in {duration(state.seconds)}")
+        logger.info(f"{name}: done in {duration(state.seconds)}")
 
     def _run_stage(self, run: RunRecord, stage: Stage[Any]) -> Summary:
         workspace, token = self._workspace, run.stages[stage.name].token
         workspace.prepare(stage.name, token)
         if (summary := results.unpublished(workspace, stage.name)) is not None:
-            say(f"{stage.name}: finished on this machine before, and only to be uploaded")
+            logger.info(f"{stage.name}: finished on this machine before, and only to be uploaded")
             return summary
         port = free_port() if stage.distributed and self._nodes.place.ranks > 1 else 0
         inputs = run.inputs_up_to(stage.name, self._stages)
@@ -225,7 +230,7 @@ class _Runner:
     def _name_local_work(self, error: BaseException, stage: str, token: str) -> None:
         held = results.local_work(self._workspace, stage, token)
         if held and isinstance(error, RefineError) and not _is_final(error):
-            say(f"This machine holds {' and '.join(held)}. A run here resumes from it.")
+            logger.info(f"This machine holds {' and '.join(held)}. A run here resumes from it.")
 
     def follow(self, plan: dict[str, Any]) -> None:
         """Run the stages that node 0 orders, until it says how the run has ended."""
@@ -249,7 +254,7 @@ class _Runner:
 
     def _run_order(self, order: Order, lock: int | None) -> None:
         self._check_shared(order)
-        say(f"{order.stage}: {'running' if order.port else 'waiting for node 0'}")
+        logger.info(f"{order.stage}: {'running' if order.port else 'waiting for node 0'}")
         self._workspace.prepare(order.stage, order.token)
         with self._grace.running():
             _, failure = launch(order, self._nodes, lock, self._grace, self._exporter)

@@ -1,5 +1,6 @@
 """What a job may build on of the run that is already at its output."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,8 +16,9 @@ from refine_core.runs.results import local_work
 from refine_core.storage.journal import JOURNALS
 from refine_core.storage.store import Store
 from refine_core.storage.workspace import Workspace
-from refine_core.telemetry.progress import warn
 from refine_core.training.checkpoints.store import FOLDER
+
+logger = logging.getLogger(__name__)
 
 
 def kept_stages(
@@ -128,7 +130,7 @@ def open_run(
     for name in stale:
         store.delete(name)
     if redo and (spared := [name for name in _stages_from(job, redo) if name in kept]):
-        warn(
+        logger.warning(
             f"--redo {redo.request} keeps {', '.join(spared)}, which these same settings made. "
             f"To start over all the same, give --redo {redo.stage}:LABEL with a new label."
         )

@@ -1,5 +1,6 @@
 """Starting an engine's own server on a model that may be on S3."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -11,7 +12,8 @@ from refine_core.config.environment import API_KEY
 from refine_core.config.job import Engine
 from refine_core.errors import InputError, missing_extra
 from refine_core.models.names import TINY, check_engine, check_model_name, has_vllm
-from refine_core.telemetry.progress import say
+
+logger = logging.getLogger(__name__)
 
 _VLLM_KEY = "VLLM_API_KEY"
 
@@ -37,7 +39,7 @@ class Server:
             raise missing_extra("serve", "The engine transformers")
         location = check_model_name(self.model)
         asks = f"the key in {variable}" if key else f"no key, as {API_KEY} is not set"
-        say(f"Loading {self.name}, to serve it on port {self.port} with {asks}.")
+        logger.info(f"Loading {self.name}, to serve it on port {self.port} with {asks}.")
         (self._vllm if on_vllm else self._transformers)(location, key)
 
     def _vllm(self, location: str, key: str) -> None:

@@ -1,5 +1,6 @@
 """`vllm serve`, with its key on every route. vLLM itself asks for it under a few prefixes only."""
 
+import logging
 import os
 import sys
 from argparse import Namespace
@@ -9,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from refine_core.errors import InputError
 from refine_core.serving.keys import key_refusal
-from refine_core.telemetry.progress import say
+from refine_core.telemetry.messages import print_message
 
 _PREFLIGHT_HEADERS = ("Origin", "Access-Control-Request-Method")
 
@@ -43,7 +44,10 @@ def main() -> None:
     arguments = make_arg_parser(FlexibleArgumentParser(prog="vllm serve")).parse_args(sys.argv[1:])
     if _keys(arguments) and (arguments.grpc or envs.VLLM_USE_RUST_FRONTEND):
         choice = "--grpc" if arguments.grpc else "VLLM_USE_RUST_FRONTEND"
-        say(f"Error: With {choice}, not every route would ask for the key. Remove one of the two.")
+        print_message(
+            logging.ERROR,
+            f"With {choice}, not every route would ask for the key. Remove one of the two.",
+        )
         sys.exit(InputError.exit_code)
     middleware = f"--middleware={__spec__.name}.{RequireKey.__name__}"
     sys.argv = ["vllm", "serve", *sys.argv[1:], middleware]

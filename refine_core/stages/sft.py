@@ -1,5 +1,6 @@
 """Supervised fine-tuning, with the loss on each reply and its end token."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ from refine_core.generation.chat import Chat
 from refine_core.models.labels import IGNORED, label_count
 from refine_core.models.loading import ModelSpec
 from refine_core.stages.supervised import SamplePrompt, Validation, train_supervised
-from refine_core.telemetry.progress import Progress, say, warn
+from refine_core.telemetry.progress import Progress
 from refine_core.training.algorithms.supervised import REPLY, Row
 from refine_core.training.setup import Setup
 from refine_core.training.sources.base import shuffled_batches
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,9 @@ def train_sft(
     every, too_long = make_examples(conversations, setup.chat, settings, context.stage)
     examples, held = hold_out(every, settings.eval_size, seed, lambda e: prompt_of(e.source))
     if copies := len(every) - len(examples) - len(held):
-        say(f"{context.stage}: {copies} more sequences are left out: their prompt is held out")
+        logger.info(
+            f"{context.stage}: {copies} more sequences are left out: their prompt is held out"
+        )
     setup.require_same(len(examples))
     steps = settings.steps_for(len(examples), settings.batch_size)
     batches = shuffled_batches([each.row for each in examples], steps, settings.batch_size, seed)
@@ -93,5 +98,5 @@ def warn_of_length(stage: str, what: str, counts: Counter[str], fix: str) -> dic
     """Return the counts that are not zero."""
     if faults := +counts:
         listing = ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in faults.items())
-        warn(f"{stage}: some {what} are too long ({listing}). {fix}")
+        logger.warning(f"{stage}: some {what} are too long ({listing}). {fix}")
     return dict(faults)

@@ -1,6 +1,7 @@
 """Reaching an S3 server: its settings, bounded retries, and what its errors mean."""
 
 import configparser
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -17,7 +18,9 @@ from minio.error import InvalidResponseError, S3Error, ServerError
 from refine_core.config.environment import STORE_PATIENCE, seconds
 from refine_core.errors import InputError, RefineError, TransientError
 from refine_core.retries import retry
-from refine_core.telemetry.progress import duration, say, warn
+from refine_core.telemetry.progress import duration
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -84,7 +87,7 @@ class Connection:
 
         def report(_: object) -> None:
             if not self._down:
-                warn(f"{self.url} does not answer. Trying for {duration(patience)}.")
+                logger.warning(f"{self.url} does not answer. Trying for {duration(patience)}.")
             self._down = True
 
         try:
@@ -98,7 +101,7 @@ class Connection:
                 "then run again."
             ) from None
         if self._down:
-            say(f"{self.url} answers again.")
+            logger.info(f"{self.url} answers again.")
         self._answered, self._down = True, False
         return result
 

@@ -1,6 +1,7 @@
 """Results that are stored as they come, so that a stage that generates can resume and be shared."""
 
 import json
+import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from refine_core.retries import poll
 from refine_core.storage.files import json_digest
 from refine_core.storage.mirror import in_threads
 from refine_core.storage.store import Store
-from refine_core.telemetry.progress import Progress, say, warn
+from refine_core.telemetry.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 JOURNALS = "partial"
 _LONGEST_PAUSE = 5.0
@@ -35,7 +38,7 @@ class Journal:
             return Results(None, "", Ranks())
         results = Results(self.store, f"{self.key}/{json_digest(request)[:24]}", self.ranks)
         if title and results.rows:
-            say(f"{title}: {len(results.rows)} results are stored already")
+            logger.info(f"{title}: {len(results.rows)} results are stored already")
         return results
 
 
@@ -97,5 +100,5 @@ class Results:
             try:
                 self.rows.update(dict(json.loads(content or b"")))
             except (ValueError, TypeError):
-                warn(f"{store.uri(key)} is damaged, so its results are made again.")
+                logger.warning(f"{store.uri(key)} is damaged, so its results are made again.")
         return len(self.rows) > known

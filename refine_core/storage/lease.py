@@ -6,6 +6,7 @@ listings show every finished write. No two clocks are ever compared.
 """
 
 import json
+import logging
 import random
 import secrets
 import socket
@@ -21,7 +22,9 @@ from refine_core.config.environment import LEASE, seconds
 from refine_core.errors import InputError, RefineError
 from refine_core.storage.files import write_text
 from refine_core.storage.store import Store
-from refine_core.telemetry.progress import duration, say
+from refine_core.telemetry.progress import duration
+
+logger = logging.getLogger(__name__)
 
 _CLAIMS = ".owners"
 _BEATS_IN_A_LEASE = 6
@@ -111,7 +114,9 @@ class Lease:
                     )
             lease = max(beat.seconds for beat in held.values())
             if not seen:
-                say(f"Waiting up to {duration(lease)} to see if the run before this one is alive.")
+                logger.info(
+                    f"Waiting up to {duration(lease)} to see if the run before this one is alive."
+                )
             if held != seen:
                 seen, changed = held, time.monotonic()
             elif time.monotonic() - changed > lease:

@@ -1,6 +1,7 @@
 """The runner's metrics port."""
 
 import json
+import logging
 import math
 import socket
 import threading
@@ -18,10 +19,12 @@ from refine_core.config.environment import (
 )
 from refine_core.errors import InputError
 from refine_core.telemetry.catalog import CATALOG, PREFIX
-from refine_core.telemetry.progress import duration, say
+from refine_core.telemetry.progress import duration
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
+
+logger = logging.getLogger(__name__)
 
 # After that, and one scrape, an ended stage's curves end too, where they would run on flat.
 _KEPT_SECONDS = 120
@@ -75,7 +78,9 @@ class Exporter:
             return
         with self._lock:
             self._scraped.clear()
-        say(f"Waiting up to {duration(seconds(LAST_SCRAPE))} for a scrape of the last metrics.")
+        logger.info(
+            f"Waiting up to {duration(seconds(LAST_SCRAPE))} for a scrape of the last metrics."
+        )
         if self._scraped.wait(seconds(LAST_SCRAPE)):
             time.sleep(_REPLY_SECONDS)
 

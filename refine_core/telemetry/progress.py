@@ -17,14 +17,6 @@ _LOG_EVERY_SECONDS = 15
 _REDRAW_EVERY_SECONDS = 0.2
 
 
-def say(message: str) -> None:
-    logger.info(message)
-
-
-def warn(message: str) -> None:
-    logger.warning(message)
-
-
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

@@ -1,5 +1,6 @@
 """The training loop of every stage: SFT, GRPO, PPO and the methods that are built on them."""
 
+import logging
 import math
 import random
 import signal
@@ -13,7 +14,6 @@ from refine_core.distributed import Interrupted
 from refine_core.errors import RefineError
 from refine_core.signals import handling
 from refine_core.telemetry import meter
-from refine_core.telemetry.progress import warn
 from refine_core.training.algorithms.base import Algorithm
 from refine_core.training.best import Best
 from refine_core.training.checkpoints.manager import CheckpointManager
@@ -23,6 +23,8 @@ from refine_core.training.logs.history import merged, summed
 from refine_core.training.logs.logger import MetricsLogger
 from refine_core.training.setup import Setup
 from refine_core.training.sources.base import BatchSource, R
+
+_logger = logging.getLogger(__name__)
 
 
 def train_step(
@@ -81,7 +83,7 @@ def train(
             raise
         # The export makes up for a checkpoint that did not reach the store.
         if failure := checkpoints.saver.settle():
-            warn(str(failure))
+            _logger.warning(str(failure))
         setup.rank_group.close()
     return run.summary()
 

@@ -1,5 +1,7 @@
 """`refine check`."""
 
+import logging
+
 import yaml
 
 from refine_core.cli.options import JobFile, Nproc, Output, Overrides, Redo, overrides_of
@@ -10,7 +12,8 @@ from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.preflight import check_stage_names, location_of
 from refine_core.runs.jobs.loading import salvage_job
 from refine_core.runs.redo import stage_of
-from refine_core.telemetry.progress import say
+
+logger = logging.getLogger(__name__)
 
 
 def check(
@@ -23,7 +26,7 @@ def check(
     """Find what would fail later, without training, and print the job with every default."""
     found = Findings()
     if not (loaded := salvage_job(job, overrides_of(overrides, output), found.faults)):
-        say("The data and the model can be checked once the job loads.")
+        logger.info("The data and the model can be checked once the job loads.")
         return found.faults.raise_any()
     check_stage_names(loaded, stage_of(redo))
     checked = check_job(loaded, location_of(loaded), _target(loaded, nproc, redo), found)
@@ -32,8 +35,8 @@ def check(
     names = [stage.name for stage in stages_of(loaded)]
     states = (f"{name} ({kept[name].state})" if name in kept else name for name in names)
     assert checked.workspace
-    say(f"Stages: {', '.join(states)}\nOutput: {checked.workspace.store.uri()}")
-    return say("No problem stops this job.")
+    logger.info(f"Stages: {', '.join(states)}\nOutput: {checked.workspace.store.uri()}")
+    return logger.info("No problem stops this job.")
 
 
 def _target(job: Job, nproc: int | None, redo: str | None) -> Target:

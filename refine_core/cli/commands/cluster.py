@@ -1,5 +1,6 @@
 """`refine submit`, `status`, `logs` and `cancel`."""
 
+import logging
 import shlex
 from pathlib import Path
 from typing import Annotated, Literal
@@ -24,7 +25,9 @@ from refine_core.cluster.workloads import Workloads, name_of, output_of
 from refine_core.errors import InputError
 from refine_core.runs.jobs.loading import load_job
 from refine_core.storage.mirror import is_s3
-from refine_core.telemetry.progress import duration, say, warn
+from refine_core.telemetry.progress import duration
+
+logger = logging.getLogger(__name__)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A submitted or installed job.")]
 
@@ -71,7 +74,7 @@ def submit(
     except NoClusterError as error:
         if not dry_run:
             raise
-        warn(
+        logger.warning(
             f"{error}\nSo these manifests have the platform's defaults, and no cluster's approval."
         )
     submission = Submission(cluster, namespace or "default", request)
@@ -81,7 +84,7 @@ def submit(
         return
     where = f"--namespace {namespace}"
     other = "" if submission.platform_name == DEFAULT else f" --platform {submission.platform_name}"
-    say(
+    logger.info(
         f"Submitted as a {submission.workload['kind']}, to be stored at {submission.output}.\n"
         f"  refine logs -f {name} {where}\n"
         f"  refine data pull {shlex.quote(f'{submission.output}/audit')} audit {where}{other}"
@@ -134,7 +137,7 @@ def logs(
     if not follow:
         return reader.show()
     ended = reader.follow()
-    say(f"{name}: {ended.state}. {ended.reason}".rstrip())
+    logger.info(f"{name}: {ended.state}. {ended.reason}".rstrip())
     raise typer.Exit(ended.exit_code or 0)
 
 
@@ -144,6 +147,10 @@ def cancel(name: Name, namespace: Namespace = None) -> None:
     last = workloads.find(name)
     for job in workloads.find_all(name):
         workloads.delete(job)
-    say(f"{name} is removed. Its run stays at {output_of(last)}: submit it again to resume.")
+    logger.info(
+        f"{name} is removed. Its run stays at {output_of(last)}: submit it again to resume."
+    )
     if "meta.helm.sh/release-name" in last["metadata"]["annotations"]:
-        say(f"Helm still lists it. Run: helm uninstall {name} --namespace {cluster.namespace}")
+        logger.info(
+            f"Helm still lists it. Run: helm uninstall {name} --namespace {cluster.namespace}"
+        )

@@ -1,11 +1,13 @@
 """`refine demo`."""
 
+import logging
 import shlex
 from pathlib import Path
 
 from refine_core.cli.commands.run import run
 from refine_core.cli.options import Output, Overrides, Redo
-from refine_core.telemetry.progress import say
+
+logger = logging.getLogger(__name__)
 
 JOB = Path(__file__).with_name("demo.yaml")
 _QUESTION = "Ann has 7 bags of 6 beads. How many beads in all?"
@@ -14,4 +16,4 @@ _QUESTION = "Ann has 7 bags of 6 beads. How many beads in all?"
 def demo(output: Output = "runs/demo", overrides: Overrides = None, redo: Redo = None) -> None:
     """Train and audit a small model on built-in problems, with no server or account."""
     run(JOB, output, overrides, redo=redo)
-    say(f"Try: {shlex.join(['refine', 'ask', str(output), _QUESTION])}")
+    logger.info(f"Try: {shlex.join(['refine', 'ask', str(output), _QUESTION])}")

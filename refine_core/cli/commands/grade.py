@@ -1,6 +1,7 @@
 """`refine grade`."""
 
 import json
+import logging
 from typing import Annotated
 
 import typer
@@ -11,7 +12,8 @@ from refine_core.cli import sources
 from refine_core.config.job import check_scorer
 from refine_core.data.sources import load_responses
 from refine_core.grading.scorers import AUTO
-from refine_core.telemetry.progress import warn
+
+logger = logging.getLogger(__name__)
 
 
 def grade(
@@ -29,7 +31,7 @@ def grade(
     responses = load_responses(source, check_scorer(scorer or AUTO))
     rows = score(responses, scorer or earlier_scorer(responses), "strict")
     for warning in why_unscored(rows):
-        warn(warning)
+        logger.warning(warning)
     for row in rows:
         found = {name: getattr(row.grade, name) for name in ("extracted", "verdict", "confidence")}
         reason = {"reason": row.grade.reason} if row.grade.reason else {}

@@ -1,5 +1,6 @@
 """`refine init` and `refine schema`."""
 
+import logging
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,8 @@ from refine_core.methods.registry import method_names
 from refine_core.runs.jobs.schema import job_schema
 from refine_core.runs.jobs.starters import starter
 from refine_core.storage.files import json_text, write_json, write_text
-from refine_core.telemetry.progress import say
+
+logger = logging.getLogger(__name__)
 
 _SCHEMA = "refine-job.schema.json"
 
@@ -55,7 +57,7 @@ def init(
         raise InputError(f"{output} is there already. Give another --output, or delete it.")
     write_json(output.with_name(_SCHEMA), job_schema())
     write_text(output, f"# yaml-language-server: $schema={_SCHEMA}\n{text}")
-    return say(f"Wrote {output}. Next: {shlex.join(['refine', 'check', str(output)])}")
+    return logger.info(f"Wrote {output}. Next: {shlex.join(['refine', 'check', str(output)])}")
 
 
 def schema() -> None:

@@ -1,5 +1,6 @@
 """`refine data push` and `pull`."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated
@@ -8,10 +9,11 @@ import typer
 
 from refine_core.cli.options import Namespace, PlatformName
 from refine_core.errors import InputError, RefineError
-from refine_core.telemetry.progress import say
 
 if TYPE_CHECKING:
     from refine_core.storage.transfer import Transfer
+
+logger = logging.getLogger(__name__)
 
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace files that are there with other content.")
@@ -64,12 +66,14 @@ def _store(namespace: str | None, name: str | None) -> Iterator[None]:
                     "There are no S3 credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
                     f"\nNor is there a cluster's store to use: {error}"
                 ) from None
-            say(f"Using the store of the platform {platform.name} in {cluster.namespace}.")
+            logger.info(f"Using the store of the platform {platform.name} in {cluster.namespace}.")
             stack.enter_context(platform.store())
         yield
 
 
 def _report(done: "Transfer") -> None:
     same = f"; {done.unchanged} were there already" if done.unchanged else ""
-    say(f"Copied {done.copied} file{'s' * (done.copied != 1)} ({done.size / 1e6:,.1f} MB){same}.")
+    logger.info(
+        f"Copied {done.copied} file{'s' * (done.copied != 1)} ({done.size / 1e6:,.1f} MB){same}."
+    )
     print(done.target)

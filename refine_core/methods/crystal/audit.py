@@ -1,5 +1,6 @@
 """A trained model's answers: for the audit, and for `refine ask`."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +24,8 @@ from refine_core.methods.crystal.reasoner import Thought, think
 from refine_core.methods.crystal.settings import CrystalJob
 from refine_core.models.loading import ModelSpec
 from refine_core.telemetry import meter
-from refine_core.telemetry.progress import warn
+
+logger = logging.getLogger(__name__)
 
 _SAMPLING = {"max_tokens", "temperature", "top_p", "statements", "combine", "no_knowledge_votes"}
 _NO_NAMES = "it needs a `name` for each source in data.train and data.eval"
@@ -75,7 +77,9 @@ def answer(job: CrystalJob, model: str, text: str) -> str:
     generator = LocalGenerator.load(ModelSpec.of(job, model), job.audit.statements)
     prompts = Prompts(generator.chat, job.max_question_tokens)
     if prompts.count_shortened([question]):
-        warn(f"The question is shortened to max_question_tokens={job.max_question_tokens}.")
+        logger.warning(
+            f"The question is shortened to max_question_tokens={job.max_question_tokens}."
+        )
     [thought] = _think(job, generator, prompts, [question], job.audit.statements)
     decision, statement = thought.decide(job.audit.combine, job.audit.no_knowledge_votes)
     return (

@@ -1,5 +1,6 @@
 """Stage I, in which the model imitates silver knowledge, and the Direct QA baseline."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 from refine_core.context import Context, Summary
@@ -12,10 +13,11 @@ from refine_core.methods.crystal.settings import CrystalJob
 from refine_core.models.labels import Labelled, continued
 from refine_core.models.loading import ModelSpec
 from refine_core.stages.supervised import SamplePrompt, Validation, train_supervised
-from refine_core.telemetry.progress import warn
 from refine_core.training.algorithms.supervised import Row
 from refine_core.training.setup import Setup
 from refine_core.training.sources.base import like_batches
+
+logger = logging.getLogger(__name__)
 
 Pair = tuple[Choices, str]
 
@@ -36,7 +38,7 @@ def train_imitation(
         raise InputError("Only held-out questions have knowledge. Lower imitation.eval_size.")
     texts = {text for _, text in known}
     if cut := sum(len(setup.chat.encode(text)) > limit for text in texts):
-        warn(
+        logger.warning(
             f"imitation: {cut} of {len(texts)} statements are cut to max_knowledge_tokens={limit}."
         )
 

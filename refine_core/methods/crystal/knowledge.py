@@ -1,5 +1,6 @@
 """Silver knowledge: a teacher's statements, or the data's own."""
 
+import logging
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase
@@ -12,7 +13,8 @@ from refine_core.errors import InputError, RefineError
 from refine_core.generation.generator import Generator, Sampling
 from refine_core.methods.crystal.settings import CrystalJob, Example
 from refine_core.storage.files import read_jsonl, write_jsonl
-from refine_core.telemetry.progress import say, warn
+
+logger = logging.getLogger(__name__)
 
 _FILE = "knowledge.jsonl"
 _REQUESTS_AT_ONCE = 20_000
@@ -65,7 +67,7 @@ def ask_teacher(
             [*filter(None, lines[i : i + own.samples])] for i in range(0, len(lines), own.samples)
         ]
     if empty := own.samples * len(questions) - sum(map(len, found)):
-        warn(
+        logger.warning(
             f"knowledge: {empty} replies hold no statement; the teacher refused {refused} of them."
         )
     return found
@@ -98,9 +100,11 @@ def write_knowledge(
         )
         write_jsonl(context.folder / _FILE, rows)
     total, lacking = sum(map(len, statements)), sum(not own for own in statements)
-    say(f"knowledge: {total} statements for {len(questions)} questions")
+    logger.info(f"knowledge: {total} statements for {len(questions)} questions")
     if lacking:
-        warn(f"knowledge: {lacking} questions have no statement, and are answered without one.")
+        logger.warning(
+            f"knowledge: {lacking} questions have no statement, and are answered without one."
+        )
     return {"questions": len(questions), "statements": total, "without_statement": lacking}
 
 

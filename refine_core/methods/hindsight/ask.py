@@ -1,5 +1,7 @@
 """`refine ask` with `--bad` and `--rounds`."""
 
+import logging
+
 from refine_core.context import Context
 from refine_core.errors import InputError
 from refine_core.generation.local import LocalGenerator
@@ -8,7 +10,8 @@ from refine_core.methods.hindsight.settings import HindsightJob
 from refine_core.methods.hindsight.template import set_marker
 from refine_core.methods.hindsight.tokens import labelled
 from refine_core.models.loading import ModelSpec
-from refine_core.telemetry.progress import say, warn
+
+logger = logging.getLogger(__name__)
 
 
 def steer(context: Context[HindsightJob], question: str, bad: bool, rounds: int) -> str:
@@ -29,8 +32,8 @@ def steer(context: Context[HindsightJob], question: str, bad: bool, rounds: int)
         [done] = generator.sample([ids], job.audit.sampling(job.seed), numbers=[number - 1])
         answer = chat.decode(done.content)
         if not done.ended:
-            warn(f"The answer was cut off at audit.max_tokens={job.audit.max_tokens}.")
+            logger.warning(f"The answer was cut off at audit.max_tokens={job.audit.max_tokens}.")
         if number < rounds:
-            say(f"Round {number}: {answer}")
+            logger.info(f"Round {number}: {answer}")
             ids = labelled(chat, prompt, [Link(lead(beaten), answer)])[0] + chat.encode(lead(later))
     return answer

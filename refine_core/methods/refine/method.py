@@ -1,5 +1,6 @@
 """ReFIne's stages: (warm-up,) traces, SFT, GRPO, audit."""
 
+import logging
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -25,10 +26,11 @@ from refine_core.stages.builders import grpo_stage, sft_stage
 from refine_core.stages.data import JobData, Rows, Selection
 from refine_core.stages.sampling import open_teacher
 from refine_core.telemetry import meter
-from refine_core.telemetry.progress import say, warn
 
 if TYPE_CHECKING:
     from refine_core.stages.dry_run import DryRun
+
+logger = logging.getLogger(__name__)
 
 # These decide how the problems are divided, and so what the first stage sees.
 _DIVISION = ("data.train", "variant", "traces.source", "traces.problems", "division", "scorer")
@@ -88,7 +90,7 @@ class _Recipe:
         if not sound:
             raise InputError("No warm-up solution reaches its gold answer. Check both columns.")
         if dropped := len(problems) - len(sound):
-            warn(
+            logger.warning(
                 f"warmup: {dropped} problems are dropped, "
                 "as their solution does not reach the gold."
             )
@@ -107,7 +109,9 @@ class _Recipe:
         job, parts = self.job, self.parts
         assert job.teacher
         if parts.filtered_out:
-            say(f"traces: {parts.filtered_out} problems are left out by traces.numeric_only")
+            logger.info(
+                f"traces: {parts.filtered_out} problems are left out by traces.numeric_only"
+            )
         with open_teacher(context, job.teacher) as generator:
             teacher = Teacher(generator, job.traces, job.seed, job.scorer)
             write = teacher.six_block_traces if job.six_blocks else teacher.plain_traces

@@ -1,5 +1,6 @@
 """Confidence labels from how the warmed-up student does on problems that it has not seen."""
 
+import logging
 import math
 import re
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ from refine_core.methods.refine.settings import RefineJob
 from refine_core.methods.refine.traces import Trace
 from refine_core.models.labels import IGNORED, Labelled
 from refine_core.models.logprobs import label_logprobs
-from refine_core.telemetry.progress import say
+
+logger = logging.getLogger(__name__)
 
 _TEMPERATURE = 0.6
 _DECISIVE = re.compile(r"[\d+*/×÷^-]")
@@ -58,7 +60,9 @@ def _chances(
     ]
     worded = [p for p, is_numeric in zip(problems, numeric, strict=True) if not is_numeric]
     if worded:
-        say(f"traces: {len(worded)} solutions do not end in a number, and get a pass rate instead")
+        logger.info(
+            f"traces: {len(worded)} solutions do not end in a number, and get a pass rate instead"
+        )
     rates = iter(pass_rates(student, worded, job) if worded else ())
     rest = list(compress(problems, numeric))
     exact = iter(probabilities(student, rest, job) if rest else ())

@@ -1,5 +1,6 @@
 """Traces from a teacher, written one block at a time."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,8 @@ from refine_core.methods.refine import prompts
 from refine_core.methods.refine.debias import debias
 from refine_core.methods.refine.settings import Traces
 from refine_core.methods.refine.traces import Trace
-from refine_core.telemetry.progress import warn
+
+logger = logging.getLogger(__name__)
 
 _SCORE_TOKENS = 24
 _REFUSED = "request refused"
@@ -125,7 +127,9 @@ class Teacher:
             # Only some traces need a separate score, so the others can do without.
             if len(refusals) == len(replies) and what != "scores":
                 raise InputError(refusals[0])
-            warn(f"teacher, {what}: {len(refusals)} of {len(replies)} refused. {refusals[0]}")
+            logger.warning(
+                f"teacher, {what}: {len(refusals)} of {len(replies)} refused. {refusals[0]}"
+            )
         return replies
 
 

@@ -1,5 +1,6 @@
 """The `traces` stage's result, and its file."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -9,7 +10,8 @@ from refine_core.context import Context, Summary
 from refine_core.data.records import Conversation, Id, Problem
 from refine_core.errors import InputError, RefineError
 from refine_core.storage.files import read_jsonl, write_jsonl
-from refine_core.telemetry.progress import say
+
+logger = logging.getLogger(__name__)
 
 _FILE = "traces.jsonl"
 
@@ -46,7 +48,7 @@ def write_traces(traces: Sequence[Trace], context: Context[Any]) -> Summary:
     dropped = Counter(trace.dropped for trace in traces if trace.dropped)
     kept = len(traces) - dropped.total()
     reasons = "".join(f", {count} dropped ({reason})" for reason, count in dropped.most_common())
-    say(f"traces: {kept} of {len(traces)} kept{reasons}")
+    logger.info(f"traces: {kept} of {len(traces)} kept{reasons}")
     if not kept:
         context.workspace.push([path])
         stored = context.workspace.store.uri(f"{context.stage}/{_FILE}")

@@ -1,5 +1,6 @@
 """`refine ask`: one problem, round by round."""
 
+import logging
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -21,7 +22,8 @@ from refine_core.methods.refiner.tasks.base import Mistake
 from refine_core.methods.refiner.tasks.feedback import Feedback
 from refine_core.methods.refiner.tasks.verifier import Verifier
 from refine_core.methods.refiner.training.critic_data import read_demonstrations
-from refine_core.telemetry.progress import say, warn
+
+logger = logging.getLogger(__name__)
 
 
 def greedy(job: RefinerJob) -> Sampling:
@@ -90,7 +92,9 @@ def converse(context: Context[RefinerJob], question: str) -> None:
         if said.mistakes is not None:
             return [verifier.wording.render(said.mistakes)]
         if not context.job.generator:
-            warn("The generator was trained only on the forms above, and may ignore this.")
+            logger.warning(
+                "The generator was trained only on the forms above, and may ignore this."
+            )
         return [Feedback(said.text, (Mistake("in a person's own words"),))]
 
     with open_generator(context, Models(context, verifier, kept=False)) as write:
@@ -102,7 +106,9 @@ def converse(context: Context[RefinerJob], question: str) -> None:
             return written
 
         forms = "".join(f"\n  {form}" for form in verifier.wording.forms)
-        say(f"Give feedback in these forms, with | between several. An empty line ends.{forms}")
+        logger.info(
+            f"Give feedback in these forms, with | between several. An empty line ends.{forms}"
+        )
         print(_text([("Problem", verifier.show(question))]))
         [first] = write_aloud([Request(question)])
         repair(verifier, [question], [first.text], write_aloud, person, sys.maxsize, False)

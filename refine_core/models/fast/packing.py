@@ -6,6 +6,7 @@ its own row. That needs no cache, and so also holds under gradient checkpointing
 Shapes: H = heads, T = positions, D = a head's width.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import takewhile
@@ -17,7 +18,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from refine_core.telemetry.progress import say
+logger = logging.getLogger(__name__)
 
 ARCHITECTURES = frozenset(
     {"gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3"}
@@ -58,7 +59,7 @@ def _misfit(config: Any) -> str | None:
 
 @cache
 def _say_once(message: str) -> None:
-    say(message)
+    logger.info(message)
 
 
 def inputs_for(attend: Attend, ids_BT: Tensor, positions_BT: Tensor) -> dict[str, Any]:

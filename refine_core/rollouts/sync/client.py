@@ -1,5 +1,6 @@
 """The client of a vLLM server whose weights a run replaces, over NCCL or from disk."""
 
+import logging
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +23,8 @@ from refine_core.rollouts.sync.weights import (
     named_weights,
 )
 from refine_core.storage.files import remove
-from refine_core.telemetry.progress import say, warn
+
+logger = logging.getLogger(__name__)
 
 # Each holds a socket, and a process may often have no more than 1,024 open files.
 _MOST_REQUESTS = 512
@@ -79,7 +81,9 @@ class RolloutServer:
         self._model = self._call("GET", "v1/models")["data"][0]["id"]
         self._dtype = getattr(torch, config["model_config"]["dtype"].removeprefix("torch."))
         if self._label:
-            warn(f"{self._url} restarted, or another run used it, so it gets the weights again.")
+            logger.warning(
+                f"{self._url} restarted, or another run used it, so it gets the weights again."
+            )
         if self._nccl:
             self._nccl.close_communicator()
             self._nccl = None
@@ -90,7 +94,7 @@ class RolloutServer:
             with self._faults():
                 self._nccl = VLLMClient(self._url, group_port=free_port())
                 self._nccl.init_communicator(device())
-        say(f"Weights reach {self._url} {'over NCCL' if self._nccl else 'from disk'}.")
+        logger.info(f"Weights reach {self._url} {'over NCCL' if self._nccl else 'from disk'}.")
 
     def _load_from_disk(self, blocks: Iterator[Block]) -> None:
         """In a folder with a new name, so that an older one on the server's machine is no match."""

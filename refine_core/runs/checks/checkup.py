@@ -1,5 +1,6 @@
 """All checks of a job, each whatever the others have found."""
 
+import logging
 import signal
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -23,7 +24,8 @@ from refine_core.runs.redo import Redo
 from refine_core.runs.stored import kept_stages
 from refine_core.stages.base import Stage
 from refine_core.storage.workspace import Workspace
-from refine_core.telemetry.progress import say, warn
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -78,9 +80,9 @@ def check_job(
                     try_functions(problems[0], job.scorer, job.audit.metrics)
         _check_model(job, ahead, target, found)
     for line in found.lines if target.when != "now" else ():
-        say(line)
+        logger.info(line)
     for warning in dict.fromkeys(found.warnings):
-        warn(warning)
+        logger.warning(warning)
     faults.raise_any()
     return checked
 
@@ -102,7 +104,7 @@ def _check_model(job: Job, ahead: Sequence[Stage[Any]], target: Target, found: F
         from refine_core.runs.checks.model import check_model
 
         return check_model(job, names, target, found)
-    say("Checking the job")
+    logger.info("Checking the job")
     request = {"job": job.model_dump(mode="json"), "stages": names, "target": asdict(target)}
     with spawned("refine_core.runs.checks.model_process", request) as child:
         code, reply = child.process.wait(), child.reply()

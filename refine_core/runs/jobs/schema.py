@@ -1,11 +1,13 @@
 """The JSON Schema of a job file."""
 
+import logging
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from refine_core.methods.registry import all_methods
-from refine_core.telemetry.progress import warn
+
+logger = logging.getLogger(__name__)
 
 
 class _ForYaml(GenerateJsonSchema):
@@ -20,7 +22,7 @@ class _ForYaml(GenerateJsonSchema):
 
 def job_schema() -> dict[str, Any]:
     """Rules that concern several keys are beyond it, and are left to `refine check`."""
-    methods = all_methods(lambda fault: warn(f"The schema lacks a method, as {fault}"))
+    methods = all_methods(lambda fault: logger.warning(f"The schema lacks a method, as {fault}"))
     references, shared = models_json_schema(
         [(method.job, "validation") for method in methods.values()],
         ref_template="#/definitions/{model}",

@@ -4,6 +4,7 @@ They are independent of the store, so that a lost machine is told from a store t
 """
 
 import json
+import logging
 import queue
 import socket
 import threading
@@ -17,7 +18,9 @@ from refine_core.errors import InputError, RefineError, TransientError
 from refine_core.retries import retry
 from refine_core.runs.launch.failures import Failure, Weight
 from refine_core.runs.launch.placement import Placement
-from refine_core.telemetry.progress import duration, say
+from refine_core.telemetry.progress import duration
+
+logger = logging.getLogger(__name__)
 
 Message = dict[str, Any]
 """Its `kind` is `ready`, `stage`, `stop`, `abort`, `outcome` or `end`. It arrives with `node`."""
@@ -121,7 +124,7 @@ class Nodes:
                 raise ConnectionError("it is not waiting for this node")
             self._add(0, link)
 
-        say(f"Node {place.node}: joining {where}, whose log shows the progress")
+        logger.info(f"Node {place.node}: joining {where}, whose log shows the progress")
         try:
             retry(greet, OSError, seconds(JOIN), longest_pause=0.25)
         except OSError as error:
@@ -132,7 +135,9 @@ class Nodes:
 
     def _accept(self) -> None:
         place, deadline = self.place, time.monotonic() + seconds(JOIN)
-        say(f"Waiting for {place.nodes - 1} more of {place.nodes} nodes on port {place.port}")
+        logger.info(
+            f"Waiting for {place.nodes - 1} more of {place.nodes} nodes on port {place.port}"
+        )
         with _listener(place) as listener:
             while missing := set(range(1, place.nodes)) - self.followers:
                 try:

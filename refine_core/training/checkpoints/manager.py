@@ -1,5 +1,6 @@
 """When a training stage saves, what it resumes from, and how it stops."""
 
+import logging
 import math
 import time
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import NoReturn, Protocol
 
 from refine_core.errors import StoppedError
 from refine_core.telemetry import meter
-from refine_core.telemetry.progress import say
 from refine_core.training.checkpoints.restoring import restore
 from refine_core.training.checkpoints.saving import Saver
 from refine_core.training.checkpoints.store import CheckpointStore
 from refine_core.training.setup import Setup
+
+logger = logging.getLogger(__name__)
 
 
 class Stateful(Protocol):
@@ -34,7 +36,7 @@ class CheckpointManager:
         self.saver = Saver(store, self._rank_group, settings, setup.drafts, layout)
         self.parts: list[Stateful] = []
         if self.saved:
-            say(f"{self._stage}: resuming after step {self.saved}")
+            logger.info(f"{self._stage}: resuming after step {self.saved}")
         meter.record("checkpoint_step", self.saved)
         meter.record("checkpoint_timestamp_seconds", time.time())
 
@@ -55,7 +57,7 @@ class CheckpointManager:
         if failure:
             raise failure
         if self.saved:
-            say(f"{self._stage}: stopped with step {self.saved} saved")
+            logger.info(f"{self._stage}: stopped with step {self.saved} saved")
         raise StoppedError
 
     def _write(self, folder: Path) -> None:

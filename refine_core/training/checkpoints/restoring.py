@@ -1,5 +1,6 @@
 """Finding the newest whole checkpoint, and bringing it to every machine."""
 
+import logging
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -9,7 +10,6 @@ from refine_core.errors import InputError
 from refine_core.storage.files import remove, write_text
 from refine_core.storage.mirror import in_threads
 from refine_core.storage.store import files_in
-from refine_core.telemetry.progress import say, warn
 from refine_core.training.checkpoints.store import (
     MANIFEST,
     CheckpointStore,
@@ -17,6 +17,8 @@ from refine_core.training.checkpoints.store import (
     Receipt,
     parse,
 )
+
+logger = logging.getLogger(__name__)
 
 _OPTIMIZER_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_\d+_optim_states\.pt$")
 
@@ -41,7 +43,7 @@ def restore(
         if not faults:
             resume_step = step
             break
-        warn(f"Passing over the checkpoint {checkpoints.uri(step)}: {faults[0]}.")
+        logger.warning(f"Passing over the checkpoint {checkpoints.uri(step)}: {faults[0]}.")
         rank_group.from_lead(partial(_discard, checkpoints, step))
     if rank_group.ranks.local == 0:
         checkpoints.drop_copies(lambda step: step != resume_step)
@@ -76,7 +78,7 @@ def _finish_upload(checkpoints: CheckpointStore, rank_group: RankGroup, keep: in
         receipts = [parts[rank] for rank in sorted(parts)]
         if len(receipts) == receipts[0].ranks:
             if checkpoints.workspace.is_remote:
-                say(f"Storing the local checkpoint {checkpoints.path(step)}")
+                logger.info(f"Storing the local checkpoint {checkpoints.path(step)}")
             for receipt in filter(held.__contains__, receipts):
                 checkpoints.upload(receipt)
             rank_group.gather(None)

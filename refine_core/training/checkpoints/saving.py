@@ -1,5 +1,6 @@
 """Saving: training waits for the local files only. Hashes and uploads follow in the background."""
 
+import logging
 import secrets
 import shutil
 import threading
@@ -15,8 +16,9 @@ from refine_core.retries import poll
 from refine_core.storage.files import flush, remove, write_json
 from refine_core.storage.store import files_in
 from refine_core.telemetry import meter
-from refine_core.telemetry.progress import say
 from refine_core.training.checkpoints.store import CheckpointStore, File, Receipt
+
+logger = logging.getLogger(__name__)
 
 Writer = Callable[[Path], None]
 """Puts this rank's files into an empty folder. No two ranks may use one name."""
@@ -46,7 +48,7 @@ class Saver:
             self.settle()
         busy, failure = self._state()
         if busy or failure:
-            say(f"No checkpoint at step {step}: the one before it is not in the store yet.")
+            logger.info(f"No checkpoint at step {step}: the one before it is not in the store yet.")
             return False
         self._write(step, write)
 

@@ -1,6 +1,7 @@
 """The lines of metrics.jsonl, sent on through transformers' own integrations."""
 
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,8 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from refine_core.config.training import Training
 from refine_core.context import Context
 from refine_core.storage.files import read_jsonl, remove
-from refine_core.telemetry.progress import warn
+
+logger = logging.getLogger(__name__)
 
 _TAG = "refine.stage"
 
@@ -136,4 +138,6 @@ class Trackers:
         except Exception as error:  # The libraries have no common base class for their errors.
             self._callbacks.pop(name, None)
             cause = str(error).partition("\n")[0]
-            warn(f"report_to: {name} has failed, and gets no more of this stage's metrics: {cause}")
+            logger.warning(
+                f"report_to: {name} has failed, and gets no more of this stage's metrics: {cause}"
+            )

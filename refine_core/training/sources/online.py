@@ -1,6 +1,7 @@
 """What the batch sources that sample share: the collector, the checks on rewards, evaluation."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,11 +16,12 @@ from refine_core.rollouts.collector import EVALUATION, Collected, RolloutCollect
 from refine_core.rollouts.engines import open_engine
 from refine_core.rollouts.reward_watch import RewardWatch
 from refine_core.rollouts.rewards import Reward, Rollouts
-from refine_core.telemetry.progress import warn
 from refine_core.training.evaluation import Evaluation
 from refine_core.training.logs.history import lines_in
 from refine_core.training.setup import Setup
 from refine_core.training.sources.base import BatchSource, R
+
+logger = logging.getLogger(__name__)
 
 _CLIPPED_SHARE = 0.5
 _STATE = "rollouts.json"
@@ -97,7 +99,7 @@ class OnlineSource(BatchSource[R]):
         """Repeat a warning ever more rarely."""
         self._warnings[kind] += 1
         if self._warnings[kind] in (1, 10, 100, 1000):
-            warn(f"{self.setup.context.stage}: {message}")
+            logger.warning(f"{self.setup.context.stage}: {message}")
 
     def finish(self) -> None:
         self._reward_watch.finish()

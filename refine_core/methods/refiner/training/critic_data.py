@@ -1,5 +1,6 @@
 """The critic's examples: golds, rule-made variants, and tries of the generator and a teacher."""
 
+import logging
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,8 @@ from refine_core.methods.refiner.tasks.feedback import NO_HINT
 from refine_core.methods.refiner.tasks.verifier import Verifier
 from refine_core.stages.sampling import open_teacher
 from refine_core.storage.files import read_jsonl, write_jsonl
-from refine_core.telemetry.progress import say, warn
+
+logger = logging.getLogger(__name__)
 
 STAGE, _EXAMPLES, _DEMONSTRATIONS = "critic_data", "examples.jsonl", "demonstrations.jsonl"
 _MOST_PASSING = 2 / 3
@@ -69,19 +71,19 @@ def make_examples(
                 said = verifier.oracle(problem, text).text
                 examples[key] = Example(question, steps, said, origin, question in aside)
     counts = Counter(example.origin for example in examples.values())
-    say(f"{STAGE}: {_listed(counts)}; left out: {_listed(dropped) or 'none'}")
+    logger.info(f"{STAGE}: {_listed(counts)}; left out: {_listed(dropped) or 'none'}")
     if len(counts) == 1:
         raise InputError(
             "The critic's data has only golds. Raise critic_data.perturbed, or use another teacher."
         )
     passing = sum(example.feedback == NO_HINT for example in examples.values())
     if passing > _MOST_PASSING * len(examples):
-        warn(
+        logger.warning(
             f"{STAGE}: {passing} of {len(examples)} examples have no mistake, so the critic may "
             "learn to pass everything. Raise critic_data.perturbed."
         )
     if job.teacher and not counts["teacher"]:
-        warn(f"{STAGE}: no reply of the teacher could be used.")
+        logger.warning(f"{STAGE}: no reply of the teacher could be used.")
     if context.ranks.leads:
         write_jsonl(context.folder / _EXAMPLES, (each._asdict() for each in examples.values()))
         if job.generator:

@@ -1,5 +1,6 @@
 """The warm-up and the critic, and what they share with the loop."""
 
+import logging
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -11,10 +12,11 @@ from refine_core.methods.refiner.settings import Supervised
 from refine_core.models.labels import Labelled, continued
 from refine_core.stages.supervised import SamplePrompt, Validation, train_supervised
 from refine_core.telemetry import meter
-from refine_core.telemetry.progress import warn
 from refine_core.training.algorithms.supervised import Row
 from refine_core.training.setup import Setup
 from refine_core.training.sources.base import like_batches
+
+logger = logging.getLogger(__name__)
 
 Pair = tuple[str, str]
 """An input and its target."""
@@ -37,9 +39,11 @@ class Encoder:
         stage, limit = self._setup.context.stage, self._setup.context.job.audit.max_tokens
         targets, tokenizer = [self._target(text) for _, text in pairs], self._chat.tokenizer
         if long := sum(len(ids) > limit for ids in targets):
-            warn(f"{stage}: {long} targets are longer than audit.max_tokens={limit}.")
+            logger.warning(f"{stage}: {long} targets are longer than audit.max_tokens={limit}.")
         if unknown := sum(tokenizer.unk_token_id in ids[:-1] for ids in targets):
-            warn(f"{stage}: {unknown} targets hold characters that the model cannot write.")
+            logger.warning(
+                f"{stage}: {unknown} targets hold characters that the model cannot write."
+            )
 
     def validation(
         self, how: Supervised, rows: Sequence[Row], items: int, pairs: Sequence[Pair]
