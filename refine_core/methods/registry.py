@@ -26,7 +26,8 @@ def _entries() -> list[EntryPoint]:
     project = tomllib.loads(path.read_text("utf-8")).get("project", {}) if path.is_file() else {}
     if project.get("name") == _OURS:
         found = [entry for entry in found if _package(entry) != _OURS]
-        found += [EntryPoint(*pair, GROUP) for pair in project["entry-points"][GROUP].items()]
+        listed = project["entry-points"][GROUP].items()
+        found += [EntryPoint(name=name, value=value, group=GROUP) for name, value in listed]
     if _OURS not in map(_package, found):
         raise InputError(
             "Refine's list of its methods is not installed. Reinstall it: "
