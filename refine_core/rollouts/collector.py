@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 from statistics import fmean, stdev
 from typing import Any
 
@@ -71,25 +72,32 @@ class RolloutCollector:
         sampling = replace(self.sampling, seed=self.sampling.seed * 1_000_003 + draw)
         phases = ("evaluate", "evaluate") if draw == EVALUATION else ("sample", "reward")
 
-        def work() -> tuple[list[tuple[list[int], Sampled, str]], Scores]:
+        def sample_own() -> list[tuple[list[int], Sampled, str]]:
             rendered = [chat.render(problem.prompt) for problem in problems[start:end]]
             prompts = [*map(chat.encode, rendered)]
             with self.policy.spec.autocast():
                 samples = self.engine.generator.sample(prompts, sampling, numbers=range(start, end))
             texts = [chat.reply(text, s.content) for text, s in zip(rendered, samples, strict=True)]
-            scores = Scores([{} for _ in texts])
-            if scored and texts:
-                given = Rollouts(problems[start:end], texts, [s.ids for s in samples], state)
-                with meter.phase(phases[1]):
-                    scores = self.reward.score(given)
-            return [*zip(prompts, samples, texts, strict=True)], scores
+            return [*zip(prompts, samples, texts, strict=True)]
 
-        with meter.phase(phases[0]), self.engine.synced(state.global_step), ExitStack() as stack:
-            if self.reward_runs_policy:
+        def score_own() -> Scores:
+            texts, ids = (
+                [text for *_, text in drawn[start:end]],
+                [s.ids for _, s, _ in drawn[start:end]],
+            )
+            if not (scored and texts):
+                return Scores([{} for _ in texts])
+            return self.reward.score(Rollouts(problems[start:end], texts, ids, state))
+
+        with meter.phase(phases[0]), self.engine.synced(state.global_step):
+            drawn = [*chain(*self.policy.rank_group.together(sample_own))]
+        # A colocated vLLM may sleep by now, and so leave its memory to a reward model.
+        with meter.phase(phases[1]), ExitStack() as stack:
+            if scored and self.reward_runs_policy:
                 stack.enter_context(self.policy.full_weights())
                 stack.enter_context(self.policy.spec.autocast())
-            everyones = self.policy.rank_group.together(work)
-        rows = [row for own, scores in everyones for row in zip(own, scores.parts, strict=True)]
+            everyones = self.policy.rank_group.together(score_own)
+        rows = zip(drawn, chain(*(scores.parts for scores in everyones)), strict=True)
         trajectories = [
             Trajectory(
                 problem,
@@ -106,7 +114,7 @@ class RolloutCollector:
             for problem, ((prompt, sample, text), parts) in zip(problems, rows, strict=True)
         ]
         logged: dict[str, list[float]] = defaultdict(list)
-        for _, scores in everyones:
+        for scores in everyones:
             for name, values in scores.metrics.items():
                 logged[name] += values
         return Collected(trajectories, Scores([], logged).means)
