@@ -215,3 +215,9 @@ def test_zero3_keeps_flan_t5s_output_layer_apart_from_its_embeddings(train, lora
     assert exported(row, labels=row).loss.item() == pytest.approx(
         base(row, labels=row).loss.item(), rel=0.2
     )
+
+
+@exhaustive
+def test_ppo_with_offloaded_weights_in_bf16(train):
+    logged = lines(train("ppo", 1, "deepspeed=zero3_offload", "precision=bf16") / "metrics.jsonl")
+    assert min(line["grad_norm"] for line in logged) > 0

@@ -47,6 +47,10 @@ class DeepSpeed(Backend):
     def prepare(self, load: Loader, schedule: Schedule) -> None:
         config = self._config(self._zero, schedule)
         self.model = self._load(load, config)
+        if config["zero_optimization"].get("offload_param") and not self.settings.lora:
+            # A value head is added in fp32, and offloaded weights must all have one dtype.
+            for weight in self.model.parameters():
+                weight.data = weight.data.to(self.model.dtype)
         optimizer = None if "optimizer" in config else adamw(self.model, self.settings)
         is_offloaded = config["zero_optimization"].get("offload_optimizer", {}).get("device")
         if optimizer and is_offloaded in ("cpu", "nvme") and config["zero_force_ds_cpu_optimizer"]:
