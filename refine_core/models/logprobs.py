@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from refine_core.models.fast.chunked_logprobs import picking
 from refine_core.models.fast.layers import computed_by, for_training, is_plain
@@ -18,7 +19,7 @@ from refine_core.models.labels import FILLER, IGNORED, Labelled
 from refine_core.models.loading import device
 from refine_core.storage.journal import UNKEPT, Journal
 
-_BATCH_TOKENS = 2048
+_BATCH_TOKENS, _SOFTMAX_TOKENS = 2048, 256
 _IS_PLAIN = "refine_has_plain_logits"
 
 
@@ -120,15 +121,26 @@ def score_rows(
     is_chunked = is_last and is_plain(layer) and layer.bias is None and len(targets_N) > 0
     with computed_by(picking(targets_N, temperature, entropy), [layer] if is_chunked else []):
         output = labelled_output(model, ids_BT, labels_BT, mask, **more)
-    found, aux = output.logits[0].float(), output.aux_loss if aux_loss else None
-    if is_chunked:
-        return TokenScores(
-            found[:, 0], found[:, 1].bool(), aux, found[:, 2].detach() if entropy else None
+    found, aux = output.logits[0], output.aux_loss if aux_loss else None
+    if not is_chunked:  # A part's softmax is made again in the backward pass, and so is not kept.
+        parts = zip(found.split(_SOFTMAX_TOKENS), targets_N.split(_SOFTMAX_TOKENS), strict=True)
+        found = torch.cat(
+            [
+                checkpoint(_picked, *part, temperature, entropy, use_reentrant=False)
+                for part in parts
+            ]
         )
-    scaled_NV = found if temperature == 1 else found / temperature
-    losses_N = torch.nn.functional.cross_entropy(scaled_NV, targets_N, reduction="none")
-    entropy_N = torch.special.entr(scaled_NV.detach().softmax(1)).sum(1) if entropy else None
-    return TokenScores(-losses_N, found.argmax(dim=1) == targets_N, aux, entropy_N)
+    return TokenScores(
+        found[:, 0], found[:, 1].bool(), aux, found[:, 2].detach() if entropy else None
+    )
+
+
+def _picked(logits_NV: Tensor, targets_N: Tensor, temperature: float, entropy: bool) -> Tensor:
+    """The columns that `picking` gives, from the full logits."""
+    logprobs_NV = (logits_NV.float() / temperature).log_softmax(1)
+    found = [logprobs_NV.gather(1, targets_N[:, None])[:, 0], logits_NV.argmax(1) == targets_N]
+    found += [torch.special.entr(logprobs_NV.detach().exp()).sum(1)] if entropy else []
+    return torch.stack(found, 1)
 
 
 @torch.no_grad()

@@ -21,6 +21,8 @@ class Shape:
     cache_width: int
     """Of a token's keys in one layer."""
     vocabulary: int
+    changes_logits: bool = False
+    """Whether the model scales or caps them, so that a pass has to keep them all."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,13 @@ def estimate(shape: Shape, how: Training, machine: Machine, rows: int, tokens: i
     kept = size * shape.width * shape.layers + in_layer
     passing = rows * tokens * (kept if how.gradient_checkpointing else in_layer * shape.layers)
     passing += _LOGIT_TOKENS * _LOGIT_BYTES * shape.vocabulary
+    labelled = rows * (
+        min(tokens, how.max_completion_length) if isinstance(how, Online) else tokens
+    )
+    if isinstance(how, Ppo):
+        passing += labelled * shape.vocabulary * (size + _LOGIT_BYTES)
+    elif shape.changes_logits:  # They, their capped copy, and the gradients of both.
+        passing += labelled * shape.vocabulary * 4 * size
     casts = 2 * shape.trained * (machine.bf16 and not machine.zero)  # Autocast's copy of them.
     gathered: float = size * shape.parameters * (machine.zero == 3)
     if machine.fsdp:

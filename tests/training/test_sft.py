@@ -6,8 +6,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from refine_core import InputError, RefineError
+from refine_core.config.training import Sft
 from refine_core.models import tiny
+from refine_core.models.labels import continued
+from refine_core.models.logprobs import score_rows
 from refine_core.training.algorithms.supervised import Supervised
+from refine_core.training.memory import Machine, Shape, estimate
 from tests.helpers import exchange, lines
 from tests.training.tools import UNEVEN, architecture, grpo, ppo, sft, weights
 
@@ -135,3 +139,17 @@ def test_rows_that_share_a_held_out_prompt_are_counted(tmp_path, capsys):
     summary = sft(tmp_path, UNEVEN * 3, max_steps=1)
     assert (summary["sequences"], summary["held_out"]) == (54, 6)
     assert "4 more sequences are left out" in capsys.readouterr().err
+
+
+def test_capped_logits_are_kept_in_the_models_dtype_only_and_the_estimate_counts_them():
+    model, kept = architecture("gemma2", vocab_size=4096).bfloat16(), {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        scores = score_rows(model, [continued([1], [2] * 600)], entropy=True)
+    shapes = [Shape(1, 1, 2, 32, 32, 32, 4096, changes) for changes in (False, True)]
+    plain, capped = (estimate(shape, Sft(), Machine(), 1, 600).total for shape in shapes)
+    assert len(scores.logprobs) * 4096 * 2 < sum(kept.values()) < capped - plain

@@ -17,6 +17,7 @@ from refine_core.training.memory import GB, Machine, Shape, estimate
 
 _ASSUMED_GPU = 80 * GB
 _OFFLOADS = ("offload_optimizer", "offload_param")
+_LOGIT_CHANGES = ("final_logit_softcapping", "logit_scale", "logits_scaling", "lm_head_multiplier")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -101,7 +102,10 @@ def _shape(spec: ModelSpec, lora: Lora | None, stage: str, found: Findings) -> S
         getattr(config, "head_dim", None) or width // heads
     )
     total = parameters + (trained if lora else 0)
-    return Shape(total, trained, config.num_hidden_layers, width, inner, cached, config.vocab_size)
+    changes = any(getattr(config, key, None) not in (None, 1) for key in _LOGIT_CHANGES)
+    return Shape(
+        total, trained, config.num_hidden_layers, width, inner, cached, config.vocab_size, changes
+    )
 
 
 def _adapters(model: Any, lora: Lora, stage: str, found: Findings) -> int:
