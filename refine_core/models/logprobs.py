@@ -163,7 +163,10 @@ def probe_logits(model: Any) -> None:
 def aux_loss_weight(model: Any) -> float:
     """Of a mixture of experts' load-balancing loss, as its config has it. Else 0."""
     config = model.config.get_text_config()
+    # A dense model may have the config of a mixture, with one expert or none.
+    counts = [getattr(config, key, None) for key in ("num_local_experts", "num_experts")]
     has_router = hasattr(config, "output_router_logits") and not model.config.is_encoder_decoder
+    has_router &= not any(count in (0, 1) for count in counts)
     return float(getattr(config, "router_aux_loss_coef", 0) or 0) if has_router else 0.0
 
 

@@ -153,3 +153,10 @@ def test_capped_logits_are_kept_in_the_models_dtype_only_and_the_estimate_counts
     shapes = [Shape(1, 1, 2, 32, 32, 32, 4096, changes) for changes in (False, True)]
     plain, capped = (estimate(shape, Sft(), Machine(), 1, 600).total for shape in shapes)
     assert len(scores.logprobs) * 4096 * 2 < sum(kept.values()) < capped - plain
+
+
+def test_a_dense_model_with_the_config_of_a_mixture_has_no_experts_to_balance(tmp_path):
+    architecture("qwen3_moe", vocab_size=258, num_experts=0).save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    sft(tmp_path, job={"model": str(tmp_path / "base")}, max_steps=1)
+    assert "aux_loss" not in lines(tmp_path / "sft/metrics.jsonl")[0]
