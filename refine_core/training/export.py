@@ -44,7 +44,7 @@ def export_model(setup: Setup, best: Best | None) -> None:
     model = setup.model.eval()
     rows = _rows(setup.chat, model.config)
     sharded = None
-    if setup.backend.is_sharded:
+    if _is_made_on_cpu(setup):
         with setup.spec.autocast():
             sharded = _losses(model, rows)
         model = _gathered(setup)
@@ -63,6 +63,12 @@ def export_model(setup: Setup, best: Best | None) -> None:
             _compare(setup, expected, _reloaded_losses(setup, draft), limits)
 
     setup.rank_group.from_lead(write)
+
+
+def _is_made_on_cpu(setup: Setup) -> bool:
+    """A GPU that held shards, or a frozen model in bf16, may have no room for the whole in fp32."""
+    is_narrow = bool(setup.settings.lora and setup.spec.bf16)
+    return setup.backend.is_sharded or (is_narrow and device().type != "cpu")
 
 
 def _gathered(setup: Setup) -> Any:
@@ -91,7 +97,7 @@ def _reloaded_losses(setup: Setup, folder: Path) -> torch.Tensor:
     spec = replace(setup.spec, name=str(folder), chat_template=None, six_blocks=False)
     try:
         chat = load_chat(spec)
-        model = load_model(spec, chat, torch.float32, to_device=not setup.backend.is_sharded)
+        model = load_model(spec, chat, torch.float32, to_device=not _is_made_on_cpu(setup))
     except InputError as error:
         raise _failure(setup, f"does not load. {str(error).splitlines()[0]}") from None
     return _losses(model, _rows(chat, model.config))
