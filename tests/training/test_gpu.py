@@ -40,10 +40,12 @@ def test_ppo_learns_on_cuda_in_its_own_precision(tmp_path, model):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA devices")
-@pytest.mark.parametrize("deepspeed", ["null", "zero2", "zero3", "zero3_offload"])
-def test_two_gpus_stop_resume_and_export(tmp_path, deepspeed):
+@pytest.mark.parametrize(
+    "backend", ["fsdp=false", "fsdp=true", *(f"deepspeed=zero{n}" for n in (2, 3, "3_offload"))]
+)
+def test_two_gpus_stop_resume_and_export(tmp_path, backend):
     job = ["jobs/smoke/refine.yaml", "--output", tmp_path / "run", "--nproc", 2]
-    job += sets(f"deepspeed={deepspeed}", "sft.max_steps=200", "checkpoint.every_steps=10")
+    job += sets(backend, "sft.max_steps=200", "checkpoint.every_steps=10")
     with Machines(tmp_path) as machines:
         machines.start(*job)
         assert machines.until((tmp_path / "run/sft/checkpoints/step-10").exists), machines.log()
