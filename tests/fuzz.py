@@ -53,13 +53,13 @@ def traces(data):
     upstream.read_structure(text)
     upstream.extract_answer(text)
     for gold, question in GOLDS:
-        scorers._first_look(Response(0, question, gold, text), text, "auto")
+        scorers._claim(Response(0, question, gold, text), text, "auto")
 
 
 def answers(data):
     gold, answer = halves(data)
     literal.compare(gold, answer)
-    scorers._first_look(Response(0, gold, gold, answer), answer, "auto")
+    scorers._claim(Response(0, gold, gold, answer), answer, "auto")
     upstream.compare(gold, answer)
     options = choices.find_options(gold)
     choices.gold_letters(answer, options)

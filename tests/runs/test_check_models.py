@@ -17,7 +17,7 @@ REFUSED = {
     },
     "end token": ("ppo", {"beyond": {"eos_token": "<new>"}}, [], "resize_token_embeddings"),
     "generation config": ("sft", {"max_new_tokens": 0}, [], "must be greater than 0"),
-    "output layer": ("refine", {}, ["grpo.lora={target_modules: [lm_head]}"], "the output layer"),
+    "a later stage": ("refine", {}, ["grpo.lora={target_modules: [norm]}"], "is not supported"),
     "no matrix": ("sft", {}, ["sft.lora={target_modules: [norm]}"], "is not supported"),
     "vllm": ("grpo", {"tied": True}, [f"grpo.{EMBEDDINGS}", ON_A_GPU], "vLLM would apply"),
 }
@@ -38,7 +38,7 @@ def test_the_check_names_the_fault(tmp_path, name):
 
 @pytest.mark.real
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["escaped", "crystal", "output layer"])
+@pytest.mark.parametrize("name", ["escaped", "crystal", "a later stage"])
 def test_a_run_is_refused_before_its_first_stage(tmp_path, name):
     method, model, keys, cause = REFUSED[name]
     model_folder(tmp_path / "base", **model)
