@@ -145,14 +145,16 @@ def test_capped_logits_are_kept_in_the_models_dtype_only_and_the_estimate_counts
     model, kept = architecture("gemma2", vocab_size=4096).bfloat16(), {}
 
     def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        if tensor.shape[-1:] == (4096,) and tensor.shape[-2] > 32:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
         scores = score_rows(model, [continued([1], [2] * 600)], entropy=True)
     shapes = [Shape(1, 1, 2, 32, 32, 32, 4096, changes) for changes in (False, True)]
     plain, capped = (estimate(shape, Sft(), Machine(), 1, 600).total for shape in shapes)
-    assert len(scores.logprobs) * 4096 * 2 < sum(kept.values()) < capped - plain
+    assert [*kept.values()] == [len(scores.logprobs) * 4096 * 2] * 2
+    assert sum(kept.values()) < capped - plain
 
 
 def test_a_dense_model_with_the_config_of_a_mixture_has_no_experts_to_balance(tmp_path):
