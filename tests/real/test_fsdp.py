@@ -9,6 +9,7 @@ from safetensors.torch import load
 
 from eval.machines import Machines, results
 from refine_core.storage.s3 import S3Store
+from tests import forking
 from tests.helpers import sets
 from tests.real.test_resume import JOBS, STEPS, has_checkpoint
 
@@ -29,12 +30,12 @@ def run_twice(bucket, folder, method, before, after, *keys):
         own = sets("checkpoint.every_steps=4", f"fsdp={fsdp}", *keys)
         return [f"jobs/smoke/{method}.yaml", *JOBS[method], *own, "--output", store.uri()]
 
-    with Machines(folder / "before", before[0]) as machines:
+    with Machines(folder / "before", before[0], warm=forking.shared()) as machines:
         assert not any(machines.run(*job(whole, before[1]))), machines.log()
         assert not re.search(r"Traceback|\wWarning", machines.log())
         machines.start(*job(broken, before[1]))
         assert machines.until(partial(has_checkpoint, broken, stage, 8)), machines.log()
-    with Machines(folder / "after", after[0]) as machines:
+    with Machines(folder / "after", after[0], warm=forking.shared()) as machines:
         assert not any(machines.run(*job(broken, after[1]))), machines.log()
         assert (
             8 <= int(re.search(rf"{stage}: resuming after step (\d+)", machines.log())[1]) < STEPS

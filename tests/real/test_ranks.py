@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from eval.machines import Machines
 from refine_core.models import tiny
 from refine_core.storage.s3 import S3Store
+from tests import forking
 from tests.helpers import lines, sets
 from tests.real.test_resume import has_checkpoint
 from tests.templates import model_folder
@@ -46,7 +47,7 @@ def train(tmp_path_factory):
             job = [f"jobs/smoke/{method}.yaml", "--stage", method, "--nproc", ranks]
             job += sets(f"model={base}", "precision=fp32", SETTINGS[method])
             job += sets(GENERAL_TEXT) if method == "hindsight" else []
-            with Machines(folder) as machines:
+            with Machines(folder, warm=forking.shared()) as machines:
                 more_keys = sets("checkpoint.every_steps=1", *more)
                 assert machines.run(*job, *more_keys, "--output", folder) == [code], machines.log()
                 assert not re.search(r"Traceback|\wWarning", machines.log())
@@ -185,12 +186,12 @@ def test_deepspeed_resumes_from_s3_on_another_number_of_machines(
     job = ["jobs/smoke/sft.yaml", "--stage", "sft", "--output", store.uri()]
     job += sets(f"model={model}", "precision=fp32", SETTINGS["sft"], *keys)
     job += sets("checkpoint.every_steps=4", f"deepspeed={deepspeed}")
-    with Machines(tmp_path / "before", before) as machines:
+    with Machines(tmp_path / "before", before, warm=forking.shared()) as machines:
         machines.start(*job)
         assert machines.until(lambda: has_checkpoint(store, "sft", 4)), machines.log()
         machines.kill()
         assert machines.wait() == [-9] * before
-    with Machines(tmp_path / "after", after) as machines:
+    with Machines(tmp_path / "after", after, warm=forking.shared()) as machines:
         assert machines.run(*job) == [0] * after, machines.log()
         assert int(re.search(r"resuming after step (\d+)", machines.log())[1]) < 40
     for name in ("metrics.jsonl", "model/model.safetensors"):

@@ -7,6 +7,7 @@ import pytest
 
 from eval.machines import Machines, results
 from refine_core.storage.s3 import S3Store
+from tests import forking
 from tests.helpers import sets
 from tests.training.tools import GENERAL_TEXT, REWARDS
 
@@ -48,7 +49,7 @@ def test_sigkill_and_a_wipe_change_no_result(bucket, tmp_path, method, nodes, de
     stage = {"refine": "sft", "crystal": "ppo", "refiner": "loop"}.get(method, method)
     job = [f"jobs/smoke/{method}.yaml", *JOBS[method]]
     job += sets("checkpoint.every_steps=4", f"deepspeed={deepspeed}")
-    with Machines(tmp_path, nodes) as machines:
+    with Machines(tmp_path, nodes, warm=forking.shared()) as machines:
         assert machines.run(*job, "--output", whole.uri()) == [0] * nodes, machines.log()
         machines.start(*job, "--output", broken.uri())
         assert machines.until(partial(has_checkpoint, broken, stage, 8)), machines.log()
@@ -73,7 +74,7 @@ def test_two_nodes_of_two_ranks(bucket, tmp_path, deepspeed):
     job = ["jobs/smoke/sft.yaml", *JOBS["sft"], "--output", broken.uri()]
     job += sets("checkpoint.every_steps=4", f"deepspeed={deepspeed}", "precision=bf16")
     job += sets("sft.gradient_checkpointing=true")
-    with Machines(tmp_path, 2, {"PET_NPROC_PER_NODE": "2"}) as machines:
+    with Machines(tmp_path, 2, {"PET_NPROC_PER_NODE": "2"}, warm=forking.shared()) as machines:
         assert machines.run(*job, "--output", whole.uri()) == [0, 0], machines.log()
         machines.start(*job)
         assert machines.until(partial(has_checkpoint, broken, "sft", 8)), machines.log()
@@ -99,7 +100,7 @@ def test_a_redo_that_is_killed_and_repeated_resumes(bucket, tmp_path, nodes):
     store = S3Store(bucket.uri("run"))
     job = ["jobs/smoke/sft.yaml", "--output", store.uri(), *sets("checkpoint.every_steps=4")]
     redo = [*job, *sets("sft.max_steps=60"), "--redo", "sft"]
-    with Machines(tmp_path, nodes) as machines:
+    with Machines(tmp_path, nodes, warm=forking.shared()) as machines:
         assert machines.run(*job, *sets("sft.max_steps=2")) == [0] * nodes, machines.log()
         machines.start(*redo)
         assert machines.until(partial(has_checkpoint, store, "sft", 8)), machines.log()
