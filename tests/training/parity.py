@@ -271,7 +271,7 @@ def gaps(folder, case, ours=None):
         a, b = (
             torch.cat([x[n].flatten() for n in theirs]) for x in (ours["gradients"][step], theirs)
         )
-        lengths.append(float((a - b).norm() / b.norm()))
+        lengths.append(float((a - b).norm() / b.norm().clamp(min=1e-12)))  # All may be clipped.
     assert all(map(math.isfinite, losses + lengths))  # `max` would pass over NaN.
     return max(losses), max(lengths)
 
