@@ -20,12 +20,13 @@ from refine_core.data.layouts.conversations import decoded
 from refine_core.data.layouts.eval_logs import plain_rows
 from refine_core.data.locations import rows_at
 from refine_core.data.parsing import Parser
+from refine_core.data.records import CALLS, Message
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import InputError
 
 _TRIED_ROWS = 50
 _SHOWN = 3
-_ASKED = ("system", "history", "passage", "question", "prompt", "choices", "text")
+_ASKED = ("system", "tools", "history", "passage", "question", "prompt", "choices", "text")
 _BY_FIELD = {
     "story": "Moral Stories",
     "immoral_action": "Moral Stories",
@@ -142,13 +143,17 @@ def _texts(values: Values) -> Iterator[tuple[str, str]]:
     """A list of turns counts as one text, and each other list's items apart."""
     for name, value in values.items():
         if name in ("messages", "prompt"):
-            yield name, "".join(turn["content"] for turn in value)
+            yield name, "".join(turn["content"] + _calls_of(turn) for turn in value)
         elif name == "answers":
             yield from ((name, answer["text"]) for answer in value)
         elif name in ("choices", "knowledge"):
             yield from ((name, text) for text in value)
         elif name != "id" and isinstance(value, str):
             yield name, value
+
+
+def _calls_of(turn: Message) -> str:
+    return "".join(json.dumps(call["function"], ensure_ascii=False) for call in turn.get(CALLS, ()))
 
 
 def _repeat(values: Values, seen: dict[bytes, tuple[bytes, int]]) -> str | None:

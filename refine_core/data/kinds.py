@@ -1,5 +1,6 @@
 """The kinds of record: how each is read, and how it is written so that it reads back alike."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,18 @@ from refine_core.data.layouts import problems
 from refine_core.data.layouts.preferences import PreferenceReader
 from refine_core.data.layouts.responses import read_responses
 from refine_core.data.layouts.steps import read_steps
+from refine_core.data.layouts.tool_calls import without_nulls
 from refine_core.data.parsing import Layout
-from refine_core.data.records import Choices, Message, Preference, Problem, Response
+from refine_core.data.records import (
+    Choices,
+    Conversation,
+    Message,
+    Preference,
+    Problem,
+    Response,
+    has_tool_turns,
+    unmarked,
+)
 
 Values = dict[str, Any]
 
@@ -27,14 +38,27 @@ def _optional(record: object, *names: str) -> Values:
 
 
 def context_columns(turns: Sequence[Message]) -> Values:
-    texts = [turn["content"] for turn in turns if turn["role"] != "system"]
+    """The `history` is pairs of texts, or the turns themselves if tools are called in them."""
+    said = [unmarked(turn) for turn in turns if turn["role"] != "system"]
+    texts = [turn["content"] for turn in said]
     system = [turn["content"] for turn in turns if turn["role"] == "system"]
-    history = [*zip(texts[::2], texts[1::2], strict=True)]
+    history = said if has_tool_turns(said) else [*zip(texts[::2], texts[1::2], strict=True)]
     return ({"system": system[0]} if system else {}) | ({"history": history} if history else {})
 
 
+def _tools(record: Problem | Conversation) -> Values:
+    """A null is read back only from JSON text."""
+    tools = record.tools
+    return {"tools": tools if tools == without_nulls(tools) else json.dumps(tools)} if tools else {}
+
+
+def _conversation(record: Conversation) -> Values:
+    own = {"id": record.id, "messages": record.messages}
+    return own | _tools(record) | _optional(record, "gold")
+
+
 def _problem(record: Problem) -> Values:
-    asked = {"id": record.id, "question": record.question}
+    asked = {"id": record.id, "question": record.question} | _tools(record)
     return asked | _optional(record, "gold", "solution") | context_columns(record.context)
 
 
@@ -72,11 +96,7 @@ KINDS = {
     ),
     "choices": Kind(lambda: problems.read_choices, _choices, "crystal"),
     "problems": Kind(lambda: problems.read_problem, _problem, "refine, grpo, ppo, audit --data"),
-    "conversations": Kind(
-        lambda: problems.read_conversation,
-        lambda record: {"id": record.id, "messages": record.messages} | _optional(record, "gold"),
-        "sft",
-    ),
+    "conversations": Kind(lambda: problems.read_conversation, _conversation, "sft"),
     "prompts": Kind(lambda: problems.read_prompt_row, _problem, "grpo and ppo with own rewards"),
     "text": Kind(lambda: _read_text, dict, "hindsight.general_text"),
 }

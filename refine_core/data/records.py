@@ -8,11 +8,32 @@ from typing import Any
 Message = dict[str, Any]
 WEIGHT = "weight"
 """A turn has this key, with a 0, if it is a reply that must carry no loss."""
+CALLS = "tool_calls"
+"""A reply has this key if it calls tools. Each result is then a turn with the role `tool`."""
 Id = str | int
 
 
 def unmarked(turn: Message) -> Message:
-    return {"role": turn["role"], "content": turn["content"]}
+    keys = ("role", "name", "content", CALLS, "tool_call_id")
+    return {key: turn[key] for key in keys if key in turn}
+
+
+def has_tool_turns(turns: Sequence[Message]) -> bool:
+    return any(CALLS in turn or turn["role"] == "tool" for turn in turns)
+
+
+def up_to_question(turns: Sequence[Message]) -> list[Message]:
+    """The turns up to the user's last."""
+    last = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    return [*turns[: last + 1]]
+
+
+class ToolSchemas(list[dict[str, Any]]):
+    """A column that was read as the row's tools. An ignored one stays as the file had it."""
+
+
+def _tools_among(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return next(([*x] for x in columns.values() if isinstance(x, ToolSchemas)), [])
 
 
 @dataclass(frozen=True)
@@ -36,6 +57,11 @@ class Problem:
     def turns(self) -> list[Message]:
         """The prompt with its loss marks, to train a reply after."""
         return [*self.context, {"role": "user", "content": self.question}]
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """The JSON schemas of the tools that its row offers."""
+        return _tools_among(self.columns)
 
 
 @dataclass(frozen=True)
@@ -82,10 +108,17 @@ class Conversation:
     gold: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """The JSON schemas of the tools that its row offers."""
+        return _tools_among(self.columns)
+
     def last_question(self) -> Problem:
-        *context, question, reply = self.messages
+        """A last reply that still calls a tool is no solution."""
+        *context, question = up_to_question(self.messages)
+        solution = None if CALLS in self.messages[-1] else self.messages[-1]["content"]
         return Problem(
-            self.id, question["content"], self.gold, reply["content"], tuple(context), self.columns
+            self.id, question["content"], self.gold, solution, tuple(context), self.columns
         )
 
 

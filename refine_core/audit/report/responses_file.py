@@ -13,7 +13,7 @@ from refine_core.config.job import SCORERS
 from refine_core.data.columns.names import RESPONSE_COLUMNS, plain_name
 from refine_core.data.kinds import context_columns
 from refine_core.data.layouts.responses import CONFIDENCE_GIVEN, is_audited
-from refine_core.data.records import Response
+from refine_core.data.records import Message, Response
 from refine_core.data.sources import SOURCE_COLUMN, source_of
 from refine_core.errors import InputError, excerpt
 from refine_core.grading.grader import Grade, Rules
@@ -138,8 +138,12 @@ def _row(line: dict[str, Any], known: Catalog) -> Scored:
     )
 
 
-def _context(line: dict[str, Any]) -> tuple[dict[str, str], ...]:
-    turns = [("system", line["system"])] if "system" in line else []
-    for asked, answered in line.get("history", []):
-        turns += [("user", asked), ("assistant", answered)]
-    return tuple({"role": role, "content": str(text)} for role, text in turns)
+def _context(line: dict[str, Any]) -> tuple[Message, ...]:
+    turns = [{"role": "system", "content": line["system"]}] if "system" in line else []
+    for item in line.get("history", []):
+        if isinstance(item, dict):
+            turns.append(item)
+        else:
+            roles = zip(("user", "assistant"), item, strict=True)
+            turns += [{"role": role, "content": text} for role, text in roles]
+    return tuple(t | {"role": str(t["role"]), "content": str(t["content"])} for t in turns)

@@ -25,6 +25,7 @@ NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "confidence": (("confidence",),),
     "messages": (("messages", "conversations"),),
     "system": (("system", "system_prompt", "system_message", "system_instruction"),),
+    "tools": (("tools",), ("functions",)),
     "instruction": (("instruction",),),
     "input": (("input",),),
     "history": (("history",),),

@@ -103,6 +103,9 @@ def check_prompt(fields: Fields, turns: Sequence[Message], is_answered: bool = F
         role = role_of(column)
         if isinstance(value, bool) or (role == _MAYBE_PROMPT and _is_tag(fields, column, value)):
             continue
+        if role == "tools" and "tools" in fields.sought - fields.used.keys():
+            use = fields.how_to_choose("tools", column) * ("call" not in plain_name(column))
+            raise _refusal(fields, column, value, "may be tools for the model, or calls", use)
         if role in ("media", "tools"):
             raise _refusal(
                 fields, column, value, f"may be {role} for the model, but only text is read"
@@ -123,7 +126,7 @@ def check_prompt(fields: Fields, turns: Sequence[Message], is_answered: bool = F
 def check_reply(fields: Fields, turns: Sequence[Message] = ()) -> None:
     """For a row whose reply is learnt or believed. `turns` are all that is learnt."""
     column = fields.used.get("question") if turns and fields.column("instruction") else None
-    if column and turns[-2]["content"].endswith(turns[-1]["content"]):
+    if column and turns[-1]["content"] and turns[-2]["content"].endswith(turns[-1]["content"]):
         cause = "ends with the reply, so it is the whole row and no prompt"
         raise _refusal(fields, column, turns[-2]["content"], cause)
     for column, value in _unread(fields):

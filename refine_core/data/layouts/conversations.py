@@ -7,9 +7,10 @@ from typing import Any
 from refine_core.config import limits
 from refine_core.data.columns.fields import Fields, is_blank
 from refine_core.data.formats.rows import UnclearError
+from refine_core.data.layouts.tool_calls import read_turns_with_tools
 from refine_core.data.layouts.turns import read_turn, with_reasoning
 from refine_core.data.layouts.word_problems import whole_problem, whole_question
-from refine_core.data.records import Message
+from refine_core.data.records import CALLS, Message, has_tool_turns, up_to_question
 from refine_core.errors import excerpt
 
 _REASONING_MODES = ("on", "off", "true", "false", "none", "low", "medium", "high")
@@ -28,26 +29,30 @@ def read_turns(fields: Fields, field: str) -> list[Message]:
     turns = decoded(fields.value(field))
     if not isinstance(turns, list) or not turns:
         raise fields.error(field, f"expected a list of turns, got {excerpt(turns)}.")
-    return [read_turn(fields, field, turn, number) for number, turn in enumerate(turns, start=1)]
+    return read_turns_with_tools(fields, field, turns)
 
 
 def are_turns(value: object) -> bool:
     """A text may itself be a JSON list."""
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and ({"role", "content"} <= first.keys() or "from" in first)
+    keys = first.keys() if isinstance(first, dict) else set[str]()
+    return "from" in keys or ("role" in keys and bool(keys & {"content", CALLS, "function_call"}))
 
 
 def complete_turns(fields: Fields, field: str, turns: list[Message], last: str) -> list[Message]:
     """Add the row's system prompt, and check that user and assistant take turns up to `last`."""
     has_system = turns[0]["role"] == "system"
+    expected = "user"
     for index, turn in enumerate(turns[has_system:]):
-        expected = ("user", "assistant")[index % 2]
-        if turn["role"] != expected:
+        if turn["role"] != expected and not (turn["role"] == "tool" and expected == "assistant"):
             raise fields.error(
                 field,
                 f"turn {index + has_system + 1} is the {turn['role']}'s, where the {expected}'s "
                 "belongs. Merge repeated turns; a system turn can only come first.",
             )
+        expected = (
+            "tool" if CALLS in turn else "user" if turn["role"] == "assistant" else "assistant"
+        )
     if turns[-1]["role"] != last:
         raise fields.error(field, f"must end with a turn of the {last}. Add or remove a turn.")
     if not has_system and (system := fields.optional_text("system")):
@@ -67,8 +72,10 @@ def read_prompt(fields: Fields) -> list[Message]:
         question = "\n\n".join(part for part in parts if part)
     elif fields.column("messages"):
         turns = read_turns(fields, "messages")
-        asked = turns[:-1] if last_reply(fields) and len(turns) > 1 else turns
-        return complete_turns(fields, "messages", asked, "user")
+        if turns[-1]["role"] == "assistant" and len(turns) > 1:
+            turns = complete_turns(fields, "messages", turns, "assistant")
+            return up_to_question(turns)
+        return complete_turns(fields, "messages", turns, "user")
     else:
         question = fields.text("input" if fields.column("input") else "question")
     turns = [*_history(fields), {"role": "user", "content": question}]
@@ -83,6 +90,18 @@ def last_reply(fields: Fields) -> Message | None:
     return last if last["role"] == "assistant" else None
 
 
+def ends_in_result(fields: Fields) -> bool:
+    """Whether a row's prompt is turns, of which the last is a tool's."""
+    return _holds_turns(fields, "question") and read_turns(fields, "question")[-1]["role"] == "tool"
+
+
+def without_tool_turns(fields: Fields, field: str, turns: list[Message]) -> list[Message]:
+    if has_tool_turns(turns):
+        cause = "has tool calls, which this layout cannot hold. Remove the row."
+        raise fields.error(field, cause)
+    return turns
+
+
 def _holds_turns(fields: Fields, field: str) -> bool:
     value = fields.peek(field)
     return isinstance(value, list) or are_turns(decoded(value))
@@ -92,8 +111,10 @@ def _history(fields: Fields) -> list[Message]:
     pairs = decoded(fields.value("history"))
     if is_blank(pairs):
         return []
+    if are_turns(pairs):
+        return read_turns(fields, "history")
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
-        raise fields.error("history", "expected a list of [question, answer] pairs.")
+        raise fields.error("history", "expected a list of [question, answer] pairs, or of turns.")
     texts = [text for pair in pairs for text in pair]
     return [
         read_turn(fields, "history", {"role": ("user", "assistant")[i % 2], "content": text}, i + 1)
@@ -103,7 +124,8 @@ def _history(fields: Fields) -> list[Message]:
 
 def read_reply(fields: Fields) -> list[Message]:
     """Read the turns that follow the prompt in a prompt-completion or Alpaca row."""
-    if _holds_turns(fields, "response") and _holds_turns(fields, "question"):
+    is_chat = are_turns(fields.peek("response")) or _holds_turns(fields, "question")
+    if is_chat and _holds_turns(fields, "response"):
         return read_turns(fields, "response")
     return [assistant_turn(fields, fields.text("response"))]
 

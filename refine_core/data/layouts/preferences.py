@@ -16,6 +16,7 @@ from refine_core.data.layouts.conversations import (
     read_prompt,
     read_reply,
     read_turns,
+    without_tool_turns,
 )
 from refine_core.data.layouts.problems import gold_and_solution, row_id
 from refine_core.data.records import Answer, Message, Preference, unmarked
@@ -134,7 +135,14 @@ def _read(fields: Fields, number: int) -> list[Preference]:
     if gold and _is_prose(gold):
         gold, solution = None, solution or gold
     prompt, answers, task = _layout(fields)
-    prompt = [*map(unmarked, prompt)]
+    prompt = [
+        *map(
+            unmarked,
+            without_tool_turns(
+                fields, "question" if fields.column("question") else "messages", prompt
+            ),
+        )
+    ]
     task = task or ("reasoning" if gold else "dialogue" if len(prompt) > 2 else None)
     return [
         Preference(id_, tuple(prompt), tuple(answers), gold, reference or solution, task, columns)
@@ -180,7 +188,9 @@ def _answers(fields: Fields) -> list[Answer]:
     if answers := rankings.read_columns(fields.row.values):
         return answers
     if fields.column("response") and any(map(fields.column, rankings.OWN_GRADES)):
-        return [Answer(read_reply(fields)[-1]["content"], 0)]
+        return [
+            Answer(without_tool_turns(fields, "response", read_reply(fields))[-1]["content"], 0)
+        ]
     raise InputError(
         f"{fields.row.place}: no pair among the columns {excerpt(list(fields.row.values), 200)}. "
         "Give `chosen` and `rejected`; or `output_1`, `output_2` and `label`; or `answers`; "

@@ -18,15 +18,17 @@ from refine_core.data.layouts.conversations import (
     assistant_turn,
     complete_turns,
     decoded,
+    ends_in_result,
     last_reply,
     read_prompt,
     read_reply,
     read_turns,
 )
+from refine_core.data.layouts.tool_calls import with_tools
 from refine_core.data.layouts.word_problems import whole_question
 from refine_core.data.math.boxes import last_box
 from refine_core.data.parsing import LeftOut
-from refine_core.data.records import WEIGHT, Choices, Conversation, Id, Problem, listing
+from refine_core.data.records import CALLS, WEIGHT, Choices, Conversation, Id, Problem, listing
 from refine_core.errors import excerpt
 from refine_core.user_code.functions import is_own
 
@@ -64,7 +66,7 @@ def problem_in(fields: Fields, number: int) -> Problem:
 def has_reply_as_gold(fields: Fields) -> bool:
     """Whether only the last of its messages can give a row its gold."""
     is_given = fields.column("gold") or fields.column("solution") or fields.is_chosen("gold")
-    return not is_given and last_reply(fields) is not None
+    return not is_given and (reply := last_reply(fields)) is not None and CALLS not in reply
 
 
 def require_gold(fields: Fields, problem: Problem) -> None:
@@ -76,7 +78,7 @@ def require_gold(fields: Fields, problem: Problem) -> None:
 
 
 def read_prompt_row(fields: Fields, number: int, needs_gold: bool = False) -> Problem:
-    problem = problem_in(fields, number)
+    problem = replace(problem_in(fields, number), columns=with_tools(fields))
     # With no reply in the row, it is the solution that a label or a grade rates.
     is_rated = problem.solution and not any(map(fields.column, ("response", "samples", "messages")))
     if is_rated and _is_labelled_bad(fields):
@@ -122,11 +124,12 @@ def read_choices(fields: Fields, number: int) -> Choices:
 
 def read_asked(fields: Fields, number: int) -> Problem | Conversation:
     """Read a row of any training layout, only to look for questions in its prompt."""
-    return (_conversation_in if fields.column("messages") else problem_in)(fields, number)
+    is_whole = fields.column("messages") or ends_in_result(fields)
+    return (_conversation_in if is_whole else problem_in)(fields, number)
 
 
 def read_conversation(fields: Fields, number: int) -> Conversation:
-    whole = _conversation_in(fields, number)
+    whole = replace(_conversation_in(fields, number), columns=with_tools(fields))
     check_prompt(fields, whole.messages)
     check_gold(fields, whole.last_question())
     check_reply(fields, whole.messages)
@@ -149,8 +152,11 @@ def _conversation_in(fields: Fields, number: int) -> Conversation:
         raise LeftOut(f"are left out, as their {fields.used['label']} says that the reply is bad")
     if fields.column("messages"):
         turns, gold = read_turns(fields, "messages"), gold_and_solution(fields)[0]
-        if turns[-1]["role"] == "user" and fields.column("response"):
+        if turns[-1]["role"] != "assistant" and fields.column("response"):
             turns += read_reply(fields)
+    elif ends_in_result(fields):
+        turns = read_turns(fields, "question") + read_reply(fields)
+        gold = gold_and_solution(fields)[0]
     elif fields.column("text") and not any(map(fields.column, ("question", "instruction"))):
         cause = (
             "is plain text, with no reply to learn. Give `messages`, or `prompt` and `response`."
@@ -171,7 +177,9 @@ def _conversation_in(fields: Fields, number: int) -> Conversation:
 
 def _good_reply(fields: Fields) -> str | None:
     reply = last_reply(fields)
-    return None if not reply or WEIGHT in reply or _is_labelled_bad(fields) else reply["content"]
+    if not reply or WEIGHT in reply or CALLS in reply or _is_labelled_bad(fields):
+        return None
+    return str(reply["content"])
 
 
 def _is_labelled_bad(fields: Fields) -> bool:

@@ -11,6 +11,7 @@ from refine_core.data.columns.unread import check_problem, role_of
 from refine_core.data.formats.rows import UnclearError
 from refine_core.data.layouts.conversations import are_turns, decoded, last_reply, read_turns
 from refine_core.data.layouts.problems import has_reply_as_gold, problem_in, require_gold
+from refine_core.data.layouts.tool_calls import with_tools
 from refine_core.data.records import Problem, Response
 from refine_core.data.remarks import remark
 from refine_core.errors import InputError, excerpt
@@ -33,6 +34,7 @@ def read_responses(fields: Fields, number: int) -> list[Response]:
     if is_audited(fields.row.values):
         return _responses_to(fields, problem)
     require_gold(fields, problem)
+    problem = replace(problem, columns=with_tools(fields))
     responses = _responses_to(fields, problem)
     check_problem(fields, problem, is_answered=True)
     return responses
@@ -148,7 +150,8 @@ def _texts(fields: Fields) -> list[str]:
     field = "response" if fields.column("response") else "samples"
     value = fields.value(field)
     if are_turns(decoded(value)):
-        return [read_turns(fields, field)[-1]["content"].strip()]
+        said = [turn for turn in read_turns(fields, field) if turn["role"] != "tool"]
+        return [said[-1]["content"].strip()]
     if field == "response" and not isinstance(value, list):
         nested = _nested_text(value)
         return [(fields.optional_text(field) or "") if nested is None else nested]

@@ -15,6 +15,8 @@ _ROLES = {
     "assistant": "assistant",
     "gpt": "assistant",
 }
+CALL_ROLES = ("function_call", "tool_call")
+RESULT_ROLES = ("tool", "function", "observation", "tool_response", "ipython")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TOOL_KEYS = ("tool_calls", "function_call", "function_calls", "tools", "functions")
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos", "attachments")
@@ -29,6 +31,11 @@ _THINKING_PARTS = ("thinking", "reasoning")
 _PART_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal")
 
 
+def turn_role(turn: Any) -> str | None:
+    role = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
+    return _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else None
+
+
 def read_turn(
     fields: Fields, field: str, turn: Any, number: int, may_be_empty: bool = False
 ) -> Message:
@@ -39,15 +46,17 @@ def read_turn(
 
     if not isinstance(turn, dict):
         raise fault("must be an object with `role` and `content`.")
-    role = turn.get("role", turn.get("from"))
-    if not isinstance(role, str) or role.lower() not in _ROLES:
-        raise fault(f"has the role {excerpt(role)}. Use system, user or assistant.")
-    role, given = _ROLES[role.lower()], turn.get("content", turn.get("value"))
+    role, given = turn_role(turn), turn.get("content", turn.get("value"))
+    if role in (*CALL_ROLES, *RESULT_ROLES):
+        raise fault("is a tool's call or result, which this layout cannot hold. Remove the row.")
+    if role not in _ROLES:
+        named = excerpt(turn.get("role", turn.get("from")))
+        raise fault(f"has the role {named}. Use system, user, assistant or tool.")
     extras = {key: x for key, x in fields.without_ignored(turn).items() if not is_empty(x)}
-    for keys, what in ((_TOOL_KEYS, "calls a tool"), (_MEDIA_KEYS, "is more than text")):
+    for keys, what in ((_TOOL_KEYS, "has tools or calls"), (_MEDIA_KEYS, "is more than text")):
         if key := next(filter(extras.__contains__, keys), None):
             raise fault(
-                f"{what} in {key!r}, which cannot be trained on. {fields.how_to_ignore(key)}"
+                f"{what} in {key!r}, which cannot be trained on here. {fields.how_to_ignore(key)}"
             )
     try:
         content, reasoning = text_and_reasoning(given)
