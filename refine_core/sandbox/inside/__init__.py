@@ -1,0 +1,1 @@
+"""Scripts that run in the sandbox. They import only the standard library."""
