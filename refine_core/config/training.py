@@ -158,6 +158,15 @@ class Grpo(Online):
     mask_truncated_completions: bool = Field(
         default=False, description="No loss on cut-off completions."
     )
+    max_refill_rounds: int = Field(
+        default=0,
+        ge=0,
+        description="Extra rounds of sampling in a step, to replace tied groups; 0 is off.",
+    )
+
+    @property
+    def prompts_per_batch(self) -> int:
+        return self.batch_size // self.num_generations
 
     @model_validator(mode="after")
     def _require_whole_groups(self) -> Self:

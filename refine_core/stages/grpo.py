@@ -37,8 +37,7 @@ def train_grpo(
     if not held:
         problems, held = hold_out(problems, settings.eval_size, context.job.seed, prompt_of)
     setup.require_same(len(problems))
-    prompts_per_batch = settings.batch_size // settings.num_generations
-    steps = settings.steps_for(len(problems), prompts_per_batch / settings.num_iterations)
+    steps = settings.steps_for(len(problems), settings.prompts_per_batch / settings.num_iterations)
     setup.prepare([1] * steps)
     reference = _reference(setup) if settings.beta else None
     source = GrpoSource(setup, settings, steps, problems, held, reward, reference)

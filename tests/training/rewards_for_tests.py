@@ -90,3 +90,9 @@ def returning(returned, **kwargs):
 def mean_id(completion_ids, **kwargs):
     """Two completions all but never tie, whatever the model."""
     return [sum(ids) / len(ids) / 1000 for ids in completion_ids]
+
+
+def on_every_third_row(completion_ids, gold, **kwargs):
+    """The groups of the other rows tie."""
+    pairs = zip(mean_id(completion_ids), gold, strict=True)
+    return [value if int(own) % 3 == 0 else 1.0 for value, own in pairs]

@@ -59,7 +59,7 @@ class GrpoRow:
 
 @dataclass(frozen=True)
 class GrpoLoss:
-    """Its normalizer `tokens` counts those of the batch that carry loss.
+    """Its normalizers are the batch's `completions`, and their `tokens` that carry loss.
 
     Rows that add nothing to the loss may be left out. `read_tokens` counts those of the others.
     """
@@ -111,8 +111,8 @@ class GrpoLoss:
         metrics |= self._clip_metrics(is_low_N, is_high_N, lengths, normalizers)
         divisors = {
             "dapo": [normalizers["tokens"]] * len(rows),
-            "grpo": [how.batch_size * length for length in lengths],
-            "dr_grpo": [how.batch_size * how.max_completion_length] * len(rows),
+            "grpo": [normalizers["completions"] * length for length in lengths],
+            "dr_grpo": [normalizers["completions"] * how.max_completion_length] * len(rows),
         }
         loss = Loss((losses_N / per_token(divisors[how.loss_type])).sum(), metrics)
         return with_aux_loss(loss, scores.aux_loss, self.aux_loss_weight, normalizers["passes"])
@@ -125,7 +125,7 @@ class GrpoLoss:
             for x in (is_low_N, is_high_N)
         )
         if self.how.importance_sampling_level == "sequence":
-            low, high = low_B.sum() / self.how.batch_size, high_B.sum() / self.how.batch_size
+            low, high = low_B.sum() / counts["completions"], high_B.sum() / counts["completions"]
         else:
             low, high = is_low_N.sum() / counts["tokens"], is_high_N.sum() / counts["tokens"]
         least = low_B.min() if counts["read_tokens"] == counts["tokens"] else 0.0

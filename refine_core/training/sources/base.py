@@ -46,7 +46,7 @@ class Batch(Generic[R]):
 
 
 class BatchSource(ABC, Generic[R]):
-    """Its position follows from the step. All ranks call each method together."""
+    """Its position follows from the step, or is saved. All ranks call each method together."""
 
     steps: int
     stride = 1
@@ -74,6 +74,19 @@ def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
 def by_length(rows: Sequence[R], size: int) -> list[Sequence[R]]:
     """Micro-batches of like length, which leaves the gradient as it is and saves padding."""
     return chunks(sorted(rows, key=lambda row: row.tokens), size)
+
+
+class DataOrder(Generic[T]):
+    """The items in the order of `data_order`, for a reader that cannot tell how many it needs."""
+
+    def __init__(self, items: Sequence[T], seed: int) -> None:
+        self._items, self._seed = items, seed
+        self._rows: list[int] = []
+
+    def read(self, start: int, count: int) -> list[T]:
+        if start + count > len(self._rows):
+            self._rows = data_order(len(self._items), 2 * (start + count), self._seed)
+        return [self._items[row] for row in self._rows[start : start + count]]
 
 
 def data_order(rows: int, count: int, seed: int) -> list[int]:

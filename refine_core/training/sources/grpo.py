@@ -1,7 +1,8 @@
 """GRPO's batches: groups of trajectories, each batch for `num_iterations` steps."""
 
-import math
+import json
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -10,15 +11,20 @@ from refine_core.config.training import Grpo
 from refine_core.data.records import Problem
 from refine_core.models.labels import FILLER
 from refine_core.models.logprobs import aux_loss_weight, score_rows
+from refine_core.rollouts.collector import Collected
 from refine_core.rollouts.rewards import Reward
 from refine_core.rollouts.trajectory import Trajectory
 from refine_core.training.algorithms.base import LOGPROB_GAP
 from refine_core.training.algorithms.grpo import GrpoRow, group_advantages
 from refine_core.training.setup import Reference, Setup
-from refine_core.training.sources.base import Batch, Update, chunks, shuffled_batches
+from refine_core.training.sources.base import Batch, DataOrder, Update, chunks
+from refine_core.training.sources.groups import has_loss, joined, refill_size, signals, to_train
 from refine_core.training.sources.online import OnlineSource
 
 _TIED_STREAK = 5
+_REFILLS = "refills.json"
+_DRAWS_A_ROUND = 2**40
+"""Far more than a run has steps, so that no two rounds share their random numbers."""
 
 
 class GrpoSource(OnlineSource[GrpoRow]):
@@ -36,21 +42,22 @@ class GrpoSource(OnlineSource[GrpoRow]):
     ) -> None:
         super().__init__(setup, how, problems, held, reward)
         self.steps, self.stride, self._how = steps, how.num_iterations, how
-        count, size = math.ceil(steps / self.stride), how.batch_size // how.num_generations
-        self._prompts = shuffled_batches(problems, count, size, setup.context.job.seed)
+        self._order = DataOrder(problems, setup.context.job.seed)
+        self._refilled = self._rounds = 0
+        """The prompts that extra rounds have read so far, and the last batch's extra rounds."""
         self._reference, self._tied_streak = reference, 0
         self._again: Batch[GrpoRow] = Batch([])
 
     def next_batch(self, step: int) -> Batch[GrpoRow]:
         if step % self.stride:
             return self._again
-        size, prompts = self._how.num_generations, self._prompts[step // self.stride]
-        collected = self.collect([problem for problem in prompts for _ in range(size)], step)
+        how, size = self._how, self._how.num_generations
+        collected = self.collect(self._prompts(step, 0, how.prompts_per_batch), step)
         every = collected.trajectories
         groups = [[t.reward for t in own if t.reward is not None] for own in chunks(every, size)]
         self._watch_ties(all(len(set(rewards)) < 2 for rewards in groups))
         logprobs = [x for each in every if self._has_loss(each) for x in each.logprobs]
-        update = self._update(every)
+        update = self._update(trained := to_train(every, how))
         shared: dict[str, float | None] = {"entropy": -fmean(logprobs or [0])}
         if not (self.collector.engine.is_exact or update.normalizers["read_tokens"]):
             shared |= {f"{LOGPROB_GAP}/mean": None, f"{LOGPROB_GAP}/max": None}
@@ -58,10 +65,46 @@ class GrpoSource(OnlineSource[GrpoRow]):
         tied = fmean(len(rewards) > 1 and len(set(rewards)) == 1 for rewards in groups)
         metrics = collected.lengths() | collected.means() | collected.spreads()
         metrics |= {"frac_reward_zero_std": tied, **self._again.metrics}
+        if how.max_refill_rounds:
+            metrics |= {
+                "refill/rounds": self._rounds,
+                "refill/sampled_groups": len(groups),
+                "refill/signal_groups": sum(signals(trained, how)),
+            }
+        self._refilled += len(groups) - how.prompts_per_batch
         return Batch(self._again.updates, metrics)
 
+    def sample(self, problems: Sequence[Problem], step: int) -> Collected:
+        """Go on to further prompts, until the batch is full of groups with a signal."""
+        how, rounds = self._how, [super().sample(problems, step)]
+        while len(rounds) <= how.max_refill_rounds:
+            sampled = joined(rounds).trajectories
+            if not (count := refill_size(sampled, how)):
+                break
+            more = self._prompts(step, len(sampled) // how.num_generations, count)
+            draw = step + 1 + len(rounds) * _DRAWS_A_ROUND
+            rounds.append(self.collector.collect(more, draw, self.state(step)))
+        self._rounds = len(rounds) - 1
+        return joined(rounds)
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if self._refilled and self.setup.context.ranks.leads:
+            (folder / _REFILLS).write_text(json.dumps({"prompts": self._refilled}))
+
+    def load(self, folder: Path) -> None:
+        super().load(folder)
+        if (folder / _REFILLS).exists():
+            self._refilled = json.loads((folder / _REFILLS).read_bytes())["prompts"]
+
+    def _prompts(self, step: int, skipped: int, count: int) -> list[Problem]:
+        """Each is there once for each of its completions."""
+        start = step // self.stride * self._how.prompts_per_batch + self._refilled + skipped
+        chosen = self._order.read(start, count)
+        return [problem for problem in chosen for _ in range(self._how.num_generations)]
+
     def _has_loss(self, trajectory: Trajectory) -> bool:
-        return not (self._how.mask_truncated_completions and trajectory.is_truncated)
+        return has_loss(trajectory, self._how)
 
     def _update(self, trajectories: Sequence[Trajectory]) -> Update[GrpoRow]:
         """Rows stay in their order, so that those of one prompt are packed together.
@@ -77,6 +120,7 @@ class GrpoSource(OnlineSource[GrpoRow]):
         )
         read = [rows for rows in parts if rows]
         counts = {
+            "completions": len(trajectories),
             "tokens": sum(len(each.logprobs) for each in filter(self._has_loss, trajectories)),
             "read_tokens": sum(len(row.trajectory.logprobs) for rows in read for row in rows),
         }

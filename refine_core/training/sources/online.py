@@ -68,9 +68,12 @@ class OnlineSource(BatchSource[R]):
             is_world_process_zero=ranks.leads,
         )
 
+    def sample(self, problems: Sequence[Problem], step: int) -> Collected:
+        return self.collector.collect(problems, step + 1, self.state(step))
+
     def collect(self, problems: Sequence[Problem], step: int) -> Collected:
         """Sample and score a step's trajectories, and warn of what keeps them from teaching."""
-        collected = self.collector.collect(problems, step + 1, state := self.state(step))
+        collected, state = self.sample(problems, step), self.state(step)
         every = collected.trajectories
         given = Rollouts([], [t.text for t in every], [t.completion_ids for t in every], state)
         self._reward_watch.observe(given, [each.rewards for each in every])
