@@ -6,6 +6,7 @@ many templates strip the reasoning from a finished turn, and some write `<think>
 
 import json
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,6 +14,8 @@ from jinja2 import TemplateError
 from refine_core.data.records import WEIGHT, Message
 from refine_core.errors import InputError, excerpt
 from refine_core.generation.reply_format import ANSWER, QUESTION, THINK_PREFILL, ReplyFormat
+from refine_core.generation.tool_calls import Schema, with_call_ids
+from refine_core.generation.tool_format import ToolFormat
 from refine_core.models.labels import IGNORED
 
 _CONTEXT_CHARACTERS = 64
@@ -30,15 +33,28 @@ class Chat:
     ) -> None:
         self.tokenizer, self.embeddings = tokenizer, embeddings or len(tokenizer)
         self._stops = {*stops, tokenizer.eos_token_id}
+        self._first_template = tokenizer.chat_template
         self.end_of_turn = self._find_end_of_turn()
         self.format = self._find_format()
 
-    def render(self, messages: Sequence[Message], thinking: bool | None = None) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        thinking: bool | None = None,
+        tools: Sequence[Schema] = (),
+    ) -> str:
         """Return the text after which the assistant answers, or goes on with a last turn."""
         if messages[-1]["role"] == "assistant":
-            return self.format.begin(self.render(messages[:-1], thinking), messages[-1]["content"])
+            prompt = self.render(messages[:-1], thinking, tools)
+            return self.format.begin(prompt, messages[-1]["content"])
         switch = {} if thinking is None else {"enable_thinking": thinking}
-        return self._apply([*map(self.format.turn, messages)], True, **switch)
+        return self._render(messages, True, tools, **switch)
+
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        """Its first use teaches tools to a template that has none."""
+        stops = {*self._stops, self.end_of_turn} - {None}
+        return ToolFormat.of(self.tokenizer, stops, self._first_template)
 
     def encode(self, text: str) -> list[int]:
         return self._embedded(self._tokens(text))
@@ -56,7 +72,9 @@ class Chat:
         """Decode a completion. Its reasoning is a think block, even if the prompt opened it."""
         return self.format.read(prompt, self.decode(ids))
 
-    def labelled(self, messages: Sequence[Message]) -> list[tuple[list[int], list[int]]]:
+    def labelled(
+        self, messages: Sequence[Message], tools: Sequence[Schema] = ()
+    ) -> list[tuple[list[int], list[int]]]:
         """Return token ids and labels that train each reply on the prompt it would really get.
 
         That is one sequence, unless the template rewrites earlier turns: then a reply whose
@@ -68,16 +86,20 @@ class Chat:
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or message.get(WEIGHT) == 0:
                 continue
-            prompt, reply = self.format.write(self.render(messages[:index]), message["content"])
+            prompt, end = self.render(messages[:index], tools=tools), self.end_of_turn
+            if message.get("tool_calls"):
+                prompt, reply, end = self._write_call(prompt, messages[: index + 1], tools)
+            else:
+                prompt, reply = self.format.write(prompt, message["content"])
             if not (sequences and prompt.startswith(so_far)):
                 sequences.append(([], []))
                 so_far = ""
             context = self._encode_after(so_far, prompt.removeprefix(so_far))
-            target = [*self._encode_after(prompt, reply), self.end_of_turn]
+            target = [*self._encode_after(prompt, reply), end]
             ids, labels = sequences[-1]
             ids += context + target
             labels += [IGNORED] * len(context) + target
-            so_far = prompt + reply + self.tokenizer.decode([self.end_of_turn])
+            so_far = prompt + reply + self.tokenizer.decode([end])
         return sequences
 
     def require_trainable(self) -> None:
@@ -143,7 +165,30 @@ class Chat:
             "{% else %}{{ whole_prompt }}{% endif %}"
         )
 
-    def _apply(self, turns: Sequence[Message], prompts: bool, **options: bool) -> str:
+    def _write_call(
+        self, prompt: str, messages: Sequence[Message], tools: Sequence[Schema]
+    ) -> tuple[str, str, int]:
+        """Return the prompt, the text of the last turn, which calls tools, and its end token."""
+        whole = self._render(messages, False, tools)
+        bare = THINK_PREFILL.sub("", prompt.removesuffix(self.format.prefill))
+        if not whole.startswith(bare):
+            raise InputError(
+                "chat_template: it asks for a tool call with other text than it puts before a "
+                "finished one, so calls cannot be trained. Set chat_template to `chatml`."
+            )
+        prompt = prompt if whole.startswith(prompt) else bare
+        return prompt, *self.tool_format.split_call(whole.removeprefix(prompt))
+
+    def _render(
+        self, messages: Sequence[Message], prompts: bool, tools: Sequence[Schema], **options: Any
+    ) -> str:
+        turns = [*map(self.format.turn, messages)]
+        if tools or any(turn.get("tool_calls") for turn in turns):
+            _ = self.tool_format
+            turns, options = with_call_ids(turns), options | {"tools": [*tools] or None}
+        return self._apply(turns, prompts, **options)
+
+    def _apply(self, turns: Sequence[Message], prompts: bool, **options: Any) -> str:
         try:
             return str(
                 self.tokenizer.apply_chat_template(
@@ -205,7 +250,11 @@ class Seq2SeqChat(Chat):
     def add_end_token(self) -> None:
         """Every text of the encoder's has one."""
 
-    def _apply(self, turns: Sequence[Message], prompts: bool, **options: bool) -> str:
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        raise InputError("model: an encoder-decoder model cannot call tools. Use a causal one.")
+
+    def _apply(self, turns: Sequence[Message], prompts: bool, **options: Any) -> str:
         if self.tokenizer.chat_template:
             text = super()._apply(turns, prompts, **options)
         else:

@@ -88,7 +88,7 @@ class ReplyFormat:
         if self.reasoning_key and message["role"] == "assistant":
             answer, reasoning = split_reasoning(message["content"])
             if reasoning:
-                return _reasoned(self.reasoning_key, reasoning, answer)
+                return unmarked(message) | _reasoned(self.reasoning_key, reasoning, answer)
         return unmarked(message)
 
     def write(self, prompt: str, reply: str) -> tuple[str, str]:
