@@ -26,6 +26,11 @@ class Decoding:
     top_p: float = 1.0
     top_k: int = 0
     min_tokens: int = 0
+    limits: Sequence[int] = ()
+    """Each row's own `max_tokens`, if they differ."""
+
+    def limit(self, row: int, room: int) -> int:
+        return min(self.limits[row] if self.limits else self.max_tokens, room)
 
 
 @dataclass
@@ -61,7 +66,7 @@ def decode(
     Equal prompts are read once, and a row leaves the batch as soon as it ends. `on_progress`
     gets amounts that add up to one for each row.
     """
-    limits = [min(how.max_tokens, room(model.config, len(prompt))) for prompt in prompts]
+    limits = [how.limit(row, room(model.config, len(ids))) for row, ids in enumerate(prompts)]
     results = [Sampled() for _ in prompts]
     ends = model.generation_config.eos_token_id
 

@@ -3,7 +3,7 @@
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 from refine_core.generation.chat import Chat
@@ -23,6 +23,8 @@ class TokenGenerator(ABC):
     def __init__(self, chat: Chat, config: Any, generation_config: Any, journal: Journal) -> None:
         self.chat, self.journal = chat, journal
         self._config, self._generation_config = config, generation_config
+        self.max_length = context_length(config)
+        """Tokens of a prompt with its completion."""
 
     @property
     @abstractmethod
@@ -64,11 +66,14 @@ class TokenGenerator(ABC):
         title: str | None = None,
         numbers: Sequence[int] = (),
         logprobs: bool = True,
+        limits: Sequence[int] = (),
     ) -> list[Sampled]:
         """Sample in batches of like length, so that little is padding.
 
         A row's random numbers follow from the seed and its number, by default its place. So a
         sample does not depend on the batch or the rank that it falls to, but for rounding.
+        `limits` gives each row a `max_tokens` of its own. Such a turn of an episode is not kept
+        in the journal, where the episode belongs as a whole.
         """
         order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
         how, size = self._decoding(sampling), self._batch_size(len(prompts))
@@ -77,10 +82,12 @@ class TokenGenerator(ABC):
 
         def compute(batch: list[int], advance: Advance) -> list[dict[str, Any]]:
             rngs = [row_rng(sampling.seed, numbers[i]) for i in batch]
-            done = self._decode([prompts[i] for i in batch], how, rngs, advance)
+            own = replace(how, limits=[limits[i] for i in batch]) if limits else how
+            done = self._decode([prompts[i] for i in batch], own, rngs, advance)
             return [vars(sample) | ({} if logprobs else {"logprobs": []}) for sample in done]
 
-        results = self.journal.open([prompts, list(numbers), asdict(sampling), logprobs], title)
+        journal = UNKEPT if limits else self.journal
+        results = journal.open([prompts, list(numbers), asdict(sampling), logprobs], title)
         batches = [order[start : start + size] for start in range(0, len(order), size)]
         return [Sampled(**values) for values in results.work(batches, compute, title)]
 

@@ -52,11 +52,11 @@ class RequestGenerator(TokenGenerator):
     def _decode(
         self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
     ) -> list[Sampled]:
-        pairs = zip(prompts, rngs, strict=True)
-        return self._run([self._request(prompt, how, rng) for prompt, rng in pairs], advance)
+        rows = enumerate(zip(prompts, rngs, strict=True))
+        return self._run([self._request(row, ids, how, rng) for row, (ids, rng) in rows], advance)
 
-    def _request(self, prompt: list[int], how: Decoding, rng: random.Random) -> Request:
-        limit = min(how.max_tokens, room(self._config, len(prompt)))
+    def _request(self, row: int, prompt: list[int], how: Decoding, rng: random.Random) -> Request:
+        limit = how.limit(row, room(self._config, len(prompt)))
         sampling = {
             "max_tokens": limit,
             "min_tokens": min(how.min_tokens, limit),

@@ -45,13 +45,15 @@ class RolloutServer:
         self._label: str | None = None
         self._model = "unknown"
         self._nccl: Any = None
+        self._max_length = 0
 
-    def check(self) -> tuple[bool, torch.dtype, bool]:
-        """Wait for it. Return whether it has our last weights, its dtype, and if NCCL is open."""
+    def check(self) -> tuple[bool, torch.dtype, bool, int]:
+        """Wait for it. Return whether it has our last weights, its dtype, if NCCL is open, and
+        how many tokens it reads."""
         self._endpoint().wait()
         if not (is_ours := self._call("GET", "weight_info")["weight_version"] == self._label):
             self._connect()
-        return is_ours, self._dtype, bool(self._nccl)
+        return is_ours, self._dtype, bool(self._nccl), self._max_length
 
     def load(self, blocks: Iterator[Block], layout: Layout | None) -> None:
         """Over NCCL if given the `layout`, and else from disk."""
@@ -78,7 +80,8 @@ class RolloutServer:
                 "The vLLM server reports other probabilities than it samples by. "
                 "Start it with --logprobs-mode processed_logprobs."
             )
-        self._model = self._call("GET", "v1/models")["data"][0]["id"]
+        served = self._call("GET", "v1/models")["data"][0]
+        self._model, self._max_length = served["id"], served["max_model_len"]
         self._dtype = getattr(torch, config["model_config"]["dtype"].removeprefix("torch."))
         if self._label:
             logger.warning(

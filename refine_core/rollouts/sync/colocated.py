@@ -31,6 +31,7 @@ class ColocatedGenerator(PolicyGenerator):
 
     def __init__(self, policy: PolicyWeights, chat: Chat, settings: Online, longest: int) -> None:
         super().__init__(policy, chat)
+        self.max_length = longest
         self._sleeps = settings.vllm_enable_sleep_mode
         self._version: int | None = None
         ranks = policy.rank_group.ranks

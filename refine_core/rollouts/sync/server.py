@@ -32,7 +32,8 @@ class ServerGenerator(PolicyGenerator):
 
     @contextmanager
     def synced(self, version: int) -> Iterator[None]:
-        is_ours, dtype, over_nccl = self._policy.rank_group.from_lead(self._server.check)
+        found = self._policy.rank_group.from_lead(self._server.check)
+        is_ours, dtype, over_nccl, self.max_length = found
         if not is_ours or version != self._version:
             self._send_weights(dtype, over_nccl)
             self._version = version
