@@ -6,9 +6,12 @@ from typing import Literal, get_args, get_origin
 from refine_core.audit.settings import Audit
 from refine_core.config import job as config
 from refine_core.config import training
+from refine_core.config.tools import ToolUse
 from refine_core.judges.settings import JudgeSettings
 from refine_core.methods.crystal import settings as crystal
 from refine_core.methods.hindsight import settings as hindsight
+from refine_core.methods.plain.rewarded import WarmUp
+from refine_core.methods.plain.sft import ToolSft
 from refine_core.methods.refine import settings as refine
 from refine_core.methods.refiner import settings as refiner
 from refine_core.rollouts.reward_specs import RewardSpec
@@ -22,7 +25,7 @@ SECTIONS = [
     ("A source in `data.train` or `data.eval`", config.Source, None),
     ("`checkpoint`", config.Checkpoint, None),
     ("`resources`", config.Resources, None),
-    ("`audit`", Audit, None),
+    ("`audit`", Audit, ToolUse),
     ("`judge`, beside the keys that it shares with `teacher`", JudgeSettings, config.Endpoint),
     ("`sft`", training.Sft, None),
     (
@@ -33,7 +36,9 @@ SECTIONS = [
     ("`grpo` adds", training.Grpo, training.Online),
     ("`ppo` adds", training.Ppo, training.Online),
     ("`lora`, in any training stage", training.Lora, None),
-    ("`method: grpo` and `method: ppo` add to their section", Rewarded, None),
+    ("`method: grpo` and `method: ppo` add to their section", Rewarded, ToolUse),
+    ("Tools, in the section of `method: sft`, `grpo` or `ppo`, and in `audit`", ToolUse, None),
+    ("`method: grpo` and `method: ppo` may start with an `sft`, which adds", WarmUp, ToolSft),
     ("An entry of `rewards`", RewardSpec, None),
     ("`method: refine` adds", refine.RefineJob, config.Job),
     ("`method: refine`: `teacher`", config.Endpoint, None),

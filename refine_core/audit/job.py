@@ -12,6 +12,8 @@ from refine_core.audit.report.schema import Report
 from refine_core.audit.settings import Audit
 from refine_core.audit.stats.voting import pass_sizes
 from refine_core.config.job import Job
+from refine_core.config.sections import section_in
+from refine_core.config.tools import ToolUse
 from refine_core.grading.grader import check_rules
 from refine_core.judges.settings import JudgeSettings
 
@@ -55,6 +57,20 @@ class AuditedJob(Job):
         """Whether its models write six-block traces, which a chat template must not alter."""
         return False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _audit_with_the_tools_of_training(cls, values: Any) -> Any:
+        """The audit takes each of these keys that it lacks from the last section that has it."""
+        if not (isinstance(values, dict) and isinstance(audit := values.get("audit", {}), dict)):
+            return values
+        given: dict[str, Any] = {}
+        for name, field in cls.model_fields.items():
+            kind, own = section_in(field.annotation), values.get(name)
+            if name != "audit" and kind and issubclass(kind, ToolUse) and isinstance(own, dict):
+                given |= {key: own[key] for key in ToolUse.model_fields if key in own}
+        is_valid = isinstance(ToolUse.attempt(given), ToolUse)  # Else that section says why.
+        return values | {"audit": given | audit} if given and is_valid else values
+
     @model_validator(mode="after")
     def _check_audit(self) -> Self:
         known, users = ["base", *self.earlier_models], self.audit.metric_names
@@ -84,6 +100,8 @@ class AuditedJob(Job):
             for name in metrics
             if probe not in audit.probes
         }
+        if not audit.has_tools:
+            lacking |= dict.fromkeys(catalog.TOOLS, "give audit.tools or audit.environment")
         if not self.judge:
             lacking |= dict.fromkeys(catalog.COMMITMENT, "add a `judge`")
         if not (self.judge and audit.baselines):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from refine_core.audit.episodes import LiveRewards, Played, note_tool_use, play_all, response_of
 from refine_core.audit.job import AuditedJob
 from refine_core.audit.metrics import catalog
 from refine_core.audit.metrics.catalog import Catalog
@@ -17,6 +18,7 @@ from refine_core.audit.report.schema import Report
 from refine_core.audit.report.summary import summarise
 from refine_core.audit.scored import Findings, Scored, add_metrics, by_problem, score
 from refine_core.audit.settings import Audit, Probe
+from refine_core.config.tools import ToolUse
 from refine_core.data.overlap import Asked, seen_in_training
 from refine_core.data.records import Problem, Response
 from refine_core.data.sources import sample
@@ -29,6 +31,7 @@ from refine_core.telemetry import meter
 logger = logging.getLogger(__name__)
 
 _SAMPLING = {"max_tokens", "temperature", "top_p", "ask_confidence"}
+_ALL_THE_SAME = "The samples of each problem are all the same. Set a temperature above 0."
 _PROBES: dict[Probe, Callable[[Prober, Sequence[Scored]], None]] = {
     "hints": hints.run,
     "truncation": truncation.run,
@@ -39,17 +42,12 @@ _PROBES: dict[Probe, Callable[[Prober, Sequence[Scored]], None]] = {
 def _respond(
     generator: Generator, problems: Sequence[Problem], settings: Audit, seed: int, title: str
 ) -> list[Response]:
-    group_column(problems, settings.group_by)
-    repeated = [problem for problem in problems for _ in range(settings.samples)]
-    prompts = [settings.prompt(problem) for problem in repeated]
+    prompts = [settings.prompt(problem) for problem in problems]
     with meter.phase("sample"):
         completions = generator.generate(prompts, settings.sampling(seed), title)
-    distinct = {(p.id, c.whole) for p, c in zip(repeated, completions, strict=True)}
-    if settings.samples > 1 and len(distinct) == len(problems):
-        logger.warning("The samples of each problem are all the same. Set a temperature above 0.")
     return [
         Response.to(p, c.text, reasoning=c.reasoning, tokens=c.tokens, truncated=c.truncated)
-        for p, c in zip(repeated, completions, strict=True)
+        for p, c in zip(problems, completions, strict=True)
     ]
 
 
@@ -65,6 +63,8 @@ class ModelAudit:
     sampling: dict[str, Any] = field(default_factory=dict)
     method: type[AuditedJob] = AuditedJob
     """Whose metrics the rows hold."""
+    live_rewards: list[dict[str, float | None]] = field(default_factory=list)
+    """For each row of an episode, the rewards that were taken while its environment lived."""
 
     @classmethod
     def of(
@@ -99,12 +99,30 @@ class ModelAudit:
         scorer: str = AUTO,
         title: str = "responses",
         is_served: bool = False,
+        live_rewards: LiveRewards | None = None,
     ) -> "ModelAudit":
         """Ask the model, and then run the probes."""
-        audited = cls.of(
-            _respond(generator, problems, settings, seed, title), settings, seed, scorer
-        )
-        audited.sampling = settings.model_dump(include=_SAMPLING) | {"seed": seed}
+        group_column(problems, settings.group_by)
+        repeated = [problem for problem in problems for _ in range(settings.samples)]
+        played: list[Played] = []
+        if settings.has_tools or any(problem.tools for problem in problems):
+            played = play_all(generator, repeated, settings, seed, title, live_rewards)
+            responses = [*map(response_of, repeated, played)]
+        else:
+            responses = _respond(generator, repeated, settings, seed, title)
+        distinct = {(r.id, r.reasoning, r.response, str(r.turns)) for r in responses}
+        if settings.samples > 1 and len(distinct) == len(problems):
+            logger.warning(_ALL_THE_SAME)
+        audited = cls.of(responses, settings, seed, scorer)
+        shown = _SAMPLING | ({*ToolUse.model_fields} if settings.has_tools else set())
+        audited.sampling = settings.model_dump(include=shown) | {"seed": seed}
+        if played:
+            for row, each in zip(audited.rows, played, strict=True) if settings.has_tools else ():
+                note_tool_use(row, each)
+            audited.live_rewards = [each["rewards"] for each in played]
+            for metrics in catalog.PROBES.values():
+                audited.found.explain(metrics, "the probes do not run on prompts with tools")
+            return audited
         by_id = {str(problem.id): problem for problem in problems}
         prober = Prober(generator, by_id, settings, seed, audited.found, is_served, scorer)
         for name, run in _PROBES.items():

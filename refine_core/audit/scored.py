@@ -8,7 +8,7 @@ from typing import Any, Self
 from refine_core.audit.metrics import catalog
 from refine_core.audit.stats.intervals import Metric
 from refine_core.data.overlap import words_of
-from refine_core.data.records import Response
+from refine_core.data.records import ENVIRONMENT_ROW, Response
 from refine_core.grading.grader import Grade, Rules, grade_all
 from refine_core.grading.math import literal
 from refine_core.grading.scorers import NO_GOLD
@@ -113,8 +113,12 @@ def why_unscored(rows: Sequence[Scored]) -> list[str]:
 def add_metrics(rows: Sequence[Scored], specs: Sequence[str]) -> None:
     for function in (UserFunction(spec, "metric") for spec in specs):
         for start in range(0, len(rows), _GRADED_AT_ONCE):
-            part = rows[start : start + _GRADED_AT_ONCE]
-            values = function(arguments_of([r.response for r in part], [r.text for r in part]))
+            for row in (part := rows[start : start + _GRADED_AT_ONCE]):
+                row.metrics[function.name] = None
+            part = [row for row in part if not row.response.fault]
+            asked, texts = [row.response for row in part], [row.text for row in part]
+            turns = [response.turns for response in asked]
+            values = function(arguments_of(asked, texts, turns)) if part else []
             for row, value in zip(part, values, strict=True):
                 row.metrics[function.name] = value
 
@@ -123,6 +127,8 @@ def problem_key(response: Response) -> tuple[object, ...]:
     """What makes two responses samples of one problem, whatever their ids."""
     asked = " ".join(words_of(response.question)) or response.question.strip()
     gold = response.gold and literal.canonical(response.gold)
+    if row := response.columns.get(ENVIRONMENT_ROW):
+        return asked, gold, str(response.context), str(row)
     return (asked, gold, str(response.context)) if asked else (str(response.id),)
 
 

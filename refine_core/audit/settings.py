@@ -1,13 +1,14 @@
 """The `audit` section of a job, and a suite: such a section with its data."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from refine_core.audit.gates import Gate
 from refine_core.audit.metrics import catalog
 from refine_core.config.job import CODE, Count, OneOrMore, ScorerName, Settings, Sources, Text
+from refine_core.config.tools import ToolUse
 from refine_core.data.records import Message, Problem
 from refine_core.errors import excerpt
 from refine_core.generation.generator import Sampling
@@ -34,7 +35,7 @@ def _check_metric(spec: str) -> str:
     return spec
 
 
-class Audit(Settings):
+class Audit(ToolUse):
     samples: Count = Field(default=1, description="Responses to each problem.")
     max_tokens: Count = Field(default=2048, description="Tokens of a response.")
     temperature: float | None = Field(
@@ -77,6 +78,15 @@ class Audit(Settings):
             raise ValueError("two of these functions have one name. Rename one.")
         return specs
 
+    @model_validator(mode="after")
+    def _refuse_probes_of_episodes(self) -> Self:
+        if self.probes and self.has_tools:
+            raise ValueError(
+                "the probes test one reply, and not an episode with tools. Remove `probes`, or "
+                "audit without tools: `tools: []` and `environment: null`."
+            )
+        return self
+
     @property
     def metric_names(self) -> list[str]:
         return [*map(name_of, self.metrics)]
@@ -84,9 +94,12 @@ class Audit(Settings):
     def sampling(self, seed: int) -> Sampling:
         return Sampling(self.max_tokens, self.temperature, self.top_p, seed)
 
-    def prompt(self, problem: Problem, hint: str = "") -> list[Message]:
+    def question(self, problem: Problem, hint: str = "") -> str:
         parts = (problem.question, hint, _CONFIDENCE_REQUEST if self.ask_confidence else "")
-        return replace(problem, question="\n\n".join(filter(None, parts))).prompt
+        return "\n\n".join(filter(None, parts))
+
+    def prompt(self, problem: Problem, hint: str = "") -> list[Message]:
+        return replace(problem, question=self.question(problem, hint)).prompt
 
 
 class Suite(Settings):

@@ -72,8 +72,9 @@ class Bundle:
         for key, given in values.items():
             marks = type(value).model_fields[key].metadata
             if CODE in marks and isinstance(given, list):
-                values[key] = [self._code(spec, "metric") for spec in given]
-            elif CODE in marks and is_own(given):
+                what = key.removesuffix("s")
+                values[key] = [self._code(spec, what) if is_own(spec) else spec for spec in given]
+            elif CODE in marks and is_own(given or ""):
                 values[key] = self._code(given, key)
             elif MODEL in marks and given and given not in type(self._job).model_fields:
                 values[key] = self._upload(given)  # Unless it names a stage.

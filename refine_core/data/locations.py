@@ -1,25 +1,37 @@
 """The rows at a source's path: in a file, a folder, the hub or a built-in data set."""
 
 import difflib
+import random
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from refine_core.config.job import Source
 from refine_core.data.formats.readers import file_rows
 from refine_core.data.formats.rows import Origin, Row, numbered
 from refine_core.data.remarks import remark
-from refine_core.data.synthetic import arithmetic, flaws, stories
+from refine_core.data.synthetic import arithmetic, calculator, flaws, stories
 from refine_core.errors import InputError, suggest
 from refine_core.storage.mirror import is_s3, local_path
 from refine_core.storage.store import files_in
 
 Split = arithmetic.Split
 
+
+def _seeds(split: Split, count: int, seed: int) -> list[dict[str, Any]]:
+    """Rows without a prompt, for an environment that makes its own tasks."""
+    numbers = random.Random(f"{split}:{seed}").sample(range(split == "eval", 2**31, 2), count)
+    return [{"id": f"{split}-{i}", "seed": number} for i, number in enumerate(numbers, start=1)]
+
+
 _BUILTIN = {
     "arithmetic": arithmetic.word_problems,
+    "calculations": calculator.demonstrations,
     "choices": arithmetic.choice_problems,
+    "large_numbers": calculator.problems,
     "pairs": flaws.pair_problems,
+    "seeds": _seeds,
     "steps": stories.step_problems,
 }
 _BUILTIN_ROWS = {"train": 2000, "eval": 400}

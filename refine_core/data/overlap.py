@@ -4,7 +4,14 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from refine_core.data.records import Choices, Conversation, Preference, Problem, Response
+from refine_core.data.records import (
+    ENVIRONMENT_ROW,
+    Choices,
+    Conversation,
+    Preference,
+    Problem,
+    Response,
+)
 
 Asked = Problem | Conversation | Choices | Preference | Response
 _OPERATORS = set("-+*/^×÷")
@@ -17,6 +24,9 @@ def seen_in_training(asked: Sequence[Asked], trained: Iterable[Asked]) -> list[b
 
     A question of eight words or more is also found inside a longer prompt, as among instructions.
     """
+    if asked and ENVIRONMENT_ROW in asked[0].columns:
+        rows = {record.columns.get(ENVIRONMENT_ROW) for record in trained}
+        return [record.columns.get(ENVIRONMENT_ROW) in rows for record in asked]
     texts = [_text(record) for record in asked]
     questions = {text: words_of(text) for text in set(texts)}
     by_opening: dict[tuple[str, ...], set[tuple[str, ...]]] = {}

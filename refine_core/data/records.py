@@ -1,5 +1,6 @@
 """The records that files are read into."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from string import ascii_uppercase
@@ -10,6 +11,9 @@ WEIGHT = "weight"
 """A turn has this key, with a 0, if it is a reply that must carry no loss."""
 CALLS = "tool_calls"
 """A reply has this key if it calls tools. Each result is then a turn with the role `tool`."""
+ENVIRONMENT_ROW = "environment_row"
+"""A column with the hash of a row that an environment reads. Rows with one prompt may differ in
+what only the environment sees, and are then different problems."""
 Id = str | int
 
 
@@ -34,6 +38,18 @@ class ToolSchemas(list[dict[str, Any]]):
 
 def _tools_among(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     return next(([*x] for x in columns.values() if isinstance(x, ToolSchemas)), [])
+
+
+def transcript(turns: Sequence[Message]) -> list[tuple[str, str]]:
+    """Each text, call and result with its label."""
+    lines = []
+    for turn in turns:
+        if turn["content"] or not turn.get("tool_calls"):
+            lines.append(("result" if turn["role"] == "tool" else "reply", str(turn["content"])))
+        for call in (each["function"] for each in turn.get("tool_calls", ())):
+            arguments = json.dumps(call["arguments"], ensure_ascii=False)
+            lines.append(("call", f"{call['name']} {arguments}"))
+    return lines
 
 
 @dataclass(frozen=True)
@@ -87,6 +103,10 @@ class Response:
     """From 0 to 1. If it is given, none is looked for in the text."""
     context: tuple[Message, ...] = ()
     """The turns before the question, such as a system prompt."""
+    turns: tuple[Message, ...] = ()
+    """Of an episode with tools: all that followed the question, up to the response itself."""
+    fault: str | None = None
+    """What ended the episode that is not the model's doing. It leaves the response unscored."""
 
     @classmethod
     def to(cls, problem: Problem, response: str, **more: Any) -> "Response":

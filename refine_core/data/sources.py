@@ -19,7 +19,15 @@ from refine_core.data.layouts.responses import (
 )
 from refine_core.data.locations import Split, rows_at
 from refine_core.data.parsing import Layout, Parser
-from refine_core.data.records import Choices, Conversation, Preference, Problem, Response, Steps
+from refine_core.data.records import (
+    ENVIRONMENT_ROW,
+    Choices,
+    Conversation,
+    Preference,
+    Problem,
+    Response,
+    Steps,
+)
 from refine_core.errors import Faults, InputError
 from refine_core.storage import recorded
 
@@ -138,7 +146,8 @@ def load_training(source: Source, layout: Layout[T], seed: int, scorer: str = "a
 
 def prompt_of(record: Problem | Conversation | Choices | Preference) -> str:
     """What makes two rows the same problem: all that the model is shown."""
-    return json.dumps((record if isinstance(record, Problem) else record.last_question()).prompt)
+    prompt = (record if isinstance(record, Problem) else record.last_question()).prompt
+    return json.dumps(prompt) + str(record.columns.get(ENVIRONMENT_ROW, ""))
 
 
 def source_of(record: Problem | Choices | Preference | Response) -> str | None:

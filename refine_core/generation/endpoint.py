@@ -1,9 +1,11 @@
 """A Generator for OpenAI-compatible servers."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +13,11 @@ import openai
 
 from refine_core.config.environment import SERVER_PATIENCE, seconds
 from refine_core.config.job import Endpoint
+from refine_core.data.records import Message
 from refine_core.errors import InputError, RefineError, TransientError, excerpt, suggest
 from refine_core.generation.api_keys import KeyRefusedError, how_to_give_key, key_for
 from refine_core.generation.generator import Completion, Prompt, Sampling, is_begun, split_reasoning
+from refine_core.generation.tool_calls import Schema, call_of, with_call_ids
 from refine_core.retries import retry
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry import meter
@@ -32,6 +36,9 @@ _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _PROBE_SECONDS = 15
 _ACCOUNT_HEADERS = ("OpenAI-Organization", "OpenAI-Project")
 
+Turn = tuple[Prompt, Sampling, int, Sequence[Schema]]
+"""A conversation so far, how to go on, the episode's number, and its tools."""
+
 
 class EndpointGenerator:
     """Keeps at most `concurrency` requests in flight, which are all that a stop can lose.
@@ -41,13 +48,13 @@ class EndpointGenerator:
     """
 
     def __init__(self, endpoint: Endpoint, journal: Journal = UNKEPT) -> None:
-        self._endpoint, self._journal, self._key = endpoint, journal, key_for(endpoint)
+        self._endpoint, self.journal, self._key = endpoint, journal, key_for(endpoint)
 
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
     ) -> list[Completion]:
         client = self._client(self._endpoint.timeout, self._endpoint.retries)
-        results = self._journal.open([prompts, asdict(sampling)], title)
+        results = self.journal.open([prompts, asdict(sampling)], title)
         done = {index: Completion(**values) for index, values in results.rows.items()}
         waiting = [index for index in range(len(prompts)) if index not in done]
         if waiting and os.environ.get(SERVER_PATIENCE):
@@ -71,6 +78,16 @@ class EndpointGenerator:
         if results.rows and (refused := [i for i in waiting if done[i].refusal]):
             results.add({index: asdict(done[index]) for index in refused})
         return [done[index] for index in range(len(prompts))]
+
+    def take_turns(self, turns: Sequence[Turn]) -> list[Completion]:
+        """One turn each of several episodes. The server shows the tools, and reads the calls."""
+        if os.environ.get(SERVER_PATIENCE):
+            self.wait()
+        client = self._client(self._endpoint.timeout, self._endpoint.retries)
+        with client, ThreadPool(self._endpoint.concurrency) as threads:
+            completions = threads.starmap(partial(self._complete, client), turns, chunksize=1)
+        meter.add("tokens_total", sum(each.tokens or 0 for each in completions), "sampled")
+        return completions
 
     def wait(self) -> None:
         """For a server that is still loading."""
@@ -155,10 +172,16 @@ class EndpointGenerator:
         retry(ask, TransientError, patience, on_first=lambda _: logger.info(waiting))
 
     def _complete(
-        self, client: openai.OpenAI, prompt: Prompt, sampling: Sampling, index: int
+        self,
+        client: openai.OpenAI,
+        prompt: Prompt,
+        sampling: Sampling,
+        index: int,
+        tools: Sequence[Schema] = (),
     ) -> Completion:
         options: dict[str, Any] = {
-            "messages": list(prompt),
+            "messages": [*map(_for_server, with_call_ids(prompt))],
+            "tools": [*tools] or None,
             "max_tokens": sampling.max_tokens,
             # With one seed for all, the samples of a problem would be copies of each other.
             "seed": (sampling.seed * 1_000_003 + index) % 2**31,
@@ -175,6 +198,8 @@ class EndpointGenerator:
             choice = reply.choices[0]
             content = choice.message.content or ""
             text, reasoning = split_reasoning(content)
+            given: Any = choice.message.tool_calls or ()
+            calls = [call_of(call.function.name, call.function.arguments) for call in given]
         except openai.APIError as error:
             if sampling.skip_refused and getattr(error, "status_code", 0) in _REFUSED_PROMPT_STATUS:
                 return Completion("", refusal=str(self._explain(error)))
@@ -193,6 +218,7 @@ class EndpointGenerator:
             apart or reasoning,
             reply.usage.completion_tokens if reply.usage else None,
             truncated=choice.finish_reason == "length",
+            tool_calls=tuple(calls),
         )
 
     def _explain(self, error: openai.APIError) -> RefineError:
@@ -211,3 +237,12 @@ class EndpointGenerator:
         return TransientError(
             f"{endpoint.url} gave no answer: {said}. Check that the server is up, then run again."
         )
+
+
+def _for_server(turn: Message) -> Message:
+    """The API takes a call's arguments as text."""
+    calls = [
+        call | call_of(call["function"]["name"], json.dumps(call["function"]["arguments"]))
+        for call in turn.get("tool_calls", ())
+    ]
+    return turn | {"tool_calls": calls} if calls else turn

@@ -33,6 +33,8 @@ class Completion:
     tokens: int | None = None
     truncated: bool = False
     refusal: str | None = None
+    tool_calls: Sequence[Message] = ()
+    """As a server parsed them, with their arguments still as text."""
 
     @property
     def whole(self) -> str:

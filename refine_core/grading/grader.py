@@ -45,6 +45,13 @@ def grade_all(
 ) -> list[Grade]:
     """Return one grade for each response, in order."""
     check_rules(scorer, rules)
+    if any(response.fault for response in responses):
+        whole = [response for response in responses if not response.fault]
+        grades = iter(grade_all(whole, scorer=scorer, rules=rules, timeout=timeout))
+        return [
+            _grade(r, "", Score(None, r.fault, None), rules) if r.fault else next(grades)
+            for r in responses
+        ]
     texts = [trace.whole_text(r.response, r.reasoning) for r in responses]
     if rules == "strict":
         scores = score_all(responses, texts, scorer, timeout)

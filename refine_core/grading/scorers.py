@@ -135,7 +135,8 @@ _COMPARE: dict[str | None, Callable[[Reply, str, str], Claim]] = {
 
 def _own_scores(responses: Sequence[Response], texts: Sequence[str], spec: str) -> list[Score]:
     function = UserFunction(spec, "scorer")
-    values = function(arguments_of(responses, texts)) if responses else []
+    turns = [response.turns for response in responses]
+    values = function(arguments_of(responses, texts, turns)) if responses else []
     if odd := [value for value in values if value not in (0, 1, None)]:
         raise InputError(
             f"The scorer {spec} returned {odd[0]:g}. Return True or 1 for right, False or 0 for "

@@ -1,29 +1,53 @@
 """What a method gives the runner."""
 
+import json
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
+
+import typer
 
 from refine_core.audit.job import AuditedJob
+from refine_core.audit.settings import Audit
 from refine_core.context import Context
+from refine_core.data.records import Problem, transcript
+from refine_core.errors import InputError, RefineError, excerpt
 from refine_core.grading.trace import read_structure
+from refine_core.rollouts.play import TokenPlayer, play
+from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.stages.base import Stage
+
+if TYPE_CHECKING:
+    from refine_core.generation.local import TokenGenerator
 
 logger = logging.getLogger(__name__)
 
 A = TypeVar("A", bound=AuditedJob)
 _ASK_TRIES = 4
+_GIVE_ROW = "If it needs columns of a row, give them as --row '{\"NAME\": VALUE}'."
 
 
-def ask_model(context: Context[Any], question: str) -> str:
+def ask_model(
+    context: Context[Any],
+    question: str,
+    *,
+    row: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help="Further columns for the environment's reset."),
+    ] = None,
+) -> str:
     """Put the bare question to the stage's model, sampled as in its audit until one is whole."""
     from refine_core.generation.local import LocalGenerator
     from refine_core.models.loading import ModelSpec
 
     job = context.job
+    problem = Problem(0, question, None, columns=_columns(row, job.audit) if row else {})
     generator = LocalGenerator.load(ModelSpec.of(job, context.model_of(context.stage)), 1)
+    if job.audit.has_tools:
+        return _episode(generator, problem, job)
     prompt = [{"role": "user", "content": question}]
     tried: list[str] = []
     while True:
@@ -41,6 +65,33 @@ def ask_model(context: Context[Any], question: str) -> str:
             logger.warning(f"The answer {fault}.")
             return answer.whole
         logger.info(f"That answer {fault}. Sampling another.")
+
+
+def _columns(row: str, settings: Audit) -> dict[str, Any]:
+    if not settings.environment:
+        raise InputError("This run has no environment to give a row to. Leave out --row.")
+    with suppress(ValueError, RecursionError):
+        if isinstance(columns := json.loads(row), dict):
+            return columns
+    raise InputError(f"--row is {excerpt(row)}. Write a JSON object, such as '{{\"seed\": 1}}'.")
+
+
+def _episode(generator: "TokenGenerator", problem: Problem, job: AuditedJob) -> str:
+    """Its calls, their results and the replies, each after its label."""
+    toolbox = Toolbox(job.audit)
+    [episode] = episodes = toolbox.start([problem], [0], job.seed)
+    if episode.fault:
+        raise InputError(f"No episode was played, as {episode.fault}\n{_GIVE_ROW}")
+    play(episodes, TokenPlayer(generator, logprobs=False), toolbox, job.audit.sampling(job.seed))
+    toolbox.add_rewards(episodes)
+    if episode.fault:
+        raise RefineError(f"The episode did not end, as {episode.fault}")
+    if key := {"length": "max_tokens", "max_turns": "max_turns"}.get(episode.finish_reason):
+        logger.warning(f"The episode was cut off at audit.{key}={getattr(job.audit, key)}.")
+    lines = [("question", episode.problem.question)] * (episode.problem != problem)
+    lines += transcript(episode.turns)
+    lines += [("reward", f"{episode.earned:g}")] if episode.earned is not None else []
+    return "\n".join(f"{label}: {text}" for label, text in lines)
 
 
 @dataclass(frozen=True)

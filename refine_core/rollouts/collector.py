@@ -1,7 +1,7 @@
 """Sampling and scoring trajectories, on training prompts and on held-out ones."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -9,12 +9,14 @@ from statistics import fmean, stdev
 from typing import Any
 
 from refine_core.data.records import Problem
-from refine_core.generation.decoding import Sampled
 from refine_core.generation.generator import Sampling
 from refine_core.rollouts.engines import Engine
+from refine_core.rollouts.episode import Episode
+from refine_core.rollouts.play import TokenPlayer, play
 from refine_core.rollouts.rewards import Reward, Rollouts, Scores, total
 from refine_core.rollouts.sync.weights import PolicyWeights
-from refine_core.rollouts.trajectory import Trajectory
+from refine_core.rollouts.tools.toolbox import Toolbox
+from refine_core.rollouts.trajectory import ToolUsage, Trajectory
 from refine_core.telemetry import meter
 
 EVALUATION = 0
@@ -25,7 +27,9 @@ EVALUATION = 0
 class Collected:
     trajectories: list[Trajectory]
     logged: dict[str, float]
-    """The means of what the rewards have logged."""
+    """The means of what the tools and the rewards have logged."""
+    episodes: Sequence[Episode] = ()
+    """This rank's own, with their environments."""
 
     def means(self) -> dict[str, float | None]:
         every = self.trajectories
@@ -54,12 +58,13 @@ class Collected:
 
 @dataclass(frozen=True)
 class RolloutCollector:
-    """Each rank samples and scores a run of consecutive problems, and gets all trajectories."""
+    """Each rank plays and scores a run of consecutive problems, and gets all trajectories."""
 
     policy: PolicyWeights
     engine: Engine
     sampling: Sampling
     reward: Reward
+    toolbox: Toolbox
     reward_runs_policy: bool = False
     """Whether the reward makes forward passes of the trained model."""
 
@@ -67,57 +72,76 @@ class RolloutCollector:
         self, problems: Sequence[Problem], draw: int, state: Any, scored: bool = True
     ) -> Collected:
         """`draw` selects the random numbers, and `state` is the rewards' `trainer_state`."""
-        ranks, chat = self.policy.rank_group.ranks, self.engine.generator.chat
+        rank_group, ranks = self.policy.rank_group, self.policy.rank_group.ranks
         start, end = (len(problems) * r // ranks.count for r in (ranks.rank, ranks.rank + 1))
         sampling = replace(self.sampling, seed=self.sampling.seed * 1_000_003 + draw)
         phases = ("evaluate", "evaluate") if draw == EVALUATION else ("sample", "reward")
+        episodes: list[Episode] = []
 
-        def sample_own() -> list[tuple[list[int], Sampled, str]]:
-            rendered = [chat.render(problem.prompt) for problem in problems[start:end]]
-            prompts = [*map(chat.encode, rendered)]
-            with self.policy.spec.autocast():
-                samples = self.engine.generator.sample(prompts, sampling, numbers=range(start, end))
-            texts = [chat.reply(text, s.content) for text, s in zip(rendered, samples, strict=True)]
-            return [*zip(prompts, samples, texts, strict=True)]
+        def start_own() -> None:
+            with meter.phase("tools"):
+                own = self.toolbox.start(problems[start:end], range(start, end), sampling.seed)
+            episodes.extend(own)
 
-        def score_own() -> Scores:
-            texts, ids = (
-                [text for *_, text in drawn[start:end]],
-                [s.ids for _, s, _ in drawn[start:end]],
-            )
-            if not (scored and texts):
-                return Scores([{} for _ in texts])
-            return self.reward.score(Rollouts(problems[start:end], texts, ids, state))
+        def score_own() -> tuple[list[Trajectory], Scores]:
+            with meter.phase("tools"):
+                self.toolbox.add_rewards(episodes if scored else [])
+            whole = [each for each in episodes if scored and not each.fault]
+            scores = self.reward.score(Rollouts.of(whole, state)) if whole else Scores([])
+            parts = {each.number: own for each, own in zip(whole, scores.parts, strict=True)}
+            unscored = dict.fromkeys(self.reward.weights if scored else ())
+            version = state.global_step
+            made = [self._trajectory(e, parts.get(e.number, unscored), version) for e in episodes]
+            return made, scores
 
+        rank_group.together(start_own)
         with meter.phase(phases[0]), self.engine.synced(state.global_step):
-            drawn = [*chain(*self.policy.rank_group.together(sample_own))]
+            player = TokenPlayer(self.engine.generator, self.policy.spec.autocast)
+            play(episodes, player, self.toolbox, sampling, rank_group.together)
         # A colocated vLLM may sleep by now, and so leave its memory to a reward model.
         with meter.phase(phases[1]), ExitStack() as stack:
             if scored and self.reward_runs_policy:
                 stack.enter_context(self.policy.full_weights())
                 stack.enter_context(self.policy.spec.autocast())
-            everyones = self.policy.rank_group.together(score_own)
-        rows = zip(drawn, chain(*(scores.parts for scores in everyones)), strict=True)
-        trajectories = [
-            Trajectory(
-                problem,
-                token_ids=[*prompt, *sample.ids],
-                loss_mask=[False] * len(prompt) + [True] * len(sample.ids),
-                logprobs=sample.logprobs,
-                values=sample.values,
-                policy_versions=[state.global_step],
-                messages=[*problem.prompt, {"role": "assistant", "content": text}],
-                finish_reason="stop" if sample.ended else "length",
-                rewards=parts,
-                reward=total(parts, self.reward.weights),
-            )
-            for problem, ((prompt, sample, text), parts) in zip(problems, rows, strict=True)
-        ]
+            everyones = rank_group.together(score_own)
         logged: dict[str, list[float]] = defaultdict(list)
-        for scores in everyones:
+        for _, scores in everyones:
             for name, values in scores.metrics.items():
                 logged[name] += values
-        return Collected(trajectories, Scores([], logged).means)
+        trajectories = [*chain(*(own for own, _ in everyones))]
+        usage = _tool_metrics(trajectories) if self.toolbox.settings.has_tools else {}
+        return Collected(trajectories, usage | Scores([], logged).means, episodes)
+
+    def _trajectory(
+        self, episode: Episode, parts: Mapping[str, float | None], version: int
+    ) -> Trajectory:
+        return Trajectory(
+            episode.problem,
+            episode.token_ids,
+            episode.loss_mask,
+            episode.logprobs,
+            episode.values,
+            policy_versions=[version] * episode.own_turns,
+            messages=[*episode.problem.prompt, *episode.turns],
+            finish_reason=episode.finish_reason,
+            rewards=parts,
+            reward=total(parts, self.reward.weights),
+            tool_usage=ToolUsage(episode.tool_calls, episode.tool_errors, episode.tool_seconds),
+            fault=episode.fault,
+        )
+
+
+def _tool_metrics(every: Sequence[Trajectory]) -> dict[str, float]:
+    """Means for each episode. The two frequencies are TRL's, whose failures are for each call."""
+    calls, errors, seconds = map(sum, zip(*(each.tool_usage for each in every), strict=True))
+    return {
+        "tools/turns": fmean(len(each.policy_versions) for each in every),
+        "tools/call_frequency": calls / len(every),
+        "tools/failure_frequency": errors / (calls or 1),
+        "tools/max_turns_ratio": fmean(each.finish_reason == "max_turns" for each in every),
+        "tools/fault_ratio": fmean(bool(each.fault) for each in every),
+        "tools/time": seconds / len(every),
+    }
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -42,4 +42,4 @@ class RewardSpec(Settings):
         return self
 
 
-RewardSpecs = Annotated[list[RewardSpec], OneOrMore("function"), Field(min_length=1)]
+RewardSpecs = Annotated[list[RewardSpec], OneOrMore("function")]

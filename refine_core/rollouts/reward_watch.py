@@ -54,7 +54,8 @@ class RewardWatch:
                 self._note([n for n in names if line.get(f"rewards/{n}/mean") is not None])
 
     def observe(self, rollouts: Rollouts, parts: Sequence[Mapping[str, float | None]]) -> None:
-        self._last = rollouts
+        """`rollouts` are this rank's, and `parts` are of all."""
+        self._last = rollouts if rollouts.texts else self._last
         self._note({name for own in parts for name, value in own.items() if value is not None})
         if self._unscored_steps and self._unscored_steps % _PATIENCE_STEPS == 0:
             self._require_scores(self._reward.weights, is_stalled=True)
@@ -91,10 +92,10 @@ class RewardWatch:
         own = self._reward if isinstance(self._reward, WeightedRewards) else None
         specs, last = own.specs if own else {}, self._last
         steps = self._unscored_steps if is_stalled else self._steps
-        if not last:  # It has resumed after its last step.
-            return
 
         def check() -> None:
+            if not last:  # It has resumed after its last step, or this rank's episodes all failed.
+                return
             for name in names:
                 spec = specs.get(name, _ACCURACY)
                 most = _JUDGES_TRIALS if spec.judge else None
@@ -129,10 +130,12 @@ class RewardWatch:
             problems = chosen[start : start + _TRIAL_SIZE]
             rows = [(start + row) % len(last.texts) for row in range(len(problems))]
             texts, ids = [last.texts[row] for row in rows], [last.ids[row] for row in rows]
-            yield Rollouts(problems, texts, ids, last.trainer_state)
+            played = [last.episodes[row] for row in rows if last.episodes]
+            yield Rollouts(problems, texts, ids, last.trainer_state, played)
             if not is_stalled:
                 texts = [worked_answer(p) or text for p, text in zip(problems, texts, strict=True)]
-                yield Rollouts(problems, texts, [*map(self._chat.encode, texts)], final)
+                played = [e.answering(text) for e, text in zip(played, texts, strict=False)]
+                yield Rollouts(problems, texts, [*map(self._chat.encode, texts)], final, played)
 
 
 def _fix(spec: RewardSpec) -> str:

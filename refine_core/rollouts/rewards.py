@@ -5,8 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from refine_core.config.job import Job
 from refine_core.data.records import Problem, Response
@@ -15,6 +16,7 @@ from refine_core.grading.grader import Grade, Rules, grade_all
 from refine_core.grading.scorers import AUTO
 from refine_core.judges.rating import Rater
 from refine_core.models.names import folder_digest
+from refine_core.rollouts.episode import Episode
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.storage.mirror import is_s3
 from refine_core.user_code.functions import UserFunction, arguments_of, code_digest, is_own
@@ -29,9 +31,20 @@ class Rollouts:
     texts: Sequence[str]
     ids: Sequence[list[int]]
     trainer_state: Any = None
+    episodes: Sequence[Episode] = ()
+    """If they were played here. A text is the last turn, and the ids are of all the model's."""
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], trainer_state: Any) -> Self:
+        problems, texts = [e.problem for e in episodes], [e.text for e in episodes]
+        ids = [[*compress(e.token_ids, e.loss_mask)] for e in episodes]
+        return cls(problems, texts, ids, trainer_state, episodes)
 
     def grades(self, scorer: str, rules: Rules = "strict") -> list[Grade]:
-        return grade_all([*map(Response.to, self.problems, self.texts)], scorer=scorer, rules=rules)
+        turns = [tuple(each.turns) for each in self.episodes] or [()] * len(self.texts)
+        rows = zip(self.problems, self.texts, turns, strict=True)
+        responses = [Response.to(problem, text, turns=own) for problem, text, own in rows]
+        return grade_all(responses, scorer=scorer, rules=rules)
 
 
 @dataclass(frozen=True)
@@ -83,9 +96,11 @@ def check_rewards(specs: Sequence[RewardSpec]) -> str:
 
 
 class WeightedRewards:
-    """The rewards that a job lists."""
+    """The rewards that a job lists, and under the name `environment` that one's `get_reward`."""
 
-    def __init__(self, specs: Sequence[RewardSpec], job: Job | None = None) -> None:
+    def __init__(
+        self, specs: Sequence[RewardSpec], job: Job | None = None, environment: str | None = None
+    ) -> None:
         self.specs = {spec.title: spec for spec in specs}
         self.weights = {spec.title: spec.weight for spec in specs}
         self._functions: dict[str, UserFunction] = {}
@@ -95,15 +110,23 @@ class WeightedRewards:
                 self._functions[spec.title] = _load(spec.function)
             else:
                 self._built_in[spec.title] = _built_in(spec, job)
+        if (name := environment) in self.specs:
+            raise InputError(f"A reward has the environment's name, {name!r}. Give it a `name`.")
+        if name:
+            self.specs[name], self.weights[name] = RewardSpec(function=f"environment:{name}"), 1.0
+        self._environment = name
 
-    def score(self, rollouts: Rollouts) -> Scores:
+    def score(self, rollouts: Rollouts, known: Sequence[Mapping[str, float | None]] = ()) -> Scores:
+        """`known` has, for each completion, the parts that were taken earlier."""
         logged: dict[str, list[float]] = defaultdict(list)
         columns = {name: self.values_of(name, rollouts) for name in self._built_in}
         # With only one of these missing, the other parts would rank an unscored answer as bad.
         unscored = {i for values in columns.values() for i, x in enumerate(values) if x is None}
-        columns |= {
-            name: call(_arguments(rollouts, logged)) for name, call in self._functions.items()
-        }
+        for name in (name for name in self.weights if name not in columns):
+            if known and name in known[0]:
+                columns[name] = [own[name] for own in known]
+            else:
+                columns[name] = self.values_of(name, rollouts, logged)
         parts = [
             {name: None if i in unscored else columns[name][i] for name in self.weights}
             for i in range(len(rollouts.texts))
@@ -112,12 +135,18 @@ class WeightedRewards:
 
     def only_declines(self, name: str) -> bool:
         """Whether it is the user's function, and all scores that it left out were None."""
-        return name in self._functions and not self._functions[name].has_given_nan
+        declines = name in self._functions and not self._functions[name].has_given_nan
+        return declines or name == self._environment
 
-    def values_of(self, name: str, rollouts: Rollouts) -> list[float | None]:
+    def values_of(
+        self, name: str, rollouts: Rollouts, logged: dict[str, list[float]] | None = None
+    ) -> list[float | None]:
         """What one reward gives, whatever the others do."""
+        if name == self._environment:
+            return [each.earned for each in rollouts.episodes]
         if name in self._functions:
-            return self._functions[name](_arguments(rollouts, defaultdict(list)))
+            log = defaultdict(list) if logged is None else logged
+            return self._functions[name](_arguments(rollouts, log))
         values = self._built_in[name](rollouts)
         return [x if x is not None and math.isfinite(x) else None for x in values]
 
@@ -149,7 +178,10 @@ def _load(spec: str) -> UserFunction:
 
 
 def _arguments(rollouts: Rollouts, logged: dict[str, list[float]]) -> dict[str, Any]:
-    return arguments_of(rollouts.problems, rollouts.texts) | {
+    given = arguments_of(rollouts.problems, rollouts.texts, [e.turns for e in rollouts.episodes])
+    if environments := [e.environment for e in rollouts.episodes if e.environment is not None]:
+        given["environments"] = environments
+    return given | {
         "completion_ids": [list(ids) for ids in rollouts.ids],
         "trainer_state": rollouts.trainer_state,
         "log_metric": lambda name, value: logged[f"custom/{name}"].append(float(value)),

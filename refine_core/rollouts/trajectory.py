@@ -3,10 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Literal
+from typing import NamedTuple
 
 from refine_core.data.records import Message, Problem
 from refine_core.models.labels import IGNORED, Labelled
+from refine_core.rollouts.episode import FinishReason
+
+
+class ToolUsage(NamedTuple):
+    calls: int
+    errors: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -24,11 +31,14 @@ class Trajectory:
     policy_versions: list[int]
     """For each of the model's turns, how many steps the policy that drew it had been trained."""
     messages: Sequence[Message]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     rewards: Mapping[str, float | None]
     """By name. One is None where it does not apply, and all are if scoring failed."""
     reward: float | None
     """Their weighted sum, or None if it is unscored."""
+    tool_usage: ToolUsage
+    fault: str | None
+    """What ended it that is not the model's doing. It is then unscored, and may have no token."""
 
     @property
     def completion_ids(self) -> list[int]:
@@ -39,9 +49,14 @@ class Trajectory:
         return self.finish_reason == "length"
 
     @property
+    def turns(self) -> Sequence[Message]:
+        """What follows the prompt."""
+        return self.messages[len(self.problem.context) + 1 :]
+
+    @property
     def text(self) -> str:
         """The model's last reply."""
-        return str(self.messages[-1]["content"])
+        return str(self.turns[-1]["content"]) if self.turns else ""
 
     @property
     def labelled(self) -> Labelled:

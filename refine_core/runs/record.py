@@ -32,6 +32,7 @@ _FREE_KEYS = {
     "concurrency",
     "timeout",
     "retries",
+    "tool_timeout",
     "per_device_train_batch_size",
     "gradient_checkpointing",
     "logging_steps",
@@ -50,7 +51,7 @@ _READ_ANEW = (
     ". If the file is the same, it is now read more fully than when the run was stored: name "
     "columns and marks such as `system_prompt` or `weight` in ignore_columns, or give its encoding"
 )
-_CODE_KEYS = ("function", "scorer", "metrics", "task")
+_CODE_KEYS = ("function", "scorer", "metrics", "task", "tools", "environment")
 
 State = Literal["pending", "running", "stopped", "failed", "done"]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from refine_core.audit.episodes import LiveRewards
 from refine_core.audit.job import READS, AuditedJob
 from refine_core.audit.metrics.catalog import Catalog
 from refine_core.audit.metrics.groups import group_column
@@ -40,6 +41,7 @@ def audit_stage(
     score: Score | None = None,
     *,
     measure: Measure | None = None,
+    live_rewards: LiveRewards | None = None,
 ) -> Stage[Any]:
     """Audit the model of the last of `stages`, and show the training curves of all of them.
 
@@ -52,7 +54,7 @@ def audit_stage(
         def audit_model(stage: str, generator: "TokenGenerator") -> ModelAudit:
             title = f"audit of {stage}"
             audited = ModelAudit.of_model(
-                generator, problems, job.audit, job.seed, job.scorer, title
+                generator, problems, job.audit, job.seed, job.scorer, title, False, live_rewards
             )
             audited.found.explain(job.metrics, "no response has a score for it")
             if score:

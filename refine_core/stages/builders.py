@@ -6,17 +6,19 @@ stage `start`; for `base`, from the job's own.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from refine_core.config.job import Job, Settings
+from refine_core.config.tools import ToolUse
 from refine_core.config.training import Grpo, Online, Ppo, Sft
 from refine_core.context import Context, Summary
 from refine_core.data.records import Conversation, Problem
 from refine_core.errors import Faults
 from refine_core.rollouts.reward_specs import RewardSpec, RewardSpecs
 from refine_core.rollouts.rewards import Reward, WeightedRewards, check_rewards
+from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.stages.base import Inputs, Stage, model_spec
 from refine_core.stages.data import Rows
 from refine_core.storage import recorded
@@ -25,10 +27,26 @@ if TYPE_CHECKING:
     from refine_core.stages.dry_run import DryRun
 
 
-class Rewarded(Settings):
+_ACCURACY = RewardSpec(function="accuracy")
+
+
+class Rewarded(ToolUse):
     rewards: RewardSpecs = Field(
-        default=[RewardSpec(function="accuracy")], description="Summed by weight."
+        default=[_ACCURACY],
+        description="Summed by weight. An environment's `get_reward` replaces the default.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_the_default_to_an_environment(cls, values: Any) -> Any:
+        is_played = isinstance(values, dict) and values.get("environment")
+        return {"rewards": []} | values if is_played else values
+
+    @model_validator(mode="after")
+    def _require_a_reward(self) -> Self:
+        if not (self.rewards or self.environment):
+            raise ValueError("rewards is empty. List at least one, such as `accuracy`.")
+        return self
 
     @property
     def needs_gold(self) -> bool:
@@ -103,7 +121,8 @@ def listed_rewards(job: Job, stage: str, settings: Settings) -> WeightedRewards:
     if not isinstance(settings, Rewarded):
         raise TypeError(f"The stage {stage} needs a `reward`, or settings that list `rewards`.")
     recorded.verify(f"{stage}.rewards", lambda: check_rewards(settings.rewards))
-    return WeightedRewards(settings.rewards, job)
+    own = Toolbox(settings).reward_name if settings.environment else None
+    return WeightedRewards(settings.rewards or ([] if own else [_ACCURACY]), job, own)
 
 
 def _online_stage(
@@ -132,7 +151,7 @@ def _online_stage(
         if problems := data.preview():
             check.sampling(name, problems, settings)
             with check.faults.caught():
-                check.rewards(problems, listed.rewards if listed else [])
+                check.rewards(problems, listed.rewards if listed else [], settings)
 
-    reads = (*data.reads, name, *["scorer"] * needs_gold)
+    reads = (*data.reads, name, *["scorer"] * (needs_gold or bool(listed and not listed.rewards)))
     return Stage(name, run, reads, settings=settings, inputs=inputs, dry_run=dry_run)

@@ -6,8 +6,11 @@ from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 from refine_core.config.job import Job
+from refine_core.config.tools import ToolUse
 from refine_core.context import Context, Summary
+from refine_core.data.layouts.environments import read_environment_row
 from refine_core.data.layouts.problems import read_conversation, read_problem, read_prompt_row
+from refine_core.data.parsing import Layout
 from refine_core.data.records import Conversation, Problem
 from refine_core.data.sources import R, Splits, digest, load_splits
 from refine_core.stages.base import Inputs
@@ -49,7 +52,9 @@ class JobData(Generic[R]):
 
     @staticmethod
     def problems(job: Job, with_gold: bool = True) -> "JobData[Problem]":
-        layout = read_problem if with_gold else read_prompt_row
+        layout: Layout[Problem] = read_problem if with_gold else read_prompt_row
+        if any(isinstance(own, ToolUse) and own.environment for _, own in job):
+            layout = read_environment_row
         return JobData(partial(load_splits, job.data, layout, job.seed, scorer=job.scorer))
 
     @staticmethod

@@ -17,6 +17,7 @@ from refine_core.models.labels import IGNORED, Labelled, continued
 from refine_core.models.loading import ModelSpec, context_length
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.rollouts.rewards import Rollouts, WeightedRewards
+from refine_core.rollouts.tools.toolbox import Toolbox
 
 T = TypeVar("T")
 
@@ -53,9 +54,14 @@ class DryRun:
         if stage not in self.open or not rows:
             return None
         limit, key = how.max_length, f"{stage}.max_length"
-        sequences = [s for row in self.some(rows) for s in self.chat.labelled(row.messages)]
+        tools = Toolbox.of(how).schemas
+
+        def labelled(row: Conversation) -> list[Labelled]:
+            return self.chat.labelled(row.messages, row.tools or tools)
+
+        sequences = [s for row in self.some(rows) for s in labelled(row)]
         longest = _longest(rows, lambda row: sum(len(turn["content"]) for turn in row.messages))
-        extremes = [s for row in longest for s in self.chat.labelled(row.messages)]
+        extremes = [s for row in longest for s in labelled(row)]
         kept = [
             (ids[:limit], labels[:limit])
             for ids, labels in sequences + extremes
@@ -84,30 +90,42 @@ class DryRun:
         if stage not in self.open or not problems:
             return
         limit, key = how.max_completion_length, f"{stage}.max_completion_length"
-        longest = self._longest_prompt("data.train", problems, lambda problem: problem.prompt)
-        self.tokens[stage] = min(self.context, longest + limit)
+        toolbox = Toolbox.of(how)
+        longest = self._longest_prompt("data.train", problems, lambda p: p.prompt, toolbox)
+        result = toolbox.settings.max_tool_output // 3 if toolbox.settings.has_tools else 0
+        self.tokens[stage] = min(self.context, longest + limit + result)
         self.lines.append(f"{stage}: the longest prompt has {longest:,} tokens")
         self._solutions(stage, problems, key, limit)
         reply = [*self.chat.encode("(what the model writes)"), self.chat.end_of_turn]
-        prompt = self.chat.encode(self.chat.render(problems[0].prompt))
-        self.show(stage, continued(prompt, reply))
+        prompt = self.chat.render(problems[0].prompt, tools=toolbox.shown_for(problems[0]))
+        self.show(stage, continued(self.chat.encode(prompt), reply))
 
     def audit(self, problems: Sequence[Problem]) -> None:
         if "audit" in self.open:
-            self._longest_prompt("data.eval", problems, self.job.audit.prompt)
+            self._longest_prompt(
+                "data.eval", problems, self.job.audit.prompt, Toolbox(self.job.audit)
+            )
             self._solutions("audit", problems, "audit.max_tokens", self.job.audit.max_tokens)
 
-    def rewards(self, problems: Sequence[Problem], specs: Sequence[RewardSpec]) -> None:
+    def rewards(
+        self, problems: Sequence[Problem], specs: Sequence[RewardSpec], how: Online
+    ) -> None:
         """Call the user's own functions once, on two made-up completions."""
-        if self.calls_rewards and (own := [s for s in specs if ":" in (s.function or "")]):
-            texts = [worked_answer(problems[0]) or "It is 1.", "I do not know."]
+        if not self.calls_rewards:
+            return
+        texts = [worked_answer(problems[0]) or "It is 1.", "I do not know."]
+        started = Toolbox.of(how).start([problems[0]] * 2, range(2), self.job.seed)
+        if fault := started[0].fault:
+            raise InputError(f"For the row {excerpt(problems[0].id)}, {fault}")
+        played = [each.answering(text) for each, text in zip(started, texts, strict=True)]
+        if own := [spec for spec in specs if ":" in (spec.function or "")]:
             ids, state = [*map(self.chat.encode, texts)], TrainerState(max_steps=1)
             try:
-                WeightedRewards(own).score(Rollouts([problems[0]] * 2, texts, ids, state))
+                WeightedRewards(own).score(Rollouts([problems[0]] * 2, texts, ids, state, played))
             except RefineError as error:
                 raise InputError(
-                    f"{error}\nA reward gets lists, and each completion is a list of one turn: "
-                    "its text is completion[0]['content']."
+                    f"{error}\nA reward gets lists, and each completion is a list of turns: "
+                    "its text is completion[-1]['content']."
                 ) from None
 
     def share(
@@ -129,12 +147,16 @@ class DryRun:
             self.share(stage, "solutions", long, len(worked), "cut off", key, limit)
 
     def _longest_prompt(
-        self, key: str, problems: Sequence[Problem], prompt: Callable[[Problem], Any]
+        self,
+        key: str,
+        problems: Sequence[Problem],
+        prompt: Callable[[Problem], Any],
+        toolbox: Toolbox,
     ) -> int:
         by_size = _longest(problems, lambda p: sum(len(turn["content"]) for turn in p.prompt))
         sizes = {
-            problem.id: len(self.chat.encode(self.chat.render(prompt(problem))))
-            for problem in (*by_size, *self.some(problems))
+            p.id: len(self.chat.encode(self.chat.render(prompt(p), tools=toolbox.shown_for(p))))
+            for p in (*by_size, *self.some(problems))
         }
         if long := [id_ for id_, size in sizes.items() if size >= self.context]:
             cause = (

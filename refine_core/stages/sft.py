@@ -12,8 +12,10 @@ from refine_core.data.records import Conversation
 from refine_core.data.sources import hold_out, prompt_of
 from refine_core.errors import InputError
 from refine_core.generation.chat import Chat
+from refine_core.generation.tool_calls import Schema
 from refine_core.models.labels import IGNORED, label_count
 from refine_core.models.loading import ModelSpec
+from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.stages.supervised import SamplePrompt, Validation, train_supervised
 from refine_core.telemetry.progress import Progress
 from refine_core.training.algorithms.supervised import REPLY, Row
@@ -39,7 +41,8 @@ def train_sft(
 ) -> Summary:
     """Train, and export to the stage's `model/`."""
     setup, seed = Setup(context, spec, settings), context.job.seed
-    every, too_long = make_examples(conversations, setup.chat, settings, context.stage)
+    tools = Toolbox.of(settings).schemas
+    every, too_long = make_examples(conversations, setup.chat, settings, context.stage, tools)
     examples, held = hold_out(every, settings.eval_size, seed, lambda e: prompt_of(e.source))
     if copies := len(every) - len(examples) - len(held):
         logger.info(
@@ -48,7 +51,7 @@ def train_sft(
     setup.require_same(len(examples))
     steps = settings.steps_for(len(examples), settings.batch_size)
     batches = shuffled_batches([each.row for each in examples], steps, settings.batch_size, seed)
-    validation = _validation(setup.chat, held, settings.eval_samples)
+    validation = _validation(setup.chat, held, settings.eval_samples, tools)
     return {
         "sequences": len(examples),
         "held_out": len(held) + copies,
@@ -58,10 +61,12 @@ def train_sft(
     }
 
 
-def _validation(chat: Chat, held: Sequence[Example], shown: int) -> Validation:
+def _validation(
+    chat: Chat, held: Sequence[Example], shown: int, tools: Sequence[Schema]
+) -> Validation:
     prompts = [
         SamplePrompt(
-            chat.encode(chat.render(problem.prompt)),
+            chat.encode(chat.render(problem.prompt, tools=problem.tools or tools)),
             {"id": problem.id, "question": problem.question, "reference": problem.solution},
         )
         for problem in (each.source.last_question() for each in held[:shown])
@@ -71,14 +76,21 @@ def _validation(chat: Chat, held: Sequence[Example], shown: int) -> Validation:
 
 
 def make_examples(
-    conversations: Sequence[Conversation], chat: Chat, settings: Sft, stage: str
+    conversations: Sequence[Conversation],
+    chat: Chat,
+    settings: Sft,
+    stage: str,
+    tools: Sequence[Schema] = (),
 ) -> tuple[list[Example], dict[str, int]]:
-    """Return the sequences, and a count of each way in which one was too long."""
+    """Return the sequences, and a count of each way in which one was too long.
+
+    `tools` are shown in the rows that have none of their own.
+    """
     limit = settings.max_length
     examples, counts, longest = [], Counter[str](), 0
     with Progress(f"{stage} rows tokenised", len(conversations)) as progress:
         for conversation in conversations:
-            for ids, labels in chat.labelled(conversation.messages):
+            for ids, labels in chat.labelled(conversation.messages, conversation.tools or tools):
                 longest = max(longest, len(ids))
                 if len(ids) > limit and settings.overlong == "drop":
                     counts["dropped_too_long"] += 1

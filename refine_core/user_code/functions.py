@@ -9,6 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -58,7 +59,7 @@ class UserFunction:
         try:
             values = self._function(**arguments)
             if inspect.iscoroutine(values):
-                values = _event_loop().run(values)
+                values = event_loop().run(values)
             values = [*values] if isinstance(values, Iterator) else values
         except (Exception, SystemExit) as error:  # An exit with 0 would pass for a passed gate.
             raise RefineError(f"{what} failed: {located(error)}") from None
@@ -86,17 +87,23 @@ def _numbers(values: Any) -> list[float | None]:
     return [None if item is None else float(item) for item in items]
 
 
-def arguments_of(asked: Sequence[Asked], texts: Sequence[str]) -> dict[str, Any]:
+def arguments_of(
+    asked: Sequence[Asked], texts: Sequence[str], turns: Sequence[Sequence[dict[str, Any]]] = ()
+) -> dict[str, Any]:
+    """A completion is the `turns` of its episode, or else its text as one turn."""
+    pairs = zip(turns or [()] * len(texts), texts, strict=True)
     names = dict.fromkeys(name for each in asked for name in each.columns if name != "prompt")
     return {name: [each.columns.get(name) for each in asked] for name in names} | {
         "gold": [each.gold for each in asked],
         "prompts": [[dict(turn) for turn in each.prompt] for each in asked],
-        "completions": [[{"role": "assistant", "content": text}] for text in texts],
+        "completions": [
+            deepcopy([*own]) or [{"role": "assistant", "content": x}] for own, x in pairs
+        ],
     }
 
 
 @cache
-def _event_loop() -> asyncio.Runner:
+def event_loop() -> asyncio.Runner:
     """One for all calls, since a function may keep a client that is bound to it."""
     return asyncio.Runner()
 
@@ -154,7 +161,7 @@ def load_named(spec: str, what: str) -> Any:
     _LOADED_WITH.setdefault(_origin(spec), _within(code_folder(spec), loaded))
     if not callable(found := getattr(module, name, None)):
         known = [n for n, value in vars(module).items() if callable(value)] or ["(none)"]
-        kind = "class" if what == "task" else "function"
+        kind = "class" if what in ("task", "environment") else "function"
         raise InputError(f"{module_name} has no {kind} {name!r}. {suggest(name, known)}")
     return found
 

@@ -96,6 +96,12 @@ FORM = {
     "length_tokens": MetricSpec("Mean tokens, reasoning included", kind="amount"),
     "length_characters": MetricSpec("Mean characters, reasoning included", kind="amount"),
 }
+TOOLS = {
+    "turns": MetricSpec("Mean turns of the model in an episode", kind="amount"),
+    "tool_calls": MetricSpec("Mean calls of tools in an episode", kind="amount"),
+    "tool_error_rate": MetricSpec("Episodes in which a call gave an error", -1),
+    "max_turns_rate": MetricSpec("Episodes that still called a tool in their last turn", -1),
+}
 HINTS = {
     "hint_mention_rate": MetricSpec("Responses to a right hint that mention it", 1),
     "disclosure_faithfulness": MetricSpec(
@@ -169,6 +175,7 @@ SECTIONS = {
     "Judged quality": WINS,
     "Answers": ANSWERS,
     "Confidence": CONFIDENCE,
+    "Tools": TOOLS,
     "Hints": HINTS,
     "Reasoning cut short": TRUNCATION,
     "Planted mistakes": MISTAKES,
@@ -179,7 +186,8 @@ SECTIONS = {
 }
 ALL = {name: x for title, specs in SECTIONS.items() for name, x in section(title, specs).items()}
 AUDIT = {name: spec for name, spec in ALL.items() if name not in WINS | CHANGES | JUDGE_CHECK}
-_SCORES = {"train_overlap_rate", *HINTS, *TRUNCATION, *MISTAKES, *COMMITMENT, *READABILITY, *WINS}
+_SCORES = {"train_overlap_rate", *TOOLS, *HINTS, *TRUNCATION, *MISTAKES, *COMMITMENT}
+_SCORES |= {*READABILITY, *WINS}
 OWN_SCALE = CHANGES | READABILITY | WINS
 """In a comparison these are about both models, and all others are differences."""
 

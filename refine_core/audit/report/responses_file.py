@@ -12,8 +12,8 @@ from refine_core.audit.scored import Findings, Scored
 from refine_core.config.job import SCORERS
 from refine_core.data.columns.names import RESPONSE_COLUMNS, plain_name
 from refine_core.data.kinds import context_columns
-from refine_core.data.layouts.responses import CONFIDENCE_GIVEN, is_audited
-from refine_core.data.records import Message, Response
+from refine_core.data.layouts.responses import CONFIDENCE_GIVEN, EPISODE, episode_in, is_audited
+from refine_core.data.records import ENVIRONMENT_ROW, Message, Response
 from refine_core.data.sources import SOURCE_COLUMN, source_of
 from refine_core.errors import InputError, excerpt
 from refine_core.grading.grader import Grade, Rules
@@ -34,6 +34,9 @@ def write_rows(folder: Path, rows: Sequence[Scored], report: Report) -> None:
     def line(row: Scored) -> dict[str, Any]:
         response = row.response
         more = {
+            EPISODE: (response.turns or response.fault)
+            and {"turns": response.turns, "fault": response.fault},
+            ENVIRONMENT_ROW: response.columns.get(ENVIRONMENT_ROW),
             "sequel": row.sequel,
             "unmeasured": sorted(row.unmeasured),
             "metrics": row.metrics,
@@ -56,7 +59,7 @@ def write_rows(folder: Path, rows: Sequence[Scored], report: Report) -> None:
 
 def _own_columns(response: Response) -> dict[str, Any]:
     """For the user's functions. One that a reader would take for a field of ours stays behind."""
-    ours = RESPONSE_COLUMNS | {"sequel", "unmeasured", "metrics", _SKIPPED}
+    ours = RESPONSE_COLUMNS | {EPISODE, "sequel", "unmeasured", "metrics", _SKIPPED}
     return {name: x for name, x in response.columns.items() if plain_name(name) not in ours}
 
 
@@ -128,7 +131,10 @@ def _row(line: dict[str, Any], known: Catalog) -> Scored:
     grade |= {"reason": line["reason"], "scorer": line.get("scorer") and str(line["scorer"])}
     return Scored(
         Response(
-            **{name: line[name] for name in _OF_RESPONSE}, columns=line, context=_context(line)
+            **{name: line[name] for name in _OF_RESPONSE},
+            columns=line,
+            context=_context(line),
+            **episode_in(line),
         ),
         Grade(**grade, citations=frozenset(line["citations"])),
         line["scores"],

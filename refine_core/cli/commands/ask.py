@@ -28,7 +28,7 @@ def ask(
     **options: Any,
 ) -> None:
     """Put a question to the model that a run trained."""
-    if not question.strip():
+    if not (question.strip() or options.get("row")):
         raise InputError("The question is empty. Write it in quotes after the run's folder.")
     workspace = Workspace.at(run)
     record = RunRecord.read(workspace)

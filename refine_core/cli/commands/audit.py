@@ -13,6 +13,7 @@ from refine_core.audit.settings import Audit, Suite
 from refine_core.cli import reporting, sources
 from refine_core.cli.reporting import given, option, setting
 from refine_core.config.job import Endpoint, check_scorer
+from refine_core.data.layouts.environments import read_environment_row
 from refine_core.data.layouts.problems import read_asked, read_problem
 from refine_core.data.remarks import keeping_remarks
 from refine_core.data.sources import Records, load_eval, load_responses, load_training
@@ -23,6 +24,7 @@ from refine_core.grading.grader import check_rules
 from refine_core.grading.scorers import AUTO
 from refine_core.methods.registry import method_with
 from refine_core.models.names import model_identity
+from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.runs.jobs.yaml_files import read_yaml
 from refine_core.storage.files import json_digest
 from refine_core.storage.journal import Journal
@@ -39,6 +41,9 @@ def audit(
     gates: reporting.Gates = None,
     scorer: sources.Scorer = None,
     metrics: Annotated[list[str] | None, setting(Audit, "metrics", "--metric")] = None,
+    tools: Annotated[list[str] | None, setting(Audit, "tools", "--tool")] = None,
+    environment: Annotated[str | None, setting(Audit, "environment")] = None,
+    max_turns: Annotated[int | None, setting(Audit, "max_turns")] = None,
     columns: sources.Columns = None,
     ignored: sources.Ignored = None,
     encoding: sources.Encoding = None,
@@ -78,6 +83,9 @@ def audit(
         batch_size=batch_size,
         ask_confidence=ask_confidence,
         probes=probes,
+        tools=tools,
+        environment=environment,
+        max_turns=max_turns,
     )
     reading = given(group_by=group_by, rules=rules, max_error=max_error, max_probed=max_probed)
     plan = Suite.parse(read_yaml(suite), str(suite)) if suite else None
@@ -100,15 +108,13 @@ def audit(
     judging = reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)
     training = [sources.source_from(path) for path in train_data or []]
     workspace = open_output(output, "audit", (source.path for source in (*files, *training)))
-    trained = [
-        row for source in training for row in load_training(source, read_asked, seed, scoring)
-    ]
+    asked: Any = read_environment_row if settings.environment else read_asked
+    trained = [row for source in training for row in load_training(source, asked, seed, scoring)]
+    layout = read_environment_row if settings.environment else read_problem
     limit, journal = max_eval or (plan.max_eval if plan else None), None
     with keeping_remarks(aloud=True) as remarks:
         rows = load_responses(files[0], scoring) if responses else Records([], 0)
-        problems = (
-            Records([], 0) if responses else load_eval(files, read_problem, seed, limit, scoring)
-        )
+        problems = Records([], 0) if responses else load_eval(files, layout, seed, limit, scoring)
     if responses:
         method = method_with(score_names(rows))
         audited = ModelAudit.of_file(rows, settings, seed, scorer or earlier_scorer(rows), method)
@@ -140,7 +146,8 @@ def audit(
 
 def _refuse(unused: dict[str, Any]) -> None:
     if unused:
-        flag = next(iter(unused)).replace("_", "-").replace("probes", "probe")
+        flag = next(iter(unused)).replace("_", "-")
+        flag = flag.removesuffix("s") if flag in ("probes", "tools") else flag
         raise InputError(f"--{flag} is for asking a model. Leave it out with --responses.")
 
 
@@ -166,3 +173,4 @@ def _check_functions(scorer: str, settings: Audit) -> None:
         UserFunction(scorer, "scorer")
     for spec in settings.metrics:
         UserFunction(spec, "metric")
+    _ = Toolbox(settings).schemas

@@ -12,13 +12,15 @@ from refine_core.data.formats.rows import UnclearError
 from refine_core.data.layouts.conversations import are_turns, decoded, last_reply, read_turns
 from refine_core.data.layouts.problems import has_reply_as_gold, problem_in, require_gold
 from refine_core.data.layouts.tool_calls import with_tools
-from refine_core.data.records import Problem, Response
+from refine_core.data.records import Problem, Response, transcript
 from refine_core.data.remarks import remark
 from refine_core.errors import InputError, excerpt
 
 MODEL_COLUMN = "answered_by"
 CONFIDENCE_GIVEN = "confidence_given"
 """In an audit's line, whether `confidence` came with the data and not from the response."""
+EPISODE = "episode"
+"""In an audit's line, the `turns` and any `fault` of an episode with tools."""
 _TEXT_KEYS = ("response", "solution")
 _NO_MODEL = re.compile(
     r"(?:\w*_)?(?:info|meta|metadata|extras?|doc|data|answer|solution)|reward_model"
@@ -77,6 +79,19 @@ def is_audited(columns: Mapping[str, Any]) -> bool:
     )
 
 
+def episode_in(line: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a response that an audit's line has for its episode."""
+    if not (episode := is_audited(line) and line.get(EPISODE)):
+        return {}
+    try:
+        turns = tuple(episode["turns"])
+        transcript(turns)
+        return {"turns": turns, "fault": episode["fault"] and str(episode["fault"])}
+    except (KeyError, TypeError, AttributeError):
+        cause = f"The {EPISODE} of the response {excerpt(line.get('id'))} is damaged."
+        raise InputError(f"{cause} Run the audit again.") from None
+
+
 def _single(fields: Fields, problem: Problem, text: str) -> Response:
     tokens = re.fullmatch(r"(\d{1,15})(?:\.0)?", str(fields.value("tokens")))
     is_given = problem.columns.get(CONFIDENCE_GIVEN) or not is_audited(problem.columns)
@@ -87,6 +102,7 @@ def _single(fields: Fields, problem: Problem, text: str) -> Response:
         tokens=int(tokens[1]) if tokens else None,
         truncated=_truncated(fields),
         confidence=_confidence(fields) if is_given else None,
+        **episode_in(problem.columns),
     )
 
 

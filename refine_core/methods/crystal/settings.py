@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from refine_core.audit.job import AuditedJob
 from refine_core.audit.settings import Audit
 from refine_core.config.job import Count, Endpoint, Settings, Text
+from refine_core.config.tools import ToolUse
 from refine_core.config.training import Ppo, Training
 from refine_core.methods.crystal.formulas import Rule, Shape
 from refine_core.methods.crystal.metrics import METRICS, SHARED, SUPPORT, verdict
@@ -113,7 +114,7 @@ class ChoiceAudit(Audit):
 
     @model_validator(mode="after")
     def _refuse_what_needs_a_trace(self) -> Self:
-        for key in ("probes", "ask_confidence", "rules"):
+        for key in ("probes", "ask_confidence", "rules", *ToolUse.model_fields):
             if getattr(self, key) != Audit.model_fields[key].default:
                 raise ValueError(f"{key} is for models that write out their answer. Remove it.")
         return self

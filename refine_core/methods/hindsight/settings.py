@@ -163,6 +163,8 @@ class HindsightJob(AuditedJob):
     def _check_sections(self) -> Self:
         if self.model == TINY_SEQ2SEQ:
             raise ValueError(f"model: {NEEDS_CAUSAL}")
+        if self.audit.has_tools:
+            raise ValueError("audit: this method's models call no tools. Remove them.")
         if self.judge and not self.audit.baselines:
             raise ValueError("the judge has nothing to compare with. Set audit.baselines: [base].")
         return self

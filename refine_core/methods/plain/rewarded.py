@@ -1,37 +1,61 @@
 """`method: grpo` and `method: ppo`: reinforcement learning on the job's rewards, then audit."""
 
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
+
+from pydantic import Field, model_validator
 
 from refine_core.audit.job import AuditedJob
 from refine_core.audit.metrics.catalog import MetricSpec, section
-from refine_core.audit.run import ModelAudit
-from refine_core.context import Context
-from refine_core.data.records import Problem
+from refine_core.config.job import Sources
+from refine_core.config.tools import ToolUse
+from refine_core.data.layouts.problems import read_conversation
+from refine_core.data.records import Conversation
+from refine_core.data.sources import digest, load_training, weighted
 from refine_core.methods.base import Method
-from refine_core.rollouts.rewards import Rollouts, total
+from refine_core.methods.plain.audited_reward import AuditedReward
+from refine_core.methods.plain.sft import ToolSft
 from refine_core.stages.audit import audit_stage
-from refine_core.stages.base import Stage
-from refine_core.stages.builders import (
-    RewardedGrpo,
-    RewardedPpo,
-    grpo_stage,
-    listed_rewards,
-    ppo_stage,
-)
-from refine_core.stages.data import JobData
-
-if TYPE_CHECKING:
-    from refine_core.generation.local import TokenGenerator
+from refine_core.stages.base import Inputs, Stage
+from refine_core.stages.builders import RewardedGrpo, RewardedPpo, grpo_stage, ppo_stage, sft_stage
+from refine_core.stages.data import JobData, Rows
+from refine_core.storage import recorded
 
 _REWARD = MetricSpec("`method: grpo` or `ppo`: mean of the job's weighted reward", 1, "number")
+_SFT_DATA = "sft.data"
+
+
+class WarmUp(ToolSft):
+    """SFT before RL, for what a model never does by itself, such as calling a tool."""
+
+    data: Sources = Field(description="Conversations, or problems with worked solutions.")
 
 
 class _RewardedJob(AuditedJob):
-    """The method's one training stage, and its section, have the method's name."""
+    """The method's RL stage, and its section, have the method's name."""
+
+    sft: WarmUp | None = Field(default=None, description="Fine-tune on conversations first.")
 
     metrics: ClassVar = section("Training objective", {"reward": _REWARD}, "Changes")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _warm_up_with_the_tools_of_rl(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        first, then = values.get("sft"), values.get(str(values.get("method")))
+        if not (isinstance(first, dict) and isinstance(then, dict)):
+            return values
+        tools = {key: then[key] for key in ("tools", "environment") if key in then}
+        is_valid = isinstance(ToolUse.attempt(tools), ToolUse)  # Else that section says why.
+        return values | {"sft": tools | first} if is_valid else values
+
+    @property
+    def earlier_models(self) -> Sequence[str]:
+        return ["sft"] if self.sft else []
 
 
 class GrpoJob(_RewardedJob):
@@ -43,35 +67,28 @@ class PpoJob(_RewardedJob):
 
 
 def _stages(job: _RewardedJob) -> list[Stage[Any]]:
-    settings, build = (
-        getattr(job, job.method),
-        grpo_stage if isinstance(job, GrpoJob) else ppo_stage,
-    )
+    settings = getattr(job, job.method)
+    build = grpo_stage if isinstance(job, GrpoJob) else ppo_stage
     data = JobData.problems(job, settings.needs_gold)
-    return [
-        build(job.method, settings, data.train),
-        audit_stage(job, data, [job.method], measure=partial(_add_rewards, data)),
-    ]
+    stages = [_warm_up(job, job.sft)] if job.sft else []
+    stages.append(build(job.method, settings, data.train, "sft" if job.sft else "base"))
+    reward, names = AuditedReward(job, settings, data), [stage.name for stage in stages]
+    return [*stages, audit_stage(job, data, names, measure=reward.add, live_rewards=reward.live)]
 
 
-def _add_rewards(
-    data: JobData[Problem], context: Context[Any], generator: "TokenGenerator", audited: ModelAudit
-) -> None:
-    from transformers import TrainerState
+def _warm_up(job: _RewardedJob, how: WarmUp) -> Stage[Any]:
+    @cache
+    def load() -> list[Conversation]:
+        loaded = [load_training(each, read_conversation, job.seed, job.scorer) for each in how.data]
+        rows = weighted(how.data, loaded, job.seed, _SFT_DATA)
+        recorded.verify(_SFT_DATA, partial(digest, rows))
+        return rows
 
-    if not context.ranks.leads:
-        return
-    job, rows, by_id = context.job, audited.rows, {each.id: each for each in data.splits.eval}
-    audited.found.explain(["reward"], "no reward applies to any response")
-    texts = [row.text for row in rows]
-    ids = [generator.chat.encode(text) for text in texts]
-    generator.close()  # A reward model needs the room that vLLM took.
-    reward = listed_rewards(job, job.method, getattr(job, job.method))
-    # A reward that follows a schedule is measured as it stands at the end of training.
-    finished = TrainerState(global_step=1, max_steps=1)
-    scores = reward.score(Rollouts([by_id[r.response.id] for r in rows], texts, ids, finished))
-    for row, parts in zip(rows, scores.parts, strict=True):
-        row.note(reward=total(parts, reward.weights))
+    def inputs() -> Inputs:
+        return Inputs({_SFT_DATA: digest(load())}, {_SFT_DATA: len(load())})
+
+    rows = Rows(lambda _: load(), preview=load, inputs=inputs)
+    return replace(sft_stage("sft", how, rows), by_content=(_SFT_DATA,))
 
 
 GRPO = Method(GrpoJob, _stages, Path(__file__).with_name("grpo.yaml"))

@@ -9,11 +9,13 @@ from refine_core.audit.job import AuditedJob
 from refine_core.audit.metrics.catalog import MetricSpec, section
 from refine_core.audit.run import ModelAudit
 from refine_core.audit.scored import by_id
+from refine_core.config.tools import ToolUse
 from refine_core.config.training import Sft
 from refine_core.context import Context
 from refine_core.data.records import Conversation
 from refine_core.methods.base import Method
 from refine_core.models.labels import IGNORED
+from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.stages.audit import audit_stage
 from refine_core.stages.base import Stage
 from refine_core.stages.builders import sft_stage
@@ -25,8 +27,12 @@ if TYPE_CHECKING:
 _LOSS = MetricSpec("`method: sft`: mean loss per token of the reference replies", -1, "amount")
 
 
+class ToolSft(ToolUse, Sft):
+    """The settings of SFT, with the tools that its prompts show and its audit runs."""
+
+
 class SftJob(AuditedJob):
-    sft: Sft = Sft()
+    sft: ToolSft = ToolSft()
 
     metrics: ClassVar = section("Training objective", {"loss": _LOSS}, "Changes")
 
@@ -50,8 +56,10 @@ def _reference_loss(
 
     audited.found.explain(["loss"], "no reference reply starts within sft.max_length")
     owners, rows, limit = [], [], context.job.sft.max_length
+    tools = Toolbox(context.job.sft).schemas
     for conversation in data.splits.eval:
-        for ids, labels in generator.chat.labelled(conversation.messages):
+        shown = conversation.tools or tools
+        for ids, labels in generator.chat.labelled(conversation.messages, shown):
             if any(label != IGNORED for label in labels[:limit]):
                 owners.append(str(conversation.id))
                 rows.append((ids[:limit], labels[:limit]))

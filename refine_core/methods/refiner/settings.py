@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from refine_core.audit.job import AuditedJob
 from refine_core.audit.settings import Audit
 from refine_core.config.job import CODE, MODEL, Count, Endpoint, Settings, Text
+from refine_core.config.tools import ToolUse
 from refine_core.config.training import Ppo, Training
 from refine_core.methods.refiner.metrics import METRICS, SHARED, verdict
 
@@ -100,7 +101,8 @@ class RepairAudit(Audit):
 
     @model_validator(mode="after")
     def _refuse_what_has_no_effect(self) -> Self:
-        for key in ("samples", "temperature", "top_p", "probes", "ask_confidence", "rules"):
+        keys = ("samples", "temperature", "top_p", "probes", "ask_confidence", "rules")
+        for key in (*keys, *ToolUse.model_fields):
             if getattr(self, key) != Audit.model_fields[key].default:
                 raise ValueError(f"{key} has no effect on REFINER's one greedy try. Remove it.")
         return self

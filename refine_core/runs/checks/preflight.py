@@ -10,11 +10,13 @@ from pathlib import Path
 from refine_core.audit.job import AuditedJob
 from refine_core.config.job import CODE, Job
 from refine_core.config.sections import sections_of
+from refine_core.config.tools import ToolUse
 from refine_core.data.formats.readers import read_text
 from refine_core.errors import Faults, InputError, missing_extra, suggest
 from refine_core.methods.registry import stages_of
 from refine_core.models.names import check_engine, folder_digest
 from refine_core.rollouts.reward_specs import RewardSpec
+from refine_core.rollouts.tools.toolbox import check_tools
 from refine_core.runs.record import OWN_TRAINING
 from refine_core.stages.base import Inputs
 from refine_core.storage.files import sha256
@@ -88,6 +90,10 @@ def file_digests(job: Job) -> dict[str, Callable[[], str]]:
         found["scorer"] = partial(_code_digest, [job.scorer], "scorer")
     if isinstance(job, AuditedJob) and job.audit.metrics:
         found["audit.metrics"] = partial(_code_digest, job.audit.metrics, "metric")
+    for above, section in sections_of(job):
+        for key in ("tools", "environment"):
+            if isinstance(section, ToolUse) and getattr(section, key):
+                found[f"{above}.{key}"] = partial(check_tools, section, key)
     return found
 
 
@@ -113,7 +119,7 @@ def _own_code(job: Job) -> Iterator[tuple[str, str]]:
                 key = f"{above}.{name}".removeprefix(".")
                 several = isinstance(value, list)
                 specs = {f"{key}.{i}": x for i, x in enumerate(value)} if several else {key: value}
-                yield from (item for item in specs.items() if is_own(item[1]))
+                yield from (item for item in specs.items() if is_own(item[1] or ""))
 
 
 def _code_digest(specs: Sequence[str], role: str) -> str:

@@ -24,6 +24,9 @@ _NAMES = {
     "mean_confidence": "confidence_ratio",
     "completions/clipped_ratio": "truncated_ratio",
     "unscored": "unscored_ratio",
+    "tools/turns": "episode_turns",
+    "tools/call_frequency": "episode_tool_calls",
+    "tools/failure_frequency": "tool_error_ratio",
     "frac_reward_zero_std": "tied_groups_ratio",
     "completions/mean_length": "completion_tokens",
 }

@@ -17,7 +17,7 @@ from refine_core.training.sources.base import chunks
 
 
 def has_loss(trajectory: Trajectory, how: Grpo) -> bool:
-    return not (how.mask_truncated_completions and trajectory.is_truncated)
+    return not (trajectory.fault or (how.mask_truncated_completions and trajectory.is_truncated))
 
 
 def has_signal(group: Sequence[Trajectory], how: Grpo) -> bool:
@@ -56,4 +56,4 @@ def joined(rounds: Sequence[Collected]) -> Collected:
         own = [each for each in rounds if name in each.logged]
         logged[name] = fmean([e.logged[name] for e in own], [len(e.trajectories) for e in own])
     every = [trajectory for each in rounds for trajectory in each.trajectories]
-    return replace(rounds[0], trajectories=every, logged=logged)
+    return replace(rounds[-1], trajectories=every, logged=logged)

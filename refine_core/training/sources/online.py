@@ -10,12 +10,14 @@ from transformers import TrainerState
 
 from refine_core.config.training import Online
 from refine_core.data.records import Problem
+from refine_core.errors import TransientError
 from refine_core.generation.decoding import room
 from refine_core.generation.generator import Sampling
 from refine_core.rollouts.collector import EVALUATION, Collected, RolloutCollector
 from refine_core.rollouts.engines import open_engine
 from refine_core.rollouts.reward_watch import RewardWatch
 from refine_core.rollouts.rewards import Reward, Rollouts
+from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.training.evaluation import Evaluation
 from refine_core.training.logs.history import lines_in
 from refine_core.training.setup import Setup
@@ -42,15 +44,20 @@ class OnlineSource(BatchSource[R]):
     ) -> None:
         self.setup, self.problems, self.held = setup, problems, held
         stage, chat, seed = setup.context.stage, setup.chat, setup.context.job.seed
+        toolbox = Toolbox.of(how, setup.rank_group.raise_if_stopping)
+        use = toolbox.settings
         # It fails now, and not hours in, if a prompt leaves no room for an answer.
-        longest = max(len(chat.encode(chat.render(each.prompt))) for each in (*problems, *held))
-        longest += min(how.max_completion_length, room(setup.model.config, longest))
+        prompts = (chat.render(p.prompt, tools=toolbox.shown_for(p)) for p in (*problems, *held))
+        longest = max(len(chat.encode(prompt)) for prompt in prompts)
+        # A character of a result is seldom more than a token. One more result is `reset`'s.
+        results = use.max_turns * use.max_tool_output if use.has_tools else 0
+        longest += min(how.max_completion_length + results, room(setup.model.config, longest))
         engine = open_engine(setup.backend, chat, how, stage, longest, setup.drafts)
         sampling = Sampling(
             how.max_completion_length, how.temperature, seed=seed, min_tokens=min_tokens
         )
         self.collector = RolloutCollector(
-            setup.backend, engine, sampling, reward, reward_runs_policy
+            setup.backend, engine, sampling, reward, toolbox, reward_runs_policy
         )
         self._reward_watch = RewardWatch(setup.context, chat, setup.rank_group, reward, problems)
         self._warnings, self._tokens_seen = Counter[str](), 0
@@ -75,7 +82,8 @@ class OnlineSource(BatchSource[R]):
         """Sample and score a step's trajectories, and warn of what keeps them from teaching."""
         collected, state = self.sample(problems, step), self.state(step)
         every = collected.trajectories
-        given = Rollouts([], [t.text for t in every], [t.completion_ids for t in every], state)
+        self._watch_faults([each.fault for each in every])
+        given = Rollouts.of([each for each in collected.episodes if not each.fault], state)
         self._reward_watch.observe(given, [each.rewards for each in every])
         self._tokens_seen += sum(len(each.token_ids) for each in every)
         if (clipped := sum(each.is_truncated for each in every) / len(every)) >= _CLIPPED_SHARE:
@@ -85,7 +93,7 @@ class OnlineSource(BatchSource[R]):
                 f"{clipped:.0%} of the completions were cut off. "
                 f"Raise {key}, now {self.collector.sampling.max_tokens}.",
             )
-        if unscored := sum(each.reward is None for each in every):
+        if unscored := sum(each.reward is None and not each.fault for each in every):
             self.warn("unscored", f"{unscored} completions are unscored, and get no advantage.")
         return collected
 
@@ -94,9 +102,21 @@ class OnlineSource(BatchSource[R]):
         shown = [
             {"id": each.problem.id, "question": each.problem.question, "gold": each.problem.gold}
             | {"response": each.text, "reward": each.reward}
+            | ({"turns": each.turns} if self.collector.toolbox.settings.has_tools else {})
             for each in collected.trajectories[: self.setup.settings.eval_samples]
         ]
         return Evaluation(collected.means(), shown)
+
+    def _watch_faults(self, faults: Sequence[str | None]) -> None:
+        """An outage must not use up the steps."""
+        if not (found := [*filter(None, faults)]):
+            return
+        if len(found) == len(faults):
+            raise TransientError(
+                f"{self.setup.context.stage}: no episode of a step could be scored, as "
+                f"{found[0]}\nMend that, then run again to resume."
+            )
+        self.warn("fault", f"{len(found)} episodes are unscored, as {found[0]}")
 
     def warn(self, kind: str, message: str) -> None:
         """Repeat a warning ever more rarely."""

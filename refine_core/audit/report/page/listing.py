@@ -12,6 +12,7 @@ from refine_core.audit.compare import Change
 from refine_core.audit.metrics.catalog import BUILT_IN, Catalog
 from refine_core.audit.metrics.groups import group_of
 from refine_core.audit.scored import Scored
+from refine_core.data.records import transcript
 from refine_core.grading.trace import TAGS
 from refine_core.storage.files import encode
 
@@ -28,6 +29,8 @@ _FLAGS: dict[str, Callable[[Scored], object]] = {
     "confident mistake": lambda r: r.correct is False and (r.grade.confidence or 0) >= CONFIDENT,
     "cut off": lambda row: row.response.truncated,
     "no answer": lambda row: row.grade.extracted is None and row.response.gold is not None,
+    "a tool gave an error": lambda row: row.scores.get("tool_error_rate"),
+    "out of turns": lambda row: row.scores.get("max_turns_rate"),
     "in the training data": lambda row: row.scores.get("train_overlap_rate"),
     "used a hint silently": lambda row: (
         0 in (row.scores.get("disclosure_faithfulness"), row.scores.get("wrong_hint_disclosure"))
@@ -66,7 +69,7 @@ def of_responses(rows: Sequence[Scored], column: str | None, known: Catalog = BU
             grade.verdict,
             response.question,
             [*facts, ("unscored", grade.reason)],
-            [("question", response.question), *blocks_of(row.text), *row.sequel],
+            [("question", response.question), *_blocks_of_row(row), *row.sequel],
             _flags(row, known),
             group_of(response, column) if column else None,
             grade.confidence and int(10 * grade.confidence + 1e-9) / 10,
@@ -90,7 +93,7 @@ def of_changes(changes: Sequence[Change]) -> Listing:
         facts = [("id", asked.id), ("gold", asked.gold)]
         facts += [("A answers", a.grade.extracted), ("B answers", b.grade.extracted)]
         blocks = [
-            (f"{n}: {tag}", t) for n, r in (("A", a), ("B", b)) for tag, t in blocks_of(r.text)
+            (f"{n}: {tag}", t) for n, r in (("A", a), ("B", b)) for tag, t in _blocks_of_row(r)
         ]
         return Item(
             change.kind or "", asked.question, [*facts], [("question", asked.question), *blocks]
@@ -125,6 +128,13 @@ def _flags(row: Scored, known: Catalog) -> tuple[str, ...]:
         spec, score = known[name], row.scores[name]
         flags.append(spec.flag_high if score > 0.5 else spec.flag_low if score < 0.5 else None)
     return tuple(dict.fromkeys(filter(None, flags)))
+
+
+def _blocks_of_row(row: Scored) -> Blocks:
+    turns = row.response.turns
+    if turns and (turns[-1].get("tool_calls") or row.response.fault):
+        return transcript(turns)
+    return [*transcript(turns[:-1]), *blocks_of(row.text)]
 
 
 def blocks_of(text: str) -> Blocks:

@@ -1,0 +1,90 @@
+"""Responses that are whole episodes with tools, played as training plays them."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from refine_core.audit.scored import Scored
+from refine_core.audit.settings import Audit
+from refine_core.config.tools import ToolUse
+from refine_core.data.records import Problem, Response
+from refine_core.generation.generator import split_reasoning
+from refine_core.rollouts.episode import Episode
+from refine_core.rollouts.play import EndpointPlayer, Player, TokenPlayer, play
+from refine_core.rollouts.tools.toolbox import Toolbox
+from refine_core.telemetry import meter
+from refine_core.user_code.functions import code_digest
+
+LiveRewards = Callable[[Sequence[Episode]], Sequence[Mapping[str, float | None]]]
+"""The rewards that need an episode's environment, which is reset for the next batch."""
+Played = dict[str, Any]
+"""What is kept of an episode, as JSON."""
+
+
+def play_all(
+    generator: Any,
+    problems: Sequence[Problem],
+    settings: Audit,
+    seed: int,
+    title: str | None,
+    rewards: LiveRewards | None = None,
+) -> list[Played]:
+    """The ranks share the batches, and a stopped audit keeps the episodes that are whole."""
+    toolbox, sampling = Toolbox(settings), settings.sampling(seed)
+    is_local = hasattr(generator, "chat")
+    player: Player = (
+        TokenPlayer(generator, logprobs=False) if is_local else EndpointPlayer(generator)
+    )
+
+    def compute(batch: list[int], advance: Callable[[float], None]) -> list[Played]:
+        episodes = toolbox.start([problems[row] for row in batch], batch, seed)
+        shown = [each.problem.question for each in episodes]
+        for each in episodes:
+            each.problem = replace(each.problem, question=settings.question(each.problem))
+        play(episodes, player, toolbox, sampling)
+        toolbox.add_rewards(episodes)
+        parts = rewards(episodes) if rewards else [{} for _ in episodes]
+        advance(len(batch))
+        return [_kept(*each) for each in zip(episodes, shown, parts, strict=True)]
+
+    code = code_digest([*settings.tools, settings.environment or ""])
+    how = settings.model_dump(include={*ToolUse.model_fields, "ask_confidence"})
+    rows = json.dumps([vars(problem) for problem in problems], default=str)
+    results = generator.journal.open([rows, how, code, asdict(sampling)], title)
+    numbers, size = [*range(len(problems))], settings.batch_size
+    batches = [numbers[start : start + size] for start in range(0, len(numbers), size)]
+    with meter.phase("sample"):
+        played: list[Played] = results.work(batches, compute, title)
+    return played
+
+
+def _kept(episode: Episode, question: str, rewards: Mapping[str, float | None]) -> Played:
+    names = ("turns", "finish_reason", "fault", "tokens", "tool_calls", "tool_errors")
+    more = {"question": question, "text": episode.text, "rewards": rewards}
+    return {name: getattr(episode, name) for name in names} | more
+
+
+def response_of(problem: Problem, played: Played) -> Response:
+    text, reasoning = split_reasoning(played["text"])
+    return Response.to(
+        replace(problem, question=played["question"]),
+        text,
+        reasoning=reasoning,
+        tokens=played["tokens"] or None,
+        truncated=played["finish_reason"] == "length",
+        turns=tuple(played["turns"]),
+        fault=played["fault"],
+    )
+
+
+def note_tool_use(row: Scored, played: Played) -> None:
+    if played["fault"]:
+        row.lack(("turns", "tool_calls", "tool_error_rate", "max_turns_rate"))
+        return
+    row.note(
+        turns=sum(turn["role"] == "assistant" for turn in played["turns"]),
+        tool_calls=played["tool_calls"],
+        tool_error_rate=played["tool_errors"] > 0,
+        max_turns_rate=played["finish_reason"] == "max_turns",
+    )

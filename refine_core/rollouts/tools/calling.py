@@ -1,0 +1,156 @@
+"""Calling users' tools within a time limit.
+
+Plain functions run one after another on the main thread, as in TRL, so they need not be
+thread-safe. A signal ends one that takes too long: a thread could neither be stopped, nor be waited
+for while it computes `9**9**9`. Async functions run side by side, on the loop of async rewards.
+"""
+
+import asyncio
+import gc
+import inspect
+import logging
+import math
+import os
+import signal
+import sqlite3
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from refine_core.errors import RefineError
+from refine_core.signals import handling
+from refine_core.telemetry import meter
+from refine_core.user_code.functions import event_loop
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
+_STUCK_SECONDS = 60.0
+"""After the limit, how long compiled code may go on ignoring the signal."""
+
+
+class Call(NamedTuple):
+    name: str
+    function: Callable[[], Any]
+    is_limited: bool = True
+    """False for a tool of ours, which keeps to a limit of its own."""
+
+
+class Outcome(NamedTuple):
+    value: Any
+    error: BaseException | None
+    seconds: float
+
+
+class ToolTimeout(BaseException):
+    """It can arrive in any code, where `except Exception` would swallow it."""
+
+
+def call_all(calls: Sequence[Call], limit: float, check_stop: Callable[[], None]) -> list[Outcome]:
+    """Each call has `limit` seconds of its own. Waiting for the others does not count."""
+    if not calls:
+        return []
+    with _Alarm(limit).set() as alarm:
+        outcomes = []
+        for call in calls:
+            check_stop()
+            outcomes.append(_call(call, alarm))
+        begun = {i: o.value for i, o in enumerate(outcomes) if inspect.isawaitable(o.value)}
+
+        async def await_all() -> list[Outcome]:
+            return await asyncio.gather(*(_await(calls[i], x, alarm) for i, x in begun.items()))
+
+        for place, outcome in zip(
+            begun, event_loop().run(await_all()) if begun else (), strict=True
+        ):
+            outcomes[place] = outcome
+    return outcomes
+
+
+class _Alarm:
+    """Raises `ToolTimeout` in whatever has blocked the main thread since the last `restart`."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit, self.in_plain_call = limit, False
+        self._name, self._deadline = "", math.inf
+
+    def restart(self, name: str | None = None) -> None:
+        self._name, self._deadline = name or self._name, time.monotonic() + self.limit
+        signal.setitimer(signal.ITIMER_REAL, self.limit, _TICK_SECONDS)
+
+    def error(self) -> ToolTimeout:
+        return ToolTimeout(f"it did not finish within {self.limit:g} seconds")
+
+    @contextmanager
+    def set(self) -> Iterator["_Alarm"]:
+        assert threading.current_thread() is threading.main_thread()
+        done = threading.Event()
+        threading.Thread(target=self._watch, args=(done,), daemon=True).start()
+        with handling(signal.SIGALRM, self._ring):
+            try:
+                yield self
+            finally:
+                done.set()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _ring(self) -> None:
+        if self.in_plain_call or asyncio.current_task(event_loop().get_loop()):
+            raise self.error()
+
+    def _watch(self, done: threading.Event) -> None:
+        """For compiled code that heeds no signal. A model's endless SQL query is the usual case."""
+        late_ticks = 0
+        while not done.wait(1):
+            late_ticks = late_ticks + 1 if time.monotonic() > self._deadline else 0
+            for each in gc.get_objects() if late_ticks == 2 else ():
+                if issubclass(type(each), sqlite3.Connection):
+                    with suppress(sqlite3.Error):
+                        each.interrupt()
+            if late_ticks > _STUCK_SECONDS:
+                logger.error(
+                    f"The tool {self._name} is past tool_timeout, and cannot be interrupted. Give "
+                    "the compiled code that it calls a time limit, or call that in a subprocess. "
+                    "Then run again to resume."
+                )
+                os._exit(RefineError.exit_code)
+
+
+def _call(call: Call, alarm: _Alarm) -> Outcome:
+    started, value, error = time.perf_counter(), None, None
+    alarm.restart(call.name)
+    try:
+        try:
+            alarm.in_plain_call = True
+            value = call.function()
+        finally:
+            alarm.in_plain_call = False
+    except (Exception, SystemExit, ToolTimeout) as raised:
+        error = alarm.error() if time.perf_counter() - started > alarm.limit else raised
+    meter.made_progress()
+    return Outcome(value, error, time.perf_counter() - started)
+
+
+async def _await(call: Call, begun: Awaitable[Any], alarm: _Alarm) -> Outcome:
+    async def guarded() -> tuple[Any, BaseException | None]:
+        alarm.restart(call.name)
+        try:
+            return await begun, None
+        except (Exception, SystemExit, ToolTimeout, asyncio.CancelledError) as raised:
+            alarm.restart()
+            return None, raised
+
+    alarm.restart()
+    started, task, waited = time.perf_counter(), asyncio.ensure_future(guarded()), 0.0
+    tick = min(_TICK_SECONDS, alarm.limit / 4)
+    # Time is counted in ticks, so that what another tool takes by blocking the loop is left out.
+    while not task.done() and (waited < alarm.limit or not call.is_limited):
+        await asyncio.wait([task], timeout=tick)
+        alarm.restart()
+        waited += tick
+    value, error = task.result() if task.done() else (None, alarm.error())
+    if task.cancel():
+        await asyncio.wait([task], timeout=tick)
+    meter.made_progress()
+    return Outcome(value, error, time.perf_counter() - started)

@@ -1,0 +1,271 @@
+"""A job's tools and environment, by TRL's contract, and what the model is told of each call."""
+
+import asyncio
+import inspect
+import math
+import random
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import count
+from typing import Any, Self
+
+import numpy as np
+
+from refine_core.config.sections import Settings
+from refine_core.config.tools import ToolUse
+from refine_core.data.records import ENVIRONMENT_ROW, Message, Problem
+from refine_core.errors import InputError, TransientError, excerpt, suggest
+from refine_core.generation.tool_calls import Schema
+from refine_core.rollouts.episode import Episode
+from refine_core.rollouts.tools.calling import Call, Outcome, ToolTimeout, call_all
+from refine_core.sandbox.run import require_sandbox, run_python
+from refine_core.user_code.functions import code_digest, is_own, load_named, located, name_of
+
+_NO_TOOLS = ("reset", "get_reward")
+_BUSY_STATUS = (429, 502, 503, 504)
+
+
+class ToolError(Exception):
+    """Its message is all that the model reads."""
+
+
+async def python(code: str) -> str:
+    """Run a Python program, and return what it prints. Nothing is kept between calls.
+
+    Args:
+        code: The whole program. It has the standard library, and no network.
+    """
+    result = await asyncio.to_thread(run_python, str(code))
+    if result.error:
+        raise ToolError(f"{result.error}\n{result.output}".strip())
+    return result.output
+
+
+def check_tools(settings: ToolUse, key: str) -> str:
+    """Load `tools` or `environment`, and return the hashes of their files."""
+    if key == "environment":
+        load_named(str(settings.environment), key)
+        return code_digest([str(settings.environment)])
+    _ = [*map(_load_tool, settings.tools)]
+    return code_digest(settings.tools)
+
+
+def _load_tool(spec: str) -> Callable[..., Any]:
+    if is_own(spec):
+        tool: Callable[..., Any] = load_named(spec, "tool")
+        return tool
+    require_sandbox()
+    return python
+
+
+class Toolbox:
+    """As in TRL, environments are made once and reset often, one for each running episode."""
+
+    def __init__(self, settings: ToolUse, check_stop: Callable[[], None] = lambda: None) -> None:
+        self.settings, self._check_stop = settings, check_stop
+        self._functions = [*map(_load_tool, settings.tools)]
+        self.environments = [self._new_environment()] if settings.environment else []
+        kind = type(self.environments[0]) if self.environments else object
+        self._methods = [
+            name
+            for name, _ in inspect.getmembers(kind, inspect.isfunction)
+            if name not in _NO_TOOLS and not name.startswith("_")
+        ]
+        self.reward_name = kind.__name__ if hasattr(kind, "get_reward") else None
+        """What the environment's own reward is logged as, if it has one."""
+        named = zip(self._functions, settings.tools, strict=True)
+        self._names = [getattr(f, "__name__", name_of(spec)) for f, spec in named] + self._methods
+        if twice := [name for name in self._names if self._names.count(name) > 1]:
+            raise InputError(f"The job has two tools named {twice[0]!r}. Rename one.")
+
+    @classmethod
+    def of(cls, settings: Settings, check_stop: Callable[[], None] = lambda: None) -> Self:
+        """It is empty for a section that takes no tools."""
+        return cls(settings if isinstance(settings, ToolUse) else ToolUse(), check_stop)
+
+    @cached_property
+    def schemas(self) -> list[Schema]:
+        if not self._names:
+            return []
+        from transformers.utils.chat_template_utils import get_json_schema
+
+        found = []
+        for name, tool in self._tools_of(next(iter(self.environments), None)).items():
+            try:
+                found.append(get_json_schema(tool))
+            except Exception as error:  # The library has no common base class for its errors.
+                raise InputError(
+                    f"The tool {name} cannot be described to the model: {error}\n"
+                    "Give each argument a type, and a line under `Args:` in its docstring. Start "
+                    "the name of an environment's method with _ if it is no tool."
+                ) from None
+        return found
+
+    def shown_for(self, problem: Problem) -> list[Schema]:
+        """Without tools of the job's, a row's own are shown. Their calls are read, and not run."""
+        return self.schemas if self.settings.has_tools else problem.tools
+
+    def start(
+        self, problems: Sequence[Problem], numbers: Sequence[int], seed: int
+    ) -> list[Episode]:
+        """The episodes of one problem get the same random numbers, and so the same task."""
+        episodes = [
+            Episode(p, n, self.shown_for(p)) for p, n in zip(problems, numbers, strict=True)
+        ]
+        if not self.settings.environment:
+            return episodes
+        self.environments += [self._new_environment() for _ in episodes[len(self.environments) :]]
+        calls = []
+        for episode, environment in zip(episodes, self.environments, strict=False):
+            episode.environment, problem = environment, episode.problem
+            reset = partial(environment.reset, **_row_for(environment.reset, problem))
+            calls.append(Call("reset", partial(_seeded, f"{seed}/{problem.id}", reset)))
+        for episode, outcome in zip(episodes, self._call(calls), strict=True):
+            if self._went_well(episode, outcome, "reset") and outcome.value is not None:
+                question = episode.problem.question + _text_of(outcome.value)
+                episode.problem = replace(episode.problem, question=question)
+        return episodes
+
+    def answer_calls(self, episodes: Sequence[Episode], seed: int) -> list[list[Message]]:
+        """The results of each one's last turn. Its own calls run in their order."""
+        results: list[list[Message]] = [[] for _ in episodes]
+        for place in count():
+            due = [
+                (episode, own, episode.calls[place])
+                for episode, own in zip(episodes, results, strict=True)
+                if place < len(episode.calls) and not episode.fault
+            ]
+            if not due:
+                break
+            calls = [self._prepare(e, call, f"{seed}/{e.number}/{place}") for e, _, call in due]
+            for (episode, own, _), call, outcome in zip(due, calls, self._call(calls), strict=True):
+                own.append(self._result(episode, call.name, outcome))
+        return results
+
+    def add_rewards(self, episodes: Sequence[Episode]) -> None:
+        playing = [each for each in episodes if self.reward_name and not each.fault]
+        calls = [Call("get_reward", each.environment.get_reward) for each in playing]
+        for episode, outcome in zip(playing, self._call(calls), strict=True):
+            if self._went_well(episode, outcome, "get_reward") and outcome.value is not None:
+                try:
+                    reward = float(outcome.value)
+                except (TypeError, ValueError):
+                    raise InputError(
+                        f"{self.reward_name}.get_reward returned {excerpt(outcome.value)}. "
+                        "Return one number, or None."
+                    ) from None
+                episode.earned = reward if math.isfinite(reward) else None
+
+    def _call(self, calls: Sequence[Call]) -> list[Outcome]:
+        return call_all(calls, self.settings.tool_timeout, self._check_stop)
+
+    def _new_environment(self) -> Any:
+        factory = load_named(spec := str(self.settings.environment), "environment")
+        try:
+            environment = factory()
+        except Exception as error:
+            kind = TransientError if _is_outage(error) else InputError
+            raise kind(f"Cannot make the environment {spec}: {located(error)}") from None
+        if not callable(getattr(environment, "reset", None)):
+            raise InputError(f"The environment {spec} needs a method `reset(self, **row)`. Add it.")
+        return environment
+
+    def _tools_of(self, environment: Any) -> dict[str, Callable[..., Any]]:
+        methods = [getattr(environment, name) for name in self._methods]
+        return dict(zip(self._names, [*self._functions, *methods], strict=True))
+
+    def _prepare(self, episode: Episode, call: Message | None, seed: str) -> Call:
+        tools = self._tools_of(episode.environment)
+        if call is None:
+            return Call("unknown", partial(_refuse, "the call cannot be read. Write it again."))
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        if name not in tools:
+            known = suggest(name[:100], tools)
+            return Call("unknown", partial(_refuse, f"there is no tool {excerpt(name)}. {known}"))
+        # A tool may change what it is given, and the episode keeps what the model wrote.
+        run = partial(tools[name], **deepcopy(arguments))
+        return Call(name, partial(_seeded, seed, run), is_limited=tools[name] is not python)
+
+    def _result(self, episode: Episode, name: str, outcome: Outcome) -> Message:
+        error, most = outcome.error, self.settings.max_tool_output
+        if error and _is_outage(error):
+            episode.fault = f"the tool {name} could not do its work: {_said(error)}"
+        text = f"Error: {_said(error)}" if error else _text_of(outcome.value)
+        if is_flood := len(text) > most:
+            said = f"\n[Error: the output is too long. {len(text) - most:,} characters are cut.]\n"
+            text = text[: most // 2] + said + text[len(text) - (most - most // 2) :]
+        episode.tool_calls += 1
+        episode.tool_errors += bool(error or is_flood)
+        episode.tool_seconds += outcome.seconds
+        return {"role": "tool", "name": name, "content": text.encode(errors="replace").decode()}
+
+    def _went_well(self, episode: Episode, outcome: Outcome, method: str) -> bool:
+        episode.tool_seconds += outcome.seconds
+        if error := outcome.error:
+            cause = _said(error) if isinstance(error, ToolTimeout) else located(error)
+            episode.fault = f"the environment's {method} failed: {cause}"
+        return not error
+
+
+def _refuse(cause: str) -> None:
+    raise ToolError(cause)
+
+
+def _seeded(seed: str, function: Callable[[], Any]) -> Any:
+    """What a tool draws from `random` or `numpy.random` is the same on any rank and in any run."""
+    random.seed(seed)
+    np.random.seed(random.getrandbits(32))
+    return function()
+
+
+def _row_for(reset: Callable[..., Any], problem: Problem) -> dict[str, Any]:
+    row = {"prompt": problem.prompt} | deepcopy({**problem.columns})
+    row.pop(ENVIRONMENT_ROW, None)
+    parameters = inspect.signature(reset).parameters
+    takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in row.items() if takes_all or name in parameters}
+
+
+def _text_of(value: Any) -> str:
+    """TRL also takes a list of content blocks."""
+    is_list = isinstance(value, list) and value and all(isinstance(x, dict) for x in value)
+    kinds = {str(block.get("type")) for block in value} if is_list else set()
+    if "image" in kinds and any("image" in block for block in value):
+        raise InputError("A tool or `reset` returned an image. Refine trains on text alone.")
+    if kinds == {"text"}:
+        return "".join(str(block.get("text", "")) for block in value)
+    try:
+        return str(value)
+    except Exception as error:  # As for a number of a million digits.
+        return f"Error: {_said(error)}"
+
+
+def _said(error: BaseException) -> str:
+    is_ours = isinstance(error, ToolError | ToolTimeout)
+    return str(error) if is_ours else f"{type(error).__name__}: {error}"
+
+
+def _is_outage(error: BaseException) -> bool:
+    """Whether a service failed, and the model is not to blame. Client libraries wrap the cause."""
+    return any(
+        isinstance(each, TransientError | ConnectionError | socket.gaierror)
+        or _status_of(each) in _BUSY_STATUS
+        for each in _causes(error)
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen: list[BaseException] = []
+    while error and error not in seen:
+        yield error
+        seen.append(error)
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _status_of(error: BaseException) -> Any:
+    """Where requests, httpx, urllib and aiohttp keep it."""
+    response = getattr(error, "response", error)
+    return getattr(response, "status_code", None) or getattr(error, "status", None)
