@@ -1,0 +1,151 @@
+"""What the model reads after a call, whatever the tool does."""
+
+import signal
+
+import pytest
+
+from refine_core import InputError
+from refine_core.config.ranks import free_port
+from refine_core.config.tools import ToolUse
+from refine_core.data.records import Problem
+from refine_core.generation.tool_calls import call_of
+from refine_core.rollouts.tools.toolbox import Toolbox
+from refine_core.sandbox.run import require_sandbox
+from tests.scripted_server import fault
+from tests.tools.players import GAMES
+
+LATE = "Error: it did not finish within 0.3 seconds"
+
+
+def toolbox(*tools, environment=None, **settings):
+    specs = [name if name == "python" else f"{GAMES}:{name}" for name in tools]
+    return Toolbox(
+        ToolUse(tools=specs, environment=environment and f"{GAMES}:{environment}", **settings)
+    )
+
+
+def answered(box, *calls):
+    """Each call is another episode's."""
+    episodes = box.start([Problem(0, "q", None)] * len(calls), range(len(calls)), 0)
+    for episode, call in zip(episodes, calls, strict=True):
+        episode.calls = [call]
+    return [own["content"] for [own] in box.answer_calls(episodes, 0)], episodes
+
+
+@pytest.mark.parametrize("tool", ["act", "act_async"])
+@pytest.mark.parametrize(
+    ("how", "said"),
+    [
+        ("raises", "Error: ZeroDivisionError: division by zero"),
+        ("exits", "Error: SystemExit: 0"),
+        ("sleeps", LATE),
+        ("swallows", LATE),
+        ("spins", LATE),
+        ("computes", LATE),
+    ],
+)
+def test_a_tool_that_raises_or_hangs_gives_an_error_and_harms_no_other_call(tool, how, said):
+    calls = [call_of(tool, {"how": each}) for each in ("fine", how, "fine")]
+    results, episodes = answered(toolbox(tool, tool_timeout=0.3), *calls)
+    assert results == ["fine", said, "fine"]
+    assert [(each.tool_errors, each.fault) for each in episodes] == [
+        (0, None),
+        (1, None),
+        (0, None),
+    ]
+    assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+
+
+def test_an_endless_wait_or_query_is_ended():
+    calls = call_of("act_async", {"how": "waits"}), call_of("act", {"how": "queries for ever"})
+    assert answered(toolbox("act", "act_async", tool_timeout=0.3), *calls)[0] == [LATE, LATE]
+
+
+def test_a_flood_is_cut_and_said_to_be():
+    [text], [episode] = answered(
+        toolbox("act", max_tool_output=100), call_of("act", {"how": "floods"})
+    )
+    cut = "\n[Error: the output is too long. 9,999,901 characters are cut.]\n"
+    assert (text, episode.tool_errors) == ("a" * 50 + cut + "a" * 49 + "z", 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        (call_of("act", {"how": "queries"}), "7"),
+        (call_of("act", {"how": "has a loop of its own"}), "fine"),
+        (call_of("act", {"how": "gives blocks"}), "onetwo"),
+        (call_of("act", {"how": "gives half a character"}), "?"),
+        (call_of("akt", {}), "Error: there is no tool 'akt'. Did you mean 'act'?"),
+        (call_of("act", {"who": 1}), "Error: TypeError: act() got an unexpected keyword argument"),
+        (None, "Error: the call cannot be read. Write it again."),
+    ],
+)
+def test_other_calls(call, said):
+    assert answered(toolbox("act"), call)[0][0].startswith(said)
+
+
+@pytest.mark.parametrize("name", ["reset", "get_reward", "_is_no_tool", "nor_is_this", "__init__"])
+def test_only_public_methods_can_be_called(name):
+    box = toolbox(environment="Counter")
+    assert [schema["function"]["name"] for schema in box.schemas] == ["add"]
+    assert "there is no tool" in answered(box, call_of(name, {}))[0][0]
+
+
+def test_async_calls_run_side_by_side():
+    assert answered(toolbox("meet"), *[call_of("meet", {"count": 5})] * 5)[0] == ["met"] * 5
+
+
+def test_a_service_that_is_down_or_busy_is_not_the_models_fault(server):
+    port, server.get_faults = int(server.url.split(":")[2][:-3]), [fault(503), fault(404)]
+    calls = [call_of("act", {"how": "", "port": own}) for own in (free_port(), port, port)]
+    calls.append(call_of("act", {"how": "finds no host"}))
+    results, episodes = answered(toolbox("act"), *calls)
+    assert [bool(each.fault) for each in episodes] == [True, True, False, True]
+    assert "404" in results[2]
+
+
+def test_a_group_gets_one_task_and_each_episode_its_own_environment():
+    box, problems = toolbox(environment="Counter"), [Problem(i // 3, "q", None) for i in range(30)]
+    targets = [each.environment.target for each in box.start(problems, range(30), 0)]
+    assert targets[::3] == targets[1::3] == targets[2::3]
+    assert len(set(targets)) == 3
+    assert len({id(each) for each in box.environments}) == 30
+    box.start(problems[:5], range(5), 1)
+    assert len(box.environments) == 30
+
+
+def test_reset_gets_only_the_columns_that_it_takes():
+    problem = Problem(0, "q", None, columns={"target": 9, "other": 1})
+    [episode] = toolbox(environment="Strict").start([problem], [0], 0)
+    assert (episode.environment.target, episode.problem.question) == (9, "q")
+
+
+@pytest.mark.parametrize(
+    ("tools", "environment", "said"),
+    [
+        (["undescribed"], None, "undescribed cannot be described to the model: .* no docstring"),
+        (["add"], "Counter", "two tools named 'add'"),
+        (["ad"], None, "has no function 'ad'. Did you mean 'add'"),
+        ([], "add", "Cannot make the environment .* missing 1 required"),
+    ],
+)
+def test_a_wrong_tool_is_refused_with_the_cause(tools, environment, said):
+    with pytest.raises(InputError, match=said):
+        _ = toolbox(*tools, environment=environment).schemas
+
+
+def test_python_runs_in_the_sandbox(tmp_path):
+    try:
+        require_sandbox()
+    except InputError as error:
+        pytest.skip(str(error))
+    (planted := tmp_path / "planted").write_text("secret")
+    programs = ["print(2**70)", f"print(open({str(planted)!r}).read())"]
+    results, episodes = answered(
+        toolbox("python"), *(call_of("python", {"code": x}) for x in programs)
+    )
+    assert results[0] == f"{2**70}\n"
+    assert results[1].startswith("Error: ")
+    assert "FileNotFoundError" in results[1]
+    assert [each.tool_errors for each in episodes] == [0, 1]
