@@ -1,12 +1,20 @@
 """The `sft`, `grpo` and `ppo` sections of a job. Names are TRL's wherever TRL has the setting."""
 
 import math
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from refine_core.config.job import Count, Settings, Text, Url
 from refine_core.errors import InputError
+
+# What makes each of these losses what it is.
+_LOSS_NEEDS = {
+    "gspo": {"importance_sampling_level": "sequence"},
+    "rloo": {"importance_sampling_level": "sequence", "scale_rewards": "none"},
+}
+# GSPO's ratio is a geometric mean, which stays so near 1 that the usual range would never clip.
+_GSPO_CLIP_RANGE = {"epsilon": 3e-4, "epsilon_high": 4e-4}
 
 
 class Lora(Settings):
@@ -141,19 +149,25 @@ class Grpo(Online):
     num_generations: int = Field(default=4, ge=2, description="Completions for each prompt.")
     beta: float = Field(default=0.0, ge=0, description="Weight of the KL penalty.")
     num_iterations: Count = Field(default=1, description="Steps on each batch of completions.")
-    epsilon: float = Field(default=0.2, gt=0, description="Clip range of the probability ratio.")
-    epsilon_high: float | None = Field(
-        default=None, gt=0, description="A separate upper clip range."
+    epsilon: float = Field(
+        default=0.2, gt=0, description="Clip range of the probability ratio; for `gspo`, 3e-4."
     )
-    loss_type: Literal["dapo", "grpo", "dr_grpo"] = Field(
+    epsilon_high: float | None = Field(
+        default=None,
+        gt=0,
+        description="A separate upper clip range; for `gspo` without an `epsilon`, 4e-4.",
+    )
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "gspo", "rloo"] = Field(
         default="dapo",
-        description="Average over the batch's tokens, each completion's, or a constant.",
+        description="The first three average over the batch's tokens, each completion's, or a "
+        "constant. `gspo` and `rloo` clip whole completions.",
     )
     importance_sampling_level: Literal["token", "sequence"] = Field(
-        default="token", description="`sequence` with `loss_type: grpo` is GSPO."
+        default="token", description="Whose ratio is clipped; for `gspo` and `rloo`, `sequence`."
     )
     scale_rewards: Literal["group", "batch", "none"] = Field(
-        default="group", description="Whose standard deviation divides the advantages."
+        default="group",
+        description="Whose standard deviation divides the advantages; for `rloo`, `none`.",
     )
     mask_truncated_completions: bool = Field(
         default=False, description="No loss on cut-off completions."
@@ -167,6 +181,25 @@ class Grpo(Online):
     @property
     def prompts_per_batch(self) -> int:
         return self.batch_size // self.num_generations
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_the_defaults_of_the_loss(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        loss = str(values.get("loss_type"))
+        clip_range = _GSPO_CLIP_RANGE if loss == "gspo" and "epsilon" not in values else {}
+        return {**_LOSS_NEEDS.get(loss, {}), **clip_range, **values}
+
+    @model_validator(mode="after")
+    def _require_what_the_loss_needs(self) -> Self:
+        for key, needed in _LOSS_NEEDS.get(self.loss_type, {}).items():
+            if (given := getattr(self, key)) != needed:
+                raise ValueError(
+                    f"{key}={given} conflicts with loss_type={self.loss_type}, which needs "
+                    f"{needed}. Remove {key}, or use loss_type: grpo."
+                )
+        return self
 
     @model_validator(mode="after")
     def _require_whole_groups(self) -> Self:

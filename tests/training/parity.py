@@ -35,7 +35,11 @@ LOSSES = {
     "grpo": {"loss_type": "grpo", "mask_truncated_completions": True, "scale_rewards": "batch"},
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "epsilon_high": 0.1},
     "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence"},
+    "named_gspo": {"loss_type": "gspo"},
+    "rloo": {"loss_type": "rloo"},
 }
+# GSPO as TRL's paper index sets it up.
+TRLS_GSPO = LOSSES["gspo"] | {"epsilon": 3e-4, "epsilon_high": 4e-4}
 KINDS = {
     "llama": {},
     "qwen3": {},
@@ -69,7 +73,8 @@ class Case:
         if self.loss == "sft":
             return own
         own |= {"beta": 0.1 * ("kl" in self.extras), "num_iterations": 2, "num_generations": 4}
-        own |= {"max_completion_length": 12, "temperature": 0.8, "epsilon": 0.05}
+        own |= {"max_completion_length": 12, "temperature": 0.8}
+        own |= {} if self.loss == "named_gspo" else {"epsilon": 0.05}
         return own | LOSSES[self.loss]
 
 
@@ -80,6 +85,11 @@ SOME = [
     Case("gpt2", "dr_grpo", "kl checkpointed gap"),
     Case("gemma2", "dapo", "kl"),
     Case("qwen3_moe", "dapo"),
+    Case("llama", "named_gspo"),
+    Case("qwen3", "named_gspo", "kl"),
+    Case("llama", "rloo"),
+    Case("llama", "rloo", "kl"),
+    Case("qwen3", "rloo", "kl lora checkpointed"),
     Case("llama", "sft"),
     Case("gpt2", "sft", "lora checkpointed"),
     Case("qwen3_moe", "sft"),
@@ -97,6 +107,7 @@ _ON_RANKS = [
     Case("llama", "grpo", "kl lora gap"),
     Case("gpt2", "sft", "lora checkpointed"),
     Case("gemma2", "dr_grpo"),
+    Case("llama", "rloo", "kl"),
 ]
 TWO_RANKS = {
     "some": [replace(case, backend=name) for name in BACKENDS for case in _ON_RANKS[:3]],
@@ -203,7 +214,7 @@ def repeat_with_trl(folder, case, ours):
     from datasets import Dataset
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+    from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer, SFTConfig, SFTTrainer
 
     gradients, logged, batches = [], [], []
 
@@ -232,6 +243,16 @@ def repeat_with_trl(folder, case, ours):
             with patch.object(self, "use_vllm", "gap" in case.extras):
                 return super().compute_loss(*given, **named)
 
+    class RlooOracle(RLOOTrainer):
+        """It takes no `rollout_func`."""
+
+        def _generate_single_turn(self, *_):
+            return rollouts()["completion_ids"]
+
+        def _tokenize_prompts(self, *_):
+            prompts = [row[0] for row in ours["rows"][len(batches) * BATCH :][:BATCH]]
+            return prompts, None, {}
+
     model = AutoModelForCausalLM.from_pretrained(ours["base"], dtype=torch.float32)
     if "lora" in case.extras:
         lora = LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=32, target_modules="all-linear")
@@ -246,7 +267,13 @@ def repeat_with_trl(folder, case, ours):
         how |= {"train_sampling_strategy": "sequential", "max_length": None}
         arguments = SFTConfig(**how, dataset_kwargs={"skip_prepare_dataset": True})
         oracle = SFTTrainer(args=arguments, train_dataset=rows, **parts)
+    elif case.loss == "rloo":
+        del how["loss_type"]
+        parts["train_dataset"] = Dataset.from_dict({"prompt": ["?"] * BATCH})
+        parts["reward_funcs"] = lambda **_: [reward for *_, reward in batches[-1]]
+        oracle = RlooOracle(args=RLOOConfig(**how), **parts)
     else:
+        how |= TRLS_GSPO if case.loss == "named_gspo" else {}
         arguments = GRPOConfig(**how, vllm_importance_sampling_mode="token_truncate")
         parts["train_dataset"] = Dataset.from_dict({"prompt": ["?"] * BATCH})
         with patch.dict(os.environ, TRL_EXPERIMENTAL_SILENCE="1"):

@@ -4,6 +4,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from refine_core import InputError
+from refine_core.config.training import Grpo
 from refine_core.data.records import Problem
 from refine_core.generation.decoding import Sampled
 from refine_core.generation.local import LocalGenerator
@@ -12,6 +14,7 @@ from refine_core.models import tiny
 from refine_core.models.logprobs import score_rows
 from refine_core.rollouts.collector import RolloutCollector
 from refine_core.rollouts.rewards import Scores
+from refine_core.training.algorithms.grpo import leave_one_out_advantages
 from refine_core.training.sources import grpo as source
 from tests.helpers import POWER_TOWER, lines, trace
 from tests.training.test_resume import stop_after
@@ -186,3 +189,37 @@ def test_a_mixture_of_experts_that_asks_for_its_router_logits_can_sample(tmp_pat
     tiny.tokenizer().save_pretrained(tmp_path / "base")
     grpo(tmp_path, job={"model": str(tmp_path / "base")}, max_steps=1)
     assert logged(tmp_path, "aux_loss")[0] > 0
+
+
+def test_rloos_baseline_is_the_mean_of_the_other_scored_completions():
+    rewards = [1.0, 0.0, None, 0.5, *[None, 3.0, None, None], *[0.1] * 4]
+    assert leave_one_out_advantages(rewards, 4) == [0.75, -0.75, *[0] * 10]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"loss_type": "gspo"}, (3e-4, 4e-4, "group")),
+        ({"loss_type": "gspo", "epsilon": 0.01}, (0.01, None, "group")),
+        ({"loss_type": "rloo"}, (0.2, None, "none")),
+        ({"loss_type": "grpo", "importance_sampling_level": "sequence"}, (0.2, None, "group")),
+    ],
+)
+def test_a_loss_brings_its_own_defaults(given, expected):
+    how = Grpo.parse(given, "job")
+    assert (how.epsilon, how.epsilon_high, how.scale_rewards) == expected
+    assert how.importance_sampling_level == "sequence"
+    assert Grpo.parse(how.model_dump(), "run.json") == how
+
+
+@pytest.mark.parametrize(
+    ("loss", "key", "value"),
+    [
+        ("gspo", "importance_sampling_level", "token"),
+        ("rloo", "importance_sampling_level", "token"),
+        ("rloo", "scale_rewards", "group"),
+    ],
+)
+def test_a_setting_that_would_make_it_another_loss_is_refused(loss, key, value):
+    with pytest.raises(InputError, match=f"{key}={value} conflicts.*Remove {key}"):
+        Grpo.parse({"loss_type": loss, key: value}, "job")

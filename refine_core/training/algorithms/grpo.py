@@ -1,5 +1,7 @@
 """GRPO's advantages and loss (Shao et al., arXiv 2402.03300), with the variants that TRL has.
 
+Among them are GSPO (Zheng et al., arXiv 2507.18071) and RLOO (Ahmadian et al., arXiv 2402.14740).
+
 Shapes: T = one completion's tokens, N = those of a micro-batch.
 """
 
@@ -44,6 +46,15 @@ def group_advantages(rewards: Sequence[float | None], size: int, scale: str) -> 
     return advantages
 
 
+def leave_one_out_advantages(rewards: Sequence[float | None], size: int) -> list[float]:
+    """Each reward less the mean of the others in its group that are scored."""
+    centred, advantages = group_advantages(rewards, size, "none"), []
+    for start in range(0, len(rewards), size):
+        known = sum(reward is not None for reward in rewards[start : start + size])
+        advantages += [x * known / max(1, known - 1) for x in centred[start : start + size]]
+    return advantages
+
+
 @dataclass
 class GrpoRow:
     trajectory: Trajectory
@@ -72,7 +83,8 @@ class GrpoLoss:
     def loss(self, model: Any, rows: Sequence[GrpoRow], normalizers: Mapping[str, int]) -> Loss:
         how, sequences = self.how, [row.trajectory.labelled for row in rows] or [FILLER]
         scores = score_rows(model, sequences, how.temperature, aux_loss=bool(self.aux_loss_weight))
-        metrics: dict[str, Any] = {"kl": 0.0} if how.beta else {}
+        has_kl_term = how.beta and how.loss_type != "rloo"  # RLOO's is in the advantages.
+        metrics: dict[str, Any] = {"kl": 0.0} if has_kl_term else {}
         if not rows:
             metrics |= {f"clip_ratio/{name}": 0.0 for name in _CLIP_METRICS if name != "low_min"}
             metrics |= {} if normalizers["read_tokens"] else {"clip_ratio/low_min": 0.0}
@@ -92,7 +104,14 @@ class GrpoLoss:
         old_N = per_token([row.old_T for row in rows])
         advantages_N, log_ratio_N = per_token([row.advantage for row in rows]), new_N - old_N
         ratio_N = log_ratio_N.exp()
-        if how.importance_sampling_level == "sequence":
+        if how.loss_type == "rloo":
+            # The value is the whole completion's ratio. Each token carries its own part of that
+            # ratio's gradient, so that the correction for the sampler can weigh it alone.
+            whole_N = per_token(
+                [own_T.sum().exp() for own_T in log_ratio_N.detach().split(lengths)]
+            )
+            ratio_N = whole_N * (1 + per_token(lengths) * (new_N - new_N.detach()))
+        elif how.importance_sampling_level == "sequence":
             ratio_N = per_token([own_T.mean().exp() for own_T in log_ratio_N.split(lengths)])
         low, high = 1 - how.epsilon, 1 + (how.epsilon_high or how.epsilon)
         losses_N = -torch.minimum(ratio_N * advantages_N, ratio_N.clamp(low, high) * advantages_N)
@@ -100,7 +119,7 @@ class GrpoLoss:
             gaps_N = old_N - per_token([row.trajectory.logprobs for row in rows])
             losses_N = losses_N * gaps_N.exp().clamp(max=MAX_IMPORTANCE_RATIO)
             metrics |= _gap_metrics(gaps_N, normalizers["read_tokens"])
-        if how.beta:
+        if has_kl_term:
             gaps_N = per_token([row.reference_T for row in rows]) - new_N
             # The ratio makes the gradient that of the KL itself, and not only of its estimate.
             kl_N = (gaps_N.exp() - gaps_N - 1) * log_ratio_N.exp()
@@ -109,9 +128,10 @@ class GrpoLoss:
         is_low_N = (ratio_N < low) & (advantages_N < 0)
         is_high_N = (ratio_N > high) & (advantages_N > 0)
         metrics |= self._clip_metrics(is_low_N, is_high_N, lengths, normalizers)
+        of_completions = [normalizers["completions"] * length for length in lengths]
         divisors = {
             "dapo": [normalizers["tokens"]] * len(rows),
-            "grpo": [normalizers["completions"] * length for length in lengths],
+            **dict.fromkeys(("grpo", "gspo", "rloo"), of_completions),
             "dr_grpo": [normalizers["completions"] * how.max_completion_length] * len(rows),
         }
         loss = Loss((losses_N / per_token(divisors[how.loss_type])).sum(), metrics)

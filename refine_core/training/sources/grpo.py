@@ -1,11 +1,15 @@
 """GRPO's batches: groups of trajectories, each batch for `num_iterations` steps."""
 
 import json
+import math
+from collections import ChainMap
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from refine_core.config.training import Grpo
 from refine_core.data.records import Problem
@@ -15,11 +19,13 @@ from refine_core.rollouts.collector import Collected
 from refine_core.rollouts.rewards import Reward
 from refine_core.rollouts.trajectory import Trajectory
 from refine_core.training.algorithms.base import LOGPROB_GAP
-from refine_core.training.algorithms.grpo import GrpoRow, group_advantages
+from refine_core.training.algorithms.grpo import GrpoRow, group_advantages, leave_one_out_advantages
 from refine_core.training.setup import Reference, Setup
 from refine_core.training.sources.base import Batch, DataOrder, Update, chunks
 from refine_core.training.sources.groups import has_loss, joined, refill_size, signals, to_train
 from refine_core.training.sources.online import OnlineSource
+
+Figures = dict[str, float | None]
 
 _TIED_STREAK = 5
 _REFILLS = "refills.json"
@@ -57,8 +63,8 @@ class GrpoSource(OnlineSource[GrpoRow]):
         groups = [[t.reward for t in own if t.reward is not None] for own in chunks(every, size)]
         self._watch_ties(all(len(set(rewards)) < 2 for rewards in groups))
         logprobs = [x for each in every if self._has_loss(each) for x in each.logprobs]
-        update = self._update(trained := to_train(every, how))
-        shared: dict[str, float | None] = {"entropy": -fmean(logprobs or [0])}
+        update, shared = self._update(trained := to_train(every, how))
+        shared["entropy"] = -fmean(logprobs or [0])
         if not (self.collector.engine.is_exact or update.normalizers["read_tokens"]):
             shared |= {f"{LOGPROB_GAP}/mean": None, f"{LOGPROB_GAP}/max": None}
         self._again = Batch([update], shared)
@@ -106,17 +112,21 @@ class GrpoSource(OnlineSource[GrpoRow]):
     def _has_loss(self, trajectory: Trajectory) -> bool:
         return has_loss(trajectory, self._how)
 
-    def _update(self, trajectories: Sequence[Trajectory]) -> Update[GrpoRow]:
+    def _update(self, trajectories: Sequence[Trajectory]) -> tuple[Update[GrpoRow], Figures]:
         """Rows stay in their order, so that those of one prompt are packed together.
 
         Without a KL term or experts to balance, a row with no advantage is not read.
         """
         how, rewards = self._how, [each.reward for each in trajectories]
-        advantages = group_advantages(rewards, how.num_generations, how.scale_rewards)
+        if how.loss_type == "rloo":
+            advantages = leave_one_out_advantages(rewards, how.num_generations)
+        else:
+            advantages = group_advantages(rewards, how.num_generations, how.scale_rewards)
+        every = [*map(GrpoRow, trajectories, advantages)]
         reads_all = bool(how.beta or aux_loss_weight(self.setup.model))
         parts = (
             [row for row in rows if self._has_loss(row.trajectory) and (row.advantage or reads_all)]
-            for rows in chunks([*map(GrpoRow, trajectories, advantages)], self.setup.micro_batch)
+            for rows in chunks(every, self.setup.micro_batch)
         )
         read = [rows for rows in parts if rows]
         counts = {
@@ -125,20 +135,41 @@ class GrpoSource(OnlineSource[GrpoRow]):
             "read_tokens": sum(len(row.trajectory.logprobs) for rows in read for row in rows),
         }
         update = Update(read, counts)
-        if self._reference:
-            self._add_reference(update, self._reference)
-        return update
+        if not self._reference:
+            return update, {}
+        with self._reference() as model:
+            for row, logprobs_T in self._score_own(update, model):
+                row.reference_T = logprobs_T
+        return update, self._charge_kl(update, every) if how.loss_type == "rloo" else {}
+
+    def _charge_kl(self, update: Update[GrpoRow], every: Sequence[GrpoRow]) -> Figures:
+        """RLOO takes each completion's KL off its reward, and so off its siblings' baseline."""
+        how, places = self._how, {id(row): place for place, row in enumerate(every)}
+        own = {
+            places[id(row)]: float((logprobs_T - cast(Tensor, row.reference_T)).sum())
+            for row, logprobs_T in self._score_own(update, self.setup.model)
+        }
+        kls = ChainMap(*self.setup.rank_group.gather(own))
+        rewards = [
+            None if (reward := row.trajectory.reward) is None else reward - how.beta * kls.get(i, 0)
+            for i, row in enumerate(every)
+        ]
+        advantages = leave_one_out_advantages(rewards, how.num_generations)
+        for row, advantage in zip(every, advantages, strict=True):
+            row.advantage = advantage
+        return {"kl": math.fsum(kls.values()) / max(1, update.counts["tokens"])}
 
     @torch.no_grad()
-    def _add_reference(self, update: Update[GrpoRow], reference: Reference) -> None:
-        """Each rank scores the rows that it will train on."""
-        with reference() as model, self.setup.spec.autocast():
+    def _score_own(self, update: Update[GrpoRow], model: Any) -> list[tuple[GrpoRow, Tensor]]:
+        """Each rank gets the log-probabilities of the rows that it will train on."""
+        found: list[tuple[GrpoRow, Tensor]] = []
+        with self.setup.spec.autocast():
             for rows in update.share_of(self.setup.context.ranks):
                 sequences = [row.trajectory.labelled for row in rows] or [FILLER]
                 logprobs_N = score_rows(model, sequences, self._how.temperature).logprobs
-                for row in rows:
-                    length = len(row.trajectory.logprobs)
-                    row.reference_T, logprobs_N = logprobs_N[:length], logprobs_N[length:]
+                if lengths := [len(row.trajectory.logprobs) for row in rows]:
+                    found += zip(rows, logprobs_N.split(lengths), strict=True)
+        return found
 
     def _watch_ties(self, all_tie: bool) -> None:
         self._tied_streak = self._tied_streak + 1 if all_tie else 0
