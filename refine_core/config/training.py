@@ -118,6 +118,12 @@ class Online(Training):
     learning_rate: float = Field(default=1e-6, gt=0, description="Peak learning rate of AdamW.")
     batch_size: Count = Field(default=32, description="Completions in one step, over all ranks.")
     max_completion_length: Count = Field(default=512, description="Tokens of a completion.")
+    soft_punish_cache: float = Field(
+        default=0,
+        ge=0,
+        description="The last tokens of `max_completion_length`, or below 1 their share, over "
+        "which a penalty grows to 1; 0 is off.",
+    )
     temperature: float = Field(
         default=1.0, gt=0, description="Of sampling, and of the trained policy."
     )
@@ -141,6 +147,15 @@ class Online(Training):
             raise ValueError(
                 f"top_p={self.top_p} would sample from another distribution than the one that is "
                 "trained, which biases the gradient. Remove it, and lower temperature instead."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _require_room_for_the_penalty(self) -> Self:
+        if self.soft_punish_cache > self.max_completion_length:
+            raise ValueError(
+                f"soft_punish_cache={self.soft_punish_cache:g} is more than max_completion_length="
+                f"{self.max_completion_length}. Lower it, or give a share such as 0.2."
             )
         return self
 

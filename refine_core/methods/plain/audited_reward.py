@@ -11,9 +11,10 @@ from refine_core.audit.scored import Scored
 from refine_core.context import Context
 from refine_core.data.records import Problem
 from refine_core.rollouts.episode import Episode
+from refine_core.rollouts.overlong import overlong_penalty
 from refine_core.rollouts.rewards import Rollouts, WeightedRewards, total
 from refine_core.rollouts.tools.toolbox import Toolbox
-from refine_core.stages.builders import Rewarded, listed_rewards
+from refine_core.stages.builders import RewardedGrpo, RewardedPpo, listed_rewards
 from refine_core.stages.data import JobData
 from refine_core.user_code.functions import is_own
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class AuditedReward:
     job: AuditedJob
-    settings: Rewarded
+    settings: RewardedGrpo | RewardedPpo
     data: JobData[Problem]
 
     def live(self, episodes: Sequence[Episode]) -> list[Mapping[str, float | None]]:
@@ -58,7 +59,9 @@ class AuditedReward:
         reward = listed_rewards(self.job, self.job.method, self.settings)
         scores = reward.score(rollouts, [own for _, own in pairs]).parts if pairs else []
         for (row, _), parts in zip(pairs, scores, strict=True):
-            row.note(reward=total(parts, reward.weights))
+            own = total(parts, reward.weights)
+            penalty = overlong_penalty(row.response.tokens or 0, self.settings)
+            row.note(reward=None if own is None else own + penalty)
         for row in (row for row in audited.rows if row.response.fault):
             row.note(reward=None)
         return None

@@ -15,6 +15,7 @@ from refine_core.generation.decoding import room
 from refine_core.generation.generator import Sampling
 from refine_core.rollouts.collector import EVALUATION, Collected, RolloutCollector
 from refine_core.rollouts.engines import open_engine
+from refine_core.rollouts.overlong import penalized
 from refine_core.rollouts.reward_watch import RewardWatch
 from refine_core.rollouts.rewards import Reward, Rollouts
 from refine_core.rollouts.tools.toolbox import Toolbox
@@ -57,7 +58,7 @@ class OnlineSource(BatchSource[R]):
             how.max_completion_length, how.temperature, seed=seed, min_tokens=min_tokens
         )
         self.collector = RolloutCollector(
-            setup.backend, engine, sampling, reward, toolbox, reward_runs_policy
+            setup.backend, engine, sampling, penalized(reward, how), toolbox, reward_runs_policy
         )
         self._reward_watch = RewardWatch(setup.context, chat, setup.rank_group, reward, problems)
         self._warnings, self._tokens_seen = Counter[str](), 0
