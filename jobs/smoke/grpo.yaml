@@ -8,4 +8,6 @@ grpo:
   batch_size: 16
   max_steps: 4
   max_completion_length: 24
+  # Random weights answer nothing right, but they can learn to end in time.
+  soft_punish_cache: 0.9
 audit: {max_tokens: 24}

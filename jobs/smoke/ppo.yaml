@@ -9,4 +9,6 @@ ppo:
   num_ppo_epochs: 2
   max_steps: 4
   max_completion_length: 24
+  # Random weights answer nothing right, but they can learn to end in time.
+  soft_punish_cache: 0.9
 audit: {max_tokens: 24}

@@ -128,6 +128,9 @@ class Online(Training):
         default=1.0, gt=0, description="Of sampling, and of the trained policy."
     )
     top_p: float = Field(default=1.0, description="Must be 1.")
+    require_signal: bool = Field(
+        default=True, description="Fail if the rewards never prefer one completion to another."
+    )
     vllm_mode: Literal["colocate", "server"] = Field(
         default="colocate", description="vLLM samples on the ranks' own GPUs, or on a server's."
     )

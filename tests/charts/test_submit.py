@@ -102,6 +102,7 @@ def test_what_a_pod_gets_runs_resumes_and_is_redone_once(store, minio, tmp_path,
     for name in ("judge", "measure"):
         (laptop / f"{name}.py").write_text("def one(gold, **_): return [1] * len(gold)")
     own += sets("scorer=code/judge.py:one", "audit.metrics=code/measure.py:one")
+    own += sets("grpo.soft_punish_cache=0", "grpo.require_signal=false")
 
     def submit(*more, code=0):
         return refine("submit", SMOKE, *own, *more, cwd=laptop.parent, code=code).stderr

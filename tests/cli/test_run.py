@@ -39,6 +39,7 @@ def test_the_grpo_smoke_job_with_the_users_reward_and_no_gold(tmp_path):
     rows = [*({"prompt": f"Count to {i}."} for i in range(40)), {"prompt": ["bad"]}]
     source = f"{{path: {jsonl(tmp_path / 'p.jsonl', rows)}, skip_bad_rows: true}}"
     own = sets(f"data={{train: {source}}}", f"grpo.rewards={REWARDS}:constant")
+    own += sets("grpo.soft_punish_cache=0", "grpo.require_signal=false")
     said = refine("run", "jobs/smoke/grpo.yaml", "--output", tmp_path, *own).stderr
     assert said.count(skipped := "1 of 41 rows are bad, and skipped") == 1
     assert skipped in (tmp_path / "audit/report.html").read_text()

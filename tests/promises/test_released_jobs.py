@@ -140,5 +140,10 @@ def test_each_documented_setting_takes_its_values_and_has_its_default(released, 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("method", METHODS)
 def test_its_smoke_job_runs(warm, released, tmp_path, method):
-    run(warm, tmp_path, "run", released / f"jobs/smoke/{method}.yaml", "--output", "run")
+    """Those that reward random weights for right answers take CHANGELOG.md's upgrade step."""
+    command = ["run", released / f"jobs/smoke/{method}.yaml", "--output", "run"]
+    if stage := {"grpo": "grpo", "ppo": "ppo", "refine": "grpo"}.get(method):
+        assert "no step had a signal" in run(warm, tmp_path, *command, code=2)
+        command += ["--set", f"{stage}.require_signal=false", "--redo", stage]
+    run(warm, tmp_path, *command)
     assert report(tmp_path / "run/audit")["metrics"]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import time
 from pathlib import Path
 
@@ -96,3 +97,23 @@ def on_every_third_row(completion_ids, gold, **kwargs):
     """The groups of the other rows tie."""
     pairs = zip(mean_id(completion_ids), gold, strict=True)
     return [value if int(own) % 3 == 0 else 1.0 for value, own in pairs]
+
+
+def of_the_row(gold, **kwargs):
+    return [float(each) for each in gold]
+
+
+def of_the_step(completions, trainer_state, **kwargs):
+    return [trainer_state.global_step] * len(completions)
+
+
+def first_only(completions, **kwargs):
+    return [1.0, *never(completions[1:])]
+
+
+def noise(completions, **kwargs):
+    return [random.random() for _ in completions]
+
+
+def only_in_step_1(completion_ids, trainer_state, **kwargs):
+    return constant(completion_ids) if trainer_state.global_step else mean_id(completion_ids)

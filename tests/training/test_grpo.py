@@ -73,7 +73,8 @@ def test_an_unscored_answer_has_no_advantage_and_stays_out_of_the_mean(
 
 
 def test_tied_and_cut_off_completions_are_logged_and_warned_of(tmp_path, capsys):
-    grpo(tmp_path, reward="constant", max_steps=6, max_completion_length=2, learning_rate=0.1)
+    with pytest.raises(InputError, match="no step had a signal"):
+        grpo(tmp_path, reward="constant", max_steps=6, max_completion_length=2, learning_rate=0.1)
     assert logged(tmp_path, "frac_reward_zero_std") == [1.0] * 6
     assert logged(tmp_path, "grad_norm") == [0.0] * 6
     assert min(logged(tmp_path, "completions/clipped_ratio")) > 0.7
@@ -116,7 +117,7 @@ def test_a_reward_gets_the_trainers_state_also_after_a_resume(tmp_path, monkeypa
                 states.setdefault(rollouts.trainer_state.global_step, rollouts.trainer_state)
                 == rollouts.trainer_state
             )
-            return Scores([{"score": 0.0}] * len(rollouts.ids))
+            return Scores([{"score": float(sum(ids))} for ids in rollouts.ids])
 
     settings = {"job": {"checkpoint": {"every_steps": 2}}, "max_steps": 4, "eval_size": 0}
     stop_after(monkeypatch, 3, grpo, tmp_path, Watching(), **settings)

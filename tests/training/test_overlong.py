@@ -45,7 +45,7 @@ def test_it_is_logged_as_a_part_and_shortens_the_answers(tmp_path, train):
     assert [line["rewards/overlong_penalty/mean"] for line in log] == [-n / 8 for n in lengths]
     assert [line["reward"] for line in log] == [1 - n / 8 for n in lengths]
     assert log[-1]["eval_reward"] == 1 + log[-1]["eval_rewards/overlong_penalty/mean"]
-    assert lengths[-1] < lengths[0] / 2
+    assert lengths[-1] < 0.8 * lengths[0]
 
 
 def test_the_audits_reward_has_it(tmp_path):

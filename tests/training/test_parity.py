@@ -56,11 +56,11 @@ def test_the_rounding_of_a_tied_reward_teaches_nothing(tmp_path):
             return Scores([{"score": 0.1}] * len(rollouts.ids))
 
     assert sum([0.1] * 3) / 3 != 0.1
-    grpo(tmp_path, Tied(), max_steps=1, batch_size=3, num_generations=3)
+    grpo(tmp_path, Tied(), max_steps=1, batch_size=3, num_generations=3, require_signal=False)
     assert logged(tmp_path, "grad_norm") == [0]
 
 
 def test_the_entropy_is_logged_for_rows_that_are_not_read(tmp_path):
-    grpo(tmp_path, reward="constant", max_steps=1)
+    grpo(tmp_path, reward="constant", max_steps=1, require_signal=False)
     uniform = torch.tensor(258.0).log().item()
     assert logged(tmp_path, "entropy") == [pytest.approx(uniform, abs=0.15)]

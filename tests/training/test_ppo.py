@@ -72,6 +72,7 @@ def test_before_the_updates_each_model_encodes_a_prompt_once(tmp_path, monkeypat
 
 def test_the_value_head_learns_and_its_gradient_reaches_the_shared_layers(tmp_path):
     settings = {"max_steps": 20, "learning_rate": 3e-3, "kl_coef": 0, "lam": 1, "eval_size": 0}
+    settings["require_signal"] = False
     ppo(tmp_path / "with", "constant", **settings)
     ppo(tmp_path / "without", "constant", vf_coef=0, **settings)
     losses = logged(tmp_path / "with", "loss/value")

@@ -166,6 +166,7 @@ def test_a_job_trains_on_all_four_kinds_and_its_judge_may_move(tmp_path, server,
         listed = f"accuracy, '{REWARDS}:digits', {{model: {tmp_path / 'model'}}}"
         listed += f", {{judge: {{model: j, url: '{url}'}}}}"
         keys = sets(f"{method}.rewards=[{listed}]", f"{method}.max_steps=2")
+        keys += sets(f"{method}.soft_punish_cache=0")
         return refine(
             "run", f"jobs/smoke/{method}.yaml", "--output", tmp_path / "r", *keys, code=code
         )

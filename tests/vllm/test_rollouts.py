@@ -142,7 +142,7 @@ def test_the_largest_gap_is_the_largest_of_all_passes_and_steps(model, tmp_path,
 
 
 def test_a_step_that_compares_no_token_logs_no_gap(model, tmp_path):
-    [row] = train("grpo", tmp_path, model, reward="constant", max_steps=1)
+    [row] = train("grpo", tmp_path, model, reward="constant", max_steps=1, require_signal=False)
     assert (row[f"{LOGPROB_GAP}/mean"], row[f"{LOGPROB_GAP}/max"]) == (None, None)
 
 

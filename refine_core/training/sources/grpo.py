@@ -77,6 +77,7 @@ class GrpoSource(OnlineSource[GrpoRow]):
                 "refill/sampled_groups": len(groups),
                 "refill/signal_groups": sum(signals(trained, how)),
             }
+        self.signal_watch.observe(every)
         self._refilled += len(groups) - how.prompts_per_batch
         return Batch(self._again.updates, metrics)
 

@@ -23,6 +23,7 @@ from refine_core.training.evaluation import Evaluation
 from refine_core.training.logs.history import lines_in
 from refine_core.training.setup import Setup
 from refine_core.training.sources.base import BatchSource, R
+from refine_core.training.sources.signal_watch import SignalWatch
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ class OnlineSource(BatchSource[R]):
         )
         self._reward_watch = RewardWatch(setup.context, chat, setup.rank_group, reward, problems)
         self._warnings, self._tokens_seen = Counter[str](), 0
+        self.signal_watch = SignalWatch(stage, how)
 
     def state(self, step: int) -> TrainerState:
         """The rewards' `trainer_state`. All of a stage's steps are one epoch."""
@@ -127,13 +129,16 @@ class OnlineSource(BatchSource[R]):
 
     def finish(self) -> None:
         self._reward_watch.finish()
+        self.signal_watch.require_signal()
 
     def save(self, folder: Path) -> None:
         if self.setup.context.ranks.leads:
             (folder / _STATE).write_text(json.dumps({"num_input_tokens_seen": self._tokens_seen}))
+            self.signal_watch.save(folder)
 
     def load(self, folder: Path) -> None:
         self._reward_watch.resume(lines_in(folder))
+        self.signal_watch.load(folder)
         # Format 1 has the count in the state of transformers' trainer.
         path = folder / _STATE if (folder / _STATE).exists() else folder / "trainer_state.json"
         self._tokens_seen = json.loads(path.read_bytes())["num_input_tokens_seen"]

@@ -63,6 +63,8 @@ class PpoSource(OnlineSource[PpoRow]):
         self.steps = how.steps_for(len(problems), how.batch_size)
         self._prompts = shuffled_batches(problems, self.steps, how.batch_size, self._seed)
         self.normalization: Normalization | None = None
+        if any(auxiliary.kind_of(step) != "ppo" for step in range(self.steps)):
+            self.signal_watch.note_signal()
 
     def next_batch(self, step: int) -> Batch[PpoRow]:
         how, kind, problems = self._how, self._auxiliary.kind_of(step), self._prompts[step]
@@ -75,6 +77,7 @@ class PpoSource(OnlineSource[PpoRow]):
             collected = self.collect(problems, step)
             made, figures = self._experiences(collected.trajectories, self.normalization)
             metrics = collected.lengths() | collected.means() | collected.spreads() | figures
+            self.signal_watch.observe(collected.trajectories)
         rows = [
             PpoRow(
                 ({SAMPLED: each.labelled} if i in made else {})
