@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from refine_core.config import limits
 from refine_core.data.columns.fields import Fields, is_blank, is_empty, is_whole_text
@@ -18,6 +18,7 @@ from refine_core.data.layouts.turns import (
 from refine_core.data.records import CALLS, WEIGHT, Message, ToolSchemas
 from refine_core.errors import InputError, excerpt
 
+T = TypeVar("T")
 Fault = Callable[[int, str], InputError]
 """Takes a turn's number, and a cause that goes on from `turn 2`."""
 
@@ -83,7 +84,9 @@ def _turn(fields: Fields, field: str, turn: Any, number: int, is_padded: bool) -
 
 def _call(call: Any, is_padded: bool) -> dict[str, Any]:
     name, function = _function(call := _parsed(call, "a call"), "a call")
-    given = next((function[key] for key in _ARGUMENT_KEYS if not is_blank(function.get(key))), {})
+    given: Any = next(
+        (function[key] for key in _ARGUMENT_KEYS if not is_blank(function.get(key))), {}
+    )
     arguments = _parsed(without_nulls(given) if is_padded else given, f"arguments for {name!r}")
     if not isinstance(arguments, dict):
         raise ValueError(
@@ -215,7 +218,7 @@ def _parsed(value: Any, what: str) -> Any:
     raise ValueError(f"has {what} of more than {limits.NESTING} levels. Flatten that.")
 
 
-def _writable(value: Any) -> Any:
+def _writable(value: T) -> T:
     """Parquet may hold dates and bytes, which a chat template cannot write."""
     with suppress(TypeError, ValueError):
         if is_whole_text(json.dumps(value, ensure_ascii=False, allow_nan=False)):
