@@ -1,6 +1,5 @@
 """One program in bubblewrap, and the watch over its limits."""
 
-import ctypes
 import os
 import secrets
 import select
@@ -25,7 +24,6 @@ FILES = 10_000
 _KEPT_BYTES = 1 << 16
 _TICK_SECONDS = 0.05
 _START_SECONDS = 120
-_ADDR_NO_RANDOMIZE = 0x0040000
 _VARIABLES = {
     "HOME": "/tmp",
     "LC_ALL": "C",
@@ -146,7 +144,7 @@ def _start(stack: ExitStack, files: Mapping[str, bytes], limits: Limits, channel
     files = {"launcher.py": script("launcher.py"), **files}
     copies = {name: _in_memory(stack, content) for name, content in files.items()}
     seccomp = _in_memory(stack, seccomp_filter())
-    with inner_control, _fixed_addresses():
+    with inner_control:
         bwrap = subprocess.Popen(
             _command(copies, seccomp, limits, channel),
             stdin=inner_control,
@@ -194,7 +192,7 @@ def _command(files: Mapping[str, int], seccomp: int, limits: Limits, channel: in
         limits.megabytes << 20,
         THREADS + (not user),
     )
-    python = [interpreter.PYTHON, "-BPSu", "/launcher.py", *(f"{x:016}" for x in numbers)]
+    python = [interpreter.PYTHON, "-BPSu", "/launcher.py", *map(str, numbers)]
     return ["bwrap", *options, *interpreter.mounts(), "--remount-ro", "/", *python]
 
 
@@ -211,18 +209,6 @@ def _in_memory(stack: ExitStack, content: bytes) -> int:
     file.write(content)
     file.seek(0)
     return file.fileno()
-
-
-@contextmanager
-def _fixed_addresses() -> Iterator[None]:
-    """For this thread's children. Addresses show in a `repr`, and order a set of objects."""
-    personality = ctypes.CDLL(None).personality
-    before = personality(0xFFFFFFFF)
-    personality(before | _ADDR_NO_RANDOMIZE)
-    try:
-        yield
-    finally:
-        personality(before)
 
 
 def _stat(process: int | str) -> list[bytes]:

@@ -24,7 +24,7 @@ _ALLOWED = """
     futex set_robust_list set_tid_address rseq arch_prctl sched_yield
     time gettimeofday clock_gettime clock_getres nanosleep clock_nanosleep times getrusage
     getpid getppid gettid getuid geteuid getgid getegid getrlimit getrandom uname
-    setuid setgid setgroups execve wait4 exit exit_group
+    setuid setgid setgroups personality execve wait4 exit exit_group
 """
 _CLONE_THREAD = 0x10000
 _ALLOWED_IF = [  # The call, an argument's place, a mask, and what the masked argument must be.

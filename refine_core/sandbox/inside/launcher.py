@@ -5,7 +5,6 @@ The report comes before any foreign code, which therefore cannot pose as a fault
 
 import _thread
 import os
-import random
 import resource
 import site
 import sys
@@ -13,6 +12,7 @@ import sys
 _STACK_BYTES = 8 << 20
 _OPEN_FILES = 64
 _CHANNEL = 3
+_ADDR_NO_RANDOMIZE = 0x0040000
 
 
 def confine(user: int, channel: int, seconds: int, memory: int, threads: int) -> None:
@@ -33,7 +33,14 @@ def confine(user: int, channel: int, seconds: int, memory: int, threads: int) ->
     }.items():
         hard = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (limit if hard < 0 else min(limit, hard),) * 2)
-    _thread.stack_size(_STACK_BYTES)
+
+
+def restart_at_fixed_addresses() -> None:
+    """Addresses show in a `repr`, and decide the order of a set of objects."""
+    import ctypes
+
+    ctypes.CDLL(None).personality(_ADDR_NO_RANDOMIZE)
+    os.execv(sys.executable, sys.orig_argv[: 1 - len(sys.argv)])
 
 
 def wait_for_host() -> None:
@@ -46,6 +53,9 @@ def wait_for_host() -> None:
 
 
 def run(path: str) -> None:
+    import random
+
+    _thread.stack_size(_STACK_BYTES)
     sys.argv = [path]
     sys.path.append("")
     sys.modules["__main__"] = main = type(sys)("__main__")
@@ -63,6 +73,8 @@ def run(path: str) -> None:
 
 
 if __name__ == "__main__":
-    confine(*map(int, sys.argv[1:]))
+    if sys.argv[1:]:
+        confine(*map(int, sys.argv[1:]))
+        restart_at_fixed_addresses()
     wait_for_host()
     run("/main.py")
