@@ -8,6 +8,8 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import pytest
 from hypothesis import settings
 
+from refine_core.errors import InputError
+from refine_core.sandbox.run import require_sandbox
 from tests.scripted_server import ScriptedServer
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -27,6 +29,14 @@ os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.environ["KUBECONFIG"] = os.devnul
 def server():
     with ScriptedServer() as running:
         yield running
+
+
+@pytest.fixture
+def sandbox():
+    try:
+        require_sandbox()
+    except InputError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(autouse=True)

@@ -147,7 +147,7 @@ def _start(stack: ExitStack, files: Mapping[str, bytes], limits: Limits, channel
     with inner_control:
         bwrap = subprocess.Popen(
             _command(copies, seccomp, limits, channel),
-            stdin=inner_control,
+            stdin=inner_control.fileno(),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             pass_fds=[*copies.values(), seccomp, *filter(None, [channel])],

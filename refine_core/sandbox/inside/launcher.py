@@ -57,7 +57,7 @@ def run(path: str) -> None:
 
     _thread.stack_size(_STACK_BYTES)
     sys.argv = [path]
-    sys.path.append("")
+    sys.path += ["/", ""]
     sys.modules["__main__"] = main = type(sys)("__main__")
     main.__file__ = path
     site.setquit()
