@@ -31,9 +31,14 @@ def test_links_to_sections_lead_to_a_heading():
 
 
 @pytest.mark.parametrize(
-    ("title", "code"), [("Intent labels", 3), ("JSON extraction", 3), ("Your own scorer", 0)]
+    ("title", "code"),
+    [("Intent labels", 3), ("JSON extraction", 3), ("Code", 3), ("Your own scorer", 0)],
 )
-def test_an_example_of_a_scorer_prints_what_the_page_shows(tmp_path, monkeypatch, title, code):
+def test_an_example_of_a_scorer_prints_what_the_page_shows(
+    tmp_path, monkeypatch, request, title, code
+):
+    if title == "Code":
+        request.getfixturevalue("sandbox")
     monkeypatch.chdir(tmp_path)
     section = (ROOT / "docs/scorers.md").read_text().split(f"\n## {title}")[1].split("\n## ")[0]
     for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", section, re.DOTALL):

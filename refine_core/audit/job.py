@@ -80,6 +80,7 @@ class AuditedJob(Job):
                 f"Use one of: {', '.join(known)}."
             )
         check_rules(self.scorer, self.audit.rules)
+        self.audit.check_probes(self.scorer)
         if taken := [name for name in users if name in self.metrics]:
             raise ValueError(
                 f"audit.metrics: {taken[0]} is a built-in metric. Give the function another name."

@@ -9,8 +9,9 @@ from refine_core.audit.gates import Gate
 from refine_core.audit.metrics import catalog
 from refine_core.config.job import CODE, Count, OneOrMore, ScorerName, Settings, Sources, Text
 from refine_core.config.tools import ToolUse
+from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.data.records import Message, Problem
-from refine_core.errors import excerpt
+from refine_core.errors import InputError, excerpt
 from refine_core.generation.generator import Sampling
 from refine_core.grading.grader import Rules
 from refine_core.user_code.functions import is_own, name_of
@@ -90,6 +91,13 @@ class Audit(ToolUse):
     @property
     def metric_names(self) -> list[str]:
         return [*map(name_of, self.metrics)]
+
+    def check_probes(self, scorer: str) -> None:
+        if self.probes and scorer == CODE_SCORER:
+            raise InputError(
+                f"The probe `{self.probes[0]}` compares final answers, and the scorer `code` "
+                "judges programs. Leave the probes out."
+            )
 
     def sampling(self, seed: int) -> Sampling:
         return Sampling(self.max_tokens, self.temperature, self.top_p, seed)

@@ -24,7 +24,7 @@ CODE, MODEL = "names a user's code", "names a model"
 """In a field's annotation, these have its files sent to a cluster."""
 Precision = Literal["auto", "bf16", "fp32"]
 Engine = Literal["auto", "vllm", "transformers"]
-SCORERS = ("auto", "math", "exact", "label", "json")
+SCORERS = ("auto", "math", "exact", "label", "json", "code")
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
 
@@ -181,7 +181,8 @@ class Job(Settings):
     data: Data
     scorer: ScorerName = Field(
         default="auto",
-        description="Judges answers: `auto`, `math`, `exact`, `label`, `json` or file.py:name.",
+        description="Judges answers: `auto`, `math`, `exact`, `label`, `json`, `code` or "
+        "file.py:name.",
     )
     chat_template: Text | None = Field(
         default=None, description="`chatml`, or a Jinja file, in place of the model's own template."

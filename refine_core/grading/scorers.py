@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from refine_core.config.job import check_scorer
+from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.data.math.boxes import last_box
 from refine_core.data.records import Response
 from refine_core.errors import InputError
 from refine_core.grading import json_values, labels
+from refine_core.grading.code import judge_code
 from refine_core.grading.confidence import without_confidence
 from refine_core.grading.math import choices, literal
 from refine_core.grading.math.golds import is_math
@@ -54,6 +56,8 @@ def score_all(
     """`texts` are the responses with their reasoning."""
     if is_own(check_scorer(scorer)):
         return _own_scores(responses, texts, scorer)
+    if scorer == CODE_SCORER:
+        return [Score(*judged, scorer) for judged in judge_code(responses, texts)]
     claims = [_claim(r, text, scorer) for r, text in zip(responses, texts, strict=True)]
     hard = list({pair for claim, _ in claims for pair in claim.open_pairs})
     settled = dict(zip(hard, shared_pool().map("equal", hard, timeout), strict=True))

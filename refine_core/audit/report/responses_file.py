@@ -10,6 +10,7 @@ from refine_core.audit.metrics.catalog import Catalog
 from refine_core.audit.report.schema import Report
 from refine_core.audit.scored import Findings, Scored
 from refine_core.config.job import SCORERS
+from refine_core.data.columns.code_tests import CODE_SCORER, TESTS
 from refine_core.data.columns.names import RESPONSE_COLUMNS, plain_name
 from refine_core.data.kinds import context_columns
 from refine_core.data.layouts.responses import CONFIDENCE_GIVEN, EPISODE, episode_in, is_audited
@@ -45,6 +46,7 @@ def write_rows(folder: Path, rows: Sequence[Scored], report: Report) -> None:
         }
         return (
             (_own_columns(response) if row.metrics or is_own(row.grade.scorer or "") else {})
+            | ({TESTS: response.columns[TESTS]} if row.grade.scorer == CODE_SCORER else {})
             | ({SOURCE_COLUMN: source} if (source := source_of(response)) else {})
             | ({column: response.columns.get(column)} if column else {})
             | {name: getattr(response, name) for name in _OF_RESPONSE}

@@ -13,6 +13,7 @@ from refine_core.audit.settings import Audit, Suite
 from refine_core.cli import reporting, sources
 from refine_core.cli.reporting import given, option, setting
 from refine_core.config.job import Endpoint, check_scorer
+from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.data.layouts.environments import read_environment_row
 from refine_core.data.layouts.problems import read_asked, read_problem
 from refine_core.data.remarks import keeping_remarks
@@ -26,6 +27,7 @@ from refine_core.methods.registry import method_with
 from refine_core.models.names import model_identity
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.runs.jobs.yaml_files import read_yaml
+from refine_core.sandbox.run import require_sandbox
 from refine_core.storage.files import json_digest
 from refine_core.storage.journal import Journal
 from refine_core.user_code.functions import UserFunction, is_own, name_of
@@ -169,6 +171,9 @@ def _settings(
 def _check_functions(scorer: str, settings: Audit) -> None:
     """Before a model is asked."""
     check_rules(scorer, settings.rules)
+    settings.check_probes(scorer)
+    if scorer == CODE_SCORER:
+        require_sandbox()
     if is_own(scorer):
         UserFunction(scorer, "scorer")
     for spec in settings.metrics:

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from string import ascii_uppercase
 
+from refine_core.data.columns.code_tests import CODE_SCORER, tests_in
 from refine_core.data.columns.fields import SWIFT_GOLD, Fields, is_whole_text
 from refine_core.data.columns.table_golds import check_table_gold, with_decimal_point
 from refine_core.data.columns.unread import (
@@ -50,6 +51,8 @@ def problem_in(fields: Fields, number: int) -> Problem:
         # Beside a gold column, the reply is taken on trust. Elsewhere it may be a model's try.
         if answer == gold or fields.column("gold") not in (None, SWIFT_GOLD):
             solution = reply
+    if fields.scorer == CODE_SCORER and not fields.column("gold"):
+        gold = None  # A program has no final answer to take from it.
     if options := read_options(fields, question, gold):
         question = listing(options.question, options.texts, options.passage)
         gold = None if options.gold is None else ascii_uppercase[options.gold]
@@ -70,8 +73,10 @@ def has_reply_as_gold(fields: Fields) -> bool:
 
 
 def require_gold(fields: Fields, problem: Problem) -> None:
-    """The user's own scorer may judge by other columns than a gold."""
-    if problem.gold is None and not is_own(fields.scorer):
+    """`code` and the user's own scorer judge by other columns than a gold."""
+    if fields.scorer == CODE_SCORER:
+        tests_in(fields.columns, fields.row.place)
+    elif problem.gold is None and not is_own(fields.scorer):
         if has_reply_as_gold(fields) and not _good_reply(fields):
             raise LeftOut("are left out, as their only answer is in a reply that is marked bad")
         raise fields.missing("gold")

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from refine_core.audit.job import AuditedJob
 from refine_core.config.job import Count, Endpoint, Settings
 from refine_core.config.training import Grpo, Sft
+from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.grading.grader import Rules, check_rules
 
 
@@ -108,6 +109,11 @@ class RefineJob(AuditedJob):
             raise ValueError(
                 "traces.source is `teacher`, but the job has none. "
                 "Add `teacher: {model: NAME}`, with a `url` if it is served."
+            )
+        if self.scorer == CODE_SCORER:
+            raise ValueError(
+                "The method `refine` learns traces that end in a gold answer, which the scorer "
+                "`code` does not read. Use `method: grpo`, or another scorer."
             )
         check_rules(self.scorer, self.grpo.rules)
         return self

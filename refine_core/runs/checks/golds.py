@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from refine_core.audit.scored import add_metrics, score
+from refine_core.data.columns.code_tests import CODE_SCORER, tests_in
 from refine_core.data.records import Problem, Response
 from refine_core.errors import InputError, RefineError, excerpt
 from refine_core.grading.grader import grade_all
-from refine_core.grading.scorers import FREE_TEXT
+from refine_core.grading.scorers import AUTO, FREE_TEXT
 from refine_core.runs.checks.findings import Findings
 from refine_core.user_code.functions import is_own
 
@@ -25,6 +26,9 @@ def check_golds(
     key: str, problems: Sequence[Problem], scorer: str, are_learnt: bool, found: Findings
 ) -> None:
     """Public data sets have a few such golds, so only many stop a job that learns from them."""
+    if scorer == CODE_SCORER:
+        _check_tests(key, problems, found)
+        return
     by_gold = {problem.gold: problem for problem in problems if problem.gold}
     if not by_gold or is_own(scorer):
         return
@@ -57,11 +61,20 @@ def check_golds(
         )
 
 
+def _check_tests(key: str, problems: Sequence[Problem], found: Findings) -> None:
+    """Conversations and preferences are read without a look at their tests."""
+    with found.faults.caught():
+        for problem in problems:
+            tests_in(problem.columns, f"{key}, the row with id {excerpt(problem.id)}")
+        found.lines.append(f"{key}: every row has tests for the scorer {CODE_SCORER}")
+
+
 def try_functions(problem: Problem, scorer: str, metrics: Sequence[str]) -> None:
     """Call the user's scorer and metrics on two made-up responses, before hours of training."""
     responses = [Response.to(problem, text) for text in (problem.gold or "1", "I do not know.")]
     try:
-        add_metrics(score(responses, scorer, "strict"), metrics)
+        # The sandbox and the tests have checks of their own.
+        add_metrics(score(responses, AUTO if scorer == CODE_SCORER else scorer, "strict"), metrics)
     except RefineError as error:
         raise InputError(
             f"{error}\nA scorer or a metric gets lists, and each completion is a list of one turn: "

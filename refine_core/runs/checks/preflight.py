@@ -11,6 +11,7 @@ from refine_core.audit.job import AuditedJob
 from refine_core.config.job import CODE, Job
 from refine_core.config.sections import sections_of
 from refine_core.config.tools import ToolUse
+from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.data.formats.readers import read_text
 from refine_core.errors import Faults, InputError, missing_extra, suggest
 from refine_core.methods.registry import stages_of
@@ -18,6 +19,7 @@ from refine_core.models.names import check_engine, folder_digest
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.rollouts.tools.toolbox import check_tools
 from refine_core.runs.record import OWN_TRAINING
+from refine_core.sandbox.run import require_sandbox
 from refine_core.stages.base import Inputs
 from refine_core.storage.files import sha256
 from refine_core.storage.mirror import is_s3
@@ -60,6 +62,9 @@ def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
     if runs_here:
         with faults.caught():
             check_engine(job.engine, job.model)
+        if job.scorer == CODE_SCORER:
+            with faults.caught():
+                require_sandbox()
         if job.deepspeed and find_spec("deepspeed") is None:
             faults.add(missing_extra("deepspeed", "The job's `deepspeed`"))
         if not all(map(find_spec, job.report_to)):
