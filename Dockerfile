@@ -1,5 +1,5 @@
 # Refine on a CPU: jobs, DeepSpeed, and model servers with the `transformers` engine.
-# BASE_IMAGE needs python3 (3.11 or newer) with venv.
+# BASE_IMAGE needs python3 (3.11 or newer) with venv, and bubblewrap or apt-get.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 # A stage of its own, so that only a changed list of packages installs them again.
@@ -11,6 +11,9 @@ print(*p['dependencies'], *e['deepspeed'], *e['serve'], *e['trackers'], sep='\n'
     > /requirements.txt
 
 FROM ${BASE_IMAGE}
+RUN command -v bwrap || { apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends bubblewrap libseccomp2 \
+    && rm -rf /var/lib/apt/lists/*; }
 # Empty for pip's own index, whose torch is a CUDA build of several GB.
 ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
 ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/sbin:/usr/bin:/bin \

@@ -24,6 +24,7 @@ READY_PYTHON := $(if $(IS_READY),$(PYTHON),$(BIN)/python)
 	images image-cpu push-images gpu-pins
 
 setup: .venv/.installed
+	@command -v bwrap >/dev/null || echo 'The `python` tool and the `code` scorer need Linux and bubblewrap: sudo apt-get install bubblewrap (see docs/sandbox.md)' >&2
 
 # torch goes first and alone, so that a build that is already chosen is not replaced.
 .venv/.installed: pyproject.toml constraints.txt

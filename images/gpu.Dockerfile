@@ -8,7 +8,7 @@ ARG BASE_IMAGE=nvidia/cuda:13.0.2-devel-ubuntu24.04
 FROM ${BASE_IMAGE} AS dependencies
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates g++ ibverbs-providers libnuma1 python3-dev python3-venv \
+        bubblewrap ca-certificates g++ ibverbs-providers libnuma1 libseccomp2 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home refine
 # Empty for pip's own index, whose torch is the build that vLLM's is made for.
