@@ -7,6 +7,7 @@ import signal
 import socket
 import struct
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -142,8 +143,8 @@ def _start(stack: ExitStack, files: Mapping[str, bytes], limits: Limits, channel
     control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
     control.settimeout(_START_SECONDS)
     files = {"launcher.py": script("launcher.py"), **files}
-    copies = {name: _in_memory(stack, content) for name, content in files.items()}
-    seccomp = _in_memory(stack, seccomp_filter())
+    copies = {name: _descriptor_of(stack, content) for name, content in files.items()}
+    seccomp = _descriptor_of(stack, seccomp_filter())
     with inner_control:
         bwrap = subprocess.Popen(
             _command(copies, seccomp, limits, channel),
@@ -204,8 +205,8 @@ def _end(bwrap: subprocess.Popen[bytes], init: int) -> None:
         bwrap.wait()
 
 
-def _in_memory(stack: ExitStack, content: bytes) -> int:
-    file = stack.enter_context(os.fdopen(os.memfd_create("sandbox"), "w+b"))
+def _descriptor_of(stack: ExitStack, content: bytes) -> int:
+    file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     file.write(content)
     file.seek(0)
     return file.fileno()

@@ -8,6 +8,7 @@ import ctypes
 import errno
 import mmap
 import os
+import tempfile
 from functools import cache
 
 _ALLOWED = """
@@ -70,7 +71,7 @@ def seccomp_filter() -> bytes:
     for name in ("fork", "vfork", "socket"):
         add(_FAIL_WITH | errno.EPERM, name)
     add(_FAIL_WITH | errno.EPERM, "clone", _Comparison(0, _MASKED_EQUAL, _CLONE_THREAD, 0))
-    with os.fdopen(os.memfd_create("seccomp"), "rb") as file:
+    with tempfile.TemporaryFile() as file:
         check(library.seccomp_export_bpf(context, file.fileno()))
         library.seccomp_release(context)
         file.seek(0)
