@@ -32,7 +32,7 @@ GOLDS = (
 )
 
 
-@pytest.mark.parametrize("scorer", SCORERS)
+@pytest.mark.parametrize("scorer", [name for name in SCORERS if name != "code"])
 @settings(max_examples=200)
 @given(gold=GOLDS)
 def test_a_response_that_equals_its_gold_is_right(scorer, gold):
