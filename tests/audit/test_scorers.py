@@ -198,6 +198,7 @@ def test_one_scorer_pays_the_reward_and_decides_the_gate(tmp_path):
         f"data={{train: {data}, eval: {data}}}", "grpo.rewards=accuracy", "grpo.max_steps=2"
     )
     job += sets("audit.metrics=task.py:length", "audit.gates=[length>=0, accuracy>=0.7]")
+    job += sets("grpo.soft_punish_cache=0", "grpo.require_signal=false")
     said = refine("run", *job, "--set=scorer=task.py:as_text", cwd=tmp_path, code=2).stderr
     assert "completion[0]['content']" in said
     said = refine("run", *job, "--set=scorer=task.py:has_word", cwd=tmp_path, code=3).stderr

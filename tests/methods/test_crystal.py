@@ -123,7 +123,9 @@ def test_each_schedule_has_its_losses(tmp_path, settings, expected):
 def test_every_shape_trains(tmp_path):
     firsts = set()
     for shape in get_args(Shape):
-        _, [line] = stage_two(tmp_path / shape, reward_shape=shape, max_steps=1, eval_size=0)
+        # On random weights, one step of a shape that pays for a changed answer may have no signal.
+        own = {"reward_shape": shape, "max_steps": 1, "eval_size": 0, "require_signal": False}
+        _, [line] = stage_two(tmp_path / shape, **own)
         assert math.isfinite(line["loss"])
         firsts.add(line["reward"])
     assert len(firsts) >= 7

@@ -30,6 +30,27 @@ def test_the_metrics_have_trls_names_and_values(tmp_path, case):
         )
 
 
+def test_rloo_corrects_each_token_for_the_sampler_as_dr_grpo_does(tmp_path, monkeypatch):
+    """TRL's RLOO has no correction. In a batch's first step, the two differ only by a factor."""
+    monkeypatch.setattr(
+        OneGroupTies,
+        "score",
+        lambda _, given: Scores([{"score": float(sum(ids))} for ids in given.ids]),
+    )
+    rloo, dr_grpo = (
+        torch.cat(
+            [
+                x.flatten()
+                for x in record(tmp_path / loss, Case("llama", loss, "gap"))["gradients"][
+                    0
+                ].values()
+            ]
+        )
+        for loss in ("rloo", "dr_grpo")
+    )
+    assert (rloo - 12 * 4 / 3 * dr_grpo).norm() < 1e-5 * rloo.norm()
+
+
 def test_a_prompt_is_read_once_a_tied_group_never_and_no_pass_is_repeated(tmp_path):
     passes = []
 
