@@ -32,10 +32,7 @@ _LEAST_KL = 0.02
 
 
 def smoke_job(method: str, on: Harness) -> Figures:
-    """Random weights with a large vocabulary never end an answer, so the jobs' own rewards tie."""
-    reward = f"{method}.rewards={__name__}:{even_tokens.__name__}"
-    own = {"grpo": [reward], "ppo": [reward], "refine": ["grpo.require_signal=false"]}
-    on.run(on.job(method, on.folder, own.get(method, [])))
+    on.run(on.job(method, on.folder, []))
     require((on.folder / "audit/report.html").is_file(), "it left no report")
     logs = [read_jsonl(path) for path in on.folder.glob("*/metrics.jsonl")]
     require(bool(logs) and all(logs), "it logged no step")

@@ -19,13 +19,7 @@ data:
     warmup: {learning_rate: 3e-3, batch_size: 4, max_steps: 3, eval_samples: 0}
     traces: {label: probability, max_tokens: 32}
     sft: {learning_rate: 3e-3, batch_size: 4, max_steps: 4, eval_samples: 1}
-    grpo:
-      problems: 10
-      max_steps: 2
-      max_completion_length: 32
-      # Random weights write no trace, but they can learn to end in time.
-      soft_punish_cache: 0.9
-      max_refill_rounds: 3
+    grpo: {problems: 10, max_steps: 2, max_completion_length: 32}
     audit: {max_tokens: 32, baselines: [base]}
 ---
 apiVersion: kubeflow.org/v1

@@ -33,6 +33,7 @@ _FREE_KEYS = {
     "timeout",
     "retries",
     "tool_timeout",
+    "require_signal",
     "per_device_train_batch_size",
     "gradient_checkpointing",
     "logging_steps",

@@ -142,8 +142,8 @@ def test_each_documented_setting_takes_its_values_and_has_its_default(released, 
 def test_its_smoke_job_runs(warm, released, tmp_path, method):
     """Those that reward random weights for right answers take CHANGELOG.md's upgrade step."""
     command = ["run", released / f"jobs/smoke/{method}.yaml", "--output", "run"]
-    if stage := {"grpo": "grpo", "ppo": "ppo", "refine": "grpo"}.get(method):
+    if method in ("grpo", "ppo"):
         assert "no step had a signal" in run(warm, tmp_path, *command, code=2)
-        command += ["--set", f"{stage}.require_signal=false", "--redo", stage]
+        command += ["--set", f"{method}.require_signal=false"]
     run(warm, tmp_path, *command)
     assert report(tmp_path / "run/audit")["metrics"]

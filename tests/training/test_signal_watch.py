@@ -84,6 +84,11 @@ def test_a_resume_is_no_way_around_it(tmp_path, monkeypatch, train):
             train(tmp_path, "constant", **SAVED)
 
 
+def test_without_the_requirement_it_is_a_warning(tmp_path, capsys):
+    assert grpo(tmp_path, "constant", require_signal=False, **SAVED)["steps"] == 4
+    assert "no step had a signal to learn from, in 32 completions" in capsys.readouterr().err
+
+
 @pytest.mark.real
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["grpo", "ppo"])

@@ -67,6 +67,9 @@ class TraceGrpo(Grpo):
     temperature: float = Field(
         default=0.6, gt=0, description="Of sampling, and of the trained policy."
     )
+    require_signal: bool = Field(
+        default=False, description="Off, since the model of the stages before is worth its audit."
+    )
     problems: Count = Field(
         default=2000, description="Problems to train on, hard and fresh together."
     )

@@ -129,7 +129,7 @@ class OnlineSource(BatchSource[R]):
 
     def finish(self) -> None:
         self._reward_watch.finish()
-        self.signal_watch.require_signal()
+        self.signal_watch.finish()
 
     def save(self, folder: Path) -> None:
         if self.setup.context.ranks.leads:

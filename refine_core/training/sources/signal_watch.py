@@ -1,6 +1,7 @@
 """Ending a training in which the rewards never prefer one completion to another."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,6 +11,8 @@ from refine_core.errors import InputError
 from refine_core.rollouts.trajectory import Trajectory
 from refine_core.training.sources.base import chunks
 from refine_core.training.sources.groups import has_loss, signals
+
+logger = logging.getLogger(__name__)
 
 _STATE = "signal.json"
 # After 512 misses, a rare success is rarer than 0.6%, at 95% confidence.
@@ -59,14 +62,22 @@ class SignalWatch:
         else:  # Only the critic can compare completions that are each alone in a step.
             tally.has_signal = bool(tally.untied) if tally.compared else len(tally.rewards) > 1
         if tally.batches >= _PATIENCE_BATCHES and tally.completions >= _PATIENCE_COMPLETIONS:
-            self.require_signal()
+            self._require_signal()
 
-    def require_signal(self) -> None:
+    def finish(self) -> None:
+        self._require_signal()
+        if not self._tally.has_signal:
+            logger.warning(self._message())
+
+    def _require_signal(self) -> None:
         if self._how.require_signal and not self._tally.has_signal:
-            raise InputError(
-                f"{self._stage}: no step had a signal to learn from, in "
-                f"{self._tally.completions:,} completions. {self._cause()} No model is exported."
-            )
+            raise InputError(f"{self._message()} No model is exported.")
+
+    def _message(self) -> str:
+        return (
+            f"{self._stage}: no step had a signal to learn from, in "
+            f"{self._tally.completions:,} completions. {self._cause()}"
+        )
 
     def save(self, folder: Path) -> None:
         (folder / _STATE).write_text(json.dumps(asdict(self._tally)))
