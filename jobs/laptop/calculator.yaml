@@ -13,12 +13,13 @@ sft:
   learning_rate: 2e-4
   batch_size: 8
   per_device_train_batch_size: 8
-  max_steps: 20
+  max_steps: 10
   warmup_steps: 2
   eval_size: 0
 grpo:
   tools: [jobs/laptop/tools.py:calculator]
   max_turns: 2
+  max_tool_output: 100
   learning_rate: 2e-5
   batch_size: 32
   per_device_train_batch_size: 32

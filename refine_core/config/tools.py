@@ -42,3 +42,7 @@ class ToolUse(Settings):
     @property
     def has_tools(self) -> bool:
         return bool(self.tools or self.environment)
+
+    @property
+    def needs_sandbox(self) -> bool:
+        return "python" in self.tools

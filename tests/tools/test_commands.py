@@ -1,7 +1,9 @@
 """Jobs with tools, their audits, `refine audit` and `refine ask`."""
 
 import json
+import os
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from refine_core import InputError
 from refine_core.cluster.bundle import Bundle
 from refine_core.data.synthetic import calculator
 from refine_core.user_code.functions import load_named
-from tests.helpers import ROOT, call, job_of, jsonl, lines, refine, report, sets
+from tests.helpers import REFINE, ROOT, call, job_of, jsonl, lines, refine, report, sets
 from tests.scripted_server import reply
 from tests.tools.players import GAMES, demonstration, without_times
 from tests.training.tools import weights
@@ -162,6 +164,23 @@ def test_the_audit_takes_the_tools_of_training_unless_it_has_its_own():
 def test_wrong_settings(method, keys, said):
     with pytest.raises(InputError, match=said):
         job_of(method, **keys)
+
+
+def test_a_job_with_the_python_tool_is_refused_where_there_is_no_sandbox(tmp_path):
+    command = [
+        *REFINE,
+        "run",
+        "jobs/smoke/grpo.yaml",
+        *sets("grpo.tools=python"),
+        "--output",
+        tmp_path,
+    ]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"PATH": ""}, capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    assert "no `bwrap` on the PATH" in done.stderr
+    assert not (tmp_path / "grpo").exists()
 
 
 def test_tools_travel_to_a_cluster(monkeypatch):

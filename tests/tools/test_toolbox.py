@@ -10,7 +10,6 @@ from refine_core.config.tools import ToolUse
 from refine_core.data.records import Problem
 from refine_core.generation.tool_calls import call_of
 from refine_core.rollouts.tools.toolbox import Toolbox
-from refine_core.sandbox.run import require_sandbox
 from tests.scripted_server import fault
 from tests.tools.players import GAMES
 
@@ -135,11 +134,7 @@ def test_a_wrong_tool_is_refused_with_the_cause(tools, environment, said):
         _ = toolbox(*tools, environment=environment).schemas
 
 
-def test_python_runs_in_the_sandbox(tmp_path):
-    try:
-        require_sandbox()
-    except InputError as error:
-        pytest.skip(str(error))
+def test_python_runs_in_the_sandbox(sandbox, tmp_path):
     (planted := tmp_path / "planted").write_text("secret")
     programs = ["print(2**70)", f"print(open({str(planted)!r}).read())"]
     results, episodes = answered(

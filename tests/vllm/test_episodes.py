@@ -39,7 +39,8 @@ def check(found):
     assert {2, 3} <= {len(each.policy_versions) for each, _ in found}
 
 
-def test_the_export_plays_the_same_episodes_served_as_here(url, caller, tmp_path):
+@pytest.mark.parametrize("other", ["served", pytest.param("vllm", marks=pytest.mark.exhaustive)])
+def test_an_audit_plays_the_same_episodes_there_as_here(url, caller, tmp_path, other):
     """It comes first, while the server has the weights that it started with."""
     flags = ["--environment", f"{GAMES}:Counter", "--data", "builtin:seeds", "--max-eval", 2]
     flags += ["--temperature", 0, "--max-tokens", 200, "--max-turns", 3]
@@ -49,10 +50,10 @@ def test_the_export_plays_the_same_episodes_served_as_here(url, caller, tmp_path
         "local": ["--model", caller, "--engine", "transformers"],
     }
     found = []
-    for name, way in ways.items():
-        call("audit", *flags, *way, "--output", tmp_path / name)
+    for name in ("local", other):
+        call("audit", *flags, *ways[name], "--output", tmp_path / name)
         found.append([row["episode"] for row in lines(tmp_path / name / "responses.jsonl")])
-    assert found[0] == found[1] == found[2]
+    assert found[0] == found[1]
     assert found[0][0]["turns"][1]["role"] == "tool"
 
 

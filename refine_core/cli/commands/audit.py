@@ -172,7 +172,7 @@ def _check_functions(scorer: str, settings: Audit) -> None:
     """Before a model is asked."""
     check_rules(scorer, settings.rules)
     settings.check_probes(scorer)
-    if scorer == CODE_SCORER:
+    if scorer == CODE_SCORER or settings.needs_sandbox:
         require_sandbox()
     if is_own(scorer):
         UserFunction(scorer, "scorer")

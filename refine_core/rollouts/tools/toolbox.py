@@ -54,11 +54,8 @@ def check_tools(settings: ToolUse, key: str) -> str:
 
 
 def _load_tool(spec: str) -> Callable[..., Any]:
-    if is_own(spec):
-        tool: Callable[..., Any] = load_named(spec, "tool")
-        return tool
-    require_sandbox()
-    return python
+    tool: Callable[..., Any] = load_named(spec, "tool") if is_own(spec) else python
+    return tool
 
 
 class Toolbox:
@@ -185,6 +182,8 @@ class Toolbox:
         if name not in tools:
             known = suggest(name[:100], tools)
             return Call("unknown", partial(_refuse, f"there is no tool {excerpt(name)}. {known}"))
+        if tools[name] is python:
+            require_sandbox()  # Its lack is no error for the model to read.
         # A tool may change what it is given, and the episode keeps what the model wrote.
         run = partial(tools[name], **deepcopy(arguments))
         return Call(name, partial(_seeded, seed, run), is_limited=tools[name] is not python)

@@ -62,7 +62,8 @@ def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
     if runs_here:
         with faults.caught():
             check_engine(job.engine, job.model)
-        if job.scorer == CODE_SCORER:
+        uses = (section for _, section in sections_of(job) if isinstance(section, ToolUse))
+        if job.scorer == CODE_SCORER or any(use.needs_sandbox for use in uses):
             with faults.caught():
                 require_sandbox()
         if job.deepspeed and find_spec("deepspeed") is None:
