@@ -5,13 +5,9 @@ kernel ends it when a request outlasts its CPU time, even inside a big-integer o
 Python handler could interrupt, and even if the parent has died.
 """
 
-import json
 import logging
 import re
-import resource
 import signal
-import sys
-from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -21,8 +17,8 @@ import sympy
 from math_verify import LatexExtractionConfig, grader, parse, verify
 
 from refine_core.grading.math import literal
+from refine_core.grading.math.pool import serve
 
-_MEMORY_BYTES = 3 * 2**30
 _library_numeric_eq = grader.sympy_numeric_eq
 _STOCK = LatexExtractionConfig(boxed_match_priority=0)
 # Its removal of units also takes variables, such as the t of 3t, and any closing text.
@@ -118,22 +114,8 @@ def _exact(value: Any) -> Any:
 def main() -> None:
     logging.disable(logging.CRITICAL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     equal(r"\frac{x}{2}", "0.5 x")  # Loads the parser outside any request's time.
-    with suppress(ValueError, OSError):  # macOS does not take this limit.
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
-    tasks: dict[str, Any] = {f.__name__: f for f in (equal, equal_upstream, is_real_number)}
-    replies, sys.stdout = sys.stdout, sys.stderr
-    print("ready", file=replies, flush=True)
-    for line in sys.stdin:
-        task, arguments, seconds = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        try:
-            reply = tasks[task](*arguments)
-        except Exception as error:  # Whatever sympy raises leaves the answer unscored.
-            reply = f"grader error: {type(error).__name__}"
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(reply), file=replies, flush=True)
+    serve(equal, equal_upstream, is_real_number)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A pool of `algebra` workers, usable from any thread.
+"""A pool of workers such as `algebra`, usable from any thread.
 
 The workers are plain subprocesses, because multiprocessing would either fork a process that holds
 torch's threads or import the caller's script a second time.
@@ -8,10 +8,11 @@ import atexit
 import json
 import os
 import queue
+import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -20,10 +21,12 @@ from refine_core.errors import RefineError
 
 Outcome = bool | str
 """A task's result, or the reason why there is none."""
+_MEMORY_BYTES = 3 * 2**30
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, module: str) -> None:
+        self._module = module
         self._process: subprocess.Popen[str] | None = None
 
     def ask(self, task: str, arguments: Sequence[str], seconds: float) -> Outcome:
@@ -52,11 +55,12 @@ class _Worker:
     def _start(self) -> None:
         self.close()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "refine_core.grading.math.algebra"],
+            [sys.executable, "-P", "-m", self._module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ
+            | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
         )
         assert self._process.stdout
         greeting = self._process.stdout.readline()
@@ -69,8 +73,8 @@ class _Worker:
 class Pool:
     """Workers start when first needed. A deadline counts only the CPU time of its own task."""
 
-    def __init__(self, size: int) -> None:
-        self._workers = [_Worker() for _ in range(size)]
+    def __init__(self, size: int, module: str = "refine_core.grading.math.algebra") -> None:
+        self._workers = [_Worker(module) for _ in range(size)]
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -89,6 +93,26 @@ class Pool:
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
+
+
+def serve(*functions: Callable[..., Outcome]) -> None:
+    """A worker's loop. A request names one of the functions."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    with suppress(ValueError, OSError):  # macOS does not take this limit.
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    tasks = {function.__name__: function for function in functions}
+    replies, sys.stdout = sys.stdout, sys.stderr
+    print("ready", file=replies, flush=True)
+    for line in sys.stdin:
+        task, arguments, seconds = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        try:
+            reply = tasks[task](*arguments)
+        except Exception as error:  # Whatever a library raises leaves the answer unscored.
+            reply = f"grader error: {type(error).__name__}"
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), file=replies, flush=True)
 
 
 @cache
