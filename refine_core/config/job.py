@@ -10,6 +10,7 @@ from pydantic import (
     Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
+    JsonValue,
     model_validator,
 )
 from pydantic_core import core_schema
@@ -25,6 +26,7 @@ CODE, MODEL = "names a user's code", "names a model"
 Precision = Literal["auto", "bf16", "fp32"]
 Engine = Literal["auto", "vllm", "transformers"]
 SCORERS = ("auto", "math", "exact", "label", "json", "code")
+GYM = "reasoning-gym:"
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
 
@@ -71,7 +73,8 @@ ScorerName = Annotated[str, AfterValidator(check_scorer), CODE]
 
 class Source(Settings):
     path: Text = Field(
-        description="A file, a folder, s3://BUCKET/KEY, hf://NAME[:CONFIG[:SPLIT]] or builtin:NAME."
+        description="A file, a folder, s3://BUCKET/KEY, hf://NAME[:CONFIG[:SPLIT]], builtin:NAME "
+        "or reasoning-gym:TASK."
     )
     name: Text | None = Field(default=None, description="What the audit calls this source.")
     weight: float = Field(
@@ -91,6 +94,17 @@ class Source(Settings):
     skip_bad_rows: bool = Field(
         default=False, description="Count bad rows, and go on without them."
     )
+    options: dict[str, JsonValue] = Field(
+        default={}, description="Of a reasoning-gym task, such as {max_terms: 2}."
+    )
+
+    @model_validator(mode="after")
+    def _refuse_options_of_a_file(self) -> Self:
+        if self.options and not self.path.startswith(GYM):
+            raise ValueError(f"`options` are for a path {GYM}TASK. Remove them.")
+        if self.path.startswith(GYM) and ":" in self.path.removeprefix(GYM):
+            raise ValueError(f"write a task's options as {{path: {GYM}TASK, options: {{KEY: 2}}}}.")
+        return self
 
 
 Sources = Annotated[list[Source], OneOrMore("path"), Field(min_length=1)]

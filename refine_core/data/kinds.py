@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from refine_core.data.columns.fields import Fields
+from refine_core.data.gym import source as gym
 from refine_core.data.layouts import problems
 from refine_core.data.layouts.preferences import PreferenceReader
 from refine_core.data.layouts.responses import read_responses
@@ -46,6 +47,11 @@ def context_columns(turns: Sequence[Message]) -> Values:
     return ({"system": system[0]} if system else {}) | ({"history": history} if history else {})
 
 
+def gym_column(record: Problem | Conversation | Response) -> Values:
+    """Without it, a row of reasoning-gym would be judged by its gold alone."""
+    return {gym.COLUMN: item} if (item := record.columns.get(gym.COLUMN)) else {}
+
+
 def _tools(record: Problem | Conversation) -> Values:
     """A null is read back only from JSON text."""
     tools = record.tools
@@ -54,18 +60,19 @@ def _tools(record: Problem | Conversation) -> Values:
 
 def _conversation(record: Conversation) -> Values:
     own = {"id": record.id, "messages": record.messages}
-    return own | _tools(record) | _optional(record, "gold")
+    return own | _tools(record) | _optional(record, "gold") | gym_column(record)
 
 
 def _problem(record: Problem) -> Values:
     asked = {"id": record.id, "question": record.question} | _tools(record)
-    return asked | _optional(record, "gold", "solution") | context_columns(record.context)
+    more = _optional(record, "gold", "solution") | gym_column(record)
+    return asked | more | context_columns(record.context)
 
 
 def _response(record: Response) -> Values:
     own = {name: getattr(record, name) for name in ("id", "question", "gold", "response")}
     more = _optional(record, "reasoning", "tokens", "truncated", "confidence")
-    return own | more | context_columns(record.context)
+    return own | more | gym_column(record) | context_columns(record.context)
 
 
 def _choices(record: Choices) -> Values:

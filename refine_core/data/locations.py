@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from refine_core.config.job import Source
+from refine_core.config.job import GYM, Source
 from refine_core.data.formats.readers import file_rows
 from refine_core.data.formats.rows import Origin, Row, numbered
+from refine_core.data.gym.source import gym_rows
 from refine_core.data.remarks import remark
 from refine_core.data.synthetic import arithmetic, calculator, flaws, stories
 from refine_core.errors import InputError, suggest
@@ -59,12 +60,14 @@ def rows_at(source: Source, split: Split | None, seed: int, limit: int | None) -
         count = min(limit or _BUILTIN_ROWS[split or "train"], arithmetic.MOST_PROBLEMS)
         made = _BUILTIN[name](split or "train", count, seed)
         return numbered(made, Origin(location, source, ["built in"]))
+    if location.startswith(GYM):
+        return gym_rows(source, split or "train", limit or _BUILTIN_ROWS[split or "train"], seed)
     if location.startswith("hf://") or _is_hub_name(location):
         return _hub_rows(source, split)
     if "\0" in location or ("://" in location and not is_s3(location)):
         raise InputError(
-            f"Cannot read {location}. Give a file, a folder, s3://BUCKET/KEY, hf://NAME or "
-            "builtin:NAME."
+            f"Cannot read {location}. Give a file, a folder, s3://BUCKET/KEY, hf://NAME, "
+            f"builtin:NAME or {GYM}TASK."
         )
     if (path := local_path(location)).is_dir():
         return _folder_rows(path, source, split)

@@ -11,7 +11,7 @@ from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.data.math.boxes import last_box
 from refine_core.data.records import Response
 from refine_core.errors import InputError
-from refine_core.grading import json_values, labels
+from refine_core.grading import gym, json_values, labels
 from refine_core.grading.code import judge_code
 from refine_core.grading.confidence import without_confidence
 from refine_core.grading.math import choices, literal
@@ -58,7 +58,13 @@ def score_all(
         return _own_scores(responses, texts, scorer)
     if scorer == CODE_SCORER:
         return [Score(*judged, scorer) for judged in judge_code(responses, texts)]
-    claims = [_claim(r, text, scorer) for r, text in zip(responses, texts, strict=True)]
+    pairs = [*zip(responses, texts, strict=True)]
+    of_gym = {i: pair for i, pair in enumerate(pairs) if scorer == AUTO and gym.is_of_gym(pair[0])}
+    judged = dict(zip(of_gym, gym.judge_all([*of_gym.values()], timeout), strict=True))
+    claims = [
+        (Claim(*judged[i]), gym.NAME) if i in judged else _claim(*pair, scorer)
+        for i, pair in enumerate(pairs)
+    ]
     hard = list({pair for claim, _ in claims for pair in claim.open_pairs})
     settled = dict(zip(hard, shared_pool().map("equal", hard, timeout), strict=True))
     return [

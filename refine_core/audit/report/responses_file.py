@@ -12,7 +12,7 @@ from refine_core.audit.scored import Findings, Scored
 from refine_core.config.job import SCORERS
 from refine_core.data.columns.code_tests import CODE_SCORER, TESTS
 from refine_core.data.columns.names import RESPONSE_COLUMNS, plain_name
-from refine_core.data.kinds import context_columns
+from refine_core.data.kinds import context_columns, gym_column
 from refine_core.data.layouts.responses import CONFIDENCE_GIVEN, EPISODE, episode_in, is_audited
 from refine_core.data.records import ENVIRONMENT_ROW, Message, Response
 from refine_core.data.sources import SOURCE_COLUMN, source_of
@@ -48,6 +48,7 @@ def write_rows(folder: Path, rows: Sequence[Scored], report: Report) -> None:
             (_own_columns(response) if row.metrics or is_own(row.grade.scorer or "") else {})
             | ({TESTS: response.columns[TESTS]} if row.grade.scorer == CODE_SCORER else {})
             | ({SOURCE_COLUMN: source} if (source := source_of(response)) else {})
+            | gym_column(response)
             | ({column: response.columns.get(column)} if column else {})
             | {name: getattr(response, name) for name in _OF_RESPONSE}
             | (context_columns(response.context) if response.context else {})

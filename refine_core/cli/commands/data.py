@@ -23,7 +23,10 @@ data = typer.Typer(no_args_is_help=True, rich_markup_mode=None, add_completion=F
 
 File = Annotated[
     str,
-    typer.Argument(metavar="FILE", help="A file, a folder, s3://..., hf://... or builtin:NAME."),
+    typer.Argument(
+        metavar="FILE",
+        help="A file, a folder, s3://..., hf://..., builtin:NAME or reasoning-gym:TASK.",
+    ),
 ]
 _AS = typer.Option(
     "--as", metavar="KIND", help=f"One of: {', '.join(KINDS)}.", autocompletion=lambda: [*KINDS]

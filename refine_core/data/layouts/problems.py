@@ -14,6 +14,7 @@ from refine_core.data.columns.unread import (
     check_prompt,
     check_reply,
 )
+from refine_core.data.gym import source as gym
 from refine_core.data.layouts.choices import own_stem, read_knowledge, read_options, read_passage
 from refine_core.data.layouts.conversations import (
     assistant_turn,
@@ -73,10 +74,11 @@ def has_reply_as_gold(fields: Fields) -> bool:
 
 
 def require_gold(fields: Fields, problem: Problem) -> None:
-    """`code` and the user's own scorer judge by other columns than a gold."""
+    """`code`, reasoning-gym and the user's own scorer judge by other columns than a gold."""
+    is_of_gym = fields.scorer == "auto" and fields.columns.get(gym.COLUMN)
     if fields.scorer == CODE_SCORER:
         tests_in(fields.columns, fields.row.place)
-    elif problem.gold is None and not is_own(fields.scorer):
+    elif problem.gold is None and not (is_own(fields.scorer) or is_of_gym):
         if has_reply_as_gold(fields) and not _good_reply(fields):
             raise LeftOut("are left out, as their only answer is in a reply that is marked bad")
         raise fields.missing("gold")
