@@ -13,7 +13,7 @@ pytestmark = pytest.mark.real
 
 def test_the_pins_resolve_and_are_complete():
     command = [sys.executable, "-m", "uv", "pip", "compile", "-q", "pyproject.toml", "-c", GPU_PINS]
-    command += ["--extra=deepspeed", "--extra=serve", "--extra=trackers", "--extra=vllm"]
+    command += [f"--extra={name}" for name in ("deepspeed", "gym", "serve", "trackers", "vllm")]
     command += ["--no-annotate", "--python-version=3.12", "--python-platform=x86_64-manylinux_2_39"]
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True)
     assert pins(done.stdout) == pins(GPU_PINS.read_text())
