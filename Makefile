@@ -32,6 +32,8 @@ setup: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt $(TORCH_ARGS) torch
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt reasoning-gym || \
+		echo 'reasoning-gym is left out. It needs a C compiler and the headers of Python.' >&2
 	touch $@
 
 demo: setup

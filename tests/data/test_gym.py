@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from reasoning_gym.factory import DATASETS
 
 from refine_core.config.job import Data, Source
 from refine_core.data.gym import source as gym
@@ -18,6 +17,7 @@ from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.rollouts.rewards import Rollouts, WeightedRewards
 from tests.helpers import call, jsonl
 
+DATASETS = pytest.importorskip("reasoning_gym.factory").DATASETS
 SMALL = {"max_terms": 2, "max_digits": 1}
 OFFERED = sorted(DATASETS.keys() - tasks.REFUSED.keys())
 QUICK = ("chain_sum", "countdown", "graph_color", "n_queens", "simple_integration", "syllogism")
