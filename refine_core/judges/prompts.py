@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from refine_core.data.records import Message
+from refine_core.data.records import Message, transcript
 from refine_core.generation.generator import Prompt
 
 Criterion = Literal["quality", "readability"]
@@ -85,7 +85,8 @@ def _ask(task: str, shown: str, scale: str) -> list[Message]:
 def as_text(request: Prompt) -> str:
     if len(request) == 1:
         return str(request[0]["content"])
-    return "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in request)
+    texts = ("\n".join(text for _, text in transcript([turn])) for turn in request)
+    return "\n\n".join(f"{t['role'].title()}: {x}" for t, x in zip(request, texts, strict=True))
 
 
 def _parts(**texts: str) -> str:

@@ -6,7 +6,6 @@ import pytest
 
 from refine_core.config.job import Data, Source
 from refine_core.data.gym import source as gym
-from refine_core.data.gym import tasks
 from refine_core.data.layouts.problems import read_problem
 from refine_core.data.records import Response
 from refine_core.data.remarks import keeping_remarks
@@ -18,6 +17,7 @@ from refine_core.rollouts.rewards import Rollouts, WeightedRewards
 from tests.helpers import call, jsonl
 
 DATASETS = pytest.importorskip("reasoning_gym.factory").DATASETS
+tasks = pytest.importorskip("refine_core.data.gym.tasks")
 SMALL = {"max_terms": 2, "max_digits": 1}
 OFFERED = sorted(DATASETS.keys() - tasks.REFUSED.keys())
 QUICK = ("chain_sum", "countdown", "graph_color", "n_queens", "simple_integration", "syllogism")

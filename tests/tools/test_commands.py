@@ -15,6 +15,7 @@ from refine_core.user_code.functions import load_named
 from tests.helpers import REFINE, ROOT, call, job_of, jsonl, lines, refine, report, sets
 from tests.scripted_server import reply
 from tests.tools.players import GAMES, demonstration, without_times
+from tests.tools.test_toolbox import toolbox
 from tests.training.tools import weights
 
 COUNTER = f"{GAMES}:Counter"
@@ -226,3 +227,15 @@ def test_two_ranks_play_what_one_does(caller, tmp_path):
         [r["episode"] for r in lines(tmp_path / f"{n}/audit/responses.jsonl")] for n in (1, 2)
     ]
     assert episodes[0] == episodes[1]
+
+
+def test_a_rows_own_tools_are_shown_and_its_calls_read_but_not_run(caller, tmp_path):
+    tools = toolbox(environment="Counter").schemas
+    rows = [{"question": f"{n}. Go.", "gold": "1", "tools": tools} for n in range(4)]
+    flags = ["--data", data := jsonl(tmp_path / "rows.jsonl", rows), "--temperature", 0]
+    call("audit", "--model", caller, *flags, "--max-tokens", 99, "--output", tmp_path / "audit")
+    for row in lines(tmp_path / "audit/responses.jsonl"):
+        [turn] = row["episode"]["turns"]
+        assert turn["tool_calls"][0]["function"]["name"] == "add"
+    refused = refine("check", "jobs/smoke/refine.yaml", *sets(f"data.train={data}"), code=2)
+    assert "has tools, which a six-block trace cannot call" in refused.stderr

@@ -45,7 +45,13 @@ class _Recipe:
 
     @cached_property
     def parts(self) -> Parts:
-        return divide(self.data.splits.train, self.job)
+        splits = self.data.splits
+        if row := next((p for p in (*splits.train, *splits.eval) if p.tools), None):
+            raise InputError(
+                f"The row {excerpt(row.id)} has tools, which a six-block trace cannot call. Use "
+                "`method: grpo`, or name the column in the source's ignore_columns."
+            )
+        return divide(splits.train, self.job)
 
     def stages(self) -> list[Stage[Any]]:
         job, stages = self.job, list[Stage[Any]]()
