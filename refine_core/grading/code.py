@@ -2,6 +2,7 @@
 
 import ast
 import re
+import symtable
 import textwrap
 import warnings
 from collections.abc import Sequence
@@ -57,7 +58,7 @@ def program_in(text: str) -> str | None:
         if found["language"].lower() in _PYTHON
     ]
     valid = [*filter(_is_program, blocks)]
-    return "\n\n".join([*filter(_defines, valid)] or valid[-1:] or blocks[-1:]) or None
+    return "\n\n".join(_needed(valid) or valid[-1:] or blocks[-1:]) or None
 
 
 def _reply_in(text: str) -> str:
@@ -75,7 +76,8 @@ def _reply_in(text: str) -> str:
 def _statements(code: str) -> list[ast.stmt]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(code).body
+            compile(tree := ast.parse(code), "reply", "exec", dont_inherit=True)
+            return tree.body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []
 
@@ -87,12 +89,40 @@ def _is_program(code: str) -> bool:
     )
 
 
+def _needed(blocks: Sequence[str]) -> list[str]:
+    """Those with a function or a class, and those that bind a name which such a block lacks."""
+    defining = [code for code in blocks if _defines(code)]
+    lacking = {name for code in defining for name in _globals(code)[1]}
+    lacking -= {name for code in defining for name in _globals(code)[0]}
+    chosen = set(defining)
+    for code in reversed(blocks):
+        bound, read = _globals(code)
+        if code not in chosen and (bound & lacking or (defining and _only_imports(code))):
+            chosen.add(code)
+            lacking = (lacking | read) - bound
+    return [code for code in blocks if code in chosen]
+
+
 def _defines(code: str) -> bool:
-    statements = _statements(code)
-    only_prepares = not any(
-        isinstance(x, ast.Expr | ast.Assert | ast.For | ast.If) for x in statements
-    ) and not any(isinstance(node, ast.Call) for x in statements[-1:] for node in ast.walk(x))
-    return only_prepares or any(isinstance(x, _DEFINITIONS) for x in statements)
+    return any(
+        isinstance(x, _DEFINITIONS) or isinstance(getattr(x, "value", None), ast.Lambda)
+        for x in _statements(code)
+    )
+
+
+def _only_imports(code: str) -> bool:
+    return all(isinstance(x, ast.Import | ast.ImportFrom) for x in _statements(code))
+
+
+def _globals(code: str) -> tuple[set[str], set[str]]:
+    """The module's names that a block binds, and those that it reads."""
+    with warnings.catch_warnings(action="ignore"):
+        tables = [top := symtable.symtable(code, "reply", "exec")]
+    for table in tables:
+        tables += table.get_children()
+    symbols = [x for table in tables for x in table.get_symbols()]
+    bound = {x.get_name() for x in top.get_symbols() if x.is_assigned() or x.is_imported()}
+    return bound, {x.get_name() for x in symbols if x.is_global() and x.is_referenced()}
 
 
 def _outcome(program: str | None, tests: str) -> Outcome:

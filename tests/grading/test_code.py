@@ -64,6 +64,13 @@ def test_blocks_that_build_on_each_other_are_joined():
     assert program_in(reply) == f"import math\n\n{ADD}"
 
 
+def test_a_block_is_kept_if_the_definitions_need_it_and_left_out_if_it_explains():
+    needed, function = "import re\nWORD = re.compile('a')", "def f(x):\n    return WORD.match(x)"
+    blocks = [needed, function, "return WORD.match(x)", "y = x * 2", "x = f('a')"]
+    reply = "\nSee:\n".join(f"```python\n{code}\n```" for code in blocks)
+    assert program_in(reply) == f"{needed}\n\n{function}"
+
+
 STACK = """
 class Empty(IndexError):
     def __init__(self, size): self.size = size
@@ -224,7 +231,9 @@ def test_a_fault_of_the_sandbox_is_unscored(sandbox, monkeypatch):
         ("return 1", "not valid Python"),
         ("def check(f):\n    assert f(2, 3) == 5", "never calls it.*check\\(NAME"),
         (f"{TESTS}\ndef test_it(a):\n    assert a", "defines test_it and never calls it"),
-        (f"def verify():\n    {TESTS}", "checks nothing"),
+        (f"print(1)\ndef verify():\n    {TESTS}", "defines verify and never calls it"),
+        ("x = 1", "checks nothing"),
+        (f"{TESTS}\nadd(1, 1) == 2", "only compares on its line 2.*Add `assert`"),
         (f"import numpy\n{TESTS}", "imports numpy"),
     ],
 )

@@ -45,9 +45,12 @@ def _fault(tests: str) -> str:
     for node in tree.body:
         if isinstance(node, _FUNCTIONS) and node.name not in used:
             needs_arguments = len(node.args.posonlyargs + node.args.args) > len(node.args.defaults)
-            if node.name == "check" or (node.name.startswith("test") and needs_arguments):
+            asserts = node.name == "check" or any(isinstance(x, ast.Assert) for x in ast.walk(node))
+            if needs_arguments if node.name.startswith("test") else asserts:
                 call = f"{node.name}({'NAME_OF_THE_FUNCTION' * needs_arguments})"
                 return f"defines {node.name} and never calls it. Add the line `{call}`."
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare):
+            return f"only compares on its line {node.lineno}, which cannot fail. Add `assert`."
     if not any(map(_runs_something, tree.body)):
         return f"checks nothing, so any code would pass. Write {_EXAMPLE}."
     return ""
