@@ -7,8 +7,10 @@ import inspect
 import math
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
@@ -105,7 +107,25 @@ def arguments_of(
 @cache
 def event_loop() -> asyncio.Runner:
     """One for all calls, since a function may keep a client that is bound to it."""
-    return asyncio.Runner()
+    (runner := asyncio.Runner()).get_loop().set_default_executor(_DaemonThreads())
+    return runner
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. A call that hangs holds up neither later calls nor the exit."""
+
+    def submit(self, function: Callable[..., Any], /, *given: Any, **named: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def work() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*given, **named))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        return future
 
 
 def is_own(spec: str) -> bool:

@@ -15,7 +15,7 @@ DATABASE = sqlite3.connect(":memory:")
 class Counter:
     def reset(self, target=None, **kwargs):
         self.total, self.target = 0, target or random.randint(2, 4)
-        return " Go." if kwargs["prompt"][-1]["content"] else "1. Go."
+        return "1. Go." if "seed" in kwargs else " Go."
 
     def add(self, n: int) -> int:
         """Add.
@@ -38,6 +38,10 @@ class Counter:
 
 
 class AsyncCounter(Counter):
+    async def reset(self, **kwargs):
+        await asyncio.sleep(0)
+        return Counter.reset(self, **kwargs)
+
     async def add(self, n: int) -> int:
         """Add.
 
@@ -114,7 +118,12 @@ def _spinning():
         pass
 
 
-def _fetch(port):
+def _fetch(how, port):
+    if how == "openai":
+        import openai
+
+        url = f"http://127.0.0.1:{port}/v1"
+        return openai.OpenAI(base_url=url, api_key="none", max_retries=0).models.list()
     return urllib.request.urlopen(f"http://127.0.0.1:{port}/").read()
 
 
@@ -144,7 +153,7 @@ def act(how: str, port: int = 0) -> str:
         how: In which way.
         port: Of a server to ask.
     """
-    return _fetch(port) if port else _ACTS[how]()
+    return _fetch(how, port) if port else _ACTS[how]()
 
 
 async def act_async(how: str) -> str:
@@ -153,6 +162,8 @@ async def act_async(how: str) -> str:
     Args:
         how: In which way.
     """
+    if how == "waits in a thread":
+        await asyncio.to_thread(time.sleep, 3600)
     await asyncio.sleep(3600 if how == "waits" else 0.01)
     return _ACTS[how]()
 

@@ -1,5 +1,6 @@
 """What the model reads after a call, whatever the tool does."""
 
+import asyncio
 import signal
 
 import pytest
@@ -10,6 +11,7 @@ from refine_core.config.tools import ToolUse
 from refine_core.data.records import Problem
 from refine_core.generation.tool_calls import call_of
 from refine_core.rollouts.tools.toolbox import Toolbox
+from refine_core.user_code.functions import event_loop
 from tests.scripted_server import fault
 from tests.tools.players import GAMES
 
@@ -60,6 +62,12 @@ def test_an_endless_wait_or_query_is_ended():
     assert answered(toolbox("act", "act_async", tool_timeout=0.3), *calls)[0] == [LATE, LATE]
 
 
+def test_calls_that_hang_in_threads_hold_up_no_later_one():
+    box, hung = toolbox("act_async", tool_timeout=0.3), {"how": "waits in a thread"}
+    assert answered(box, *[call_of("act_async", hung)] * 40)[0] == [LATE] * 40
+    assert event_loop().run(asyncio.wait_for(asyncio.to_thread(str, 1), 60)) == "1"
+
+
 def test_a_flood_is_cut_and_said_to_be():
     [text], [episode] = answered(
         toolbox("act", max_tool_output=100), call_of("act", {"how": "floods"})
@@ -99,13 +107,15 @@ def test_a_service_that_is_down_or_busy_is_not_the_models_fault(server):
     port, server.get_faults = int(server.url.split(":")[2][:-3]), [fault(503), fault(404)]
     calls = [call_of("act", {"how": "", "port": own}) for own in (free_port(), port, port)]
     calls.append(call_of("act", {"how": "finds no host"}))
+    calls.append(call_of("act", {"how": "openai", "port": free_port()}))
     results, episodes = answered(toolbox("act"), *calls)
-    assert [bool(each.fault) for each in episodes] == [True, True, False, True]
+    assert [bool(each.fault) for each in episodes] == [True, True, False, True, True]
     assert "404" in results[2]
 
 
-def test_a_group_gets_one_task_and_each_episode_its_own_environment():
-    box, problems = toolbox(environment="Counter"), [Problem(i // 3, "q", None) for i in range(30)]
+@pytest.mark.parametrize("kind", ["Counter", "AsyncCounter"])
+def test_a_group_gets_one_task_and_each_episode_its_own_environment(kind):
+    box, problems = toolbox(environment=kind), [Problem(i // 3, "q", None) for i in range(30)]
     targets = [each.environment.target for each in box.start(problems, range(30), 0)]
     assert targets[::3] == targets[1::3] == targets[2::3]
     assert len(set(targets)) == 3

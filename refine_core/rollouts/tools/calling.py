@@ -11,13 +11,17 @@ import inspect
 import logging
 import math
 import os
+import random
 import signal
 import sqlite3
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from refine_core.errors import RefineError
 from refine_core.signals import handling
@@ -67,6 +71,36 @@ def call_all(calls: Sequence[Call], limit: float, check_stop: Callable[[], None]
         ):
             outcomes[place] = outcome
     return outcomes
+
+
+def seeded(seed: str, function: Callable[[], Any]) -> Any:
+    """What a tool draws from `random` or `numpy.random` is the same on any rank and in any run."""
+    random.seed(seed)
+    np.random.seed(random.getrandbits(32))
+    value = function()
+    return _drawing_alone(value, _random_state()) if inspect.isawaitable(value) else value
+
+
+@types.coroutine
+def _drawing_alone(begun: Awaitable[Any], state: Any) -> Generator[Any, Any, Any]:
+    """Async tools take turns, so each gets its own random state back whenever it goes on."""
+    steps, thrown = begun.__await__(), None
+    while True:
+        random.setstate(state[0])
+        np.random.set_state(state[1])
+        try:
+            awaited = steps.send(None) if thrown is None else steps.throw(thrown)
+        except StopIteration as done:
+            return done.value
+        state, thrown = _random_state(), None
+        try:
+            yield awaited
+        except BaseException as error:
+            thrown = error
+
+
+def _random_state() -> Any:
+    return random.getstate(), np.random.get_state()
 
 
 class _Alarm:

@@ -3,16 +3,12 @@
 import asyncio
 import inspect
 import math
-import random
-import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import count
 from typing import Any, Self
-
-import numpy as np
 
 from refine_core.config.sections import Settings
 from refine_core.config.tools import ToolUse
@@ -20,12 +16,12 @@ from refine_core.data.records import ENVIRONMENT_ROW, Message, Problem
 from refine_core.errors import InputError, TransientError, excerpt, suggest
 from refine_core.generation.tool_calls import Schema
 from refine_core.rollouts.episode import Episode
-from refine_core.rollouts.tools.calling import Call, Outcome, ToolTimeout, call_all
+from refine_core.rollouts.tools.calling import Call, Outcome, ToolTimeout, call_all, seeded
+from refine_core.rollouts.tools.outages import is_outage
 from refine_core.sandbox.run import require_sandbox, run_python
 from refine_core.user_code.functions import code_digest, is_own, load_named, located, name_of
 
 _NO_TOOLS = ("reset", "get_reward")
-_BUSY_STATUS = (429, 502, 503, 504)
 
 
 class ToolError(Exception):
@@ -119,7 +115,7 @@ class Toolbox:
         for episode, environment in zip(episodes, self.environments, strict=False):
             episode.environment, problem = environment, episode.problem
             reset = partial(environment.reset, **_row_for(environment.reset, problem))
-            calls.append(Call("reset", partial(_seeded, f"{seed}/{problem.id}", reset)))
+            calls.append(Call("reset", partial(seeded, f"{seed}/{problem.id}", reset)))
         for episode, outcome in zip(episodes, self._call(calls), strict=True):
             if self._went_well(episode, outcome, "reset") and outcome.value is not None:
                 question = episode.problem.question + _text_of(outcome.value)
@@ -164,7 +160,7 @@ class Toolbox:
         try:
             environment = factory()
         except Exception as error:
-            kind = TransientError if _is_outage(error) else InputError
+            kind = TransientError if is_outage(error) else InputError
             raise kind(f"Cannot make the environment {spec}: {located(error)}") from None
         if not callable(getattr(environment, "reset", None)):
             raise InputError(f"The environment {spec} needs a method `reset(self, **row)`. Add it.")
@@ -186,11 +182,11 @@ class Toolbox:
             require_sandbox()  # Its lack is no error for the model to read.
         # A tool may change what it is given, and the episode keeps what the model wrote.
         run = partial(tools[name], **deepcopy(arguments))
-        return Call(name, partial(_seeded, seed, run), is_limited=tools[name] is not python)
+        return Call(name, partial(seeded, seed, run), is_limited=tools[name] is not python)
 
     def _result(self, episode: Episode, name: str, outcome: Outcome) -> Message:
         error, most = outcome.error, self.settings.max_tool_output
-        if error and _is_outage(error):
+        if error and is_outage(error):
             episode.fault = f"the tool {name} could not do its work: {_said(error)}"
         text = f"Error: {_said(error)}" if error else _text_of(outcome.value)
         if is_flood := len(text) > most:
@@ -211,13 +207,6 @@ class Toolbox:
 
 def _refuse(cause: str) -> None:
     raise ToolError(cause)
-
-
-def _seeded(seed: str, function: Callable[[], Any]) -> Any:
-    """What a tool draws from `random` or `numpy.random` is the same on any rank and in any run."""
-    random.seed(seed)
-    np.random.seed(random.getrandbits(32))
-    return function()
 
 
 def _row_for(reset: Callable[..., Any], problem: Problem) -> dict[str, Any]:
@@ -245,26 +234,3 @@ def _text_of(value: Any) -> str:
 def _said(error: BaseException) -> str:
     is_ours = isinstance(error, ToolError | ToolTimeout)
     return str(error) if is_ours else f"{type(error).__name__}: {error}"
-
-
-def _is_outage(error: BaseException) -> bool:
-    """Whether a service failed, and the model is not to blame. Client libraries wrap the cause."""
-    return any(
-        isinstance(each, TransientError | ConnectionError | socket.gaierror)
-        or _status_of(each) in _BUSY_STATUS
-        for each in _causes(error)
-    )
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen: list[BaseException] = []
-    while error and error not in seen:
-        yield error
-        seen.append(error)
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-
-
-def _status_of(error: BaseException) -> Any:
-    """Where requests, httpx, urllib and aiohttp keep it."""
-    response = getattr(error, "response", error)
-    return getattr(response, "status_code", None) or getattr(error, "status", None)
