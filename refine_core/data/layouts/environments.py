@@ -1,6 +1,9 @@
 """Rows as the tasks of an environment, whose `reset` gets every column."""
 
+from dataclasses import replace
+
 from refine_core.data.columns.fields import Fields, is_blank
+from refine_core.data.columns.names import NAMES, plain_name
 from refine_core.data.layouts.conversations import decoded, read_prompt
 from refine_core.data.layouts.problems import gold_and_solution, row_id
 from refine_core.data.layouts.turns import read_turn
@@ -19,6 +22,11 @@ def read_environment_row(fields: Fields, number: int) -> Problem:
 
 
 def _prompt(fields: Fields) -> list[Message]:
+    if "prompt" in map(plain_name, fields.row.values) and not fields.is_chosen("question"):
+        # As in TRL, a `question` or an `input` beside it is for the environment alone.
+        shown = ("prompt", *NAMES["system"][0])
+        values = {name: x for name, x in fields.row.values.items() if plain_name(name) in shown}
+        fields = Fields(replace(fields.row, values=values), fields.scorer)
     field = "messages" if fields.column("messages") else "question"
     turns = decoded(fields.value(field))
     if is_blank(turns) and not fields.column("instruction"):
