@@ -24,7 +24,7 @@ grpo:
   batch_size: 32
   per_device_train_batch_size: 32
   num_generations: 8
-  max_steps: 30
+  max_steps: 20
   max_completion_length: 64
   eval_size: 0
 audit:

@@ -9,12 +9,16 @@ from refine_core.audit.scored import Scored
 from refine_core.audit.settings import Audit
 from refine_core.config.tools import ToolUse
 from refine_core.data.records import Problem, Response
+from refine_core.errors import TransientError
 from refine_core.generation.generator import split_reasoning
 from refine_core.rollouts.episode import Episode
 from refine_core.rollouts.play import EndpointPlayer, Player, TokenPlayer, play
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.telemetry import meter
 from refine_core.user_code.functions import code_digest
+
+_OUTAGE_PROBLEMS = 2
+"""One problem whose episodes all fail may only be a bad row."""
 
 LiveRewards = Callable[[Sequence[Episode]], Sequence[Mapping[str, float | None]]]
 """The rewards that need an episode's environment, which is reset for the next batch."""
@@ -44,9 +48,10 @@ def play_all(
             each.problem = replace(each.problem, question=settings.question(each.problem))
         play(episodes, player, toolbox, sampling)
         toolbox.add_rewards(episodes)
+        _require_some(episodes, min(_OUTAGE_PROBLEMS, len({each.id for each in problems})))
         parts = rewards(episodes) if rewards else [{} for _ in episodes]
         advance(len(batch))
-        return [_kept(*each) for each in zip(episodes, shown, parts, strict=True)]
+        return [_kept(*each, toolbox) for each in zip(episodes, shown, parts, strict=True)]
 
     code = code_digest([*settings.tools, settings.environment or ""])
     how = settings.model_dump(include={*ToolUse.model_fields, "ask_confidence"})
@@ -59,9 +64,21 @@ def play_all(
     return played
 
 
-def _kept(episode: Episode, question: str, rewards: Mapping[str, float | None]) -> Played:
+def _require_some(episodes: Sequence[Episode], problems: int) -> None:
+    """A batch that an outage took is not kept, so that the audit resumes with it."""
+    if all(e.fault for e in episodes) and len({e.problem.id for e in episodes}) >= problems:
+        raise TransientError(
+            f"The audit could score no episode of a batch, as {episodes[0].fault}\n"
+            "Mend that, then run again to resume."
+        )
+
+
+def _kept(
+    episode: Episode, question: str, rewards: Mapping[str, float | None], toolbox: Toolbox
+) -> Played:
     names = ("turns", "finish_reason", "fault", "tokens", "tool_calls", "tool_errors")
-    more = {"question": question, "text": episode.text, "rewards": rewards}
+    more: Played = {"question": question, "text": episode.text, "rewards": rewards}
+    more |= {"earned": episode.earned} if toolbox.reward_name else {}
     return {name: getattr(episode, name) for name in names} | more
 
 
@@ -79,6 +96,8 @@ def response_of(problem: Problem, played: Played) -> Response:
 
 
 def note_tool_use(row: Scored, played: Played) -> None:
+    if "earned" in played:
+        row.note(environment_reward=played["earned"])
     if played["fault"]:
         row.lack(("turns", "tool_calls", "tool_error_rate", "max_turns_rate"))
         return

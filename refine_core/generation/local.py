@@ -23,8 +23,8 @@ class TokenGenerator(ABC):
     def __init__(self, chat: Chat, config: Any, generation_config: Any, journal: Journal) -> None:
         self.chat, self.journal = chat, journal
         self._config, self._generation_config = config, generation_config
-        self.max_length = context_length(config)
-        """Tokens of a prompt with its completion."""
+        self.context = self.max_length = context_length(config)
+        """Tokens of a prompt with its completion that the model, and this engine, can read."""
 
     @property
     @abstractmethod

@@ -1,6 +1,7 @@
 """Playing episodes: the model takes a turn, its calls are answered, and so on until it is done."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     from refine_core.generation.local import TokenGenerator
 
 _SEEDS_APART = 2**64 + 1
+_OUTGROWN = (
+    "it outgrew the {} tokens that vLLM was started for. Raise max_tool_output, or a rollout "
+    "server's --max-model-len"
+)
+_TOO_LONG = re.compile(r"context (?:length|window)|max_model_len|too long|too large", re.IGNORECASE)
 
 
 class Player(Protocol):
@@ -43,7 +49,9 @@ def play(
         own = replace(sampling, seed=sampling.seed + turn * _SEEDS_APART)
         own = replace(own, min_tokens=0) if turn else own
         player.take_turn(running, own)
-        calling = [each for each in running if each.calls and toolbox.settings.has_tools]
+        calling = [
+            each for each in running if each.calls and not each.fault and toolbox.settings.has_tools
+        ]
         running.clear()
         # The last turn's calls run too, as they may be what an environment rewards.
         with meter.phase("tools"):
@@ -73,21 +81,23 @@ class TokenPlayer:
     logprobs: bool = True
 
     def take_turn(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
-        chat, most = self.generator.chat, self.generator.max_length
+        chat, context, most = self.generator.chat, self.generator.context, self.generator.max_length
         for episode in (each for each in episodes if not each.token_ids):
             episode.asking = chat.render(episode.problem.prompt, tools=episode.tools)
             episode.add_tokens(prompt := chat.encode(episode.asking), is_own=False)
-            if episode.environment is not None and len(prompt) >= most:
-                episode.fault = f"with what `reset` returned, the prompt is over {most} tokens"
+            if episode.environment is not None and len(prompt) >= context:
+                episode.fault = f"with what `reset` returned, the prompt is over {context} tokens"
+        for episode in (each for each in episodes if each.turns or each.environment is not None):
+            if min(len(episode.token_ids) + sampling.max_tokens - episode.tokens, context) > most:
+                episode.fault = _OUTGROWN.format(most)
         episodes = [each for each in episodes if not each.fault]
-        limits = [min(sampling.max_tokens - e.tokens, most - len(e.token_ids)) for e in episodes]
         with self.autocast():
             samples = self.generator.sample(
                 [each.token_ids for each in episodes],
                 sampling,
                 numbers=[each.number for each in episodes],
                 logprobs=self.logprobs,
-                limits=[max(1, limit) for limit in limits],
+                limits=[sampling.max_tokens - each.tokens for each in episodes],
             )
         for episode, sample in zip(episodes, samples, strict=True):
             turn, episode.calls = None, []
@@ -108,7 +118,7 @@ class TokenPlayer:
 
     def show(self, episode: Episode, results: Sequence[Message]) -> bool:
         ids = self.generator.chat.tool_format.after_call(results)
-        if fits := len(episode.token_ids) + len(ids) < self.generator.max_length:
+        if fits := len(episode.token_ids) + len(ids) < self.generator.context:
             episode.add_tokens(ids, is_own=False)
             episode.asking = self.generator.chat.decode(ids)
         return fits
@@ -129,7 +139,7 @@ class EndpointPlayer:
         turns = [([*e.problem.prompt, *e.turns], asked(e), e.number, e.tools) for e in episodes]
         for episode, reply in zip(episodes, self.generator.take_turns(turns), strict=True):
             if reply.refusal:
-                episode.fault, episode.calls = f"the server refused a turn: {reply.refusal}", []
+                _end_at_refusal(episode, reply.refusal)
                 continue
             given = () if reply.truncated else reply.tool_calls
             episode.calls = [_parsed(**call["function"]) for call in given]
@@ -143,6 +153,17 @@ class EndpointPlayer:
 
     def show(self, episode: Episode, results: Sequence[Message]) -> bool:
         return True
+
+
+def _end_at_refusal(episode: Episode, refusal: str) -> None:
+    """Where the results leave no room, it is cut off as a local model's would be."""
+    episode.calls = []
+    if not _TOO_LONG.search(refusal):
+        episode.fault = f"the server refused a turn: {refusal}"
+        return
+    episode.finish_reason = "length"
+    while episode.turns[-1]["role"] == "tool":
+        episode.turns.pop()
 
 
 def _parsed(name: str, arguments: str) -> Message | None:

@@ -10,10 +10,11 @@ import torch
 
 from refine_core import InputError
 from refine_core.cluster.bundle import Bundle
+from refine_core.data.layouts.environments import read_environment_row
 from refine_core.data.synthetic import calculator
 from refine_core.user_code.functions import load_named
-from tests.helpers import REFINE, ROOT, call, job_of, jsonl, lines, refine, report, sets
-from tests.scripted_server import reply
+from tests.helpers import REFINE, ROOT, call, fields_of, job_of, jsonl, lines, refine, report, sets
+from tests.scripted_server import fault, reply
 from tests.tools.players import GAMES, demonstration, without_times
 from tests.tools.test_toolbox import toolbox
 from tests.training.tools import weights
@@ -113,11 +114,24 @@ def test_an_environment_needs_no_prompts_and_an_outage_is_no_wrong_answer(caller
     assert [row["verdict"] == "unscored" for row in rows] == lost
     assert report(tmp_path)["metrics"]["accuracy"]["n"] == lost.count(False) > 0
     assert any(lost)
+    for name in ("environment_reward", "length_characters", "truncated_rate"):
+        assert report(tmp_path)["metrics"][name]["n"] == lost.count(False)
+    flags[1] = f"{GAMES}:Broken"
+    done = call("audit", "--model", caller, *flags, "--output", tmp_path / "none", code=175)
+    assert "no episode of a batch, as the environment's reset failed" in done.stderr
+
+
+def test_beside_a_prompt_no_other_column_is_shown():
+    row = {"prompt": [{"role": "user", "content": "Play."}], "problem": "secret", "input": "x"}
+    found = read_environment_row(fields_of(row, "rows.jsonl, line 1"), 1)
+    assert (found.prompt, found.columns["problem"]) == (row["prompt"], "secret")
 
 
 def test_a_served_model_plays_through_the_api(server, tmp_path):
     def script(request):
         last = request["messages"][-1]
+        if last["content"] == "6":
+            return fault(400, "This model's maximum context length is 9 tokens.")
         if last["role"] == "tool":
             assert last["tool_call_id"] == request["messages"][1]["tool_calls"][0]["id"]
             return reply(f"It is {last['content']}.")
@@ -133,6 +147,7 @@ def test_a_served_model_plays_through_the_api(server, tmp_path):
     call("audit", *flags, "--output", tmp_path / "audit")
     found = lines(tmp_path / "audit/responses.jsonl")
     assert [row["verdict"] for row in found] == ["correct", "wrong", "wrong"]
+    assert [row["truncated"] for row in found] == [False, True, False]
     assert [row["scores"]["tool_error_rate"] for row in found] == [0, 0, 1]
     assert {request["tools"][0]["function"]["name"] for request in server.requests} == {"add"}
     assert {request["max_tokens"] for request in server.requests} == {20, 13}

@@ -7,8 +7,13 @@ import torch
 
 from refine_core import TransientError
 from refine_core.data.records import Problem
+from refine_core.generation.generator import Sampling
+from refine_core.generation.local import LocalGenerator
+from refine_core.models.loading import ModelSpec
+from refine_core.rollouts.play import TokenPlayer, play
 from tests.helpers import lines
-from tests.tools.players import GAMES, checked_trajectories, train, without_times
+from tests.tools.players import GAMES, ROWS, checked_trajectories, train, without_times
+from tests.tools.test_toolbox import toolbox
 from tests.training.test_resume import stop_after
 from tests.training.tools import weights
 
@@ -62,6 +67,7 @@ def test_rewards_get_the_turns_and_the_environments_beside_its_own_reward(caller
 
 def test_the_limits_on_turns_and_on_the_models_tokens_hold(caller, tmp_path):
     how = {"tools": f"{GAMES}:add", "environment": None, "rewards": f"{GAMES}:called_twice"}
+    how["require_signal"] = False
     with checked_trajectories() as found:
         train("grpo", tmp_path, caller, max_completion_length=130, batch_size=16, **how)
     assert {each.finish_reason for each, _ in found} == {"stop", "length"}
@@ -84,6 +90,21 @@ def test_an_outage_leaves_an_episode_unscored(caller, tmp_path, capsys, method):
     assert logged["unscored"] == logged["tools/fault_ratio"] == len(lost) / 16
     assert logged["reward"] == fmean(each.reward for each, _ in found if not each.fault)
     assert "the tool add could not do its work: ConnectionResetError" in capsys.readouterr().err
+
+
+def test_an_episode_that_outgrows_the_engine_and_not_the_model_is_no_wrong_answer(caller):
+    generator, box = LocalGenerator.load(ModelSpec(caller), 8), toolbox(environment="Counter")
+
+    def played(context, engine):
+        generator.context, generator.max_length = context, engine
+        [episode] = episodes = box.start(ROWS[:1], [0], 0)
+        play(episodes, TokenPlayer(generator), box, Sampling(200, 0))
+        return episode
+
+    prompt = played(1024, 1024).loss_mask.index(True)
+    assert "that vLLM was started for" in played(1024, prompt + 201).fault
+    cut = played(prompt + 80, prompt + 80)
+    assert (cut.fault, cut.finish_reason, cut.tool_calls) == (None, "length", 1)
 
 
 def test_a_step_with_no_whole_episode_ends_the_run_with_the_cause(caller, tmp_path):

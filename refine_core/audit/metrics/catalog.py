@@ -97,6 +97,7 @@ FORM = {
     "length_characters": MetricSpec("Mean characters, reasoning included", kind="amount"),
 }
 TOOLS = {
+    "environment_reward": MetricSpec("Mean of the environment's `get_reward`", 1, "number"),
     "turns": MetricSpec("Mean turns of the model in an episode", kind="amount"),
     "tool_calls": MetricSpec("Mean calls of tools in an episode", kind="amount"),
     "tool_error_rate": MetricSpec("Episodes in which a call gave an error", -1),

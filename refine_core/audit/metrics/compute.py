@@ -209,7 +209,9 @@ class Measurements:
         return self._reasons.get(name, "it was not measured")
 
     def _add(self, name: str, read: Callable[[Scored], float | None], reason: str = "") -> None:
-        self.columns[name] = array(map(read, self.rows))
+        """An episode that a fault ended says nothing of the model."""
+        values = (None if row.response.fault else read(row) for row in self.rows)
+        self.columns[name] = array(map(read, self.rows) if name == "unscored_rate" else values)
         self._reasons.setdefault(name, reason)
 
     def _read_grades(self) -> None:
