@@ -12,7 +12,7 @@ from refine_core.data.formats.readers import file_rows
 from refine_core.data.formats.rows import Origin, Row, numbered
 from refine_core.data.gym.source import gym_rows
 from refine_core.data.remarks import remark
-from refine_core.data.synthetic import arithmetic, calculator, flaws, stories
+from refine_core.data.synthetic import arithmetic, calculator, extremes, flaws, stories
 from refine_core.errors import InputError, suggest
 from refine_core.storage.mirror import is_s3, local_path
 from refine_core.storage.store import files_in
@@ -31,6 +31,7 @@ _BUILTIN = {
     "calculations": calculator.demonstrations,
     "choices": arithmetic.choice_problems,
     "large_numbers": calculator.problems,
+    "extremes": extremes.extreme_problems,
     "pairs": flaws.pair_problems,
     "seeds": _seeds,
     "steps": stories.step_problems,
