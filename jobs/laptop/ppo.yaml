@@ -1,23 +1,27 @@
-# PPO on a CPU, with the grader as its reward. The model learns to name one of the choices, which
-# brings it up to chance. It is too small to learn the arithmetic.
+# PPO on a CPU, with the grader as its reward. The task and the model are those of grpo.yaml.
 name: laptop-ppo
 method: ppo
-model: google/flan-t5-small
+model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  train: builtin:choices
-  eval: builtin:choices
-  max_train: 1000
+  train: builtin:extremes
+  eval: builtin:extremes
   max_eval: 200
 ppo:
   rewards: [accuracy]
-  learning_rate: 1e-4
-  batch_size: 32
+  learning_rate: 2e-5
+  batch_size: 16
   per_device_train_batch_size: 16
-  num_ppo_epochs: 2
-  max_steps: 20
-  max_completion_length: 8
-  eval_steps: 10
+  # One pass and no reference model keep a step short.
+  num_ppo_epochs: 1
+  kl_coef: 0
+  # The value head starts at zero, so let the reward reach each token in full.
+  lam: 1
+  max_steps: 80
+  max_completion_length: 32
+  temperature: 0.8
+  eval_steps: 20
 audit:
-  max_tokens: 8
+  max_tokens: 64
   temperature: 0
+  batch_size: 64
   baselines: [base]

@@ -79,6 +79,7 @@ def test_vllm_has_the_weights_of_each_step_and_of_a_resumed_run(tmp_path, method
     own += [f"learning_rate={3e-4 if lora == 'null' else 3e-3}", "max_completion_length=32"]
     job = [f"jobs/laptop/{method}.yaml", "--output", tmp_path / "run"]
     job += sets("model=HuggingFaceTB/SmolLM2-135M-Instruct", "engine=vllm", "data.max_eval=4")
+    job += sets("data.train=builtin:arithmetic")  # Its answers differ in their share of digits.
     job += sets("checkpoint.every_steps=4", *(f"{method}.{setting}" for setting in own))
     with Machines(tmp_path) as machines:
         machines.start(*job)
