@@ -4,12 +4,14 @@ import sys
 
 import pytest
 
-from eval.experiments import crystal, hindsight, refine_vs_plain, refiner, released_models
-from refine_core import load_job
+from eval.experiments import crystal, hindsight, learning, refine_vs_plain, refiner, released_models
+from refine_core import InputError, load_job
+from refine_core.audit.scored import score
+from refine_core.data.records import Response
 from tests.audit.scripted_models import Adder, sums
-from tests.helpers import ROOT, jsonl, report, sets
+from tests.helpers import ROOT, jsonl, lines, report, sets
 from tests.scripted_server import reply
-from tests.training.tools import GENERAL_TEXT
+from tests.training.tools import GENERAL_TEXT, REWARDS
 
 
 @pytest.mark.parametrize("size", ["1.7b", "4b", "8b"])
@@ -114,3 +116,41 @@ def test_hindsights_baselines_each_train_another_model(tmp_path, capfd, server):
     assert len(models) == 1 + len(hindsight.VARIANTS)
     flips = report(tmp_path / "versus-dpo")["metrics"]["win_flip_rate"]
     assert (flips["value"], flips["n"]) == (1, 3)
+
+
+def test_each_change_of_a_verdict_falls_to_one_part_of_the_gain():
+    def graded(*replies):
+        rows = [Response(n, f"Q{n}", "7", text, truncated="..." in text) for n, text in replies]
+        return score(rows, "auto", "strict")
+
+    before = ["First 3 and ...", "Hello.", "8", "8", "9", "7", "7", "8", "Hello.", "8"]
+    after = ["7", "7", "7", "7", "7", "7", "8", "9", "8", "Hello."]
+    found = learning.parts(graded(*enumerate(before)), graded(*enumerate(after)))
+    assert found == pytest.approx({"form": 0.2, "mended": 0.3, "broken": -0.1})
+    before, after = graded((0, "7"), (0, "8")), graded(*[(0, "7")] * 3, (0, "8"))
+    found = learning.parts(before, after)
+    assert found == pytest.approx({"form": 0, "mended": 3 / 8, "broken": -1 / 8})
+
+
+def test_a_baseline_that_the_job_does_not_audit_is_refused_before_training(tmp_path):
+    with pytest.raises(InputError, match="does not audit 'sft'"):
+        learning.main(str(ROOT / "jobs/laptop/grpo.yaml"), str(tmp_path), baseline="sft")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+def test_the_gain_is_measured_for_each_seed_and_against_a_baseline_with_more_room(tmp_path, capfd):
+    small = ["model=tiny:causal", "data.max_train=40", "data.max_eval=4", "audit.max_tokens=4"]
+    small += ["grpo.max_steps=2", "grpo.warmup_steps=0", "grpo.max_completion_length=8"]
+    small += [f"grpo.rewards=['{REWARDS}:digits']"]
+    given = (str(ROOT / "jobs/laptop/grpo.yaml"), str(tmp_path), [0, 1], small)
+    learning.main(*given)
+    printed = capfd.readouterr().out
+    assert re.search(r"seed 0 +seed 1\n(.*\n)+gain if base has 16 tokens +\S+ \[", printed)
+    longer = lines(tmp_path / "seed-1-base-16-tokens/audit/base/responses.jsonl")
+    assert max(row["tokens"] for row in longer) == 16
+    models = {path.read_bytes() for path in tmp_path.glob("*/grpo/model/model.safetensors")}
+    assert len(models) == 2
+    learning.main(*given)
+    assert capfd.readouterr().out == printed
