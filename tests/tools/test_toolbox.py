@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -128,6 +129,8 @@ def test_reset_gets_only_the_columns_that_it_takes():
     problem = Problem(0, "q", None, columns={"target": 9, "other": 1})
     [episode] = toolbox(environment="Strict").start([problem], [0], 0)
     assert (episode.environment.target, episode.problem.question) == (9, "q")
+    [episode] = toolbox(environment="Strict").start([replace(problem, question="")], [0], 0)
+    assert episode.fault == "the row 0 has no prompt, and `reset` returned none"
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,9 @@ class Toolbox:
             if self._went_well(episode, outcome, "reset") and outcome.value is not None:
                 question = episode.problem.question + _text_of(outcome.value)
                 episode.problem = replace(episode.problem, question=question)
+            if not (episode.fault or episode.problem.question or episode.problem.context):
+                row = excerpt(episode.problem.id)
+                episode.fault = f"the row {row} has no prompt, and `reset` returned none"
         return episodes
 
     def answer_calls(self, episodes: Sequence[Episode], seed: int) -> list[list[Message]]:
