@@ -26,12 +26,13 @@ _ALLOW_NAMESPACES = (
     "above 0. docs/sandbox.md has the steps."
 )
 _COUNT_THREADS = f"""
-import _thread, json, time
+import _thread, json, os, time
 try:
     for count in range({2 * THREADS}):
         _thread.start_new_thread(time.sleep, (60,))
 except RuntimeError:
     print(0 < count < {THREADS})
+os._exit(0)  # Python may crash if it ends in good order while threads are still starting.
 """
 
 
