@@ -1,6 +1,7 @@
 """What the model reads after a call, whatever the tool does."""
 
 import asyncio
+import gc
 import signal
 from dataclasses import replace
 
@@ -60,7 +61,9 @@ def test_a_tool_that_raises_or_hangs_gives_an_error_and_harms_no_other_call(tool
 
 def test_an_endless_wait_or_query_is_ended():
     calls = call_of("act_async", {"how": "waits"}), call_of("act", {"how": "queries for ever"})
-    assert answered(toolbox("act", "act_async", tool_timeout=0.3), *calls)[0] == [LATE, LATE]
+    box = toolbox("act", "act_async", tool_timeout=0.3)
+    gc.freeze()
+    assert answered(box, *calls)[0] == [LATE, LATE]
 
 
 def test_calls_that_hang_in_threads_hold_up_no_later_one():

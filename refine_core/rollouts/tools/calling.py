@@ -138,10 +138,8 @@ class _Alarm:
         late_ticks = 0
         while not done.wait(1):
             late_ticks = late_ticks + 1 if time.monotonic() > self._deadline else 0
-            for each in gc.get_objects() if late_ticks == 2 else ():
-                if issubclass(type(each), sqlite3.Connection):
-                    with suppress(sqlite3.Error):
-                        each.interrupt()
+            if late_ticks == 2:
+                _interrupt_queries()
             if late_ticks > _STUCK_SECONDS:
                 logger.error(
                     f"The tool {self._name} is past tool_timeout, and cannot be interrupted. Give "
@@ -149,6 +147,14 @@ class _Alarm:
                     "Then run again to resume."
                 )
                 os._exit(RefineError.exit_code)
+
+
+def _interrupt_queries() -> None:
+    gc.unfreeze()  # A worker hides what it has imported from the collector.
+    for each in gc.get_objects():
+        if issubclass(type(each), sqlite3.Connection):
+            with suppress(sqlite3.Error):
+                each.interrupt()
 
 
 def _call(call: Call, alarm: _Alarm) -> Outcome:
