@@ -218,7 +218,7 @@ class EndpointGenerator:
             apart or reasoning,
             reply.usage.completion_tokens if reply.usage else None,
             truncated=choice.finish_reason == "length",
-            tool_calls=tuple(calls),
+            tool_calls=calls or None,
         )
 
     def _explain(self, error: openai.APIError) -> RefineError:

@@ -33,7 +33,7 @@ class Completion:
     tokens: int | None = None
     truncated: bool = False
     refusal: str | None = None
-    tool_calls: Sequence[Message] = ()
+    tool_calls: list[Message] | None = None
     """As a server parsed them, with their arguments still as text."""
 
     @property

@@ -141,7 +141,7 @@ class EndpointPlayer:
             if reply.refusal:
                 _end_at_refusal(episode, reply.refusal)
                 continue
-            given = () if reply.truncated else reply.tool_calls
+            given = [] if reply.truncated else reply.tool_calls or []
             episode.calls = [_parsed(**call["function"]) for call in given]
             turn: Message = {"role": "assistant", "content": reply.whole}
             if given:

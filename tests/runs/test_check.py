@@ -238,7 +238,7 @@ MISTAKES = {
         REWARD,
         {"r.py": "def mine(completions, **_):\n  return [len(c.split()) for c in completions]"},
         r"mine failed: AttributeError.*r.py, line 2",
-        r"completion\[0\]\['content'\]",
+        r"completion\[-1\]\['content'\]",
     ),
     "a reward for one completion": (
         REWARD,
