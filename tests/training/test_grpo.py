@@ -33,7 +33,7 @@ def advantages_of(monkeypatch, folder, reward, **settings):
 
 
 def script_replies(monkeypatch, texts):
-    def sample(self, prompts, sampling, numbers):
+    def sample(self, prompts, sampling, numbers, **_):
         ids = [[*self.chat.encode(text), self.chat.end_of_turn] for text in texts]
         return [Sampled(row, [0.0] * len(row), ended=True) for row in ids]
 
