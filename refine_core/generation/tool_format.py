@@ -49,7 +49,9 @@ _AS_PLAIN_TURNS = r"""
       {%- if plain.tools and loop.first -%}
         {{- 'You can call these tools:\n' -}}
         {%- for tool in plain.tools -%}
-          {{- (tool['function'] or tool) | tojson ~ '\n' -}}
+          {%- set own = tool['function'] or tool -%}
+          {{- {'name': own['name'], 'description': own['description'] or '',
+            'parameters': own['parameters'] or {} } | tojson ~ '\n' -}}
         {%- endfor -%}
         {{- 'Put a call, as JSON with "name" and "arguments", in <tool_call></tool_call>.\n\n' -}}
       {%- endif -%}

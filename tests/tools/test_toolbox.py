@@ -100,6 +100,7 @@ def test_other_calls(call, said):
 def test_only_public_methods_can_be_called(name):
     box = toolbox(environment="Counter")
     assert [schema["function"]["name"] for schema in box.schemas] == ["add"]
+    assert [*box.schemas[0]["function"]] == ["name", "description", "parameters"]
     assert "there is no tool" in answered(box, call_of(name, {}))[0][0]
 
 

@@ -89,6 +89,8 @@ class Toolbox:
         for name, tool in self._tools_of(next(iter(self.environments), None)).items():
             try:
                 found.append(get_json_schema(tool))
+                # The API has no such key, so a served model would get another prompt than it knows.
+                found[-1]["function"].pop("return", None)
             except Exception as error:  # The library has no common base class for its errors.
                 raise InputError(
                     f"The tool {name} cannot be described to the model: {error}\n"
