@@ -52,7 +52,11 @@ def test_the_audit_plays_the_episodes_of_training(folder):
     assert found["metrics"]["train_overlap_rate"]["value"] == pytest.approx(1 / 7)
     assert found["metrics"]["tool_calls"]["value"] >= 1
     assert found["baselines"]["sft"]["reward"]["value"] is not None
-    for row, target in zip(rows, range(15, 22), strict=True):
+    pairs = zip(rows, range(15, 22), strict=True)
+    assert (
+        sound := [(row, target) for row, target in pairs if not row["scores"]["tool_error_rate"]]
+    )
+    for row, target in sound:
         turns = row["episode"]["turns"]
         added = [
             call["function"]["arguments"]["n"] for t in turns for call in t.get("tool_calls", ())

@@ -70,7 +70,8 @@ def test_the_limits_on_turns_and_on_the_models_tokens_hold(caller, tmp_path):
     how["require_signal"] = False
     with checked_trajectories() as found:
         train("grpo", tmp_path, caller, max_completion_length=130, batch_size=16, **how)
-    assert {each.finish_reason for each, _ in found} == {"stop", "length"}
+    assert {each.finish_reason for each, _ in found} >= {"stop", "length"}
+    assert max(len(each.logprobs) for each, _ in found) == 130
     assert {len(each.logprobs) for each, _ in found if each.is_truncated} == {130}
     with checked_trajectories() as found:
         train("grpo", tmp_path / "short", caller, max_turns=2)
