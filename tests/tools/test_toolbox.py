@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import signal
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -161,3 +163,22 @@ def test_python_runs_in_the_sandbox(sandbox, tmp_path):
     assert results[1].startswith("Error: ")
     assert "FileNotFoundError" in results[1]
     assert [each.tool_errors for each in episodes] == [0, 1]
+
+
+STUCK = """
+import signal, time
+from refine_core.rollouts.tools import calling
+
+def deaf():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+    time.sleep(3600)
+
+calling._STUCK_SECONDS = 0
+calling.call_all([calling.Call("deaf", deaf)], 0.1, lambda: None)
+"""
+
+
+def test_a_tool_that_no_signal_reaches_ends_the_run_by_its_name():
+    done = subprocess.run([sys.executable, "-c", STUCK], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "The tool deaf is past tool_timeout, and cannot be interrupted" in done.stderr
