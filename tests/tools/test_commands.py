@@ -53,9 +53,8 @@ def test_the_audit_plays_the_episodes_of_training(folder):
     assert found["metrics"]["tool_calls"]["value"] >= 1
     assert found["baselines"]["sft"]["reward"]["value"] is not None
     pairs = zip(rows, range(15, 22), strict=True)
-    assert (
-        sound := [(row, target) for row, target in pairs if not row["scores"]["tool_error_rate"]]
-    )
+    sound = [(row, target) for row, target in pairs if not row["scores"]["tool_error_rate"]]
+    assert sound
     for row, target in sound:
         turns = row["episode"]["turns"]
         added = [
