@@ -76,7 +76,7 @@ def _require_some(episodes: Sequence[Episode], problems: int) -> None:
 def _kept(
     episode: Episode, question: str, rewards: Mapping[str, float | None], toolbox: Toolbox
 ) -> Played:
-    names = ("turns", "finish_reason", "fault", "tokens", "tool_calls", "tool_errors")
+    names = ("turns", "own_turns", "finish_reason", "fault", "tokens", "tool_calls", "tool_errors")
     more: Played = {"question": question, "text": episode.text, "rewards": rewards}
     more |= {"earned": episode.earned} if toolbox.reward_name else {}
     return {name: getattr(episode, name) for name in names} | more
@@ -102,7 +102,7 @@ def note_tool_use(row: Scored, played: Played) -> None:
         row.lack(("turns", "tool_calls", "tool_error_rate", "max_turns_rate"))
         return
     row.note(
-        turns=sum(turn["role"] == "assistant" for turn in played["turns"]),
+        turns=played["own_turns"],
         tool_calls=played["tool_calls"],
         tool_error_rate=played["tool_errors"] > 0,
         max_turns_rate=played["finish_reason"] == "max_turns",

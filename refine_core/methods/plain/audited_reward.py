@@ -36,11 +36,10 @@ class AuditedReward:
 
     def add(self, context: Context[Any], generator: "TokenGenerator", audited: ModelAudit) -> None:
         if not context.ranks.leads:
-            return None
+            return
         if not self._applies:
-            return audited.found.explain(
-                ["reward"], "the audit has not the environment of training"
-            )
+            audited.found.explain(["reward"], "the audit has not the environment of training")
+            return
         audited.found.explain(["reward"], "no reward applies to any response")
         by_id = {each.id: each for each in self.data.splits.eval}
 
@@ -64,7 +63,6 @@ class AuditedReward:
             row.note(reward=None if own is None else own + penalty)
         for row in (row for row in audited.rows if row.response.fault):
             row.note(reward=None)
-        return None
 
     @property
     def _applies(self) -> bool:

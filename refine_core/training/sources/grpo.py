@@ -62,7 +62,7 @@ class GrpoSource(OnlineSource[GrpoRow]):
         every = collected.trajectories
         groups = [[t.reward for t in own if t.reward is not None] for own in chunks(every, size)]
         self._watch_ties(all(len(set(rewards)) < 2 for rewards in groups))
-        logprobs = [x for each in every if self._has_loss(each) for x in each.logprobs]
+        logprobs = [x for each in every if has_loss(each, how) for x in each.logprobs]
         update, shared = self._update(trained := to_train(every, how))
         shared["entropy"] = -fmean(logprobs or [0])
         if not (self.collector.engine.is_exact or update.normalizers["read_tokens"]):
@@ -110,9 +110,6 @@ class GrpoSource(OnlineSource[GrpoRow]):
         chosen = self._order.read(start, count)
         return [problem for problem in chosen for _ in range(self._how.num_generations)]
 
-    def _has_loss(self, trajectory: Trajectory) -> bool:
-        return has_loss(trajectory, self._how)
-
     def _update(self, trajectories: Sequence[Trajectory]) -> tuple[Update[GrpoRow], Figures]:
         """Rows stay in their order, so that those of one prompt are packed together.
 
@@ -126,13 +123,13 @@ class GrpoSource(OnlineSource[GrpoRow]):
         every = [*map(GrpoRow, trajectories, advantages)]
         reads_all = bool(how.beta or aux_loss_weight(self.setup.model))
         parts = (
-            [row for row in rows if self._has_loss(row.trajectory) and (row.advantage or reads_all)]
+            [row for row in rows if has_loss(row.trajectory, how) and (row.advantage or reads_all)]
             for rows in chunks(every, self.setup.micro_batch)
         )
         read = [rows for rows in parts if rows]
         counts = {
             "completions": len(trajectories),
-            "tokens": sum(len(each.logprobs) for each in filter(self._has_loss, trajectories)),
+            "tokens": sum(len(each.logprobs) for each in trajectories if has_loss(each, how)),
             "read_tokens": sum(len(row.trajectory.logprobs) for rows in read for row in rows),
         }
         update = Update(read, counts)
