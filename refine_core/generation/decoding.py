@@ -28,6 +28,8 @@ class Decoding:
     min_tokens: int = 0
     limits: Sequence[int] = ()
     """Each row's own `max_tokens`, if they differ."""
+    raw_logprobs: bool = False
+    """Whether to give the model's own log-probabilities, before temperature, top-p and top-k."""
 
     def limit(self, row: int, room: int) -> int:
         return min(self.limits[row] if self.limits else self.max_tokens, room)
@@ -37,7 +39,7 @@ class Decoding:
 class Sampled:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    """Under the distribution that each token was drawn from."""
+    """Under the distribution that each token was drawn from, unless raw ones were asked for."""
     ended: bool = False
     """Whether the last id is an end token."""
     values: list[float] = field(default_factory=list)
@@ -75,6 +77,8 @@ def decode(
         if len(results[running[0]].ids) < how.min_tokens:
             logits_BV[:, ends] = -torch.inf
         tokens_B, logprobs_B = _draw(logits_BV.float(), how, [rngs[i].random() for i in running])
+        if how.raw_logprobs:
+            logprobs_B = logits_BV.float().log_softmax(dim=1).gather(1, tokens_B[:, None])[:, 0]
         for row, value in zip(running, () if values_B is None else values_B.tolist(), strict=False):
             results[row].values.append(value)
         goes_on = []

@@ -51,17 +51,21 @@ class EndpointGenerator:
         self._endpoint, self.journal, self._key = endpoint, journal, key_for(endpoint)
 
     def generate(
-        self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        title: str | None = None,
+        logprobs: bool = False,
     ) -> list[Completion]:
         client = self._client(self._endpoint.timeout, self._endpoint.retries)
-        results = self.journal.open([prompts, asdict(sampling)], title)
+        results = self.journal.open([prompts, asdict(sampling), *["raw"] * logprobs], title)
         done = {index: Completion(**values) for index, values in results.rows.items()}
         waiting = [index for index in range(len(prompts)) if index not in done]
         if waiting and os.environ.get(SERVER_PATIENCE):
             self.wait()
 
         def complete(index: int) -> tuple[int, Completion]:
-            completion = self._complete(client, prompts[index], sampling, index)
+            completion = self._complete(client, prompts[index], sampling, index, (), logprobs)
             if not completion.refusal:
                 results.add({index: asdict(completion)})
             return index, completion
@@ -178,6 +182,7 @@ class EndpointGenerator:
         sampling: Sampling,
         index: int,
         tools: Sequence[Schema] = (),
+        logprobs: bool = False,
     ) -> Completion:
         options: dict[str, Any] = {
             "messages": [*map(_for_server, with_call_ids(prompt))],
@@ -187,6 +192,7 @@ class EndpointGenerator:
             "seed": (sampling.seed * 1_000_003 + index) % 2**31,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
+            "logprobs": logprobs or None,
         }
         if sampling.thinking is not None and self._endpoint.thinking_switch:
             options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": sampling.thinking}}
@@ -200,6 +206,8 @@ class EndpointGenerator:
             text, reasoning = split_reasoning(content)
             given: Any = choice.message.tool_calls or ()
             calls = [call_of(call.function.name, call.function.arguments) for call in given]
+            tokens = (logprobs and choice.logprobs and choice.logprobs.content) or ()
+            drawn = [(str(each.token), float(each.logprob)) for each in tokens]
         except openai.APIError as error:
             if sampling.skip_refused and getattr(error, "status_code", 0) in _REFUSED_PROMPT_STATUS:
                 return Completion("", refusal=str(self._explain(error)))
@@ -219,6 +227,7 @@ class EndpointGenerator:
             reply.usage.completion_tokens if reply.usage else None,
             truncated=choice.finish_reason == "length",
             tool_calls=calls or None,
+            logprobs=drawn or None,
         )
 
     def _explain(self, error: openai.APIError) -> RefineError:

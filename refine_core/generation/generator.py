@@ -8,6 +8,8 @@ from refine_core.data.records import Message
 from refine_core.grading.trace import whole_text
 
 Prompt = Sequence[Message]
+TokenLogprobs = list[tuple[str, float]]
+"""Each token's text, with the model's own log-probability of it, whatever the temperature."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Completion:
     refusal: str | None = None
     tool_calls: list[Message] | None = None
     """As a server parsed them, with their arguments still as text."""
+    logprobs: TokenLogprobs | None = None
+    """If they were asked for. A server may give none."""
 
     @property
     def whole(self) -> str:
@@ -43,7 +47,11 @@ class Completion:
 
 class Generator(Protocol):
     def generate(
-        self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        title: str | None = None,
+        logprobs: bool = False,
     ) -> list[Completion]:
         """Return one completion for each prompt, in order. A `title` shows progress.
 

@@ -4,11 +4,19 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import cache
 from typing import Any, Self
 
 from refine_core.generation.chat import Chat
 from refine_core.generation.decoding import Decoding, Sampled, decode, row_rng
-from refine_core.generation.generator import Completion, Prompt, Sampling, is_begun, split_reasoning
+from refine_core.generation.generator import (
+    Completion,
+    Prompt,
+    Sampling,
+    TokenLogprobs,
+    is_begun,
+    split_reasoning,
+)
 from refine_core.generation.loading import load_chat
 from refine_core.models.loading import ModelSpec, context_length, load_model
 from refine_core.storage.journal import UNKEPT, Journal
@@ -25,6 +33,7 @@ class TokenGenerator(ABC):
         self._config, self._generation_config = config, generation_config
         self.context = self.max_length = context_length(config)
         """Tokens of a prompt with its completion that the model, and this engine, can read."""
+        self._text_of = cache(lambda token: chat.decode([token]))
 
     @property
     @abstractmethod
@@ -43,21 +52,34 @@ class TokenGenerator(ABC):
         """Free what garbage collection would not."""
 
     def generate(
-        self, prompts: Sequence[Prompt], sampling: Sampling, title: str | None = None
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        title: str | None = None,
+        logprobs: bool = False,
     ) -> list[Completion]:
         texts = [self.chat.render(prompt, sampling.thinking) for prompt in prompts]
         ids, limit = [self.chat.encode(text) for text in texts], context_length(self._config)
         asked = [i for i, row in enumerate(ids) if len(row) < limit or not sampling.skip_refused]
-        samples = self.sample([ids[i] for i in asked], sampling, title, logprobs=False)
+        samples = self.sample([ids[i] for i in asked], sampling, title, (), logprobs, raw=logprobs)
         too_long = Completion("", refusal=f"The model reads at most {limit} tokens.")
         completions = [too_long] * len(prompts)
         for i, sample in zip(asked, samples, strict=True):
             if is_begun(prompts[i]):
-                text, reasoning = self.chat.format.read_rest(self.chat.decode(sample.content)), None
+                rest = self.chat.format.read_rest(self.chat.decode(sample.content))
+                completions[i] = Completion(rest, None, len(sample.ids), not sample.ended)
             else:
-                text, reasoning = split_reasoning(self.chat.reply(texts[i], sample.content))
-            completions[i] = Completion(text, reasoning, len(sample.ids), not sample.ended)
+                completions[i] = self.completion(texts[i], sample)
         return completions
+
+    def completion(self, rendered: str, sample: Sampled) -> Completion:
+        """What was sampled after the text `rendered`."""
+        text, reasoning = split_reasoning(self.chat.reply(rendered, sample.content))
+        logprobs = self.spelled(sample.ids, sample.logprobs) if sample.logprobs else None
+        return Completion(text, reasoning, len(sample.ids), not sample.ended, logprobs=logprobs)
+
+    def spelled(self, ids: Sequence[int], logprobs: Sequence[float]) -> TokenLogprobs:
+        return [*zip(map(self._text_of, ids), logprobs, strict=True)]
 
     def sample(
         self,
@@ -67,16 +89,19 @@ class TokenGenerator(ABC):
         numbers: Sequence[int] = (),
         logprobs: bool = True,
         limits: Sequence[int] = (),
+        raw: bool = False,
     ) -> list[Sampled]:
         """Sample in batches of like length, so that little is padding.
 
         A row's random numbers follow from the seed and its number, by default its place. So a
         sample does not depend on the batch or the rank that it falls to, but for rounding.
         `limits` gives each row a `max_tokens` of its own. Such a turn of an episode is not kept
-        in the journal, where the episode belongs as a whole.
+        in the journal, where the episode belongs as a whole. `raw` asks for the model's own
+        log-probabilities, and not those of the distribution that was drawn from.
         """
         order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
-        how, size = self._decoding(sampling), self._batch_size(len(prompts))
+        how = replace(self.decoding(sampling), raw_logprobs=raw)
+        size = self._batch_size(len(prompts))
         numbers = numbers or range(len(prompts))
         meter.add("tokens_total", 0, "sampled")  # A rate misses the value that a series starts at.
 
@@ -87,11 +112,12 @@ class TokenGenerator(ABC):
             return [vars(sample) | ({} if logprobs else {"logprobs": []}) for sample in done]
 
         journal = UNKEPT if limits else self.journal
-        results = journal.open([prompts, list(numbers), asdict(sampling), logprobs], title)
+        kept = "raw" if raw else logprobs
+        results = journal.open([prompts, list(numbers), asdict(sampling), kept], title)
         batches = [order[start : start + size] for start in range(0, len(order), size)]
         return [Sampled(**values) for values in results.work(batches, compute, title)]
 
-    def _decoding(self, sampling: Sampling) -> Decoding:
+    def decoding(self, sampling: Sampling) -> Decoding:
         """A given temperature replaces all of the model's own sampling settings."""
         most, least = sampling.max_tokens, sampling.min_tokens
         if sampling.temperature is not None:

@@ -37,6 +37,7 @@ class Request:
     prompt: list[int]
     sampling: dict[str, Any]
     """In vLLM's names, which its engine and its server share."""
+    raw_logprobs: bool = False
 
     def sampled(self, ids: Sequence[int], logprobs: list[float]) -> Sampled:
         return Sampled(list(ids), logprobs, ids[-1] in self.sampling["stop_token_ids"])
@@ -69,7 +70,7 @@ class RequestGenerator(TokenGenerator):
             "seed": rng.getrandbits(31),
             "stop_token_ids": self._generation_config.eos_token_id,
         }
-        return Request(prompt, sampling)
+        return Request(prompt, sampling, how.raw_logprobs)
 
 
 def start_llm(spec: ModelSpec, **settings: Any) -> Any:
@@ -148,7 +149,8 @@ class VllmGenerator(RequestGenerator):
 
     def _run(self, requests: Sequence[Request], advance: Advance) -> list[Sampled]:
         self._start(max(len(each.prompt) + each.sampling["max_tokens"] for each in requests))
-        return run_requests(self._engine, requests, advance)
+        # Unlike a rollout engine, this one keeps vLLM's default, which is to give raw ones.
+        return run_requests(self._engine, requests, advance, requests[0].raw_logprobs)
 
     def _start(self, tokens: int) -> None:
         """vLLM refuses to start unless one row of its longest length fits, so ask for no more."""
