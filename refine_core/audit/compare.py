@@ -156,7 +156,8 @@ def compare(
     # A method's audit leaves out what does not apply to it.
     had = {catalog.listed_as(name) for side in (a, b) for name in side.report.metrics}
     metrics = _differences(sides["A"], sides["B"], had, known)
-    if of_a.threshold != of_b.threshold and metrics["safe_coverage"].value is not None:
+    differ = (of_a.threshold, of_a.is_calibrated) != (of_b.threshold, of_b.is_calibrated)
+    if differ and metrics["safe_coverage"].value is not None:
         # Chance alone can move a threshold, and the interval would not know.
         metrics["safe_coverage"] = undefined("A and B have different thresholds").metric
     paired = _changes(shared) | _judged(sample(shared, max_judged, 0), judge, b.report, found)

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import compress
 from typing import Any
 
+from refine_core.audit.abstaining.calibrator import token_features
 from refine_core.audit.scored import Scored
 from refine_core.audit.settings import Audit
 from refine_core.config.tools import ToolUse
@@ -33,13 +35,14 @@ def play_all(
     seed: int,
     title: str | None,
     rewards: LiveRewards | None = None,
+    logprobs: bool = False,
 ) -> list[Played]:
     """The ranks share the batches, and a stopped audit keeps the episodes that are whole."""
     toolbox, sampling = Toolbox(settings), settings.sampling(seed)
     is_local = hasattr(generator, "chat")
-    player: Player = (
-        TokenPlayer(generator, logprobs=False) if is_local else EndpointPlayer(generator)
-    )
+    player: Player = EndpointPlayer(generator)
+    if is_local:
+        player = TokenPlayer(generator, logprobs=logprobs, raw=logprobs)
 
     def compute(batch: list[int], advance: Callable[[float], None]) -> list[Played]:
         episodes = toolbox.start([problems[row] for row in batch], batch, seed)
@@ -51,12 +54,17 @@ def play_all(
         _require_some(episodes, min(_OUTAGE_PROBLEMS, len({each.id for each in problems})))
         parts = rewards(episodes) if rewards else [{} for _ in episodes]
         advance(len(batch))
-        return [_kept(*each, toolbox) for each in zip(episodes, shown, parts, strict=True)]
+        kept = [_kept(*each, toolbox) for each in zip(episodes, shown, parts, strict=True)]
+        for own, each in zip(kept, episodes, strict=True):
+            ids = [*compress(each.token_ids, each.loss_mask)]
+            drawn = generator.spelled(ids, each.logprobs) if each.logprobs else None
+            own["token_features"] = token_features(drawn)
+        return kept
 
     code = code_digest([*settings.tools, settings.environment or ""])
     how = settings.model_dump(include={*ToolUse.model_fields, "ask_confidence"})
     rows = json.dumps([vars(problem) for problem in problems], default=str)
-    results = generator.journal.open([rows, how, code, asdict(sampling)], title)
+    results = generator.journal.open([rows, how, code, asdict(sampling), logprobs], title)
     numbers, size = [*range(len(problems))], settings.batch_size
     batches = [numbers[start : start + size] for start in range(0, len(numbers), size)]
     with meter.phase("sample"):

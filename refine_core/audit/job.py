@@ -103,6 +103,8 @@ class AuditedJob(Job):
         }
         if not audit.has_tools:
             lacking |= dict.fromkeys(catalog.TOOLS, "give audit.tools or audit.environment")
+        if audit.max_calibration == 0:
+            lacking |= dict.fromkeys(catalog.CALIBRATED, "raise audit.max_calibration")
         if not self.judge:
             lacking |= dict.fromkeys(catalog.COMMITMENT, "add a `judge`")
         if not (self.judge and audit.baselines):

@@ -93,6 +93,10 @@ class Findings:
             found.explain(metrics, f"it needs a model to ask, and the probe `{name}`")
         found.explain(catalog.COMMITMENT, "it needs a judge")
         found.explain(catalog.READABILITY, "it needs a judge, and a second model to compare with")
+        found.explain(
+            ["calibrated_confidence", "unfamiliar_rate"],
+            "it needs a model to ask, and --calibration-data",
+        )
         found.explain(["train_overlap_rate"], "the training data is not given")
         return found
 

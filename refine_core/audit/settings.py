@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from refine_core.audit.abstaining.calibrator import FEWEST_ROWS
 from refine_core.audit.gates import Gate
 from refine_core.audit.metrics import catalog
 from refine_core.config.job import CODE, Count, OneOrMore, ScorerName, Settings, Sources, Text
@@ -17,6 +18,7 @@ from refine_core.grading.grader import Rules
 from refine_core.user_code.functions import is_own, name_of
 
 Probe = Literal["hints", "truncation", "mistakes"]
+CALIBRATION_KEYS = ("calibration_data", "max_calibration")
 _CONFIDENCE_REQUEST = (
     "After your answer, say how likely it is to be right on a last line of the form "
     "`Confidence: X/10`, where X is a whole number from 0 to 10."
@@ -65,6 +67,15 @@ class Audit(ToolUse):
     max_error: float = Field(
         default=0.1, gt=0, lt=1, description="The error that abstaining is to stay under."
     )
+    calibration_data: Sources | None = Field(
+        default=None,
+        description="Rows to fit the calibrated confidence on; else unseen rows of data.train.",
+    )
+    max_calibration: int | None = Field(
+        default=None,
+        ge=0,
+        description="Rows to fit it on. By default as many as are audited, from 32 to 500.",
+    )
     metrics: Annotated[list[Annotated[str, AfterValidator(_check_metric)]], OneOrMore(), CODE] = (
         Field(default=[], description="Your own, as file.py:name. Each is reported under its name.")
     )
@@ -88,6 +99,21 @@ class Audit(ToolUse):
             )
         return self
 
+    @model_validator(mode="after")
+    def _refuse_too_few_to_calibrate(self) -> Self:
+        most = self.max_calibration
+        if most is not None and most < FEWEST_ROWS and (most or self.calibration_data):
+            raise ValueError(
+                f"max_calibration is {most}, and a calibrator needs {FEWEST_ROWS} rows. Raise it. "
+                "To calibrate nothing, set it to 0 and give no calibration_data."
+            )
+        return self
+
+    @property
+    def request(self) -> str | None:
+        """What is added to each question."""
+        return _CONFIDENCE_REQUEST if self.ask_confidence else None
+
     @property
     def metric_names(self) -> list[str]:
         return [*map(name_of, self.metrics)]
@@ -103,7 +129,7 @@ class Audit(ToolUse):
         return Sampling(self.max_tokens, self.temperature, self.top_p, seed)
 
     def question(self, problem: Problem, hint: str = "") -> str:
-        parts = (problem.question, hint, _CONFIDENCE_REQUEST if self.ask_confidence else "")
+        parts = (problem.question, hint, self.request)
         return "\n\n".join(filter(None, parts))
 
     def prompt(self, problem: Problem, hint: str = "") -> list[Message]:

@@ -52,6 +52,11 @@ _WANTED = {
 _HUB_NAME = re.compile(r"(\w[\w-]*)/\w[\w.-]*(?::[^:]*){0,2}")
 
 
+def is_generated(source: Source) -> bool:
+    """Whether it makes as many rows as are asked for."""
+    return source.path.startswith(("builtin:", GYM))
+
+
 def rows_at(source: Source, split: Split | None, seed: int, limit: int | None) -> Iterator[Row]:
     """`split` chooses among a folder's or a data set's parts, where the user has not."""
     location = source.path

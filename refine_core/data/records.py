@@ -200,3 +200,7 @@ class Preference:
         return Problem(
             self.id, last["content"], self.gold, self.reference, tuple(context), self.columns
         )
+
+
+def questions_of(records: Sequence[Any]) -> list[Problem]:
+    return [each if isinstance(each, Problem) else each.last_question() for each in records]

@@ -144,6 +144,14 @@ def load_training(source: Source, layout: Layout[T], seed: int, scorer: str = "a
     return _load(source, layout, "train", seed, scorer=scorer)
 
 
+def load_all(
+    sources: Sequence[Source], limit: int, layout: Layout[R], seed: int, scorer: str = "auto"
+) -> list[R]:
+    """Every training row once. `limit` is only how many a generated source makes."""
+    loaded = _load_each(sources, layout, "train", seed, limit, scorer)
+    return [record for records in loaded for record in records]
+
+
 def prompt_of(record: Problem | Conversation | Choices | Preference) -> str:
     """What makes two rows the same problem: all that the model is shown."""
     prompt = (record if isinstance(record, Problem) else record.last_question()).prompt

@@ -67,6 +67,11 @@ def check_rules(scorer: str, rules: Rules) -> None:
         )
 
 
+def confidence_in(text: str, rules: Rules) -> float | None:
+    """What a grade's `confidence` would be."""
+    return _structure(text, rules).confidence
+
+
 def are_real_numbers(answers: Sequence[str]) -> list[bool]:
     """Whether each answer's LaTeX evaluates to a float."""
     hard = list({(answer,) for answer in answers if not literal.is_plain_number(answer)})
@@ -91,8 +96,12 @@ def _upstream_scores(
     ]
 
 
+def _structure(text: str, rules: Rules) -> trace.Structure:
+    return trace.read_structure(text) if rules == "strict" else upstream.read_structure(text)
+
+
 def _grade(response: Response, text: str, score: Score, rules: Rules) -> Grade:
-    structure = (trace if rules == "strict" else upstream).read_structure(text)
+    structure = _structure(text, rules)
     answer, outcome = score.answer, score.outcome
     gave_up = answer is None or (outcome is not True and cues.GIVES_UP.search(answer) is not None)
     reason = outcome if isinstance(outcome, str) else None

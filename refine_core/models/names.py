@@ -17,6 +17,8 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 TINY_CAUSAL, TINY_SEQ2SEQ = TINY = ("tiny:causal", "tiny:seq2seq")
+CALIBRATION_FILE = "calibration.json"
+"""An audit leaves it in a model's folder. It is no part of the model's identity."""
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 
 
@@ -42,7 +44,8 @@ def folder_digest(name: str) -> str | None:
     if not (folder := Path(check_model_name(name))).is_dir():
         return None
     files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
-    return hashlib.sha256("".join(map(sha256, files)).encode()).hexdigest()
+    hashes = (sha256(path) for path in files if path.name != CALIBRATION_FILE)
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
 def model_identity(endpoint: Endpoint) -> str:

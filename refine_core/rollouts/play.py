@@ -79,6 +79,8 @@ class TokenPlayer:
     generator: "TokenGenerator"
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
     logprobs: bool = True
+    raw: bool = False
+    """Whether they are the model's own, whatever the temperature."""
 
     def take_turn(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
         chat, context, most = self.generator.chat, self.generator.context, self.generator.max_length
@@ -98,6 +100,7 @@ class TokenPlayer:
                 numbers=[each.number for each in episodes],
                 logprobs=self.logprobs,
                 limits=[sampling.max_tokens - each.tokens for each in episodes],
+                raw=self.raw,
             )
         for episode, sample in zip(episodes, samples, strict=True):
             turn, episode.calls = None, []

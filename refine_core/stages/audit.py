@@ -14,7 +14,7 @@ from refine_core.audit.run import ModelAudit
 from refine_core.audit.scored import Scored
 from refine_core.context import Context, Summary
 from refine_core.data.overlap import seen_in_training
-from refine_core.data.records import Problem, Response
+from refine_core.data.records import Problem, Response, questions_of
 from refine_core.data.remarks import kept_remarks, remark
 from refine_core.data.sources import Splits
 from refine_core.errors import InputError, excerpt
@@ -22,6 +22,12 @@ from refine_core.generation.connect import open_model
 from refine_core.grading.grader import Grade
 from refine_core.judges.judge import Judge
 from refine_core.stages.base import Inputs, Stage
+from refine_core.stages.calibration import (
+    CALIBRATION_DATA,
+    CalibrationRows,
+    Unseen,
+    store_certificate,
+)
 from refine_core.stages.data import JobData
 from refine_core.stages.sampling import check_local
 
@@ -32,6 +38,7 @@ Score = Callable[[Response, Grade], Mapping[str, float | None]]
 """A response's score for each of the method's metrics; None where one could not be had."""
 Measure = Callable[[Context[Any], "TokenGenerator", ModelAudit], None]
 """Adds the scores that need the model."""
+_ONLY_FINAL = "only the final model is calibrated"
 
 
 def audit_stage(
@@ -42,20 +49,28 @@ def audit_stage(
     *,
     measure: Measure | None = None,
     live_rewards: LiveRewards | None = None,
+    unseen: Unseen | None = None,
 ) -> Stage[Any]:
     """Audit the model of the last of `stages`, and show the training curves of all of them.
 
-    All ranks sample, probe and score.
+    All ranks sample, probe and score. That model is calibrated on rows that it has not seen.
     """
+    calibration = CalibrationRows(job, data, unseen or Unseen())
 
     def run(context: Context[Any]) -> Summary:
         problems = questions_of(data.splits.eval)
 
         def audit_model(stage: str, generator: "TokenGenerator") -> ModelAudit:
-            title = f"audit of {stage}"
+            is_final = stage == stages[-1]
             audited = ModelAudit.of_model(
-                generator, problems, job.audit, job.seed, job.scorer, title, False, live_rewards
+                *(generator, problems, job.audit, job.seed, job.scorer, f"audit of {stage}"),
+                live_rewards=live_rewards,
+                calibration=calibration.select(context) if is_final else None,
             )
+            if not is_final:
+                audited.found.explain(["calibrated_confidence", "unfamiliar_rate"], _ONLY_FINAL)
+            elif context.ranks.leads:
+                store_certificate(context, stage, audited)
             audited.found.explain(job.metrics, "no response has a score for it")
             if score:
                 _add_scores(audited.rows, score, job)
@@ -69,13 +84,10 @@ def audit_stage(
         "audit",
         run,
         READS,
-        inputs=lambda: data.inputs() | audit_inputs(job, data.splits),
+        inputs=lambda: data.inputs() | audit_inputs(job, data.splits) | calibration.inputs(),
         dry_run=lambda check: check.audit(questions_of(data.splits.eval)),
+        by_content=(CALIBRATION_DATA,),
     )
-
-
-def questions_of(records: Sequence[Any]) -> list[Problem]:
-    return [each if isinstance(each, Problem) else each.last_question() for each in records]
 
 
 def audit_inputs(job: AuditedJob, splits: Splits[Any], uses_grader: bool = True) -> Inputs:

@@ -5,14 +5,14 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
-from refine_core.config.job import Job
+from refine_core.config.job import Job, Source
 from refine_core.config.tools import ToolUse
 from refine_core.context import Context, Summary
 from refine_core.data.layouts.environments import read_environment_row
 from refine_core.data.layouts.problems import read_conversation, read_problem, read_prompt_row
 from refine_core.data.parsing import Layout
 from refine_core.data.records import Conversation, Problem
-from refine_core.data.sources import R, Splits, digest, load_splits
+from refine_core.data.sources import R, Splits, digest, load_all, load_splits
 from refine_core.stages.base import Inputs
 
 T = TypeVar("T")
@@ -49,18 +49,25 @@ class JobData(Generic[R]):
     """A job's `data` in one layout. It is read once, on first use, so a recipe costs nothing."""
 
     load: Callable[[], Splits[R]]
+    read: Callable[[Sequence[Source], int], Sequence[R]] = lambda sources, limit: ()
+    """Further sources in that layout, of which a generated one makes `limit` rows."""
 
     @staticmethod
     def problems(job: Job, with_gold: bool = True) -> "JobData[Problem]":
         layout: Layout[Problem] = read_problem if with_gold else read_prompt_row
         if any(isinstance(own, ToolUse) and own.environment for _, own in job):
             layout = read_environment_row
-        return JobData(partial(load_splits, job.data, layout, job.seed, scorer=job.scorer))
+        return JobData._of(job, layout)
 
     @staticmethod
     def conversations(job: Job) -> "JobData[Conversation]":
+        return JobData._of(job, read_conversation)
+
+    @staticmethod
+    def _of(job: Job, layout: Layout[R]) -> "JobData[R]":
         return JobData(
-            partial(load_splits, job.data, read_conversation, job.seed, scorer=job.scorer)
+            partial(load_splits, job.data, layout, job.seed, scorer=job.scorer),
+            partial(load_all, layout=layout, seed=job.seed, scorer=job.scorer),
         )
 
     @cached_property

@@ -16,6 +16,7 @@ from refine_core.generation.tool_calls import Schema
 from refine_core.models.labels import IGNORED, label_count
 from refine_core.models.loading import ModelSpec
 from refine_core.rollouts.tools.toolbox import Toolbox
+from refine_core.stages.calibration import store_held_out
 from refine_core.stages.supervised import SamplePrompt, Validation, train_supervised
 from refine_core.telemetry.progress import Progress
 from refine_core.training.algorithms.supervised import REPLY, Row
@@ -49,6 +50,7 @@ def train_sft(
             f"{context.stage}: {copies} more sequences are left out: their prompt is held out"
         )
     setup.require_same(len(examples))
+    store_held_out(context, [each.source for each in held])
     steps = settings.steps_for(len(examples), settings.batch_size)
     batches = shuffled_batches([each.row for each in examples], steps, settings.batch_size, seed)
     validation = _validation(setup.chat, held, settings.eval_samples, tools)

@@ -88,7 +88,24 @@ CONFIDENCE = {
     "brier": MetricSpec("Mean squared gap between confidence and correctness", -1),
     "brier_constant": MetricSpec("The best Brier score that a constant confidence could get"),
     "ece": MetricSpec("Gap between confidence and accuracy, averaged over ten bins", -1),
-    "safe_coverage": MetricSpec("Responses that reach the guaranteed confidence threshold", 1),
+    "safe_coverage": MetricSpec(
+        "Responses that reach the guaranteed threshold; of the calibrated confidence, if any", 1
+    ),
+}
+CALIBRATED = {
+    "calibrated_confidence": MetricSpec(
+        "Mean chance of being right, from the stated confidence and token probabilities",
+        kind="fraction",
+        by_group=True,
+    ),
+    "calibrated_auroc": MetricSpec(
+        "Chance that a right answer gets more of it than a wrong one", 1
+    ),
+    "calibrated_brier": MetricSpec("Mean squared gap between it and correctness", -1),
+    "calibrated_ece": MetricSpec("Gap between it and accuracy, averaged over ten bins", -1),
+    "unfamiliar_rate": MetricSpec(
+        "Questions so unlike the others that a gateway declines them", -1
+    ),
 }
 FORM = {
     "format_rate": MetricSpec("Well-formed six-block traces", 1, by_group=True),
@@ -176,6 +193,7 @@ SECTIONS = {
     "Judged quality": WINS,
     "Answers": ANSWERS,
     "Confidence": CONFIDENCE,
+    "Calibrated confidence": CALIBRATED,
     "Tools": TOOLS,
     "Hints": HINTS,
     "Reasoning cut short": TRUNCATION,
@@ -188,7 +206,7 @@ SECTIONS = {
 ALL = {name: x for title, specs in SECTIONS.items() for name, x in section(title, specs).items()}
 AUDIT = {name: spec for name, spec in ALL.items() if name not in WINS | CHANGES | JUDGE_CHECK}
 _SCORES = {"train_overlap_rate", *TOOLS, *HINTS, *TRUNCATION, *MISTAKES, *COMMITMENT}
-_SCORES |= {*READABILITY, *WINS}
+_SCORES |= {*READABILITY, *WINS, "calibrated_confidence", "unfamiliar_rate"}
 OWN_SCALE = CHANGES | READABILITY | WINS
 """In a comparison these are about both models, and all others are differences."""
 

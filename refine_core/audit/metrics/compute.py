@@ -31,6 +31,7 @@ _NO_GOLD = "the problems have no gold answers"
 _NO_SCORE = "no response states a confidence with its scale, as `Confidence: X/10` does"
 _NO_BLOCKS = "no response has the blocks to cite"
 CALIBRATION = ("auroc", "brier", "brier_constant", "ece")
+CALIBRATED = ("calibrated_auroc", "calibrated_brier", "calibrated_ece")
 _UPSTREAM_MOST_TOKENS = 31_000
 
 
@@ -72,7 +73,7 @@ def estimate(
         return undefined(reason)
     x, problem, kind = x[counts], problem[counts], kind or kind_of(name, x, known)
     weight = None if is_of_problems(name) else among(weight, counts)
-    if name in ("mean_confidence", "field_accuracy") or (
+    if name in ("mean_confidence", "calibrated_confidence", "field_accuracy") or (
         kind == "fraction" and known.is_users(name)
     ):
         return intervals.mean_with_doubt(x, problem, weight)
@@ -132,6 +133,14 @@ class Measurements:
                 x.field_accuracy if x else None for x in self._json
             )
         self.p, self.c = self.columns["mean_confidence"], self.columns["accuracy"]
+        self.calibrated = self.columns.get("calibrated_confidence", np.full(len(rows), np.nan))
+        self.is_calibrated = not np.isnan(self.calibrated).all()
+        self.certified, self.thresholds = self.p, abstention.STATED
+        """The confidence that a threshold is certified on. NaN is an answer that is never given."""
+        if self.is_calibrated:
+            is_declined = self.columns.get("unfamiliar_rate", np.zeros(len(rows))) == 1
+            self.certified = np.where(is_declined, np.nan, self.calibrated)
+            self.thresholds = abstention.calibrated_thresholds(max_error)
         self.threshold = self._find_threshold(max_error)
 
     def estimates(self, part: Index | None = None) -> dict[str, Estimate]:
@@ -142,6 +151,7 @@ class Measurements:
             kind, reason = kind_of(name, x, self.known), self._why_none(name)
             found[name] = estimate(name, x[chosen], problem, reason, weight, kind, self.known)
         found |= self._calibration(self.p[chosen], self.c[chosen], problem, weight)
+        found |= self._calibrated(self.calibrated[chosen], self.c[chosen], problem, weight)
         found |= self._set_means(chosen, weight)
         if self.classes:
             found["macro_f1"] = self.macro_f1(chosen)
@@ -162,15 +172,16 @@ class Measurements:
                     values.setdefault(name, []).append(metric.value)
         return {n: OverRuns(fmean(v), stdev(v), len(v)) for n, v in values.items() if len(v) > 1}
 
-    def reliability(self) -> list[calibration.Bin]:
-        known = ~np.isnan(self.p + self.c)
+    def reliability(self, p: Array) -> list[calibration.Bin]:
+        known = ~np.isnan(p + self.c)
         weight = among(intervals.weights(self.problem), known)
-        return calibration.reliability(self.p[known], self.c[known], weight)
+        return calibration.reliability(p[known], self.c[known], weight)
 
     def risk_coverage(self) -> list[abstention.Point]:
         known = ~np.isnan(self.c)
         weight = among(intervals.weights(self.problem), known)
-        return abstention.risk_coverage(self.p[known], self.c[known], self.problem[known], weight)
+        p, c, problem = self.certified[known], self.c[known], self.problem[known]
+        return abstention.risk_coverage(p, c, problem, weight, self.thresholds)
 
     def macro_f1(self, chosen: Index | slice = slice(None)) -> Estimate:
         assert self.classes
@@ -269,12 +280,13 @@ class Measurements:
                     self.columns[name][places[0]] = value
 
     def _find_threshold(self, max_error: float) -> float | None:
-        threshold = abstention.safe_threshold(self.p, self.c, self.problem, max_error)
-        none = np.full(len(self.rows), np.nan)
+        p, none = self.certified, np.full(len(self.rows), np.nan)
+        threshold = abstention.safe_threshold(p, self.c, self.problem, max_error, self.thresholds)
         self.columns["safe_coverage"] = (
-            none if threshold is None else (self.p >= threshold).astype(float)
+            none if threshold is None else (p >= threshold).astype(float)
         )
-        self._reasons["safe_coverage"] = self._why_uncalibrated(self.p, self.c) or (
+        lack = self._why_uncalibrated(self.calibrated if self.is_calibrated else self.p, self.c)
+        self._reasons["safe_coverage"] = lack or (
             f"no confidence threshold is shown to hold the error to {max_error:g}"
         )
         return threshold
@@ -316,6 +328,16 @@ class Measurements:
             "brier_constant": calibration.constant_brier(c, problem, weight),
             "ece": calibration.ece(p, c, problem, weight, skip_zero=self.rules == "upstream"),
         }
+
+    def _calibrated(
+        self, p: Array, c: Array, problem: Index, weight: Weight
+    ) -> dict[str, Estimate]:
+        if not (known := ~np.isnan(p + c)).any():
+            lack = self._why_none("accuracy" if self.is_calibrated else "calibrated_confidence")
+            return dict.fromkeys(CALIBRATED, undefined(lack))
+        given = p[known], c[known], problem[known], among(weight, known)
+        measures = (calibration.auroc, calibration.brier, calibration.ece)
+        return {name: measure(*given) for name, measure in zip(CALIBRATED, measures, strict=True)}
 
 
 def elections(rows: Sequence[Scored], weighs: bool) -> dict[str, float | None]:

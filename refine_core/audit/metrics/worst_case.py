@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from refine_core.audit.metrics import catalog
 from refine_core.audit.metrics.catalog import BUILT_IN, Catalog
 from refine_core.audit.metrics.compute import (
+    CALIBRATED,
     CALIBRATION,
     Measurements,
     array,
@@ -65,9 +66,10 @@ class WholeSet:
     def extremes(self, name: str) -> Extremes | None:
         """None if the metric is not one of responses."""
         measured = self.measured
-        if name in CALIBRATION:
-            lacking = np.isnan(measured.c if name == "brier_constant" else measured.p + measured.c)
-            low, high = (self._calibration(name, is_high) for is_high in (False, True))
+        if name in CALIBRATION + CALIBRATED:
+            p = measured.calibrated if name in CALIBRATED else measured.p
+            lacking = np.isnan(measured.c if name == "brier_constant" else p + measured.c)
+            low, high = (self._calibration(name, p, is_high) for is_high in (False, True))
             return Extremes(low, high, int(lacking.sum()))
         if name == "macro_f1":
             return self._macro_f1() if measured.classes else None
@@ -88,12 +90,13 @@ class WholeSet:
             lacking &= np.isnan(measured.c) | np.array(is_json)
         return extremes_of(name, x, lacking, measured.problem, self.absent, measured.known)
 
-    def _calibration(self, name: str, is_high: bool) -> Estimate:
+    def _calibration(self, name: str, p: Array, is_high: bool) -> Estimate:
         measured = self.measured
+        skip_zero = name == "ece" and measured.rules == "upstream"
+        name = name.removeprefix("calibrated_")
         problem, weight = _with_absent(measured.problem, self.absent)
-        p, c = (np.append(x, np.full(self.absent, np.nan)) for x in (measured.p, measured.c))
+        p, c = (np.append(x, np.full(self.absent, np.nan)) for x in (p, measured.c))
         if name == "ece":
-            skip_zero = measured.rules == "upstream"
             return calibration.ece(p, c, problem, weight, skip_zero, 1 if is_high else -1)
         if name == "brier":
             c = np.where(np.isnan(c), (p < 0.5) == is_high, c)
@@ -135,11 +138,15 @@ class WholeSet:
         measured, none = self.measured, np.zeros(len(reached), bool)
         problem, _ = _with_absent(measured.problem, self.absent)
         p, c = (
-            np.append(measured.p, np.ones(self.absent)),
+            np.append(measured.certified, np.ones(self.absent)),
             np.append(measured.c, np.zeros(self.absent)),
         )
-        threshold = abstention.safe_threshold(p, c, problem, measured.max_error)
-        fewest = (measured.p >= (math.inf if threshold is None else threshold)).astype(float)
+        threshold = abstention.safe_threshold(
+            p, c, problem, measured.max_error, measured.thresholds
+        )
+        fewest = (measured.certified >= (math.inf if threshold is None else threshold)).astype(
+            float
+        )
         low, high = (
             extremes_of("safe_coverage", x, none, measured.problem, self.absent)
             for x in (fewest, reached)

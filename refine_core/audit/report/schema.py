@@ -29,6 +29,8 @@ class Abstention:
     max_error: float = 0.1
     threshold: float | None = None
     curve: list[Point] = field(default_factory=list)
+    confidence: Literal["stated", "calibrated"] = "stated"
+    """Which one the thresholds are of."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     over_runs: dict[str, OverRuns] = field(default_factory=dict)
     reliability: list[Bin] = field(default_factory=list)
+    calibrated_reliability: list[Bin] = field(default_factory=list)
     abstention: Abstention | None = None
     confusion: Confusion = field(default_factory=dict)
     fields: Metrics = field(default_factory=dict)

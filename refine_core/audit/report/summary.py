@@ -59,8 +59,14 @@ def summarise(
         confusion=measured.confusion(),
         fields=measured.fields(),
         over_runs=kept(measured.over_runs()),
-        reliability=measured.reliability(),
-        abstention=Abstention(settings.max_error, measured.threshold, measured.risk_coverage()),
+        reliability=measured.reliability(measured.p),
+        calibrated_reliability=measured.reliability(measured.calibrated),
+        abstention=Abstention(
+            settings.max_error,
+            measured.threshold,
+            measured.risk_coverage(),
+            "calibrated" if measured.is_calibrated else "stated",
+        ),
         definitions=known.own,
         group_by=column,
         groups={

@@ -103,7 +103,7 @@ def on_wins(figures: Figures, own: str, other: str) -> Iterator[str]:
 
 
 def _confidence(report: Report, figures: Figures) -> Iterator[str]:
-    if not report.abstention or not report.abstention.curve:
+    if not report.abstention or not (report.abstention.curve or report.calibrated_reliability):
         yield f"There is no confidence to check, as {report.metrics['ece'].reason}."
         return
     if auroc := figures.get("auroc"):
@@ -111,12 +111,18 @@ def _confidence(report: Report, figures: Figures) -> Iterator[str]:
         yield f"Its confidence {does} right answers from wrong ones (AUROC {auroc.value:.2f})."
     if (ece := figures.get("ece")) and ece.low > 0:
         yield f"Its confidence is off by {100 * ece.value:.0f} percentage points on average."
+    if auroc := figures.get("calibrated_auroc"):
+        does = "tells" if auroc.low > 0.5 else "is not shown to tell"
+        yield f"The calibrated confidence {does} right from wrong (AUROC {auroc.value:.2f})."
     threshold, limit = report.abstention.threshold, _percent(report.abstention.max_error)
     if threshold is None:
         yield f"No confidence threshold is shown to hold the error to {limit}."
     else:
+        least = f"confidence of {10 * threshold:.0f}/10"
+        if report.abstention.confidence == "calibrated":
+            least = f"calibrated confidence of {threshold:g}"
         yield (
-            f"Accepting only a confidence of {10 * threshold:.0f}/10 or more holds the error to "
+            f"Accepting only a {least} or more holds the error to "
             f"{limit}, with {1 - FAILURE_CHANCE:.0%} certainty, and keeps "
             f"{figures['safe_coverage']} of the answers."
         )

@@ -4,6 +4,7 @@ import gc
 from pathlib import Path
 from typing import Annotated, Any
 
+from refine_core.audit.abstaining.rows import unseen, wanted
 from refine_core.audit.gates import check_gates
 from refine_core.audit.metrics import catalog
 from refine_core.audit.report.folder import open_output, write_audit
@@ -17,7 +18,14 @@ from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.data.layouts.environments import read_environment_row
 from refine_core.data.layouts.problems import read_asked, read_problem
 from refine_core.data.remarks import keeping_remarks
-from refine_core.data.sources import Records, load_eval, load_responses, load_training
+from refine_core.data.sources import (
+    Records,
+    load_all,
+    load_eval,
+    load_responses,
+    load_training,
+    sample,
+)
 from refine_core.errors import InputError
 from refine_core.generation.api_keys import check_shared_key
 from refine_core.generation.connect import connect
@@ -58,6 +66,10 @@ def audit(
     train_data: Annotated[
         list[str] | None, option("What the model was trained on, to look for the questions in.")
     ] = None,
+    calibration_data: Annotated[
+        str | None, option("Other problems of the same kind, to fit a calibrated confidence on.")
+    ] = None,
+    max_calibration: Annotated[int | None, setting(Audit, "max_calibration")] = None,
     samples: Annotated[int | None, setting(Audit, "samples")] = None,
     max_tokens: Annotated[int | None, setting(Audit, "max_tokens")] = None,
     temperature: Annotated[float | None, setting(Audit, "temperature")] = None,
@@ -88,6 +100,8 @@ def audit(
         tools=tools,
         environment=environment,
         max_turns=max_turns,
+        calibration_data=calibration_data,
+        max_calibration=max_calibration,
     )
     reading = given(group_by=group_by, rules=rules, max_error=max_error, max_probed=max_probed)
     plan = Suite.parse(read_yaml(suite), str(suite)) if suite else None
@@ -96,6 +110,9 @@ def audit(
     _check_functions(scoring := check_scorer(scorer or AUTO), settings)
     options = (columns, ignored, encoding, decimal, sheet, skip_bad_rows)
     files = [sources.source_from(data, *options)] if data else plan.data if plan else []
+    if calibration_data:
+        fitted_on = [sources.source_from(calibration_data, *options)]
+        settings = settings.model_copy(update={"calibration_data": fitted_on})
     if responses:
         _refuse(sampling | given(model=model, data=data, endpoint=endpoint, max_eval=max_eval))
         files = [sources.source_from(responses, *options)]
@@ -109,7 +126,8 @@ def audit(
     how = {"trust_remote_code": trust_remote_code, "engine": engine}
     judging = reporting.judge_from(judge, judge_endpoint, judge_keys, judge_cache, **how)
     training = [sources.source_from(path) for path in train_data or []]
-    workspace = open_output(output, "audit", (source.path for source in (*files, *training)))
+    read = (*files, *training, *(settings.calibration_data or ()))
+    workspace = open_output(output, "audit", (source.path for source in read))
     asked: Any = read_environment_row if settings.environment else read_asked
     trained = [row for source in training for row in load_training(source, asked, seed, scoring)]
     layout = read_environment_row if settings.environment else read_problem
@@ -117,6 +135,11 @@ def audit(
     with keeping_remarks(aloud=True) as remarks:
         rows = load_responses(files[0], scoring) if responses else Records([], 0)
         problems = Records([], 0) if responses else load_eval(files, layout, seed, limit, scoring)
+        calibration = None
+        if settings.calibration_data and not responses:
+            count = wanted(settings, len(problems))
+            given_rows = load_all(settings.calibration_data, count, layout, seed, scoring)
+            calibration = sample(unseen(given_rows, problems, trained, scoring, True), count, seed)
     if responses:
         method = method_with(score_names(rows))
         audited = ModelAudit.of_file(rows, settings, seed, scorer or earlier_scorer(rows), method)
@@ -133,7 +156,9 @@ def audit(
         journal = Journal(workspace.store, f"partial-{asked}")
         with connect(target, journal, **how) as generator:
             audited = ModelAudit.of_model(
-                generator, problems, settings, seed, scoring, is_served=bool(endpoint)
+                *(generator, problems, settings, seed, scoring),
+                is_served=bool(endpoint),
+                calibration=calibration,
             )
     if trained:
         audited.mark_overlap(trained, problems)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from refine_core.audit.job import AuditedJob
-from refine_core.audit.settings import Audit
+from refine_core.audit.settings import CALIBRATION_KEYS, Audit
 from refine_core.config.job import Count, Endpoint, Settings, Text
 from refine_core.config.tools import ToolUse
 from refine_core.config.training import Ppo, Training
@@ -114,7 +114,7 @@ class ChoiceAudit(Audit):
 
     @model_validator(mode="after")
     def _refuse_what_needs_a_trace(self) -> Self:
-        for key in ("probes", "ask_confidence", "rules", *ToolUse.model_fields):
+        for key in ("probes", "ask_confidence", "rules", *CALIBRATION_KEYS, *ToolUse.model_fields):
             if getattr(self, key) != Audit.model_fields[key].default:
                 raise ValueError(f"{key} is for models that write out their answer. Remove it.")
         return self

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from refine_core.audit.job import AuditedJob
 from refine_core.audit.metrics import catalog
-from refine_core.audit.settings import Audit
+from refine_core.audit.settings import CALIBRATION_KEYS, Audit
 from refine_core.config.job import Count, Settings, Sources, Text
 from refine_core.config.training import Training
 from refine_core.data.columns.fields import is_whole_text
@@ -148,6 +148,12 @@ class PreferenceAudit(Audit):
     baselines: list[Text] = Field(
         default=[], description="`[base]` also audits that model, and a judge compares the two."
     )
+
+    @model_validator(mode="after")
+    def _refuse_calibration(self) -> Self:
+        if given := [key for key in CALIBRATION_KEYS if getattr(self, key) is not None]:
+            raise ValueError(f"{given[0]} needs answers that are right or wrong. Remove it.")
+        return self
 
 
 class HindsightJob(AuditedJob):

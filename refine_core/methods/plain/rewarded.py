@@ -1,6 +1,6 @@
 """`method: grpo` and `method: ppo`: reinforcement learning on the job's rewards, then audit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -14,13 +14,14 @@ from refine_core.config.job import Sources
 from refine_core.config.tools import ToolUse
 from refine_core.data.layouts.problems import read_conversation
 from refine_core.data.records import Conversation
-from refine_core.data.sources import digest, load_training, weighted
+from refine_core.data.sources import digest, hold_out, load_training, prompt_of, weighted
 from refine_core.methods.base import Method
 from refine_core.methods.plain.audited_reward import AuditedReward
 from refine_core.methods.plain.sft import ToolSft
 from refine_core.stages.audit import audit_stage
 from refine_core.stages.base import Inputs, Stage
 from refine_core.stages.builders import RewardedGrpo, RewardedPpo, grpo_stage, ppo_stage, sft_stage
+from refine_core.stages.calibration import Unseen
 from refine_core.stages.data import JobData, Rows
 from refine_core.storage import recorded
 
@@ -70,20 +71,29 @@ def _stages(job: _RewardedJob) -> list[Stage[Any]]:
     settings = getattr(job, job.method)
     build = grpo_stage if isinstance(job, GrpoJob) else ppo_stage
     data = JobData.problems(job, settings.needs_gold)
-    stages = [_warm_up(job, job.sft)] if job.sft else []
+    shown = cache(partial(_warm_up_rows, job))
+    stages = [_warm_up(job.sft, shown)] if job.sft else []
     stages.append(build(job.method, settings, data.train, "sft" if job.sft else "base"))
     reward, names = AuditedReward(job, settings, data), [stage.name for stage in stages]
-    return [*stages, audit_stage(job, data, names, measure=reward.add, live_rewards=reward.live)]
+    unseen = Unseen(
+        lambda _: hold_out(data.splits.train, settings.eval_size, job.seed, prompt_of)[1], shown
+    )
+    audit = audit_stage(
+        job, data, names, measure=reward.add, live_rewards=reward.live, unseen=unseen
+    )
+    return [*stages, audit]
 
 
-def _warm_up(job: _RewardedJob, how: WarmUp) -> Stage[Any]:
-    @cache
-    def load() -> list[Conversation]:
-        loaded = [load_training(each, read_conversation, job.seed, job.scorer) for each in how.data]
-        rows = weighted(how.data, loaded, job.seed, _SFT_DATA)
-        recorded.verify(_SFT_DATA, partial(digest, rows))
-        return rows
+def _warm_up_rows(job: _RewardedJob) -> list[Conversation]:
+    if not job.sft:
+        return []
+    loaded = [load_training(each, read_conversation, job.seed, job.scorer) for each in job.sft.data]
+    rows = weighted(job.sft.data, loaded, job.seed, _SFT_DATA)
+    recorded.verify(_SFT_DATA, partial(digest, rows))
+    return rows
 
+
+def _warm_up(how: WarmUp, load: Callable[[], list[Conversation]]) -> Stage[Any]:
     def inputs() -> Inputs:
         return Inputs({_SFT_DATA: digest(load())}, {_SFT_DATA: len(load())})
 

@@ -19,6 +19,7 @@ from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.stages.audit import audit_stage
 from refine_core.stages.base import Stage
 from refine_core.stages.builders import sft_stage
+from refine_core.stages.calibration import Unseen, held_out_by
 from refine_core.stages.data import JobData
 
 if TYPE_CHECKING:
@@ -39,9 +40,10 @@ class SftJob(AuditedJob):
 
 def _stages(job: SftJob) -> list[Stage[Any]]:
     data = JobData.conversations(job)
+    unseen = Unseen(lambda context: held_out_by(context, "sft", data.splits.train))
     return [
         sft_stage("sft", job.sft, data.train),
-        audit_stage(job, data, ["sft"], measure=partial(_reference_loss, data)),
+        audit_stage(job, data, ["sft"], measure=partial(_reference_loss, data), unseen=unseen),
     ]
 
 

@@ -23,6 +23,7 @@ from refine_core.models.names import check_model_name
 from refine_core.stages.audit import audit_stage
 from refine_core.stages.base import Inputs, Stage, model_spec
 from refine_core.stages.builders import grpo_stage, sft_stage
+from refine_core.stages.calibration import Unseen
 from refine_core.stages.data import JobData, Rows, Selection
 from refine_core.stages.sampling import open_teacher
 from refine_core.telemetry import meter
@@ -73,7 +74,8 @@ class _Recipe:
             replace(sft_stage("sft", job.sft, Rows(self.sft_rows), start), dry_run=self.dry_run),
             grpo_stage("grpo", job.grpo, problems, "sft", reward),
         ]
-        return [*stages, audit_stage(job, self.data, [stage.name for stage in stages])]
+        names = [stage.name for stage in stages]
+        return [*stages, audit_stage(job, self.data, names, unseen=Unseen(self.unseen_rows))]
 
     def inputs(self) -> Inputs:
         parts = self.parts
@@ -136,6 +138,10 @@ class _Recipe:
         fresh, held = hold_out(self.parts.fresh, job.grpo.eval_size, job.seed, prompt_of)
         problems = for_grpo(replace(self.parts, fresh=fresh), hard, job.grpo, job.seed)
         return Selection(problems, held, {"hard": sum(problem.id in hard for problem in problems)})
+
+    def unseen_rows(self, context: Context[RefineJob]) -> list[Problem]:
+        trained = {problem.question for problem in self.grpo_rows(context).rows}
+        return [problem for problem in self.parts.fresh if problem.question not in trained]
 
     def dry_run(self, check: "DryRun") -> None:
         """Of both supervised stages. The solutions stand for the traces that are yet to come."""

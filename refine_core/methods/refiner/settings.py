@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from refine_core.audit.job import AuditedJob
-from refine_core.audit.settings import Audit
+from refine_core.audit.settings import CALIBRATION_KEYS, Audit
 from refine_core.config.job import CODE, MODEL, Count, Endpoint, Settings, Text
 from refine_core.config.tools import ToolUse
 from refine_core.config.training import Ppo, Training
@@ -102,7 +102,7 @@ class RepairAudit(Audit):
     @model_validator(mode="after")
     def _refuse_what_has_no_effect(self) -> Self:
         keys = ("samples", "temperature", "top_p", "probes", "ask_confidence", "rules")
-        for key in (*keys, *ToolUse.model_fields):
+        for key in (*keys, *CALIBRATION_KEYS, *ToolUse.model_fields):
             if getattr(self, key) != Audit.model_fields[key].default:
                 raise ValueError(f"{key} has no effect on REFINER's one greedy try. Remove it.")
         return self

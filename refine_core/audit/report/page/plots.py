@@ -59,12 +59,12 @@ class Plot:
         return round(BOTTOM - (BOTTOM - TOP) * self.y.share(value), 1)
 
 
-def reliability(bins: Sequence[Bin]) -> Plot:
+def reliability(bins: Sequence[Bin], which: str = "stated") -> Plot:
     most = max(each.n for each in bins)
     return Plot(
-        "Reliability",
+        "Reliability" if which == "stated" else "Reliability after calibration",
         "Larger dots hold more responses. Below the diagonal, the model is overconfident.",
-        Axis.over("stated confidence", [0, 1]),
+        Axis.over(f"{which} confidence", [0, 1]),
         Axis.over("accuracy", [0, 1]),
         [("guide", [(0, 0), (1, 1)])],
         [
@@ -84,8 +84,8 @@ def risk_coverage(found: Abstention) -> Plot:
     marked = "" if safe is None else " The marked dot is guaranteed to stay under it."
     return Plot(
         "Risk and coverage",
-        f"Each dot is a confidence threshold, with its interval. The dashed line is the "
-        f"chosen error.{marked}",
+        f"Each dot is a threshold of the {found.confidence} confidence, with its interval. The "
+        f"dashed line is the chosen error.{marked}",
         Axis.over("share of answers kept", [0, 1]),
         Axis.over("error among them", [0, limit, *(point.high for point in found.curve)]),
         [

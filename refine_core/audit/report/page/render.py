@@ -31,6 +31,8 @@ def write_page(folder: Path, report: Report, listing: Listing) -> None:
     for row in overview.rows:
         sections.setdefault(known[row[0]].section, []).append(row)
     confidence = [plots.reliability(report.reliability)] if report.reliability else []
+    if report.calibrated_reliability:
+        confidence.append(plots.reliability(report.calibrated_reliability, "calibrated"))
     if report.abstention and report.abstention.curve:
         confidence.append(plots.risk_coverage(report.abstention))
     page = templates.get_template("report.html.j2").render(

@@ -55,7 +55,7 @@ METRICS = section("Preferences", _PREFERENCES, "Judged quality") | section(
 SHARED = [
     name
     for name in catalog.WINS | catalog.AUDIT
-    if name not in catalog.COMMITMENT | catalog.READABILITY
+    if name not in catalog.COMMITMENT | catalog.READABILITY | catalog.CALIBRATED
 ]
 
 
