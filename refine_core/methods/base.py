@@ -4,17 +4,19 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 import typer
 
+from refine_core.audit.abstaining.certificate import REDO, Certificate
 from refine_core.audit.job import AuditedJob
 from refine_core.audit.settings import Audit
 from refine_core.context import Context
 from refine_core.data.records import Problem, transcript
 from refine_core.errors import InputError, RefineError, excerpt
+from refine_core.generation.generator import Prompt
 from refine_core.grading.trace import read_structure
 from refine_core.rollouts.play import TokenPlayer, play
 from refine_core.rollouts.tools.toolbox import Toolbox
@@ -22,6 +24,7 @@ from refine_core.stages.base import Stage
 
 if TYPE_CHECKING:
     from refine_core.generation.local import TokenGenerator
+    from refine_core.models.loading import ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -38,17 +41,28 @@ def ask_model(
         str | None,
         typer.Option(metavar="JSON", help="Further columns for the environment's reset."),
     ] = None,
+    no_abstain: Annotated[
+        bool, typer.Option("--no-abstain", help="Answer even where the audit's guarantee ends.")
+    ] = False,
 ) -> str:
-    """Put the bare question to the stage's model, sampled as in its audit until one is whole."""
+    """Put the question to the stage's model, which abstains if its audit certified a threshold.
+
+    Else the question is bare, and answers are sampled as in the audit until one is whole.
+    """
     from refine_core.generation.local import LocalGenerator
     from refine_core.models.loading import ModelSpec
 
-    job = context.job
+    job, model = context.job, context.model_of(context.stage)
     problem = Problem(0, question, None, columns=_columns(row, job.audit) if row else {})
-    generator = LocalGenerator.load(ModelSpec.of(job, context.model_of(context.stage)), 1)
+    spec, prompt = ModelSpec.of(job, model), problem.prompt
+    certificate = None if no_abstain else Certificate.read(Path(model))
+    if certificate and certificate.threshold is not None:
+        return _answer_or_decline(spec, certificate, certificate.prompt(prompt))
+    if certificate:
+        logger.warning(f"No threshold guards this answer, as {certificate.advice} Then {REDO}.")
+    generator = LocalGenerator.load(spec, 1)
     if job.audit.has_tools:
         return _episode(generator, problem, job)
-    prompt = [{"role": "user", "content": question}]
     tried: list[str] = []
     while True:
         seed = (job.seed + len(tried)) % 2**32
@@ -65,6 +79,23 @@ def ask_model(
             logger.warning(f"The answer {fault}.")
             return answer.whole
         logger.info(f"That answer {fault}. Sampling another.")
+
+
+def _answer_or_decline(spec: "ModelSpec", certificate: Certificate, prompt: Prompt) -> str:
+    from refine_core.generation.local import LocalGenerator
+
+    if not (decision := certificate.screen(prompt)):
+        generator = LocalGenerator.load(replace(spec, precision=certificate.precision), 1)
+        [answer] = generator.generate([prompt], certificate.sampling(prompt), logprobs=True)
+        decision = certificate.decide(answer)
+        logger.info(
+            f"The calibrated confidence is {decision.confidence:.3f}. From "
+            f"{certificate.threshold:g} up, the error is held to {certificate.max_error:g}."
+        )
+        if not decision.abstained:
+            return answer.whole
+    logger.info("--no-abstain shows the answer all the same, with no guarantee.")
+    return str(decision.message)
 
 
 def _columns(row: str, settings: Audit) -> dict[str, Any]:
