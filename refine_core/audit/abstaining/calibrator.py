@@ -6,6 +6,7 @@ Shapes: N = responses, F = features.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -34,7 +35,7 @@ _LEAST_SURPRISAL = 0.01
 
 def token_features(logprobs: TokenLogprobs | None) -> Features:
     """Logarithms of surprisal, so that a long reply and a short one are on one scale."""
-    if not logprobs:
+    if not (logprobs := _of_answer(logprobs or [])):
         return {}
     every = [max(0.0, -logprob) for _, logprob in logprobs]
     digits = (
@@ -43,6 +44,15 @@ def token_features(logprobs: TokenLogprobs | None) -> Features:
     sums = {"digits": sum(digits), "all_tokens": sum(every), "worst_token": max(every)}
     found = {name: math.log(x + _LEAST_SURPRISAL) for name, x in sums.items()}
     return found | {"mean_token": found["all_tokens"] - math.log(len(every))}
+
+
+def _of_answer(logprobs: TokenLogprobs) -> TokenLogprobs:
+    """Without the self-assessment. To waver between 9 and 10 is no doubt about the answer."""
+    text = "".join(token for token, _ in logprobs)
+    start = text.rfind("<self_assessment>")
+    left_out = range(start, len(text)) if start >= 0 else range(0)
+    ends = accumulate(len(token) for token, _ in logprobs)
+    return [each for each, end in zip(logprobs, ends, strict=True) if end - 1 not in left_out]
 
 
 def features(stated: float | None, truncated: bool, of_tokens: Features) -> Features:
