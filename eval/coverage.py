@@ -15,6 +15,7 @@ import numpy as np
 import scipy
 import typer
 
+from eval import fitted_guarantee
 from refine_core.audit.stats import abstention, calibration, intervals
 from refine_core.audit.stats.intervals import Array, Index
 
@@ -121,14 +122,22 @@ def _covers(metric: intervals.Metric, value: float) -> bool:
     return metric.low is not None and metric.high is not None and metric.low <= value <= metric.high
 
 
+def _show(title: str, results: list[dict[str, float]]) -> None:
+    print(f"{title}: the lowest and highest of {len(results)} models")
+    for name in results[0]:
+        shares = [result[name] for result in results]
+        print(f"  {name:22} {min(shares):.4f} {max(shares):.4f}", flush=True)
+
+
 def main(repeats: int = 2000, problems: int = 200, seed: int = 0) -> None:
     for samples in (1, 10):
         cases = [*product(ACCURACIES, STYLES)]
         results = [simulate(*case, samples, problems, repeats, seed) for case in cases]
-        print(f"{samples} of each problem: the lowest and highest of {len(cases)} models")
-        for name in results[0]:
-            shares = [result[name] for result in results]
-            print(f"  {name:22} {min(shares):.4f} {max(shares):.4f}", flush=True)
+        _show(f"{samples} of each problem", results)
+    for fit in fitted_guarantee.FITS:
+        cases = [(skill, fit) for skill in fitted_guarantee.SKILLS]
+        results = [fitted_guarantee.simulate(*case, problems, repeats // 2, seed) for case in cases]
+        _show(f"A calibrator that is fitted on {fit}", results)
     print("ECE of a calibrated model: problems, mean, intervals that reach 0")
     for count in (30, 200, 1000, 10_000):
         print("  {:6} {:.3f} {:.3f}".format(count, *ece_when_calibrated(count, repeats)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from eval import coverage
+from eval import coverage, fitted_guarantee
 from refine_core.audit.stats import abstention, calibration, intervals
 
 
@@ -87,3 +87,9 @@ def test_a_strong_models_few_hopeless_problems_are_allowed_for():
     draws = ((rng.random(30) > 0.05)[problem] & (rng.random(300) > 0.01) for _ in range(500))
     found = [intervals.share(1.0 * right, problem).metric for right in draws]
     assert np.mean([m.low <= 0.95 * 0.99 <= m.high for m in found]) > 0.93
+
+
+def test_the_guarantee_holds_with_a_fitted_calibrator_where_an_untested_threshold_fails():
+    held = fitted_guarantee.simulate(0.5, "200 easier rows", problems=300, repeats=60)
+    assert held["a threshold is found"] > 0.3
+    assert held["an untested one holds"] < 0.9 < held["guarantee"]
