@@ -26,7 +26,7 @@ from refine_core.telemetry import meter
 _MOST_ROWS = 1024
 _GPU_SHARE = 0.85
 # After its own 5, vLLM would kill an engine that is ending in good order, with a warning.
-_SHUTDOWN_SECONDS = 30
+SHUTDOWN_SECONDS = 30
 _CACHE = Path(os.environ.get("VLLM_CACHE_ROOT") or "~/.cache/vllm").expanduser()
 
 
@@ -42,6 +42,23 @@ class Request:
     def sampled(self, ids: Sequence[int], logprobs: list[float]) -> Sampled:
         return Sampled(list(ids), logprobs, ids[-1] in self.sampling["stop_token_ids"])
 
+    def for_engine(self, logprobs: bool) -> tuple[Any, Any]:
+        """The prompt and the sampling parameters, as an engine in this process takes them."""
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        return tokens_input(self.prompt), SamplingParams(
+            **self.sampling,
+            logprobs=0 if logprobs else None,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+
+    def read(self, output: Any) -> Sampled:
+        """What such an engine gave for it."""
+        drawn = zip(output.token_ids, output.logprobs or (), strict=bool(output.logprobs))
+        return self.sampled(output.token_ids, [of[token].logprob for token, of in drawn])
+
 
 class RequestGenerator(TokenGenerator):
     """What the Generators on vLLM share: each completion is a request with a seed of its own, and
@@ -54,9 +71,9 @@ class RequestGenerator(TokenGenerator):
         self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
     ) -> list[Sampled]:
         rows = enumerate(zip(prompts, rngs, strict=True))
-        return self._run([self._request(row, ids, how, rng) for row, (ids, rng) in rows], advance)
+        return self._run([self.request(row, ids, how, rng) for row, (ids, rng) in rows], advance)
 
-    def _request(self, row: int, prompt: list[int], how: Decoding, rng: random.Random) -> Request:
+    def request(self, row: int, prompt: list[int], how: Decoding, rng: random.Random) -> Request:
         limit = how.limit(row, room(self._config, len(prompt)))
         sampling = {
             "max_tokens": limit,
@@ -73,42 +90,35 @@ class RequestGenerator(TokenGenerator):
         return Request(prompt, sampling, how.raw_logprobs)
 
 
-def start_llm(spec: ModelSpec, **settings: Any) -> Any:
+def engine_settings(spec: ModelSpec) -> dict[str, Any]:
     """In the job's precision, whatever dtype the model's files have."""
+    return {
+        "model": check_model_name(spec.name),
+        "dtype": spec.dtype_name,
+        "generation_config": "vllm",
+        "use_tqdm_on_load": False,
+        "trust_remote_code": spec.trust_remote_code,
+    }
+
+
+def start_llm(spec: ModelSpec, **settings: Any) -> Any:
     quieten()
     from vllm import LLM
 
-    return LLM(
-        model=check_model_name(spec.name),
-        dtype=spec.dtype_name,
-        generation_config="vllm",
-        use_tqdm_on_load=False,
-        trust_remote_code=spec.trust_remote_code,
-        **settings,
-    )
+    return LLM(**engine_settings(spec), **settings)
 
 
 def run_requests(
     engine: Any, requests: Sequence[Request], advance: Advance, logprobs: bool = False
 ) -> list[Sampled]:
     """After each of the engine's steps, `advance` gets the count that ended, and may raise."""
-    from vllm.inputs import tokens_input
-    from vllm.sampling_params import RequestOutputKind, SamplingParams
-
     for row, request in enumerate(requests):
-        sampling = SamplingParams(
-            **request.sampling,
-            logprobs=0 if logprobs else None,
-            detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-        )
-        engine.add_request(str(row), tokens_input(request.prompt), sampling)
+        engine.add_request(str(row), *request.for_engine(logprobs))
     done: dict[int, Sampled] = {}
     while engine.has_unfinished_requests():
         finished = {int(o.request_id): o.outputs[0] for o in engine.step() if o.finished}
         for row, output in finished.items():
-            drawn = zip(output.token_ids, output.logprobs or (), strict=logprobs)
-            done[row] = requests[row].sampled(output.token_ids, [of[t].logprob for t, of in drawn])
+            done[row] = requests[row].read(output)
             meter.add("tokens_total", len(output.token_ids), "sampled")
         advance(len(finished))
     return [done[row] for row in range(len(requests))]
@@ -134,7 +144,7 @@ class VllmGenerator(RequestGenerator):
 
     def close(self) -> None:
         if self._engine:
-            self._engine.engine_core.shutdown(timeout=_SHUTDOWN_SECONDS)
+            self._engine.engine_core.shutdown(timeout=SHUTDOWN_SECONDS)
         if self._watch:
             self._watch.communicate(b"closed\n")
         self._engine = self._model = self._watch = None
