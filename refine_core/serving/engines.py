@@ -1,9 +1,11 @@
-"""Starting an engine's own server on a model that may be on S3."""
+"""Starting an engine's own server, or the gateway, on a model that may be on S3."""
 
 import logging
 import os
+import socket
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -31,16 +33,35 @@ class Server:
         if self.model in TINY:
             raise InputError(f"{self.model} has no files to serve. Serve a run's <stage>/model.")
         check_engine(engine, self.model)
-        # Whoever sets only vLLM's own variable does not want an open server either.
-        variable = next((name for name in (API_KEY, _VLLM_KEY) if name in os.environ), API_KEY)
-        key = os.environ.get(variable, "").strip()
         on_vllm = engine == "vllm" or (engine == "auto" and has_vllm())
         if not on_vllm and find_spec("uvicorn") is None:
             raise missing_extra("serve", "The engine transformers")
         location = check_model_name(self.model)
+        (self._vllm if on_vllm else self._transformers)(location, self._announced_key())
+
+    def run_abstaining(self, engine: Engine) -> None:
+        """`model` may also be a run."""
+        from refine_core.runs.certified import certified_model
+
+        location, certificate = certified_model(self.model)
+        check_engine(engine, location)
+        if not (find_spec("uvicorn") and find_spec("starlette")):
+            raise missing_extra("serve", "--abstain")
+        with _bound(self.host, self.port) as listener:
+            key = self._announced_key()
+            from refine_core.models.loading import ModelSpec
+            from refine_core.serving.gateway.server import serve
+
+            spec = ModelSpec(location, precision=certificate.precision, engine=engine)
+            serve(spec, certificate, self.more, listener, self.name, key)
+
+    def _announced_key(self) -> str:
+        # Whoever sets only vLLM's own variable does not want an open server either.
+        variable = next((name for name in (API_KEY, _VLLM_KEY) if name in os.environ), API_KEY)
+        key = os.environ.get(variable, "").strip()
         asks = f"the key in {variable}" if key else f"no key, as {API_KEY} is not set"
         logger.info(f"Loading {self.name}, to serve it on port {self.port} with {asks}.")
-        (self._vllm if on_vllm else self._transformers)(location, key)
+        return key
 
     def _vllm(self, location: str, key: str) -> None:
         # In the environment, the key shows in no list of processes and in no log.
@@ -72,3 +93,20 @@ class Server:
 
     def _arguments(self, location: str) -> list[str]:
         return [location, f"--host={self.host}", f"--port={self.port}"]
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a taken port fails at once. It does not listen yet."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
+            0
+        ]
+        with ExitStack() as on_failure:
+            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            on_failure.pop_all()
+    except (OSError, UnicodeError) as error:
+        cause = f"Cannot listen on {host}, port {port}: {error}."
+        raise InputError(f"{cause} Give another --host or --port.") from None
+    return listener

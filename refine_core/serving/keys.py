@@ -1,7 +1,8 @@
-"""The rule of both engines' servers: every route but two needs the key."""
+"""The rule of every server here: every route but two needs the key."""
 
 import hmac
 from collections.abc import Sequence
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -11,8 +12,18 @@ from starlette.websockets import WebSocketClose
 OPEN_ROUTES = ("/health", "/metrics")
 
 
-def refusal(status: int, message: str) -> JSONResponse:
-    return JSONResponse({"error": {"message": message}}, status)
+def error_body(
+    status: int, message: str, param: str | None = None, code: str | None = None
+) -> dict[str, Any]:
+    """In OpenAI's shape."""
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def refusal(
+    status: int, message: str, param: str | None = None, code: str | None = None
+) -> JSONResponse:
+    return JSONResponse(error_body(status, message, param, code), status)
 
 
 def key_refusal(scope: Scope, keys: Sequence[str]) -> ASGIApp | None:

@@ -1,4 +1,4 @@
-"""Every metric that a run exports. Each has the labels `run` and `stage` beside its own."""
+"""Every metric that Refine exports. A run's have the labels `run` and `stage` beside their own."""
 
 from typing import NamedTuple
 
@@ -54,4 +54,16 @@ CATALOG = {
     "completion_tokens": Kind("The mean length of a completion."),
     "checkpoint_step": Kind("The step of the newest whole checkpoint."),
     "checkpoint_timestamp_seconds": Kind("When it was stored, or else when training began."),
+}
+
+_OUTCOME = ("outcome",)
+GATEWAY = {
+    "gateway_decisions_total": Kind("Choices that were answered, or why not.", _OUTCOME),
+    "gateway_confidence": Kind("The calibrated confidence of each choice that was sampled."),
+    "gateway_reply_seconds": Kind("The time until all choices of a request were decided."),
+    "gateway_open_choices": Kind("Choices that wait or are being sampled."),
+    "gateway_audited_ratio": Kind("The audit's share of an outcome.", _OUTCOME),
+    "gateway_unfamiliar_bound_ratio": Kind("The upper bound of the audit's unfamiliar share."),
+    "gateway_threshold": Kind("The certified threshold of confidence."),
+    "gateway_max_error_ratio": Kind("The error among answers that the threshold certifies."),
 }
