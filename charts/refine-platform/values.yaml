@@ -38,12 +38,15 @@ minio:
 #   teacher: {model: Qwen/Qwen3-8B}
 #   judge: {model: Qwen/QwQ-32B, gpus: 2, args: [--max-model-len=32768]}
 #   inference: {model: "s3://runs/gsm8k/grpo/model", servedName: gsm8k}
+#   careful: {model: "s3://runs/gsm8k", servedName: gsm8k, abstain: true}
 models: {}
 modelDefaults:
   # A hub name or s3://BUCKET/PATH.
   model: ""
   # What requests call it; by default `model`.
   servedName: ""
+  # Answer only where the audit's guarantee holds, as in docs/serving.md. `model` is then a run.
+  abstain: false
   # vllm, or transformers for a CPU.
   engine: vllm
   # Of each replica, which spreads the model over them. By default 1 for vllm, and else 0.
@@ -51,7 +54,7 @@ modelDefaults:
   gpuResource: nvidia.com/gpu
   # 0 frees the GPUs.
   replicas: 1
-  # For `vllm serve` or `transformers serve`.
+  # For `vllm serve` or `transformers serve`. With abstain, only those that keep the sampling.
   args: []
   # Further variables by name.
   env: {}

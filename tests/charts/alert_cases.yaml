@@ -89,3 +89,44 @@ tests:
       - expr: count by (run) (ALERTS{alertname="RefineRunFailed", alertstate="firing"})
         eval_time: 45m
         exp_samples: [{labels: '{run="failed"}', value: 1}]
+
+  # The audit answered half, and found up to 5% unfamiliar. `bad` restarts, and `few` has 1 a minute.
+  - interval: 1m
+    input_series:
+      - {series: 'refine_gateway_decisions_total{server="bad", pod="a", outcome="answered"}', values: 0+5x50 0+5x49}
+      - {series: 'refine_gateway_decisions_total{server="bad", pod="b", outcome="low_confidence"}', values: 0+2x100}
+      - {series: 'refine_gateway_decisions_total{server="bad", pod="b", outcome="unfamiliar_question"}', values: 0+3x100}
+      - {series: 'refine_gateway_decisions_total{server="harder", outcome="answered"}', values: 0+2x100}
+      - {series: 'refine_gateway_decisions_total{server="harder", outcome="low_confidence"}', values: 0+8x100}
+      - {series: 'refine_gateway_decisions_total{server="easier", outcome="answered"}', values: 0+8x100}
+      - {series: 'refine_gateway_decisions_total{server="easier", outcome="low_confidence"}', values: 0+2x100}
+      - {series: 'refine_gateway_decisions_total{server="fine", outcome="answered"}', values: 0+4x100}
+      - {series: 'refine_gateway_decisions_total{server="fine", outcome="low_confidence"}', values: 0+5x100}
+      - {series: 'refine_gateway_decisions_total{server="fine", outcome="unfamiliar_question"}', values: 0+1x100}
+      - {series: 'refine_gateway_decisions_total{server="few", outcome="answered"}', values: 0x100}
+      - {series: 'refine_gateway_decisions_total{server="few", outcome="unfamiliar_question"}', values: 0+1x100}
+      - {series: 'refine_gateway_decisions_total{server="idle", outcome="answered"}', values: 0x100}
+      - {series: 'refine_gateway_decisions_total{server="idle", outcome="unfamiliar_question"}', values: 0x100}
+      - {series: 'refine_gateway_audited_ratio{server="bad", outcome="answered"}', values: 0.5x100}
+      - {series: 'refine_gateway_audited_ratio{server="harder", outcome="answered"}', values: 0.5x100}
+      - {series: 'refine_gateway_audited_ratio{server="easier", outcome="answered"}', values: 0.5x100}
+      - {series: 'refine_gateway_audited_ratio{server="fine", outcome="answered"}', values: 0.5x100}
+      - {series: 'refine_gateway_audited_ratio{server="few", outcome="answered"}', values: 0.5x100}
+      - {series: 'refine_gateway_audited_ratio{server="idle", outcome="answered"}', values: 0.5x100}
+      - {series: 'refine_gateway_unfamiliar_bound_ratio{server="bad"}', values: 0.05x100}
+      - {series: 'refine_gateway_unfamiliar_bound_ratio{server="fine"}', values: 0.05x100}
+      - {series: 'refine_gateway_unfamiliar_bound_ratio{server="few"}', values: 0.05x100}
+      - {series: 'refine_gateway_unfamiliar_bound_ratio{server="idle"}', values: 0.05x100}
+    alert_rule_test:
+      - {alertname: RefineUnfamiliarTraffic, eval_time: 15m, exp_alerts: []}
+      - alertname: RefineUnfamiliarTraffic
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {server: bad, severity: warning}
+            exp_annotations:
+              summary: The gateway bad gets more unfamiliar questions than its audit did.
+              description: It declines those, but others may have changed too. Audit the model on today's questions.
+    promql_expr_test:
+      - expr: count by (server) (ALERTS{alertname="RefineAnsweredShareDrift", alertstate="firing"})
+        eval_time: 90m
+        exp_samples: [{labels: '{server="harder"}', value: 1}, {labels: '{server="easier"}', value: 1}]

@@ -5,13 +5,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from refine_core.telemetry.catalog import CATALOG
+from refine_core.telemetry.catalog import CATALOG, GATEWAY
 from tests.kube import JOB_CHART, PLATFORM_CHART, get, helm, one, pod_templates, render, run
 
 pytestmark = pytest.mark.real
 MODELS = {
     "judge": {"model": "Qwen/QwQ-32B", "gpus": 2, "args": ["--max-model-len=9"], "env": {"A": 1}},
     "small": {"model": "s3://runs/a/sft/model", "servedName": "a", "engine": "transformers"},
+    "careful": {"model": "s3://runs/a", "abstain": True},
     "idle": {"model": "a/b", "replicas": 0, "modelCacheClaim": "hub", "nodeSelector": {"a": "b"}},
 }
 ON = {"enabled": True, "labels": {"release": "theirs"}}
@@ -84,13 +85,16 @@ def test_the_pod_monitor_finds_jobs_and_servers():
 def test_model_servers():
     objects = platform(models=MODELS, modelDefaults={"sharedMemory": "1Gi"})
     made = {name: one(objects, "Deployment", f"refine-{name}")["spec"] for name in MODELS}
-    judge, small, idle = (each["template"]["spec"]["containers"][0] for each in made.values())
+    servers = [each["template"]["spec"]["containers"][0] for each in made.values()]
+    judge, small, careful, idle = servers
+    assert ["--abstain" in each["args"] for each in servers] == [False, False, True, False]
+    assert careful["args"].index("--abstain") < careful["args"].index("--")
     assert judge["args"][-3:] == ["Qwen/QwQ-32B", "--tensor-parallel-size=2", "--max-model-len=9"]
     assert small["args"][-3:] == ["--name=a", "--", "s3://runs/a/sft/model"]
     assert (judge["image"], small["image"]) == ("refine-server:0.1.0", "refine:0.1.0")
     limits = [each["resources"].get("limits") for each in (judge, small, idle)]
     assert limits == [{"nvidia.com/gpu": "2"}, None, {"nvidia.com/gpu": "1"}]
-    assert [each["replicas"] for each in made.values()] == [1, 1, 0]
+    assert [each["replicas"] for each in made.values()] == [1, 1, 1, 0]
     assert {"name": "shm", "mountPath": "/dev/shm"} in judge["volumeMounts"]
     memory = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}}
     assert memory in made["judge"]["template"]["spec"]["volumes"]
@@ -144,11 +148,15 @@ def test_dashboards_and_alerts_ask_only_for_metrics_that_exist(tmp_path):
         "refine-trust": "run",
         "refine-ppo": "run",
         "refine-serving": "server",
+        "refine-gateway": "server",
     }
     queries = [t["expr"] for board in boards for panel in board["panels"] for t in panel["targets"]]
     assert all('=~"$run"' in query or '=~"$server"' in query for query in queries)
     alerts = one(objects, "ConfigMap", "refine-prometheus")["data"]["alerts.yaml"]
-    assert set(re.findall(r"\brefine_(\w+)", " ".join([*queries, alerts]))) <= CATALOG.keys()
+    used = re.findall(
+        r"\brefine_(\w+?)(?:_bucket)?\b(?!:increase|:ratio)", " ".join([*queries, alerts])
+    )
+    assert set(used) <= CATALOG.keys() | GATEWAY.keys()
     rules = [
         {"record": f"r{i}", "expr": re.sub(r"\$__\w+", "5m", q)} for i, q in enumerate(queries)
     ]
@@ -165,6 +173,8 @@ def test_dashboards_and_alerts_ask_only_for_metrics_that_exist(tmp_path):
         ({"models": {"a": {"modle": "b"}}}, "modle"),
         ({"models": {"a": {"model": "b", "gpus": 0}}}, "vLLM needs a GPU"),
         ({"models": {"a": {"model": "b", "engine": "tgi"}}}, "engine"),
+        ({"models": {"a": {"model": "s3://b/c", "abstain": "yes"}}}, "abstain"),
+        ({"models": {"a": {"model": "Qwen/Qwen3-8B", "abstain": True}}}, "needs an audited run"),
         ({"models": {"minio": {"model": "b"}}}, "uses that name"),
         ({"models": {"My_Judge": {"model": "b"}}}, "My_Judge"),
         ({"minio": {"enabled": False}}, "needs store.secret"),

@@ -8,7 +8,7 @@ panels:
       - expr: sum by (server) (up{SELECTED})
         legend: "{{server}}"
   - title: Requests
-    description: The panels after this one need the engine vllm.
+    description: The panels after this one need the engine vllm. A server that abstains also has the gateway dashboard.
     unit: reqps
     queries:
       - expr: sum by (server, status) (rate(http_requests_total{SELECTED}[$__rate_interval]))

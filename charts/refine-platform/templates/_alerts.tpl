@@ -4,6 +4,9 @@
 {{- $by := "by (namespace, run, stage)" -}}
 {{- $running := printf "and max %s (refine_stage_running) == 1" $by -}}
 {{- $stage := "The stage {{ $labels.stage }} of {{ $labels.run }}" -}}
+{{- $server := "(namespace, server)" -}}
+{{- /* Three standard errors of a share at the most, so that little traffic is no drift. */ -}}
+{{- $noise := "1.5 / sqrt(server:refine_gateway_decisions:increase1h >= 100)" -}}
 groups:
   - name: refine-means
     rules:
@@ -11,6 +14,12 @@ groups:
       - record: run:refine_{{ . }}:mean30m
         expr: avg {{ $by }} (avg_over_time(refine_{{ . }}{split="train"}[30m]))
       {{- end }}
+      - record: server:refine_gateway_decisions:increase1h
+        expr: sum by {{ $server }} (increase(refine_gateway_decisions_total[1h]))
+      - record: server_outcome:refine_gateway_decisions:ratio1h
+        expr: |
+          sum by (namespace, server, outcome) (increase(refine_gateway_decisions_total[1h]))
+          / on {{ $server }} group_left server:refine_gateway_decisions:increase1h
   - name: refine
     rules:
       - alert: RefineRunStalled
@@ -76,4 +85,26 @@ groups:
         annotations:
           summary: "{{ $stage }} earns more reward, while accuracy falls or giving up grows."
           description: The model may have found a way round the reward. Read the stage's samples.jsonl.
+      - alert: RefineUnfamiliarTraffic
+        expr: |
+          max by {{ $server }} (server_outcome:refine_gateway_decisions:ratio1h{outcome="unfamiliar_question"})
+          - max by {{ $server }} (refine_gateway_unfamiliar_bound_ratio)
+          > 0.05 + {{ $noise }}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: {{ "The gateway {{ $labels.server }} gets more unfamiliar questions than its audit did." | quote }}
+          description: It declines those, but others may have changed too. Audit the model on today's questions.
+      - alert: RefineAnsweredShareDrift
+        expr: |
+          abs(
+            max by {{ $server }} (server_outcome:refine_gateway_decisions:ratio1h{outcome="answered"})
+            - max by {{ $server }} (refine_gateway_audited_ratio{outcome="answered"})
+          )
+          > 0.1 + {{ $noise }}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: {{ "The gateway {{ $labels.server }} answers another share of its questions than its audit did." | quote }}
+          description: The guarantee is for the audited mix of questions. Audit the model on today's.
 {{- end -}}

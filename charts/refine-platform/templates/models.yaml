@@ -8,6 +8,9 @@
 {{- if not $own.model -}}
   {{- fail (printf "models.%s needs `model`: a hub name or s3://BUCKET/PATH." $name) -}}
 {{- end -}}
+{{- if and $own.abstain (not (regexMatch "^(s3://|/)" $own.model)) -}}
+  {{- fail (printf "models.%s: abstain needs an audited run. Set model to s3://BUCKET/RUN." $name) -}}
+{{- end -}}
 {{- if and (eq $own.engine "vllm") (not $gpus) -}}
   {{- fail (printf "models.%s: vLLM needs a GPU. For a CPU, set engine to transformers." $name) -}}
 {{- end -}}
@@ -41,6 +44,9 @@ spec:
             - serve
             - --engine={{ $own.engine }}
             - --host=0.0.0.0
+            {{- if $own.abstain }}
+            - --abstain
+            {{- end }}
             - {{ include "platform.text" (printf "--name=%s" $own.servedName) }}
             - --
             - {{ include "platform.text" $own.model }}
