@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from refine_core.config.ranks import free_port
 from refine_core.telemetry import exporter as module
-from refine_core.telemetry.catalog import CATALOG
+from refine_core.telemetry.catalog import CATALOG, GATEWAY
 from tests.helpers import REFINE, ROOT, lines, refine, sets
 from tests.kube import program, until
 
@@ -111,7 +111,7 @@ def test_an_ended_stage_keeps_only_its_results_but_not_before_a_scrape(monkeypat
 
 def test_the_manual_lists_every_metric():
     page = (ROOT / "docs/monitoring.md").read_text()
-    assert [name for name in CATALOG if f"`{name}`" not in page] == []
+    assert [name for name in CATALOG | GATEWAY if f"`{name}`" not in page] == []
 
 
 @pytest.mark.real
