@@ -354,6 +354,23 @@ def test_a_stream_is_kept_alive_without_text(run, model, monkeypatch):
     assert rest.endswith(b"data: [DONE]\n\n")
 
 
+@pytest.mark.parametrize("is_in_time", [True, False])
+def test_a_stop_waits_a_while_for_open_requests(run, model, is_in_time):
+    model.goes.clear()
+    with in_process(run) as served, ThreadPool(1) as threads:
+        asked = threads.apply_async(served.ask, [SURE])
+        until(lambda: model.batches)
+        served.server.config.timeout_graceful_shutdown = 60 if is_in_time else 0
+        served.server.should_exit = True
+        until(lambda: served.health() is None)
+        if is_in_time:
+            model.goes.set()
+            assert asked.get(60).choices[0].message.content == RIGHT
+        else:
+            with pytest.raises(openai.InternalServerError, match="is stopping"):
+                asked.get(60)
+
+
 def test_health_fails_once_the_worker_is_gone(run):
     with in_process(run) as served:
         worker = served.sampler._worker

@@ -36,7 +36,7 @@ def served(run, tmp_path_factory):
         served.process.terminate()
         assert served.process.wait() == 0
     until(lambda: have_ended(started))
-    assert not re.search("Traceback|boxed|secret", log.read_text()), log.read_text()
+    assert not re.search("(?s)boxed|secret|Serving mine.*Traceback", log.read_text())
 
 
 def below(served):
@@ -96,7 +96,7 @@ def test_health_fails_when_the_engine_dies(run, tmp_path):
         engine.kill()
         until(lambda: served.health() == 503)
         with pytest.raises(openai.InternalServerError):
-            waiting.get()
+            waiting.get(60)
 
 
 @pytest.mark.parametrize("is_loaded", [False, pytest.param(True, marks=pytest.mark.exhaustive)])

@@ -31,9 +31,11 @@ class Gateway:
         self._model = {"id": name, **about}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
+        path, has_begun = scope["path"], False
 
         async def counting(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
             if message["type"] == "http.response.start" and path not in OPEN_ROUTES:
                 handler = path if path in (_CHAT, _MODELS) else "none"
                 status = f"{message['status'] // 100}xx"
@@ -45,10 +47,11 @@ class Gateway:
             await app(scope, receive, counting)
         except ClientDisconnect:
             pass
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             failure = _explained(error)
-            answer = refusal(failure.status, str(failure), failure.param, failure.code)
-            await answer(scope, receive, counting)
+            if not has_begun:
+                answer = refusal(failure.status, str(failure), failure.param, failure.code)
+                await answer(scope, receive, counting)
 
     def _route(self, method: str, path: str) -> ASGIApp:
         if path == "/health":
@@ -126,5 +129,7 @@ def _explained(error: BaseException) -> RequestError:
         error = error.exceptions[0]
     if isinstance(error, RequestError):
         return error
+    if isinstance(error, asyncio.CancelledError):
+        return RequestError(503, "The server is stopping. Send the request again.")
     logger.error(f"A request failed: {type(error).__name__}: {error}")
     return RequestError(500, "The model failed on this request. The server's log says why.")

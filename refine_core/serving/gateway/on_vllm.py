@@ -29,7 +29,7 @@ from refine_core.storage.journal import UNKEPT
 _ALLOWED = {
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "device_ids"),
     *("enable_expert_parallel", "distributed_executor_backend", "disable_custom_all_reduce"),
-    *("gpu_memory_utilization", "device_memory_utilization", "kv_cache_memory_bytes"),
+    *("gpu_memory_utilization", "kv_cache_memory_bytes"),
     *("cpu_offload_gb", "block_size", "enable_prefix_caching", "enable_chunked_prefill"),
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "async_scheduling"),
     *("enforce_eager", "max_cudagraph_capture_size", "attention_backend"),
@@ -75,9 +75,13 @@ async def open_sampler(spec: ModelSpec, arguments: Sequence[str]) -> AsyncIterat
             raise RefineError(f"vLLM did not start: {error}") from None
         started()
         try:
+            # Else the first requests would ask it, and wait for ever if the engine died meanwhile.
+            await engine.get_supported_tasks()
             yield VllmSampler(generator, engine)
         finally:
             engine.shutdown(timeout=SHUTDOWN_SECONDS)
+            # Its `__del__` would call this again as Python exits, and print a traceback.
+            engine.shutdown = lambda: None
 
 
 def parse_arguments(arguments: Sequence[str], dtype: str) -> Namespace:
