@@ -32,6 +32,7 @@ from refine_core.serving.gateway.protocol import Choice
 from tests.audit.certified import STRANGE, SURE, UNSURE, certified_run  # noqa: F401
 from tests.helpers import call, jsonl
 from tests.kube import PLATFORM_CHART, one, program, render, until
+from tests.real.conftest import bucket, minio  # noqa: F401
 from tests.serving.gateway import CHAT, Served, abstaining, check_decides_as_the_audit_did
 from tests.serving.routes import open_routes
 
@@ -245,6 +246,13 @@ def test_every_panel_has_data_in_prometheus(served, tmp_path):
             assert not has_data('refine_gateway_threshold{server="b"}')
         finally:
             prometheus.kill()
+
+
+@pytest.mark.real
+def test_a_run_on_s3_is_served(run, bucket):  # noqa: F811
+    call("data", "push", run, location := bucket.uri("run"))
+    with in_process(location) as served:
+        assert served.ask(SURE).choices[0].message.content == RIGHT
 
 
 @pytest.fixture
