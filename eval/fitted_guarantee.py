@@ -54,9 +54,8 @@ class Population:
         return Calibrator.fit([self.rows[i] for i in drawn], [*(self.correct[drawn] == 1)])
 
     def risk(self, p: Array, threshold: float, familiarity: Familiarity) -> float:
-        given = [
-            i for i in np.flatnonzero(p >= threshold) if not familiarity.excess(self.prompts[i])
-        ]
+        reached = np.flatnonzero(p >= threshold).tolist()
+        given = [i for i in reached if not familiarity.excess(self.prompts[i])]
         return float(1 - self.correct[given].mean()) if given else 0.0
 
 
