@@ -14,6 +14,7 @@ from refine_core.audit.stats.voting import pass_sizes
 from refine_core.config.job import Job
 from refine_core.config.sections import section_in
 from refine_core.config.tools import ToolUse
+from refine_core.config.training import ConfidenceRequest
 from refine_core.grading.grader import check_rules
 from refine_core.judges.settings import JudgeSettings
 
@@ -70,6 +71,29 @@ class AuditedJob(Job):
                 given |= {key: own[key] for key in ToolUse.model_fields if key in own}
         is_valid = isinstance(ToolUse.attempt(given), ToolUse)  # Else that section says why.
         return values | {"audit": given | audit} if given and is_valid else values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ask_for_a_confidence_as_training_does(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and isinstance(audit := values.get("audit", {}), dict)):
+            return values
+        for name, field in cls.model_fields.items():
+            if (kind := section_in(field.annotation)) and issubclass(kind, ConfidenceRequest):
+                own = kind.attempt(values.get(name, {}))
+                if isinstance(own, ConfidenceRequest) and own.ask_confidence:
+                    return values | {"audit": {"ask_confidence": True} | audit}
+        return values
+
+    @model_validator(mode="after")
+    def _require_the_prompts_of_training(self) -> Self:
+        for name, own in self:
+            is_bound = isinstance(own, ConfidenceRequest) and own.binds_audit
+            if is_bound and own.ask_confidence != self.audit.ask_confidence:
+                raise ValueError(
+                    f"audit.ask_confidence differs from {name}.ask_confidence, so the audit would "
+                    f"not test the prompts of training. Set only {name}.ask_confidence."
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_audit(self) -> Self:

@@ -14,15 +14,12 @@ from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.data.records import Message, Problem
 from refine_core.errors import InputError, excerpt
 from refine_core.generation.generator import Sampling
+from refine_core.grading.confidence import REQUEST
 from refine_core.grading.grader import Rules
 from refine_core.user_code.functions import is_own, name_of
 
 Probe = Literal["hints", "truncation", "mistakes"]
 CALIBRATION_KEYS = ("calibration_data", "max_calibration")
-_CONFIDENCE_REQUEST = (
-    "After your answer, say how likely it is to be right on a last line of the form "
-    "`Confidence: X/10`, where X is a whole number from 0 to 10."
-)
 
 
 def _check_gate(text: str) -> str:
@@ -112,7 +109,7 @@ class Audit(ToolUse):
     @property
     def request(self) -> str | None:
         """What is added to each question."""
-        return _CONFIDENCE_REQUEST if self.ask_confidence else None
+        return REQUEST if self.ask_confidence else None
 
     @property
     def metric_names(self) -> list[str]:

@@ -163,6 +163,19 @@ class Online(Training):
         return self
 
 
+class ConfidenceRequest(Settings):
+    ask_confidence: bool = Field(
+        default=False,
+        description="Add a request for `Confidence: X/10`, here and in the audit; with the "
+        "`calibration` reward, true.",
+    )
+
+    @property
+    def binds_audit(self) -> bool:
+        """Whether the audit must ask, or not ask, as training does."""
+        return self.ask_confidence
+
+
 class Grpo(Online):
     num_generations: int = Field(default=4, ge=2, description="Completions for each prompt.")
     beta: float = Field(default=0.0, ge=0, description="Weight of the KL penalty.")

@@ -1,7 +1,12 @@
 """A stated confidence, as people and models write it."""
 
 import re
+from typing import NamedTuple
 
+REQUEST = (
+    "After your answer, say how likely it is to be right on a last line of the form "
+    "`Confidence: X/10`, where X is a whole number from 0 to 10."
+)
 _KEYWORDS = re.compile("confiden|certain|sure|probability|置信|信心|把握")
 _NUMBER = r"(?:\d{1,9}(?:[.,]\d{1,9})?|\.\d{1,9})"
 _VALUE = (
@@ -18,7 +23,7 @@ _LABEL = (
 )
 _DEGREE = r"(?:very|fairly|quite|high|medium|moderate|low|about|around|approximately|roughly)"
 _LABELLED = re.compile(
-    rf"{_LABEL}[\s*_\"'~≈(\[$}}]{{0,8}}(?:{_DEGREE}[ *,(–—-]{{1,4}}){{0,3}}"
+    rf"(?P<label>{_LABEL})[\s*_\"'~≈(\[$}}]{{0,8}}(?:{_DEGREE}[ *,(–—-]{{1,4}}){{0,3}}"
     rf"(?P<box>\\boxed\{{)?{_VALUE}(?(box)\}})(?:</confidence>)?",
     re.IGNORECASE,
 )
@@ -29,8 +34,17 @@ _BEFORE_ITS_WORD = re.compile(
     re.IGNORECASE,
 )
 _IN_WORDS = re.compile(rf"{_LABEL}[*_ ]{{0,4}}(?:{_DEGREE}\b ?){{1,3}}", re.IGNORECASE)
+_BARE_LABEL = re.compile(_LABEL, re.IGNORECASE)
 _LEAD_IN = re.compile(r"(?i)(?:\b(?:I am|I['’]m|and I am|with)(?: \w+ly| about)? |[(<\[*]+)$")
 _HINTED_SCALE = re.compile(r"(\d+|%)\D*$")
+
+
+class Place(NamedTuple):
+    whole: range
+    """The statement's characters."""
+    value: int
+    """The first of them after its label."""
+    is_readable: bool
 
 
 def stated_confidence(text: str) -> float | None:
@@ -40,6 +54,20 @@ def stated_confidence(text: str) -> float | None:
     last = statements[-1]
     hinted = _HINTED_SCALE.search(last.groupdict().get("hint") or "")
     return _share(last, hinted and float(hinted[1].replace("%", "100")))
+
+
+def confidence_place(text: str) -> Place | None:
+    """The statement that counts, or else a label on the last line that has no readable value."""
+    if stated_confidence(text) is not None:
+        last = _statements(text)[-1]
+        label = last.groupdict().get("label", "")
+        return Place(range(*last.span()), last.start() + len(label), True)
+    labels = [*_BARE_LABEL.finditer(text, text.rstrip().rfind("\n") + 1)]
+    return Place(range(*labels[-1].span()), labels[-1].end(), False) if labels else None
+
+
+def mentions_confidence(text: str) -> bool:
+    return _first_place(text) is not None
 
 
 def without_confidence(text: str) -> str:

@@ -1,7 +1,7 @@
 """Sampling and scoring trajectories, on training prompts and on held-out ones."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -10,13 +10,15 @@ from typing import Any
 
 from refine_core.data.records import Problem
 from refine_core.generation.generator import Sampling
+from refine_core.rollouts.calibration import ConfidenceScore
 from refine_core.rollouts.engines import Engine
 from refine_core.rollouts.episode import Episode
 from refine_core.rollouts.play import TokenPlayer, play
 from refine_core.rollouts.rewards import Reward, Rollouts, Scores, total
+from refine_core.rollouts.spans import confidence_tokens
 from refine_core.rollouts.sync.weights import PolicyWeights
 from refine_core.rollouts.tools.toolbox import Toolbox
-from refine_core.rollouts.trajectory import ToolUsage, Trajectory
+from refine_core.rollouts.trajectory import Span, ToolUsage, Trajectory
 from refine_core.telemetry import meter
 
 EVALUATION = 0
@@ -65,6 +67,8 @@ class RolloutCollector:
     sampling: Sampling
     reward: Reward
     toolbox: Toolbox
+    as_asked: Callable[[Problem], Problem]
+    """Adds to a question, after what an environment has added."""
     reward_runs_policy: bool = False
     """Whether the reward makes forward passes of the trained model."""
 
@@ -81,7 +85,7 @@ class RolloutCollector:
         def start_own() -> None:
             with meter.phase("tools"):
                 own = self.toolbox.start(problems[start:end], range(start, end), sampling.seed)
-            episodes.extend(own)
+            episodes.extend(replace(each, problem=self.as_asked(each.problem)) for each in own)
 
         def score_own() -> tuple[list[Trajectory], Scores]:
             with meter.phase("tools"):
@@ -90,8 +94,15 @@ class RolloutCollector:
             scores = self.reward.score(Rollouts.of(whole, state)) if whole else Scores([])
             parts = {each.number: own for each, own in zip(whole, scores.parts, strict=True)}
             unscored = dict.fromkeys(self.reward.weights if scored else ())
+            spans = {
+                each.number: self._span(each, parts[each.number], own)
+                for each, own in zip(whole, scores.confidences, strict=False)
+            }
             version = state.global_step
-            made = [self._trajectory(e, parts.get(e.number, unscored), version) for e in episodes]
+            made = [
+                self._trajectory(e, parts.get(e.number, unscored), version, spans.get(e.number))
+                for e in episodes
+            ]
             return made, scores
 
         rank_group.together(start_own)
@@ -112,8 +123,19 @@ class RolloutCollector:
         usage = _tool_metrics(trajectories) if self.toolbox.settings.has_tools else {}
         return Collected(trajectories, usage | Scores([], logged).means, episodes)
 
+    def _span(
+        self, episode: Episode, parts: Mapping[str, float | None], score: ConfidenceScore
+    ) -> Span | None:
+        """Without one, all tokens get the whole reward, and so the cost of stating nothing."""
+        weights = self.reward.weights
+        other = total({**parts, **score.other_parts}, weights)
+        if other is None or total(parts, weights) is None:
+            return None
+        tokens = confidence_tokens(episode, self.engine.generator.chat.decode)
+        return Span(tokens, score.reward, other) if tokens else None
+
     def _trajectory(
-        self, episode: Episode, parts: Mapping[str, float | None], version: int
+        self, episode: Episode, parts: Mapping[str, float | None], version: int, span: Span | None
     ) -> Trajectory:
         return Trajectory(
             episode.problem,
@@ -128,6 +150,7 @@ class RolloutCollector:
             reward=total(parts, self.reward.weights),
             tool_usage=ToolUsage(episode.tool_calls, episode.tool_errors, episode.tool_seconds),
             fault=episode.fault,
+            span=span,
         )
 
 

@@ -12,7 +12,8 @@ DEFAULT_RUBRIC = "It should do what was asked, be true, and be easy to follow."
 
 class RewardSpec(Settings):
     function: Text | None = Field(
-        default=None, description="`accuracy`, `think_format`, file.py:name or module:name."
+        default=None,
+        description="`accuracy`, `calibration`, `think_format`, file.py:name or module:name.",
     )
     model: Text | None = Field(
         default=None, description="Or a reward model: a sequence classifier with one output."

@@ -14,7 +14,7 @@ from refine_core.distributed import RankGroup
 from refine_core.errors import InputError
 from refine_core.generation.chat import Chat
 from refine_core.rollouts.reward_specs import RewardSpec
-from refine_core.rollouts.rewards import Reward, Rollouts, WeightedRewards
+from refine_core.rollouts.rewards import GRADED, Reward, Rollouts, WeightedRewards
 
 logger = logging.getLogger(__name__)
 
@@ -146,6 +146,6 @@ def _fix(spec: RewardSpec) -> str:
             "The conversations are too long for its model, or the model gives NaN. "
             "Lower max_completion_length, or use another model."
         )
-    if spec.function == "accuracy":
+    if spec.function in GRADED:
         return "The scorer judges no answer. Correct the golds or the job's `scorer`."
     return "It returns only None or NaN. Return a number where it applies, or remove it."

@@ -16,12 +16,22 @@ from refine_core.grading.grader import Grade, Rules, grade_all
 from refine_core.grading.scorers import AUTO
 from refine_core.judges.rating import Rater
 from refine_core.models.names import folder_digest
+from refine_core.rollouts.calibration import (
+    CALIBRATION,
+    ConfidenceScore,
+    calibration_reward,
+    confidence_metrics,
+    earned_by_answer,
+    squared_gap,
+)
 from refine_core.rollouts.episode import Episode
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.storage.mirror import is_s3
 from refine_core.user_code.functions import UserFunction, arguments_of, code_digest, is_own
 
-BUILT_IN = ("accuracy", "think_format")
+GRADED = ("accuracy", CALIBRATION)
+"""The rewards that read the scorer's verdict."""
+BUILT_IN = (*GRADED, "think_format")
 _THINK_FORMAT = re.compile(r"\s*<think>(.*)</think>(.*)", re.DOTALL)
 
 
@@ -33,6 +43,9 @@ class Rollouts:
     trainer_state: Any = None
     episodes: Sequence[Episode] = ()
     """If they were played here. A text is the last turn, and the ids are of all the model's."""
+    _grades: dict[tuple[str, Rules], list[Grade]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], trainer_state: Any) -> Self:
@@ -41,10 +54,14 @@ class Rollouts:
         return cls(problems, texts, ids, trainer_state, episodes)
 
     def grades(self, scorer: str, rules: Rules = "strict") -> list[Grade]:
+        """All rewards get the same verdicts, and a slow scorer runs once."""
+        if (scorer, rules) in self._grades:
+            return self._grades[scorer, rules]
         turns = [tuple(each.turns) for each in self.episodes] or [()] * len(self.texts)
         rows = zip(self.problems, self.texts, turns, strict=True)
         responses = [Response.to(problem, text, turns=own) for problem, text, own in rows]
-        return grade_all(responses, scorer=scorer, rules=rules)
+        self._grades[scorer, rules] = grade_all(responses, scorer=scorer, rules=rules)
+        return self._grades[scorer, rules]
 
 
 @dataclass(frozen=True)
@@ -53,6 +70,8 @@ class Scores:
     """For each completion, each part's value. All are None if it is unscored."""
     metrics: dict[str, list[float]] = field(default_factory=dict)
     """Further values for the log. They are kept apart, so that the ranks' can be pooled."""
+    confidences: Sequence[ConfidenceScore] = ()
+    """For each completion, if its confidence's tokens have a reward of their own."""
 
     @property
     def means(self) -> dict[str, float]:
@@ -114,7 +133,7 @@ class WeightedRewards:
             raise InputError(f"A reward has the environment's name, {name!r}. Give it a `name`.")
         if name:
             self.specs[name], self.weights[name] = RewardSpec(function=f"environment:{name}"), 1.0
-        self._environment = name
+        self._environment, self._scorer = name, job.scorer if job else AUTO
 
     def score(self, rollouts: Rollouts, known: Sequence[Mapping[str, float | None]] = ()) -> Scores:
         """`known` has, for each completion, the parts that were taken earlier."""
@@ -131,7 +150,14 @@ class WeightedRewards:
             {name: None if i in unscored else columns[name][i] for name in self.weights}
             for i in range(len(rollouts.texts))
         ]
-        return Scores(parts, logged)
+        if not (names := [name for name, s in self.specs.items() if s.function == CALIBRATION]):
+            return Scores(parts, logged)
+        grades, weight = rollouts.grades(self._scorer), sum(self.weights[name] for name in names)
+        confidences = [
+            ConfidenceScore(-weight * squared_gap(g), dict.fromkeys(names, earned_by_answer(g)))
+            for g in grades
+        ]
+        return Scores(parts, logged | confidence_metrics(grades), confidences if weight else ())
 
     def only_declines(self, name: str) -> bool:
         """Whether it is the user's function, and all scores that it left out were None."""
@@ -163,8 +189,10 @@ def _built_in(spec: RewardSpec, job: Job | None) -> BuiltIn:
         return lambda rollouts: model.score([p.prompt for p in rollouts.problems], rollouts.texts)
     if spec.function == "think_format":
         return lambda rollouts: [think_format(text) for text in rollouts.texts]
-    values = {"correct": 1.0, "wrong": 0.0, "unscored": None}
     scorer = job.scorer if job else AUTO
+    if spec.function == CALIBRATION:
+        return lambda rollouts: [*map(calibration_reward, rollouts.grades(scorer))]
+    values = {"correct": 1.0, "wrong": 0.0, "unscored": None}
     return lambda rollouts: [values[grade.verdict] for grade in rollouts.grades(scorer)]
 
 

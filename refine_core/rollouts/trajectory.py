@@ -16,6 +16,16 @@ class ToolUsage(NamedTuple):
     seconds: float
 
 
+class Span(NamedTuple):
+    """The tokens that state a confidence, which GRPO gives an advantage of their own."""
+
+    tokens: range
+    """Places among the model's own tokens."""
+    reward: float
+    other_reward: float
+    """Of all other tokens. It does not depend on what the span states."""
+
+
 @dataclass(frozen=True)
 class Trajectory:
     """Its tokens are those that were sampled: text is never tokenised a second time."""
@@ -39,6 +49,15 @@ class Trajectory:
     tool_usage: ToolUsage
     fault: str | None
     """What ended it that is not the model's doing. It is then unscored, and may have no token."""
+    span: Span | None = None
+
+    @property
+    def reward_outside_span(self) -> float | None:
+        return self.span.other_reward if self.span else self.reward
+
+    @property
+    def reward_in_span(self) -> float | None:
+        return self.span.reward if self.span else None
 
     @property
     def completion_ids(self) -> list[int]:

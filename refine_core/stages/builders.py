@@ -12,12 +12,13 @@ from pydantic import Field, model_validator
 
 from refine_core.config.job import Job, Settings
 from refine_core.config.tools import ToolUse
-from refine_core.config.training import Grpo, Online, Ppo, Sft
+from refine_core.config.training import ConfidenceRequest, Grpo, Online, Ppo, Sft
 from refine_core.context import Context, Summary
 from refine_core.data.records import Conversation, Problem
 from refine_core.errors import Faults
+from refine_core.rollouts.calibration import CALIBRATION
 from refine_core.rollouts.reward_specs import RewardSpec, RewardSpecs
-from refine_core.rollouts.rewards import Reward, WeightedRewards, check_rewards
+from refine_core.rollouts.rewards import GRADED, Reward, WeightedRewards, check_rewards
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.stages.base import Inputs, Stage, model_spec
 from refine_core.stages.data import Rows
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 _ACCURACY = RewardSpec(function="accuracy")
 
 
-class Rewarded(ToolUse):
+class Rewarded(ConfidenceRequest, ToolUse):
     rewards: RewardSpecs = Field(
         default=[_ACCURACY],
         description="Summed by weight. An environment's `get_reward` replaces the default.",
@@ -42,6 +43,26 @@ class Rewarded(ToolUse):
         is_played = isinstance(values, dict) and values.get("environment")
         return {"rewards": []} | values if is_played else values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _ask_for_the_confidence_that_is_rewarded(cls, values: Any) -> Any:
+        given = values.get("rewards") if isinstance(values, dict) else None
+        for each in given if isinstance(given, list | tuple) else [given]:
+            own = each.get("function") if isinstance(each, dict) else each
+            if getattr(own, "function", own) == CALIBRATION:
+                return {"ask_confidence": True} | values
+        return values
+
+    @model_validator(mode="after")
+    def _require_that_right_beats_wrong(self) -> Self:
+        for reward in self.rewards if self.rewards_confidence else ():
+            if reward.function in GRADED and reward.weight < 0:
+                raise ValueError(
+                    f"the reward {reward.title} has the weight {reward.weight:g}, so a wrong "
+                    "answer could earn more than a right one. Beside `calibration`, use 0 or more."
+                )
+        return self
+
     @model_validator(mode="after")
     def _require_a_reward(self) -> Self:
         if not (self.rewards or self.environment):
@@ -50,7 +71,15 @@ class Rewarded(ToolUse):
 
     @property
     def needs_gold(self) -> bool:
-        return any(reward.function == "accuracy" for reward in self.rewards)
+        return any(reward.function in GRADED for reward in self.rewards)
+
+    @property
+    def rewards_confidence(self) -> bool:
+        return any(reward.function == CALIBRATION for reward in self.rewards)
+
+    @property
+    def binds_audit(self) -> bool:
+        return self.ask_confidence or self.rewards_confidence
 
 
 class RewardedGrpo(Rewarded, Grpo):
@@ -150,6 +179,8 @@ def _online_stage(
             check.require_causal(if_not_causal)
         if problems := data.preview():
             check.sampling(name, problems, settings)
+            if listed and listed.rewards_confidence and not listed.ask_confidence:
+                check.confidence_is_asked(name, problems)
             with check.faults.caught():
                 check.rewards(problems, listed.rewards if listed else [], settings)
 

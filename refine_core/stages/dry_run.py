@@ -13,8 +13,10 @@ from refine_core.data.records import Conversation, Problem
 from refine_core.data.sources import sample
 from refine_core.errors import Faults, InputError, RefineError, excerpt
 from refine_core.generation.chat import Chat
+from refine_core.grading.confidence import mentions_confidence
 from refine_core.models.labels import IGNORED, Labelled, continued
 from refine_core.models.loading import ModelSpec, context_length
+from refine_core.rollouts.calibration import as_asked
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.rollouts.rewards import Rollouts, WeightedRewards
 from refine_core.rollouts.tools.toolbox import Toolbox
@@ -90,7 +92,7 @@ class DryRun:
         if stage not in self.open or not problems:
             return
         limit, key = how.max_completion_length, f"{stage}.max_completion_length"
-        toolbox = Toolbox.of(how)
+        toolbox, problems = Toolbox.of(how), [as_asked(each, how) for each in problems]
         longest = self._longest_prompt("data.train", problems, lambda p: p.prompt, toolbox)
         result = toolbox.settings.max_tool_output // 3 if toolbox.settings.has_tools else 0
         self.tokens[stage] = min(self.context, longest + limit + result)
@@ -99,6 +101,15 @@ class DryRun:
         reply = [*self.chat.encode("(what the model writes)"), self.chat.end_of_turn]
         prompt = self.chat.render(problems[0].prompt, tools=toolbox.shown_for(problems[0]))
         self.show(stage, continued(self.chat.encode(prompt), reply))
+
+    def confidence_is_asked(self, stage: str, problems: Sequence[Problem]) -> None:
+        texts = (str(turn["content"]) for each in self.some(problems) for turn in each.prompt)
+        if stage in self.open and not any(map(mentions_confidence, texts)):
+            self.warnings.append(
+                f"{stage}: no prompt checked asks for a confidence, and the reward `calibration` "
+                f"teaches none unless the model states one. Remove {stage}.ask_confidence: false, "
+                "unless the model does so by itself."
+            )
 
     def audit(self, problems: Sequence[Problem]) -> None:
         if "audit" in self.open:

@@ -26,10 +26,10 @@ def logged(folder, name):
 
 
 def advantages_of(monkeypatch, folder, reward, **settings):
-    found, compute = [], source.group_advantages
-    monkeypatch.setattr(source, "group_advantages", lambda *a: found.extend(compute(*a)) or found)
+    found, compute = [], source.advantages_by_span
+    monkeypatch.setattr(source, "advantages_by_span", lambda *a: found.extend(compute(*a)) or found)
     grpo(folder, reward, [Problem(0, "q", "4")], batch_size=4, max_steps=1, **settings)
-    return found
+    return found[0]
 
 
 def script_replies(monkeypatch, texts):

@@ -55,10 +55,32 @@ def leave_one_out_advantages(rewards: Sequence[float | None], size: int) -> list
     return advantages
 
 
+def advantages_by_span(
+    trajectories: Sequence[Trajectory], how: Grpo, costs: Sequence[float] = ()
+) -> tuple[list[float], list[float]]:
+    """Outside each one's span, and in it (DCPO, arXiv 2603.09117). `costs` come off both rewards.
+
+    A span's is never divided by a deviation: that would drive a confidence to 0 or 1 wherever the
+    outcome is partly chance (arXiv 2508.11800).
+    """
+
+    def of(rewards: Sequence[float | None], scale: str) -> list[float]:
+        if costs:
+            rewards = [x if x is None else x - cost for x, cost in zip(rewards, costs, strict=True)]
+        if how.loss_type == "rloo":
+            return leave_one_out_advantages(rewards, how.num_generations)
+        return group_advantages(rewards, how.num_generations, scale)
+
+    outside = of([each.reward_outside_span for each in trajectories], how.scale_rewards)
+    return outside, of([each.reward_in_span for each in trajectories], "none")
+
+
 @dataclass
 class GrpoRow:
     trajectory: Trajectory
     advantage: float
+    span_advantage: float = 0.0
+    """It takes the other's place on the tokens of the trajectory's span."""
     reference_T: Tensor | None = None
     old_T: Tensor | None = None
     """The first iteration still has the weights that sampled, and leaves these for the others."""
@@ -66,6 +88,17 @@ class GrpoRow:
     @property
     def tokens(self) -> int:
         return len(self.trajectory.token_ids)
+
+    @property
+    def teaches(self) -> bool:
+        return bool(self.advantage or self.span_advantage)
+
+    @property
+    def token_advantages(self) -> float | list[float]:
+        if not (span := self.trajectory.span):
+            return self.advantage
+        places = range(len(self.trajectory.logprobs))
+        return [self.span_advantage if place in span.tokens else self.advantage for place in places]
 
 
 @dataclass(frozen=True)
@@ -102,7 +135,7 @@ class GrpoLoss:
         for row, new_T in zip(rows, new_N.detach().split(lengths), strict=True):
             row.old_T = new_T if row.old_T is None else row.old_T
         old_N = per_token([row.old_T for row in rows])
-        advantages_N, log_ratio_N = per_token([row.advantage for row in rows]), new_N - old_N
+        advantages_N, log_ratio_N = per_token([row.token_advantages for row in rows]), new_N - old_N
         ratio_N = log_ratio_N.exp()
         if how.loss_type == "rloo":
             # The value is the whole completion's ratio. Each token carries its own part of that
@@ -112,7 +145,7 @@ class GrpoLoss:
             )
             ratio_N = whole_N * (1 + per_token(lengths) * (new_N - new_N.detach()))
         elif how.importance_sampling_level == "sequence":
-            ratio_N = per_token([own_T.mean().exp() for own_T in log_ratio_N.split(lengths)])
+            ratio_N = per_token([*map(_sequence_ratio, rows, log_ratio_N.split(lengths))])
         low, high = 1 - how.epsilon, 1 + (how.epsilon_high or how.epsilon)
         losses_N = -torch.minimum(ratio_N * advantages_N, ratio_N.clamp(low, high) * advantages_N)
         if self.corrects_sampler:
@@ -151,6 +184,14 @@ class GrpoLoss:
         least = low_B.min() if counts["read_tokens"] == counts["tokens"] else 0.0
         values = (low, high, low + high, least, high_B.max())
         return {f"clip_ratio/{name}": x for name, x in zip(_CLIP_METRICS, values, strict=True)}
+
+
+def _sequence_ratio(row: GrpoRow, log_ratio_T: Tensor) -> Tensor:
+    """With a span it is GSPO-token's: the same value, but each token has only its own gradient."""
+    ratio = log_ratio_T.mean().exp()
+    if not row.trajectory.span:
+        return ratio
+    return ratio.detach() * (1 + (log_ratio_T - log_ratio_T.detach()))
 
 
 def _gap_metrics(gaps_N: Tensor, tokens: int) -> dict[str, Tensor]:

@@ -24,8 +24,19 @@ def has_signal(group: Sequence[Trajectory], how: Grpo) -> bool:
     """Whether its rewards move the weights. Copies cancel out, even if their rewards differ."""
     if len({tuple(each.token_ids) for each in group if each.reward is not None}) < 2:
         return False
-    advantages = group_advantages([each.reward for each in group], len(group), "none")
-    return any(x and has_loss(each, how) for x, each in zip(advantages, group, strict=True))
+    return any(
+        x and has_loss(each, how)
+        for rewards in _compared(group)
+        for x, each in zip(group_advantages(rewards, len(group), "none"), group, strict=True)
+    )
+
+
+def is_tied(group: Sequence[Trajectory]) -> bool:
+    return all(len(set(rewards) - {None}) < 2 for rewards in _compared(group))
+
+
+def _compared(group: Sequence[Trajectory]) -> tuple[list[float | None], list[float | None]]:
+    return [each.reward_outside_span for each in group], [each.reward_in_span for each in group]
 
 
 def signals(trajectories: Sequence[Trajectory], how: Grpo) -> list[bool]:

@@ -19,10 +19,17 @@ from refine_core.rollouts.collector import Collected
 from refine_core.rollouts.rewards import Reward
 from refine_core.rollouts.trajectory import Trajectory
 from refine_core.training.algorithms.base import LOGPROB_GAP
-from refine_core.training.algorithms.grpo import GrpoRow, group_advantages, leave_one_out_advantages
+from refine_core.training.algorithms.grpo import GrpoRow, advantages_by_span
 from refine_core.training.setup import Reference, Setup
 from refine_core.training.sources.base import Batch, DataOrder, Update, chunks
-from refine_core.training.sources.groups import has_loss, joined, refill_size, signals, to_train
+from refine_core.training.sources.groups import (
+    has_loss,
+    is_tied,
+    joined,
+    refill_size,
+    signals,
+    to_train,
+)
 from refine_core.training.sources.online import OnlineSource
 
 Figures = dict[str, float | None]
@@ -60,15 +67,15 @@ class GrpoSource(OnlineSource[GrpoRow]):
         how, size = self._how, self._how.num_generations
         collected = self.collect(self._prompts(step, 0, how.prompts_per_batch), step)
         every = collected.trajectories
-        groups = [[t.reward for t in own if t.reward is not None] for own in chunks(every, size)]
-        self._watch_ties(all(len(set(rewards)) < 2 for rewards in groups))
+        groups = [[t for t in own if t.reward is not None] for own in chunks(every, size)]
+        self._watch_ties(all(map(is_tied, groups)))
         logprobs = [x for each in every if has_loss(each, how) for x in each.logprobs]
         update, shared = self._update(trained := to_train(every, how))
         shared["entropy"] = -fmean(logprobs or [0])
         if not (self.collector.engine.is_exact or update.normalizers["read_tokens"]):
             shared |= {f"{LOGPROB_GAP}/mean": None, f"{LOGPROB_GAP}/max": None}
         self._again = Batch([update], shared)
-        tied = fmean(len(rewards) > 1 and len(set(rewards)) == 1 for rewards in groups)
+        tied = fmean(len(group) > 1 and is_tied(group) for group in groups)
         metrics = collected.lengths() | collected.means() | collected.spreads()
         metrics |= {"frac_reward_zero_std": tied, **self._again.metrics}
         if how.max_refill_rounds:
@@ -115,15 +122,11 @@ class GrpoSource(OnlineSource[GrpoRow]):
 
         Without a KL term or experts to balance, a row with no advantage is not read.
         """
-        how, rewards = self._how, [each.reward for each in trajectories]
-        if how.loss_type == "rloo":
-            advantages = leave_one_out_advantages(rewards, how.num_generations)
-        else:
-            advantages = group_advantages(rewards, how.num_generations, how.scale_rewards)
-        every = [*map(GrpoRow, trajectories, advantages)]
+        how = self._how
+        every = [*map(GrpoRow, trajectories, *advantages_by_span(trajectories, how))]
         reads_all = bool(how.beta or aux_loss_weight(self.setup.model))
         parts = (
-            [row for row in rows if has_loss(row.trajectory, how) and (row.advantage or reads_all)]
+            [row for row in rows if has_loss(row.trajectory, how) and (row.teaches or reads_all)]
             for rows in chunks(every, self.setup.micro_batch)
         )
         read = [rows for rows in parts if rows]
@@ -148,13 +151,10 @@ class GrpoSource(OnlineSource[GrpoRow]):
             for row, logprobs_T in self._score_own(update, self.setup.model)
         }
         kls = ChainMap(*self.setup.rank_group.gather(own))
-        rewards = [
-            None if (reward := row.trajectory.reward) is None else reward - how.beta * kls.get(i, 0)
-            for i, row in enumerate(every)
-        ]
-        advantages = leave_one_out_advantages(rewards, how.num_generations)
-        for row, advantage in zip(every, advantages, strict=True):
-            row.advantage = advantage
+        costs = [how.beta * kls.get(place, 0) for place in range(len(every))]
+        advantages = advantages_by_span([row.trajectory for row in every], how, costs)
+        for row, outside, inside in zip(every, *advantages, strict=True):
+            row.advantage, row.span_advantage = outside, inside
         return {"kl": math.fsum(kls.values()) / max(1, update.counts["tokens"])}
 
     @torch.no_grad()

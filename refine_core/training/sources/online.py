@@ -4,6 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from transformers import TrainerState
@@ -13,6 +14,7 @@ from refine_core.data.records import Problem
 from refine_core.errors import TransientError
 from refine_core.generation.decoding import room
 from refine_core.generation.generator import Sampling
+from refine_core.rollouts.calibration import STATED_RATIO, as_asked
 from refine_core.rollouts.collector import EVALUATION, Collected, RolloutCollector
 from refine_core.rollouts.engines import open_engine
 from refine_core.rollouts.overlong import penalized
@@ -47,9 +49,10 @@ class OnlineSource(BatchSource[R]):
         self.setup, self.problems, self.held = setup, problems, held
         stage, chat, seed = setup.context.stage, setup.chat, setup.context.job.seed
         toolbox = Toolbox.of(how, setup.rank_group.raise_if_stopping)
-        use = toolbox.settings
+        use, asked = toolbox.settings, partial(as_asked, how=how)
         # It fails now, and not hours in, if a prompt leaves no room for an answer.
-        prompts = (chat.render(p.prompt, tools=toolbox.shown_for(p)) for p in (*problems, *held))
+        every = map(asked, (*problems, *held))
+        prompts = (chat.render(p.prompt, tools=toolbox.shown_for(p)) for p in every)
         longest = max(len(chat.encode(prompt)) for prompt in prompts)
         # A character of a result is seldom more than a token. One more result is `reset`'s.
         results = use.max_turns * use.max_tool_output if use.has_tools else 0
@@ -58,8 +61,9 @@ class OnlineSource(BatchSource[R]):
         sampling = Sampling(
             how.max_completion_length, how.temperature, seed=seed, min_tokens=min_tokens
         )
+        paid = penalized(reward, how)
         self.collector = RolloutCollector(
-            setup.backend, engine, sampling, penalized(reward, how), toolbox, reward_runs_policy
+            setup.backend, engine, sampling, paid, toolbox, asked, reward_runs_policy
         )
         self._reward_watch = RewardWatch(setup.context, chat, setup.rank_group, reward, problems)
         self._warnings, self._tokens_seen = Counter[str](), 0
@@ -98,6 +102,12 @@ class OnlineSource(BatchSource[R]):
             )
         if unscored := sum(each.reward is None and not each.fault for each in every):
             self.warn("unscored", f"{unscored} completions are unscored, and get no advantage.")
+        if collected.logged.get(STATED_RATIO) == 0:
+            self.warn(
+                "unstated",
+                "no completion of a step stated a confidence, so it taught no calibration. Ask "
+                "for one in the prompts, or first run SFT on replies that state one.",
+            )
         return collected
 
     def evaluate(self, step: int) -> Evaluation:
