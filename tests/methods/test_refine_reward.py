@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 
 from refine_core.data.records import Problem
@@ -18,7 +20,6 @@ def scored(text, gold, rules, six_blocks=True):
     return total(scores.parts[0], reward.weights), scores
 
 
-@pytest.mark.parametrize("rules", ["upstream", "strict"])
 @pytest.mark.parametrize(
     ("text", "gold", "expected"),
     [
@@ -28,8 +29,29 @@ def scored(text, gold, rules, six_blocks=True):
         ("no idea", "4", -0.0625),
     ],
 )
-def test_the_methods_values(text, gold, expected, rules):
-    assert scored(text, gold, rules)[0] == pytest.approx(expected, abs=1e-6)
+def test_the_methods_values(text, gold, expected):
+    (paid, theirs), (_, ours) = (scored(text, gold, rules) for rules in ("upstream", "strict"))
+    assert paid == pytest.approx(expected, abs=1e-6)
+    assert ours.parts == theirs.parts
+    assert not theirs.confidences
+
+
+def test_only_upstream_pays_a_right_and_a_wrong_answer_alike_at_confidence_0():
+    text = trace(think=f"By {TAGS_ONLY} it is 4.", self_assessment="Risky. Confidence: 0/10")
+    assert [scored(text, gold, "upstream")[0] for gold in "45"] == [0.75, 0.75]
+    assert [scored(text, gold, "strict")[0] for gold in "45"] == [1.5, 0.75]
+
+
+def test_the_worst_right_answer_beats_the_best_wrong_one_also_outside_the_assessment():
+    assessments = [None, "Fine.", *(f"Fine. Confidence: {score}/10" for score in range(11))]
+    earned, weights = {"4": [], "5": []}, TraceReward("strict", True).weights
+    for gold, assessment, think, plan, stray in product(
+        earned, assessments, ["So.", f"By {TAGS_ONLY} it is 4."], ["", "Add."], ["", "Hello"]
+    ):
+        text = stray + trace(self_assessment=assessment, think=think, plan=plan)
+        paid, scores = scored(text, gold, "strict")
+        earned[gold] += [paid, total(scores.parts[0] | scores.confidences[0].other_parts, weights)]
+    assert (max(earned["5"]), min(earned["4"])) == (0.75, 0.9375)
 
 
 def test_giving_up_pays_only_upstream_and_is_counted_under_both_rules():
