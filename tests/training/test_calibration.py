@@ -36,6 +36,7 @@ from tests.helpers import (
     report,
     trace,
 )
+from tests.tools.players import GAMES
 from tests.training.test_grpo import logged, script_replies
 from tests.training.test_resume import history, stop_after
 from tests.training.tools import grpo, sft, weights
@@ -174,6 +175,20 @@ def test_the_overlong_penalty_goes_to_the_other_tokens(step):
     assert pushed(rows[3], -1) == "So So So 4\nConfidence:<|im_end|>"
 
 
+def test_an_episode_is_asked_after_its_reset_and_has_its_span_in_the_last_turn(step):
+    calling = '<tool_call>\n{"name": "add", "arguments": {"n": 1}}\n</tool_call>'
+    turns = [[f"Confidence: 1/10\n{calling}"] * 4, [reply(4, score) for score in (9, 9, 2, 2)]]
+
+    class Turns:
+        def __iter__(self):
+            return iter(turns.pop(0))
+
+    rows = step(Turns(), environment=f"{GAMES}:Counter")
+    assert rows[0].trajectory.problem.question == f"q Go.\n\n{REQUEST}"
+    assert len(rows[0].trajectory.policy_versions) == 2
+    assert (pushed(rows[0], 1), pushed(rows[0], -1)) == (" 9/10", "")
+
+
 def test_a_run_that_never_states_a_confidence_says_so(step, capsys):
     step(["4", "4", "5", "5"])
     assert "no completion of a step stated a confidence" in capsys.readouterr().err
@@ -234,24 +249,29 @@ def test_it_settles_at_the_true_rate_where_dividing_by_the_deviation_drifts(rate
 
 @pytest.fixture(scope="module")
 def guessing(tmp_path_factory):
-    """A tiny model that answers 4, with any confidence from 0 to 9."""
+    """A tiny model that answers yes, with any confidence from 0 to 9.
+
+    So small a model would confuse a digit that it is paid to answer with the same digit as a score.
+    """
     folder = tmp_path_factory.mktemp("guessing")
-    rows = [exchange("q", reply(4, score), score) for score in range(10)]
+    rows = [exchange("q", reply("yes", score), score) for score in range(10)]
     sft(folder, rows, learning_rate=5e-3, batch_size=10, max_steps=200, eval_size=0)
     return str(folder / "sft/model")
 
 
 def by_chance(rate):
-    return [Problem(number, "q", "4" if number < 10 * rate else "5") for number in range(10)]
+    return [Problem(number, "q", "yes" if number < 10 * rate else "no") for number in range(10)]
 
 
 REAL = {"ask_confidence": False, "max_completion_length": 24, "num_generations": 4}
 
 
-@pytest.mark.parametrize("rate", [0.2, pytest.param(0.8, marks=pytest.mark.real)])
-def test_a_real_models_confidence_moves_to_its_true_rate(tmp_path, guessing, rate):
-    how = REAL | {"batch_size": 40, "per_device_train_batch_size": 40, "max_steps": 150}
-    train(tmp_path, by_chance(rate), job={"model": guessing}, learning_rate=3e-4, **how)
+@pytest.mark.parametrize(
+    ("rate", "steps"), [(0.2, 40), pytest.param(0.8, 150, marks=pytest.mark.real)]
+)
+def test_a_real_models_confidence_moves_to_its_true_rate(tmp_path, guessing, rate, steps):
+    how = REAL | {"batch_size": 40, "per_device_train_batch_size": 40, "max_steps": steps}
+    train(tmp_path, by_chance(rate), job={"model": guessing}, learning_rate=2e-4, **how)
     stated = logged(tmp_path, "mean_confidence")
     print(f"At a true rate of {rate}, at the start and the end:", stated[0], fmean(stated[-10:]))
     assert abs(fmean(stated[-10:]) - rate) < 0.15 < abs(stated[0] - rate)
@@ -275,7 +295,7 @@ def test_neither_packing_nor_a_resume_changes_the_result(tmp_path, monkeypatch, 
 
 
 def job_file(folder, model="tiny:causal", **how):
-    rows = [{"question": f"{n}?", "answer": "45"[n % 3 == 0]} for n in range(12)]
+    rows = [{"question": f"{n}?", "answer": "yes" if n % 3 else "no"} for n in range(12)]
     data = {"train": str(jsonl(folder / "train.jsonl", rows[2:]))}
     data["eval"] = str(jsonl(folder / "eval.jsonl", rows[:2]))
     job = {"name": "t", "method": "grpo", "model": model, "data": data, "precision": "fp32"}
