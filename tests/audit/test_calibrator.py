@@ -54,6 +54,7 @@ def test_only_digits_count_as_digits_and_no_self_assessment_counts():
     assert found["digits"] == pytest.approx(math.log(0.51))
     assert found["worst_token"] == pytest.approx(math.log(1.01))
     assert token_features([*answer, ("<self", -1.0), ("_assessment>", -1.0), ("9", -0.7)]) == found
+    assert token_features([*answer, ("Confidence:", -1.0), (" 9", -0.7), ("/10", -0.1)]) == found
 
 
 def answers(*groups):

@@ -14,6 +14,7 @@ import scipy
 
 from refine_core.audit.stats.intervals import Array
 from refine_core.generation.generator import TokenLogprobs
+from refine_core.grading.confidence import confidence_place
 
 Features = dict[str, float]
 FEWEST_ROWS = 10
@@ -47,10 +48,12 @@ def token_features(logprobs: TokenLogprobs | None) -> Features:
 
 
 def _of_answer(logprobs: TokenLogprobs) -> TokenLogprobs:
-    """Without the self-assessment. To waver between 9 and 10 is no doubt about the answer."""
+    """Without what it says of itself. To waver between 9/10 and 10/10 is no doubt of the answer."""
     text = "".join(token for token, _ in logprobs)
-    start = text.rfind("<self_assessment>")
-    left_out = range(start, len(text)) if start >= 0 else range(0)
+    if (start := text.rfind("<self_assessment>")) >= 0:
+        left_out = range(start, len(text))
+    else:
+        left_out = place.whole if (place := confidence_place(text)) else range(0)
     ends = accumulate(len(token) for token, _ in logprobs)
     return [each for each, end in zip(logprobs, ends, strict=True) if end - 1 not in left_out]
 
