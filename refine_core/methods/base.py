@@ -47,17 +47,17 @@ def ask_model(
 ) -> str:
     """Put the question to the stage's model, which abstains if its audit certified a threshold.
 
-    Else the question is bare, and answers are sampled as in the audit until one is whole.
+    Else it is asked as in the audit, until an answer is whole.
     """
     from refine_core.generation.local import LocalGenerator
     from refine_core.models.loading import ModelSpec
 
     job, model = context.job, context.model_of(context.stage)
     problem = Problem(0, question, None, columns=_columns(row, job.audit) if row else {})
-    spec, prompt = ModelSpec.of(job, model), problem.prompt
+    spec, prompt = ModelSpec.of(job, model), job.audit.prompt(problem)
     certificate = None if no_abstain else Certificate.read(Path(model))
     if certificate and certificate.threshold is not None:
-        return _answer_or_decline(spec, certificate, certificate.prompt(prompt))
+        return _answer_or_decline(spec, certificate, certificate.prompt(problem.prompt))
     if certificate:
         logger.warning(f"No threshold guards this answer, as {certificate.advice} Then {REDO}.")
     generator = LocalGenerator.load(spec, 1)

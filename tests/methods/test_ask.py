@@ -39,3 +39,11 @@ def test_another_methods_option_is_refused(tmp_path, option):
     RunRecord.new(job_of("sft"), {}, stages).write(Workspace.at(tmp_path))
     said = call("ask", option, tmp_path, "Sum?", code=2).stderr
     assert f"`method: sft` has no such option. Leave out {option.partition('=')[0]}." in said
+
+
+def test_it_asks_for_a_confidence_if_the_audit_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        LocalGenerator, "generate", lambda _, x, __: [Completion(x[0][0]["content"])]
+    )
+    job = job_of("grpo", grpo={"rewards": ["calibration"]})
+    assert ask_model(Context(job, tmp_path, "base"), "Sum?").startswith("Sum?\n\nAfter your answer")
