@@ -44,10 +44,12 @@ def test_another_kind_of_question_is_not(arithmetic, question):
     assert arithmetic.excess(asked(question))
 
 
-@pytest.mark.parametrize("roles", [["system"], ["user", "assistant"]])
-def test_nor_is_another_setting(arithmetic, roles):
+@pytest.mark.parametrize(
+    ("roles", "why"), [(["system"], "system"), (["user", "assistant"], "turns")]
+)
+def test_nor_is_another_setting(arithmetic, roles, why):
     context = [{"role": role, "content": ""} for role in roles]
-    assert arithmetic.excess([*context, *stories(1, 5)[0]]) == "setting"
+    assert arithmetic.excess([*context, *stories(1, 5)[0]]) == why
 
 
 def test_a_system_prompt_must_be_the_audits_unless_each_problem_had_its_own():
@@ -58,8 +60,10 @@ def test_a_system_prompt_must_be_the_audits_unless_each_problem_had_its_own():
     same, _ = Familiarity.fit([under("Be brief.", each) for each in prompts])
     varied, _ = Familiarity.fit([*map(under, words, prompts)])
     assert not same.excess(under("be  brief.", prompts[0]))
-    assert same.excess(under("Be wrong.", prompts[0])) == "setting"
+    assert same.excess(under("Be wrong.", prompts[0])) == "system"
     assert not varied.excess(under("Be wrong.", prompts[0]))
+    few, _ = Familiarity.fit([*map(under, words[:5], prompts), *prompts[5:]])
+    assert few.excess(under("Be wrong.", prompts[9])) == "system"
 
 
 def test_a_script_without_spaces_is_told_apart_by_its_characters():
@@ -70,8 +74,8 @@ def test_a_script_without_spaces_is_told_apart_by_its_characters():
     assert fitted.excess(asked("请写一首关于春天的短诗吧"))
 
 
-@pytest.mark.parametrize("count", [2, 30, 260])
-def test_each_audited_prompt_is_judged_about_as_a_new_one_would_be(count):
+@pytest.mark.parametrize("count", [10, 30, 260])
+def test_each_audited_prompt_is_judged_no_more_strictly_than_a_new_one(count):
     rng = random.Random(count)
 
     def prompt():
@@ -83,16 +87,17 @@ def test_each_audited_prompt_is_judged_about_as_a_new_one_would_be(count):
         fitted, familiar = Familiarity.fit([prompt() for _ in range(count)])
         own += familiar.count(False)
         new += sum(bool(fitted.excess(prompt())) for _ in range(count))
-    assert 0 < new <= 1.25 * own + 5
-    assert own <= 1.5 * new + 5
+    # A new one also meets the limit that the next audited one set, and so is declined more often.
+    assert 0 < own <= new + 5 <= 2.2 * own + 10
 
 
 def test_repeats_of_a_prompt_do_not_vouch_for_it():
     odd = asked("Who wrote Hamlet?")
-    _, familiar = Familiarity.fit([*stories(100, 0), odd, odd])
+    fitted, familiar = Familiarity.fit([*stories(100, 0), odd, odd])
     assert familiar[-2:] == [False, False]
+    assert fitted.excess(odd)
 
 
-def test_one_stray_row_does_not_open_a_large_audit_to_everything():
-    fitted, _ = Familiarity.fit([*stories(300, 0), asked("Who wrote Hamlet?")])
+def test_one_stray_row_does_not_open_an_audit_to_everything():
+    fitted, _ = Familiarity.fit([*stories(200, 0), asked("Who wrote Hamlet?")])
     assert fitted.excess(asked("Ann has 7 pens and loses 3 more. How many pens in all?"))

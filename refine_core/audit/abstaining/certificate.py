@@ -18,11 +18,12 @@ from refine_core.storage.files import encode, json_digest
 
 FORMAT_VERSION = 1
 Reason = Literal["low_confidence", "unfamiliar_question"]
-REDO = "run its job again with --redo audit, which keeps the training"
+REDO = "run its job again with --redo audit:LABEL and a new label, which keeps the training"
 _UNSURE = "I decline to answer, as I am not sure enough of my answer."
 _UNFAMILIAR = "I decline to answer, as this is unlike the questions that I was tested on: {}."
 _HOW_UNLIKE = {
-    "setting": "it has another system prompt or other turns",
+    "system": "it lacks their system prompt, or has another",
+    "turns": "it has more or fewer turns",
     "words": "too many of its words are new",
     "pairs": "it is worded otherwise",
     "longer": "it is longer",
@@ -122,6 +123,6 @@ class Certificate:
         if found.threshold is not None and found.model_sha256 != folder_digest(str(model)):
             raise InputError(
                 f"The files in {model} have changed since its audit, so the guarantee in "
-                f"{CALIBRATION_FILE} is not theirs. Restore them, or {REDO}."
+                f"{CALIBRATION_FILE} is not theirs. Restore them, delete it, or {REDO}."
             )
         return found

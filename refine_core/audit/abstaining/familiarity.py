@@ -1,6 +1,6 @@
 """Whether a prompt is like the audited ones, to which alone a guarantee reaches.
 
-It is a conformal test. A prompt gets five scores of novelty against the audited prompts, and each
+It is a conformal test. A prompt gets six scores of novelty against the audited prompts, and each
 audited prompt gets them against all the others. A prompt is unfamiliar if one of its scores is
 higher than all but a few of theirs. No model is asked, so the test is the same on any engine.
 """
@@ -16,8 +16,10 @@ from typing import NamedTuple, Self
 
 from refine_core.generation.generator import Prompt
 
-# Of the audited prompts, this share may be stranger than the limit of a score.
+# One audited prompt, and this share of them, may be stranger than the limit of a score.
 _OUTLIERS = 0.004
+# A system prompt is known or not, so to allow one more new one is to allow any.
+_ODD_SETTINGS = 0.1
 # A number, a word of an alphabet, or else one character, since Chinese has no spaces.
 _TOKEN = re.compile(r"(\d+)|[a-zß-öø-ʯͰ-ԯḀ-῿]+|\S")
 
@@ -27,8 +29,8 @@ class _Parts(NamedTuple):
 
     words: set[int]
     pairs: set[int]
-    setting: set[int]
-    """Its system prompt, and its order of turns."""
+    system: set[int]
+    turns: set[int]
     length: int
 
     @classmethod
@@ -37,15 +39,16 @@ class _Parts(NamedTuple):
         words = _words(said)
         pairs = (f"{a} {b}" for a, b in pairwise(["", *words, ""]))
         system = (_words(str(turn["content"])) for turn in prompt if turn["role"] == "system")
-        setting = [f"roles {[turn['role'] for turn in prompt]}", f"system {[*system]}"]
-        return cls(_checksums(words), _checksums(pairs), _checksums(setting), len(words))
+        roles = [turn["role"] for turn in prompt if turn["role"] != "system"]
+        sets = (words, pairs, [f"system {[*system]}"], [f"turns {roles}"])
+        return cls._make([*map(_checksums, sets), len(words)])
 
     @property
     def items(self) -> set[int]:
-        return self.words | self.pairs | self.setting
+        return self.words | self.pairs | self.system | self.turns
 
     def novelty(self, is_known: Callable[[int], bool]) -> dict[str, float]:
-        sets = {"setting": self.setting, "words": self.words, "pairs": self.pairs}
+        sets = {name: getattr(self, name) for name in ("system", "turns", "words", "pairs")}
         new = {
             name: sum(not is_known(x) for x in own) / (len(own) or 1) for name, own in sets.items()
         }
@@ -59,22 +62,21 @@ class Familiarity:
 
     @classmethod
     def fit(cls, prompts: Sequence[Prompt]) -> tuple[Self, list[bool]]:
-        """Also says of each of these prompts whether it would be familiar, were it a new one."""
+        """Also says of each prompt whether it is familiar. Those that are not vouch for none."""
         keys = [repr(prompt) for prompt in prompts]
         parts = {
             key: _Parts.of(prompt) for key, prompt in dict(zip(keys, prompts, strict=True)).items()
         }
         counts = Counter(item for each in parts.values() for item in each.items)
         scores = {key: each.novelty(lambda item: counts[item] > 1) for key, each in parts.items()}
-        falling = {
-            name: sorted((own[name] for own in scores.values()), reverse=True)
-            for name in scores[keys[0]]
-        }
-        place = int(_OUTLIERS * len(parts))
-        # Without a prompt that is above the limit, the next score would have been the limit.
-        among_others = {name: x[min(place + 1, len(x) - 1)] for name, x in falling.items()}
-        fitted = cls(frozenset(counts), {name: x[place] for name, x in falling.items()})
-        return fitted, [not _excess(scores[key], among_others) for key in keys]
+        limits = {}
+        for name in scores[keys[0]]:
+            falling = sorted((own[name] for own in scores.values()), reverse=True)
+            share = _ODD_SETTINGS if name in ("system", "turns") else _OUTLIERS
+            limits[name] = falling[min(1 + int(share * len(parts)), len(parts) - 1)]
+        familiar = {key: not _excess(own, limits) for key, own in scores.items()}
+        known = frozenset[int]().union(*(parts[key].items for key in parts if familiar[key]))
+        return cls(known, limits), [familiar[key] for key in keys]
 
     def excess(self, prompt: Prompt) -> str | None:
         """The first score that is above its limit, or None if the prompt is familiar."""
