@@ -141,6 +141,8 @@ class Measurements:
             is_declined = self.columns.get("unfamiliar_rate", np.zeros(len(rows))) == 1
             self.certified = np.where(is_declined, np.nan, self.calibrated)
             self.thresholds = abstention.calibrated_thresholds(max_error)
+        self.is_new = self.columns.get("train_overlap_rate", np.zeros(len(rows))) != 1
+        """Answers to questions that were trained on say nothing of a threshold's error."""
         self.threshold = self._find_threshold(max_error)
 
     def estimates(self, part: Index | None = None) -> dict[str, Estimate]:
@@ -178,7 +180,7 @@ class Measurements:
         return calibration.reliability(p[known], self.c[known], weight)
 
     def risk_coverage(self) -> list[abstention.Point]:
-        known = ~np.isnan(self.c)
+        known = ~np.isnan(self.c) & self.is_new
         weight = among(intervals.weights(self.problem), known)
         p, c, problem = self.certified[known], self.c[known], self.problem[known]
         return abstention.risk_coverage(p, c, problem, weight, self.thresholds)
@@ -280,14 +282,15 @@ class Measurements:
                     self.columns[name][places[0]] = value
 
     def _find_threshold(self, max_error: float) -> float | None:
-        p, none = self.certified, np.full(len(self.rows), np.nan)
-        threshold = abstention.safe_threshold(p, self.c, self.problem, max_error, self.thresholds)
-        self.columns["safe_coverage"] = (
-            none if threshold is None else (p >= threshold).astype(float)
-        )
+        p, new = self.certified, self.is_new
+        answers = p[new], self.c[new], self.problem[new]
+        threshold = abstention.safe_threshold(*answers, max_error, self.thresholds)
+        reached = np.nan if threshold is None else (p >= threshold).astype(float)
+        self.columns["safe_coverage"] = np.where(new, reached, np.nan)
         lack = self._why_uncalibrated(self.calibrated if self.is_calibrated else self.p, self.c)
         self._reasons["safe_coverage"] = lack or (
             f"no confidence threshold is shown to hold the error to {max_error:g}"
+            + ("" if new.all() else " on the questions that training did not have")
         )
         return threshold
 

@@ -137,16 +137,14 @@ class WholeSet:
         """An absent problem may be a confident mistake, which costs the threshold."""
         measured, none = self.measured, np.zeros(len(reached), bool)
         problem, _ = _with_absent(measured.problem, self.absent)
-        p, c = (
-            np.append(measured.certified, np.ones(self.absent)),
-            np.append(measured.c, np.zeros(self.absent)),
-        )
+        new = np.append(measured.is_new, np.ones(self.absent, bool))
+        p = np.append(measured.certified, np.ones(self.absent))[new]
+        c = np.append(measured.c, np.zeros(self.absent))[new]
         threshold = abstention.safe_threshold(
-            p, c, problem, measured.max_error, measured.thresholds
+            p, c, problem[new], measured.max_error, measured.thresholds
         )
-        fewest = (measured.certified >= (math.inf if threshold is None else threshold)).astype(
-            float
-        )
+        least = math.inf if threshold is None else threshold
+        fewest = np.where(measured.is_new, measured.certified >= least, np.nan)
         low, high = (
             extremes_of("safe_coverage", x, none, measured.problem, self.absent)
             for x in (fewest, reached)

@@ -103,7 +103,8 @@ def on_wins(figures: Figures, own: str, other: str) -> Iterator[str]:
 
 
 def _confidence(report: Report, figures: Figures) -> Iterator[str]:
-    if not report.abstention or not (report.abstention.curve or report.calibrated_reliability):
+    plotted = report.reliability or report.calibrated_reliability
+    if not report.abstention or not (report.abstention.curve or plotted):
         yield f"There is no confidence to check, as {report.metrics['ece'].reason}."
         return
     if auroc := figures.get("auroc"):
