@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 import typer
 
-from refine_core.audit.abstaining.certificate import REDO, Certificate
+from refine_core.audit.abstaining.certificate import Certificate
 from refine_core.audit.job import AuditedJob
 from refine_core.audit.settings import Audit
 from refine_core.context import Context
@@ -41,6 +41,9 @@ def ask_model(
         str | None,
         typer.Option(metavar="JSON", help="Further columns for the environment's reset."),
     ] = None,
+    system: Annotated[
+        str | None, typer.Option(help="A system prompt; else the one that all audited rows had.")
+    ] = None,
     no_abstain: Annotated[
         bool, typer.Option("--no-abstain", help="Answer even where the audit's guarantee ends.")
     ] = False,
@@ -53,13 +56,15 @@ def ask_model(
     from refine_core.models.loading import ModelSpec
 
     job, model = context.job, context.model_of(context.stage)
-    problem = Problem(0, question, None, columns=_columns(row, job.audit) if row else {})
+    opening = () if system is None else ({"role": "system", "content": system},)
+    problem = Problem(0, question, None, None, opening, _columns(row, job.audit) if row else {})
     spec, prompt = ModelSpec.of(job, model), job.audit.prompt(problem)
-    certificate = None if no_abstain else Certificate.read(Path(model))
-    if certificate and certificate.threshold is not None:
-        return _answer_or_decline(spec, certificate, certificate.prompt(problem.prompt))
-    if certificate:
-        logger.warning(f"No threshold guards this answer, as {certificate.advice} Then {REDO}.")
+    if certificate := Certificate.read(Path(model)):
+        prompt = certificate.prompt(problem.prompt)
+        if certificate.threshold is not None:
+            return _answer_or_decline(spec, certificate, prompt, no_abstain)
+        if not no_abstain:
+            logger.warning(f"No threshold guards this answer, as {certificate.advice}")
     generator = LocalGenerator.load(spec, 1)
     if job.audit.has_tools:
         return _episode(generator, problem, job)
@@ -81,18 +86,24 @@ def ask_model(
         logger.info(f"That answer {fault}. Sampling another.")
 
 
-def _answer_or_decline(spec: "ModelSpec", certificate: Certificate, prompt: Prompt) -> str:
+def _answer_or_decline(
+    spec: "ModelSpec", certificate: Certificate, prompt: Prompt, no_abstain: bool
+) -> str:
     from refine_core.generation.local import LocalGenerator
 
-    if not (decision := certificate.screen(prompt)):
+    decision = certificate.screen(prompt)
+    if no_abstain or not decision:
         generator = LocalGenerator.load(replace(spec, precision=certificate.precision), 1)
         [answer] = generator.generate([prompt], certificate.sampling(prompt), logprobs=True)
-        decision = certificate.decide(answer)
-        logger.info(
-            f"The calibrated confidence is {decision.confidence:.3f}. From "
-            f"{certificate.threshold:g} up, the error is held to {certificate.max_error:g}."
-        )
-        if not decision.abstained:
+        if not decision:
+            decision = certificate.decide(answer)
+            logger.info(
+                f"The calibrated confidence is {decision.confidence:.3f}. From "
+                f"{certificate.threshold:g} up, the error is held to {certificate.max_error:g}."
+            )
+        if no_abstain and decision.abstained:
+            logger.warning("The audit's guarantee does not cover this answer.")
+        if no_abstain or not decision.abstained:
             return answer.whole
     logger.info("--no-abstain shows the answer all the same, with no guarantee.")
     return str(decision.message)
