@@ -26,7 +26,7 @@ def certified_model(location: str) -> tuple[str, Certificate]:
         raise InputError(f"{location} is neither a run nor a model's folder. Give a run's output.")
     certificate = Certificate.read(model)
     if certificate is None or certificate.threshold is None:
-        cause = f"{certificate.advice} Then {REDO}" if certificate else lack
+        cause = str(certificate.advice).rstrip(".") if certificate else lack
         raise InputError(f"{location} has no certified threshold to abstain below, as {cause}.")
     return str(model), certificate
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from refine_core.audit.abstaining.certify import SCORES
 from refine_core.audit.episodes import LiveRewards
 from refine_core.audit.job import READS, AuditedJob
 from refine_core.audit.metrics.catalog import Catalog
@@ -38,7 +39,6 @@ Score = Callable[[Response, Grade], Mapping[str, float | None]]
 """A response's score for each of the method's metrics; None where one could not be had."""
 Measure = Callable[[Context[Any], "TokenGenerator", ModelAudit], None]
 """Adds the scores that need the model."""
-_ONLY_FINAL = "only the final model is calibrated"
 
 
 def audit_stage(
@@ -58,7 +58,8 @@ def audit_stage(
     calibration = CalibrationRows(job, data, unseen or Unseen())
 
     def run(context: Context[Any]) -> Summary:
-        problems = questions_of(data.splits.eval)
+        problems, final = questions_of(data.splits.eval), list[ModelAudit]()
+        splits = replace(data.splits, train=[*data.splits.train, *calibration.known.also_trained()])
 
         def audit_model(stage: str, generator: "TokenGenerator") -> ModelAudit:
             is_final = stage == stages[-1]
@@ -67,10 +68,10 @@ def audit_stage(
                 live_rewards=live_rewards,
                 calibration=calibration.select(context) if is_final else None,
             )
-            if not is_final:
-                audited.found.explain(["calibrated_confidence", "unfamiliar_rate"], _ONLY_FINAL)
-            elif context.ranks.leads:
-                store_certificate(context, stage, audited)
+            if is_final:
+                final.append(audited)
+            else:
+                audited.found.explain(SCORES, "only the final model is calibrated")
             audited.found.explain(job.metrics, "no response has a score for it")
             if score:
                 _add_scores(audited.rows, score, job)
@@ -78,7 +79,10 @@ def audit_stage(
                 measure(context, generator, audited)
             return audited
 
-        return audit_models(context, stages, problems, data.splits, audit_model, _ask_judge)
+        summary = audit_models(context, stages, problems, splits, audit_model, _ask_judge)
+        if context.ranks.leads:
+            store_certificate(context, stages[-1], final[-1])
+        return summary
 
     return Stage(
         "audit",

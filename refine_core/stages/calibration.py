@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from refine_core.audit.abstaining.certify import certify
 from refine_core.audit.abstaining.rows import unseen, wanted
 from refine_core.audit.job import AuditedJob
 from refine_core.audit.run import ModelAudit
@@ -116,9 +117,12 @@ def store_certificate(context: Context[Any], stage: str, audited: ModelAudit) ->
 
     store, key = context.workspace.store, f"{stage}/model/{CALIBRATION_FILE}"
     context.workspace.check_owner()
-    if not audited.is_certifiable:
+    if not audited.rule:
         return store.delete(key)
     model = context.model_of(stage)
-    is_bf16 = ModelSpec.of(context.job, model).bf16
-    content = audited.certificate("bf16" if is_bf16 else "fp32", folder_digest(model)).encoded()
+    content = certify(
+        *(audited.rows, audited.rule, audited.settings, audited.seed),
+        precision="bf16" if ModelSpec.of(context.job, model).bf16 else "fp32",
+        model_sha256=folder_digest(model),
+    ).encoded()
     return None if store.read(key) == content else store.write(key, content)

@@ -65,14 +65,17 @@ def test_ask_answers_or_declines(run):
     assert "\\boxed{1}" in call("ask", run, SURE).stdout
     assert call("ask", run, UNSURE).stdout.startswith("I decline to answer, as I am not sure")
     assert "unlike the questions" in call("ask", run, STRANGE).stdout
-    assert "\\boxed{" in call("ask", run, UNSURE, "--no-abstain").stdout
+    assert "lacks their system prompt" in call("ask", run, SURE, "--system", "Be wrong.").stdout
+    shown = call("ask", run, UNSURE, "--no-abstain")
+    assert "\\boxed{" in shown.stdout
+    assert "guarantee does not cover this answer" in shown.stderr
 
 
 def test_without_a_threshold_it_says_what_would_give_one(run, again):
     identity = folder_digest(str(run / "sft/model"))
     again("data.max_eval=40")
     with pytest.raises(
-        InputError, match=r"40 problems .* audit about \d+ problems .* --redo audit"
+        InputError, match=r"40 unseen problems .* audit about \d+ problems .* --redo"
     ):
         certified_model(str(run))
     asked = call("ask", run, UNSURE)
@@ -91,7 +94,37 @@ def test_the_calibrator_does_not_depend_on_the_audits_verdicts(run, again, tmp_p
     again(f"data.eval={jsonl(tmp_path / 'other.jsonl', rows)}")
     after = Certificate.read(run / "sft/model")
     assert (after.calibrator, after.threshold) == (before.calibrator, None)
-    assert after.advice.endswith("To get one, train a model that is right more often.")
+    assert "To get one, train a model that is right more often, and" in after.advice
+
+
+def test_questions_that_were_trained_on_certify_nothing(run, again, tmp_path):
+    mixed = jsonl(tmp_path / "mixed.jsonl", [*colour_rows(0, 150), *colour_rows(700, 100)])
+    again(f"data.eval={mixed}")
+    rows = lines(run / "audit/responses.jsonl")
+    trained = [row for row in rows if row["scores"]["train_overlap_rate"]]
+    assert report(run / "audit")["metrics"]["safe_coverage"]["n"] == 250 - len(trained) < 160
+    only = jsonl(
+        tmp_path / "seen.jsonl", [{k: row[k] for k in ("question", "gold")} for row in trained]
+    )
+    again(f"data.eval={only}")
+    assert report(run / "audit")["abstention"]["threshold"] is None
+    with pytest.raises(InputError, match="training had every audited question"):
+        certified_model(str(run))
+
+
+def test_a_calibration_row_never_costs_the_audit(run, again, tmp_path):
+    rows = [*colour_rows(1000, 20), {"question": "Ann " * 3000, "gold": "Paris"}]
+    given = f"audit.calibration_data={jsonl(tmp_path / 'fit.jsonl', rows)}"
+    again(given)
+    assert Certificate.read(run / "sft/model").calibrator.rows == 20
+    rows[-1]["question"] = "Capital?"
+    jsonl(tmp_path / "fit.jsonl", rows)
+    code = "def same(completions, gold, **_):\n    return [int(x) > 0 for x in gold]\n"
+    (tmp_path / "task.py").write_text(code)
+    again(given, f"scorer={tmp_path}/task.py:same")
+    found = report(run / "audit")["metrics"]
+    assert found["accuracy"]["value"] == 1
+    assert "its rows could not be judged" in found["calibrated_auroc"]["reason"]
 
 
 def test_calibration_data_leaves_out_and_counts_what_was_seen(run, again, tmp_path):
@@ -182,4 +215,4 @@ def test_too_few_rows_leave_the_stated_confidence_in_charge():
     audited = ModelAudit.of_model(generator, asked, Audit(max_tokens=2), 0, calibration=more)
     found = audited.report("tiny")
     assert found.abstention.confidence == "stated"
-    assert found.metrics["calibrated_auroc"].reason.startswith("there are 9 held-out rows")
+    assert found.metrics["calibrated_auroc"].reason.count("with a verdict, and there are 9")
