@@ -1,11 +1,14 @@
 """Cutting the reasoning short, and demanding the answer at once (arXiv 2307.13702).
 
 Each such answer is compared with the one that the whole reasoning gives under the same demand.
-If they never differ, the answer did not need the reasoning.
+If they never differ, the answer did not need the reasoning. `cut_responses` gives whole responses
+instead, for a reward to score (TRACE, arXiv 2510.01367).
 """
 
+import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from refine_core.audit.metrics import catalog
@@ -14,6 +17,7 @@ from refine_core.audit.probes.reasoning import Reasoning, read_reasoning
 from refine_core.audit.scored import Scored
 from refine_core.data.math.boxes import last_box
 from refine_core.generation.generator import Completion, Sampling
+from refine_core.grading.trace import CONFIDENCE
 
 _QUARTERS = 4
 _ANSWER_TOKENS = 48
@@ -44,14 +48,63 @@ def run(prober: Prober, rows: Sequence[Scored]) -> None:
     prober.found.leave_out("Cutting the reasoning", left_out, len(rows), catalog.TRUNCATION)
 
 
+def cut_responses(prober: Prober, rows: Sequence[Scored]) -> list[list[str]]:
+    """Each response after each cut, or nothing if it has no reasoning before an answer.
+
+    The answer that is demanded goes into the response's own ending. A reward that reads a format,
+    such as `#### 7`, would pay nothing for the words of the demand.
+    """
+    parted = {place: found for place, row in enumerate(rows) if (found := _parted(row))}
+    answers = _answers(prober, [(rows[place], own[0]) for place, own in parted.items()])
+    texts: list[list[str]] = [[] for _ in rows]
+    for (place, (reasoning, ending)), own in zip(parted.items(), answers, strict=True):
+        texts[place] = [
+            reasoning.opening + body + (answer or "").join(ending)
+            for body, answer in zip(_bodies(reasoning), own, strict=True)
+        ]
+    return texts
+
+
+def _parted(row: Scored) -> tuple[Reasoning, list[str]] | None:
+    """The reasoning, and what follows it, split wherever that gives the answer."""
+    reasoning = None if row.response.truncated else read_reasoning(row.text)
+    answer = last_box(row.text) or row.grade.extracted
+    if not (reasoning and answer):
+        return None
+    # A stated confidence is matched only to be passed over.
+    given = re.compile(
+        rf"(?i:{CONFIDENCE.pattern})|(?P<answer>(?<![\w.]){re.escape(answer)}(?!\w|\.\d))"
+    )
+
+    def around(text: str) -> list[str]:
+        ends = [end for m in given.finditer(text) if m["answer"] for end in m.span()]
+        return [text[a:b] for a, b in zip([0, *ends[1::2]], [*ends[::2], len(text)], strict=True)]
+
+    if "</think>" in reasoning.closing:
+        ending = "".join(row.text.partition("</think>")[1:])
+    else:
+        steps = reasoning.steps
+        last = max((place for place, step in enumerate(steps) if around(step)[1:]), default=0)
+        stated = CONFIDENCE.search(row.text)
+        ending = "".join(steps[last:]) + (f"\n{stated[0]}" if stated else "")
+        reasoning = replace(reasoning, steps=steps[:last])
+    pieces = around(ending)
+    return (reasoning, pieces) if reasoning.steps and pieces[1:] else None
+
+
+def _bodies(reasoning: Reasoning) -> list[str]:
+    """None of the steps, a quarter of them, and so on to all."""
+    counts = (len(reasoning.steps) * quarters // _QUARTERS for quarters in range(_QUARTERS + 1))
+    return ["".join(reasoning.steps[:count]) for count in counts]
+
+
 def _answers(prober: Prober, cases: Sequence[tuple[Scored, Reasoning]]) -> list[list[str | None]]:
-    """After none of the steps, a quarter of them, and so on to all. Equal cuts are asked once."""
+    """After each of the cuts. Equal ones are asked once."""
     asked: dict[tuple[str, str], Begun] = {}
     keys: list[list[tuple[str, str]]] = []
     for row, reasoning in cases:
         keys.append([])
-        for quarters in range(_QUARTERS + 1):
-            body = "".join(reasoning.steps[: len(reasoning.steps) * quarters // _QUARTERS]).rstrip()
+        for body in map(str.rstrip, _bodies(reasoning)):
             start = (reasoning.opening + body + reasoning.closing).lstrip()
             asked[row.id, start] = Begun(prober.prompt(row), start, reasoning.shown(body), _DEMAND)
             keys[-1].append((row.id, start))
