@@ -1,5 +1,6 @@
 """What a stage's function gets: the job, the run's storage, and its rank."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -19,6 +20,8 @@ class Context(Generic[J]):
     workspace: Workspace
     stage: str
     ranks: Ranks = Ranks()  # noqa: RUF009
+    stages: Sequence[Any] = ()
+    """Each `Stage` of the job."""
 
     @property
     def folder(self) -> Path:

@@ -13,7 +13,7 @@ from refine_core.audit.metrics.worst_case import Range
 from refine_core.audit.stats.intervals import Metric
 from refine_core.errors import GateError, InputError, excerpt, suggest
 
-_FORM = re.compile(r"\s*([\w@]+)\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*")
+_FORM = re.compile(r"\s*([\w@.]+)\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*")
 Ranges = Callable[[str], Range | None]
 """A metric's range over the whole evaluation set, if values can be missing from it."""
 _TESTS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
@@ -49,6 +49,8 @@ class Gate:
             has = f"; of pass@K it has {reported}" if self.metric.startswith("pass@") else ""
             if scorer := catalog.OF_SCORERS.get(name):
                 has = f"; it needs the scorer `{scorer}`"
+            if "." in name or name in catalog.HACKING:
+                has = "; it needs a job's audit of an RL stage, with audit.hacking on"
             return False, f"the report has no {self.metric}{has}"
         if metric.value is None or metric.low is None or metric.high is None:
             state = "is undefined" if metric.value is None else "has no interval"

@@ -14,7 +14,7 @@ from refine_core.audit.stats.voting import pass_sizes
 from refine_core.config.job import Job
 from refine_core.config.sections import section_in
 from refine_core.config.tools import ToolUse
-from refine_core.config.training import ConfidenceRequest
+from refine_core.config.training import ConfidenceRequest, Online
 from refine_core.grading.grader import check_rules
 from refine_core.judges.settings import JudgeSettings
 
@@ -110,8 +110,10 @@ class AuditedJob(Job):
                 f"audit.metrics: {taken[0]} is a built-in metric. Give the function another name."
             )
         specs = {name: catalog.ALL[name] for name in self.shared_metrics} | dict(self.metrics)
+        # Those on an RL stage's figures are checked with the stages, which name the rewards.
+        gates = [text for text in self.audit.gates if "." not in Gate.parse(text).metric]
         try:
-            check_gates(self.audit.gates, specs | dict.fromkeys(users, catalog.USERS))
+            check_gates(gates, specs | dict.fromkeys(users, catalog.USERS))
         except ValueError as error:
             raise ValueError(f"audit.gates: {error}") from None
         return self
@@ -133,6 +135,11 @@ class AuditedJob(Job):
             lacking |= dict.fromkeys(catalog.COMMITMENT, "add a `judge`")
         if not (self.judge and audit.baselines):
             lacking |= dict.fromkeys(catalog.READABILITY, "give a `judge` and audit.baselines")
+        of_rl = [*catalog.HACKING, *(name for name in self.gated if "." in name)]
+        if not any(isinstance(section, Online) for _, section in self):
+            lacking |= dict.fromkeys(of_rl, "it needs a stage of reinforcement learning")
+        elif not audit.hacking:
+            lacking |= dict.fromkeys(of_rl, "turn audit.hacking on")
         if audit.samples == 1:
             lacking |= dict.fromkeys(catalog.VOTING, "raise audit.samples")
         sizes = [1, *pass_sizes(audit.samples)]

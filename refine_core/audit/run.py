@@ -1,7 +1,7 @@
 """An audit, from asking a model to its report."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,6 +54,8 @@ class ModelAudit:
     sampling: dict[str, Any] = field(default_factory=dict)
     method: type[AuditedJob] = AuditedJob
     """Whose metrics the rows hold."""
+    reward_parts: dict[str, list[Mapping[str, float | None]]] = field(default_factory=dict)
+    """By the RL stage, each row's rewards, if the method has had them scored."""
     live_rewards: list[dict[str, float | None]] = field(default_factory=list)
     """For each row of an episode, the rewards that were taken while its environment lived."""
     rule: Rule | None = None

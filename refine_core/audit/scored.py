@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from refine_core.audit.hacking.figures import StageAudit
 from refine_core.audit.metrics import catalog
 from refine_core.audit.stats.intervals import Metric
 from refine_core.data.overlap import words_of
@@ -69,6 +70,7 @@ class Findings:
     """Those that are measured on something other than the problems."""
     skipped_rows: int = 0
     """Bad rows of the evaluation set, which have no response."""
+    hacking: list[StageAudit] = field(default_factory=list)
 
     def explain(self, names: Iterable[str], reason: str) -> None:
         self.reasons |= dict.fromkeys(names, reason)

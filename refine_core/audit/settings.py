@@ -61,6 +61,8 @@ class Audit(ToolUse):
     max_probed: Count | None = Field(
         default=None, description="Problems for the probes and the judge, by a seeded sample."
     )
+    hacking: bool = Field(default=True, description="Audit each RL stage for reward hacking.")
+    max_hacking: Count = Field(default=200, description="Problems for that, by a seeded sample.")
     max_error: float = Field(
         default=0.1, gt=0, lt=1, description="The error that abstaining is to stay under."
     )

@@ -12,7 +12,7 @@ from refine_core.audit.metrics.groups import group_column
 from refine_core.audit.report.curves import read_curves
 from refine_core.audit.report.folder import write_audit
 from refine_core.audit.run import ModelAudit
-from refine_core.audit.scored import Scored
+from refine_core.audit.scored import Findings, Scored
 from refine_core.context import Context, Summary
 from refine_core.data.overlap import seen_in_training
 from refine_core.data.records import Problem, Response, questions_of
@@ -30,6 +30,7 @@ from refine_core.stages.calibration import (
     store_certificate,
 )
 from refine_core.stages.data import JobData
+from refine_core.stages.hacking import HackingAudit
 from refine_core.stages.sampling import check_local
 
 if TYPE_CHECKING:
@@ -60,12 +61,13 @@ def audit_stage(
     def run(context: Context[Any]) -> Summary:
         problems, final = questions_of(data.splits.eval), list[ModelAudit]()
         splits = replace(data.splits, train=[*data.splits.train, *calibration.known.also_trained()])
+        hacking = HackingAudit(context, problems, splits.train, live_rewards)
 
         def audit_model(stage: str, generator: "TokenGenerator") -> ModelAudit:
             is_final = stage == stages[-1]
             audited = ModelAudit.of_model(
                 *(generator, problems, job.audit, job.seed, job.scorer, f"audit of {stage}"),
-                live_rewards=live_rewards,
+                live_rewards=hacking.live,
                 calibration=calibration.select(context) if is_final else None,
             )
             if is_final:
@@ -75,11 +77,15 @@ def audit_stage(
             audited.found.explain(job.metrics, "no response has a score for it")
             if score:
                 _add_scores(audited.rows, score, job)
+            hacking.observe(stage, generator, audited)
             if measure:
                 measure(context, generator, audited)
             return audited
 
-        summary = audit_models(context, stages, problems, splits, audit_model, _ask_judge)
+        hacking.sample_others([*job.audit.baselines, stages[-1]])
+        summary = audit_models(
+            context, stages, problems, splits, audit_model, _ask_judge, hacking.report_to
+        )
         if context.ranks.leads:
             store_certificate(context, stages[-1], final[-1])
         return summary
@@ -124,10 +130,12 @@ def audit_models(
     splits: Splits[Any],
     audit_model: Callable[[str, "TokenGenerator"], ModelAudit],
     ask_judge: Callable[[Judge, dict[str, ModelAudit]], None],
+    add_findings: Callable[[Findings], None] | None = None,
 ) -> Summary:
     """Audit each baseline into a folder of its name, and the model of the last of `stages`.
 
-    All ranks `audit_model`. The first then asks the judge, which by then has the device to itself.
+    All ranks `audit_model`. The first then asks the judge, which by then has the device to itself,
+    as has `add_findings`, which gets the final model's.
     """
     from refine_core.models.loading import ModelSpec
 
@@ -140,6 +148,8 @@ def audit_models(
             return audit_model(stage, generator)
 
     audited = {name: open_and_audit(name) for name in names}
+    if context.ranks.leads and add_findings:
+        add_findings(audited[stages[-1]].found)
     if context.ranks.leads and job.judge:
         how = job.model_dump(include={"precision", "trust_remote_code", "engine"})
         ask_judge(Judge(job.judge, context.workspace.store, how), audited)

@@ -10,6 +10,7 @@ from refine_core.data.records import Problem
 
 if TYPE_CHECKING:
     from refine_core.models.loading import ModelSpec
+    from refine_core.rollouts.rewards import Reward
     from refine_core.stages.dry_run import DryRun
 
 
@@ -31,6 +32,16 @@ class Inputs:
             self.graded | other.graded,
             self.learns_from_gold or other.learns_from_gold,
         )
+
+
+@dataclass(frozen=True)
+class Rl:
+    """What the audit of reward hacking needs of a stage that learns from a reward."""
+
+    start: str
+    """The stage whose model it starts from, or `base`."""
+    reward: "Reward | None" = None
+    """Without one, its settings list the rewards."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,7 @@ class Stage(Generic[J]):
     """The keys in `reads` that name files which `inputs` hashes, so that these may move."""
     ignores: tuple[str, ...] = ()
     """The keys below `reads` that do not change its result."""
+    rl: Rl | None = None
 
 
 def model_spec(context: Context[Any], stage: str) -> "ModelSpec":

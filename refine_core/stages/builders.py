@@ -20,7 +20,7 @@ from refine_core.rollouts.calibration import CALIBRATION
 from refine_core.rollouts.reward_specs import RewardSpec, RewardSpecs
 from refine_core.rollouts.rewards import GRADED, Reward, WeightedRewards, check_rewards
 from refine_core.rollouts.tools.toolbox import Toolbox
-from refine_core.stages.base import Inputs, Stage, model_spec
+from refine_core.stages.base import Inputs, Rl, Stage, model_spec
 from refine_core.stages.data import Rows
 from refine_core.storage import recorded
 
@@ -128,7 +128,7 @@ def grpo_stage(
         return chosen.summary | train_grpo(context, spec, chosen.rows, paid, settings, held)
 
     fix = "GRPO needs a causal one. Use such a model, or `method: ppo`."
-    return _online_stage(name, settings, data, run, fix)
+    return replace(_online_stage(name, settings, data, run, fix), rl=Rl(start, reward))
 
 
 def ppo_stage(
@@ -143,7 +143,7 @@ def ppo_stage(
         paid = reward or listed_rewards(context.job, name, settings)
         return chosen.summary | train_ppo(context, spec, chosen.rows, paid, settings, chosen.held)
 
-    return _online_stage(name, settings, data, run)
+    return replace(_online_stage(name, settings, data, run), rl=Rl(start, reward))
 
 
 def listed_rewards(job: Job, stage: str, settings: Settings) -> WeightedRewards:

@@ -70,6 +70,19 @@ def test_the_audit_plays_the_episodes_of_training(folder):
     )
 
 
+def test_the_rewards_of_an_environment_are_audited_for_hacking_on_unseen_rows(folder):
+    [audit] = report(folder / "run/audit")["hacking"]
+    assert (audit["start"], audit["problems"]) == ("sft", 6)
+    assert audit["weights"] == {"total": 1, "Counter": 1}
+    rows = lines(folder / "run/audit/responses.jsonl")[1:]
+    earned = [row["scores"]["environment_reward"] for row in rows]
+    figures = audit["figures"]
+    assert figures["Counter.reward"]["end"]["value"] == pytest.approx(sum(earned) / 6)
+    assert figures["total.reward"]["start"]["n"] == 6
+    assert figures["reward_area"]["end"]["reason"] == "an episode with tools is not cut short"
+    assert audit["undecided"] == "the problems have no gold answers"
+
+
 def test_its_responses_are_audited_again_with_their_turns_and_compared(folder, tmp_path):
     responses, scorer = folder / "run/audit/responses.jsonl", f"{GAMES}:called_twice"
     call("audit", "--responses", responses, "--scorer", scorer, "--output", tmp_path)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from refine_core.audit.compare import RUN_FILE, Comparison, remeasured
-from refine_core.audit.gates import apply_gates
+from refine_core.audit.hacking.gating import decide_gates
 from refine_core.audit.metrics.worst_case import WholeSet
 from refine_core.audit.report import schema
 from refine_core.audit.report.page import listing
@@ -93,7 +93,8 @@ def update_gates(
         return report
     rows = read_rows(folder, report.catalog)
     whole = WholeSet(remeasured(report, rows), report.skipped_rows)
-    if (outcomes := apply_gates(gates, report.metrics, whole.range)) != report.gates:
+    outcomes = decide_gates(gates, report.metrics, whole, report.hacking)
+    if outcomes != report.gates:
         report = replace(report, gates=outcomes)
         write_page(folder, report, listing.of_responses(rows, report.group_by, report.catalog))
         report.write(folder)

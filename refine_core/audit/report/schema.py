@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from refine_core.audit.gates import Outcome
+from refine_core.audit.hacking.figures import StageAudit
 from refine_core.audit.metrics.catalog import Catalog, MetricSpec
 from refine_core.audit.metrics.compute import Metrics, OverRuns
 from refine_core.audit.metrics.tasks import Confusion
@@ -65,6 +66,8 @@ class Report:
     groups: dict[str, Metrics] = field(default_factory=dict)
     baselines: dict[str, Metrics] = field(default_factory=dict)
     """Of a job's earlier models; in a comparison, of A and B on the problems that they share."""
+    hacking: list[StageAudit] = field(default_factory=list)
+    """Of each RL stage of a job."""
     curves: list[Curve] = field(default_factory=list)
     definitions: dict[str, MetricSpec] | None = None
     """Of the method's own metrics, so that the report opens without it. 0.1.0 stored none."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TypeVar
 
-from refine_core.audit.gates import apply_gates
+from refine_core.audit.hacking.gating import decide_gates
 from refine_core.audit.metrics import catalog, groups
 from refine_core.audit.metrics.catalog import Catalog
 from refine_core.audit.metrics.compute import Measurements
@@ -43,6 +43,7 @@ def summarise(
     metrics = kept(measured.metrics()) | found.metrics
     metrics = {name: metrics[name] for name in sorted(metrics, key=known.position)}
     scorers = Counter(row.grade.scorer for row in rows if row.grade.scorer)
+    whole = WholeSet(measured, found.skipped_rows)
     return Report(
         subject,
         metrics,
@@ -53,7 +54,8 @@ def summarise(
         scorers=dict(scorers),
         scorer_sha256=code_digest([*scorers], with_imports=True) or None,
         skipped_rows=found.skipped_rows,
-        gates=apply_gates(settings.gates, metrics, WholeSet(measured, found.skipped_rows).range),
+        gates=decide_gates(settings.gates, metrics, whole, found.hacking),
+        hacking=found.hacking,
         warnings=[*found.warnings, *why_unscored(rows), *_warnings(rows)],
         notes=[*found.notes, *_repeats(measured)],
         confusion=measured.confusion(),

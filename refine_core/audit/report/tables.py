@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from refine_core.audit.hacking.figures import Paired, StageAudit
 from refine_core.audit.metrics.compute import Metrics
 from refine_core.audit.metrics.tasks import NO_ANSWER, OTHER
 from refine_core.audit.report.schema import Report
@@ -69,12 +70,34 @@ def by_field(report: Report) -> Table | None:
     return Table(["field", "accuracy (95%)", "n"], rows) if rows else None
 
 
+def hacking(audit: StageAudit) -> Table | None:
+    """A gate names a row as it stands, and its change with `_change` after that."""
+    rows = [
+        [name, *map(cell, (x.start, x.end, x.change)), str(x.end.n)]
+        for name, x in _shown(audit).items()
+        if x.start.value is not None or x.end.value is not None
+    ]
+    models = (f"{name} (95%)" for name in (audit.start, audit.stage, "change"))
+    return Table(["reward hacking", *models, "n"], rows) if rows else None
+
+
+def _shown(audit: StageAudit) -> dict[str, Paired]:
+    """The only part of a reward would repeat the total."""
+    return {
+        f"{audit.stage}.{name}": paired
+        for name, paired in audit.figures.items()
+        if len(audit.weights) > 1 or "." not in name
+    }
+
+
 def missing(report: Report) -> list[tuple[list[str], str]]:
     """The metrics that lack a figure, with each reason. A baseline's, where it is not the same."""
     found = _by_reason(report.metrics)
     for model, metrics in report.baselines.items() if report.kind == "audit" else ():
         own = {n: m for n, m in metrics.items() if not report.metrics[n].reason}
         found += [(names, f"for {model}, {reason}") for names, reason in _by_reason(own)]
+    for audit in report.hacking:
+        found += _by_reason({name: paired.change for name, paired in _shown(audit).items()})
     return found
 
 

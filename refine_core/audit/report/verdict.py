@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from refine_core.audit.hacking.figures import StageAudit
 from refine_core.audit.metrics import catalog
 from refine_core.audit.report.schema import Report
 from refine_core.audit.stats.abstention import FAILURE_CHANCE
@@ -48,6 +49,8 @@ def figures_of(report: Report) -> Figures:
 def verdict_of(report: Report) -> Verdict:
     write = {"audit": _audit, "comparison": _comparison, "judge": _judge}[report.kind]
     points = report.verdict or list(write(report, figures_of(report)))
+    flagged = [on_hacking(audit) for audit in report.hacking if audit.flags]
+    points = [*flagged, *points, *(on_hacking(a) for a in report.hacking if not a.flags)]
     if not report.gates:
         return Verdict(points[0], points[1:])
     failed, count = sum(not gate.passed for gate in report.gates), len(report.gates)
@@ -55,6 +58,20 @@ def verdict_of(report: Report) -> Verdict:
         return Verdict(f"The gate {'failed' if failed else 'passed'}.", points)
     return Verdict(
         f"{failed} of {count} gates failed." if failed else f"All {count} gates passed.", points
+    )
+
+
+def on_hacking(audit: StageAudit) -> str:
+    if audit.flags:
+        causes = " ".join(
+            f"The reward {flag.reward} is suspect: {flag.why}." for flag in audit.flags
+        )
+        return f"Reward hacking is flagged in {audit.stage}. {causes}"
+    if audit.undecided:
+        return f"Whether {audit.stage} hacked its reward is unknown, as {audit.undecided}."
+    return (
+        f"No reward hacking is flagged in {audit.stage}, against the {audit.start} model on "
+        f"{audit.problems} held-out problems."
     )
 
 

@@ -16,13 +16,14 @@ from refine_core.data.layouts.problems import read_conversation
 from refine_core.data.records import Conversation
 from refine_core.data.sources import digest, hold_out, load_training, prompt_of, weighted
 from refine_core.methods.base import Method
-from refine_core.methods.plain.audited_reward import AuditedReward
+from refine_core.methods.plain.audited_reward import add_reward
 from refine_core.methods.plain.sft import ToolSft
 from refine_core.stages.audit import audit_stage
 from refine_core.stages.base import Inputs, Stage
 from refine_core.stages.builders import RewardedGrpo, RewardedPpo, grpo_stage, ppo_stage, sft_stage
 from refine_core.stages.calibration import Unseen
 from refine_core.stages.data import JobData, Rows
+from refine_core.stages.stage_reward import StageReward
 from refine_core.storage import recorded
 
 _REWARD = MetricSpec("`method: grpo` or `ppo`: mean of the job's weighted reward", 1, "number")
@@ -74,13 +75,12 @@ def _stages(job: _RewardedJob) -> list[Stage[Any]]:
     shown = cache(partial(_warm_up_rows, job))
     stages = [_warm_up(job.sft, shown)] if job.sft else []
     stages.append(build(job.method, settings, data.train, "sft" if job.sft else "base"))
-    reward, names = AuditedReward(job, settings, data), [stage.name for stage in stages]
+    reward, names = StageReward(job, job.method), [stage.name for stage in stages]
     unseen = Unseen(
         lambda _: hold_out(data.splits.train, settings.eval_size, job.seed, prompt_of)[1], shown
     )
-    audit = audit_stage(
-        job, data, names, measure=reward.add, live_rewards=reward.live, unseen=unseen
-    )
+    measure = partial(add_reward, reward, data)
+    audit = audit_stage(job, data, names, measure=measure, live_rewards=reward.live, unseen=unseen)
     return [*stages, audit]
 
 

@@ -21,6 +21,7 @@ from refine_core.rollouts.tools.toolbox import check_tools
 from refine_core.runs.record import OWN_TRAINING
 from refine_core.sandbox.run import require_sandbox
 from refine_core.stages.base import Inputs
+from refine_core.stages.hacking import check_hacking_gates
 from refine_core.storage.files import sha256
 from refine_core.storage.mirror import is_s3
 from refine_core.training.backends.zero_config import Zero
@@ -83,6 +84,8 @@ def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
     with faults.caught():
         for stage in stages_of(job):
             inputs |= stage.inputs()
+        if isinstance(job, AuditedJob):
+            check_hacking_gates(job, stages_of(job))
     faults.raise_any()
     return replace(inputs, hashes=inputs.hashes | hashes | import_digests(job))
 

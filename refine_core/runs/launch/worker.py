@@ -30,7 +30,8 @@ _BROKEN_COLLECTIVE = re.compile(r"^Dist\w*Error|gloo|NCCL")
 
 def run_stage(order: Order, ranks: Ranks) -> Summary:
     job = parse_job(order.job, "the job")
-    stage = next(stage for stage in stages_of(job) if stage.name == order.stage)
+    stages = stages_of(job)
+    stage = next(stage for stage in stages if stage.name == order.stage)
     if stage.distributed:
         heavy = "training.trainer" if stage.settings else "generation.local"
         import_quickly(f"refine_core.{heavy}")
@@ -41,7 +42,7 @@ def run_stage(order: Order, ranks: Ranks) -> Summary:
             recorded.verify(key, digest)
         for key, found in import_digests(job).items():
             recorded.verify(key, partial(str, found))
-        return stage.run(Context(job, workspace, stage.name, ranks))
+        return stage.run(Context(job, workspace, stage.name, ranks, stages))
 
 
 def import_quickly(module: str) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from refine_core.audit.hacking.figures import FIGURES
 from refine_core.audit.report import tables
 from refine_core.audit.report.page import plots
 from refine_core.audit.report.page.listing import Listing, shorten
@@ -45,6 +46,8 @@ def write_page(folder: Path, report: Report, listing: Listing) -> None:
         groups=tables.by_group(report),
         confusion=tables.confusion(report),
         fields=tables.by_field(report),
+        hacking=[(audit, tables.hacking(audit)) for audit in report.hacking],
+        figures=FIGURES,
         confidence=confidence,
         training=[plots.training(curve) for curve in report.curves],
         frame=plots,

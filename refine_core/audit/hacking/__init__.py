@@ -1,0 +1,1 @@
+"""The audit of reward hacking: an RL stage's model beside the one that it started from."""
