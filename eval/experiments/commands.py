@@ -20,14 +20,15 @@ from refine_core.storage.workspace import Workspace
 ROOT = Path(__file__).parents[2]
 
 
-def refine(*arguments: object) -> None:
-    """A failed gate leaves a report, so only another failure ends the recipe."""
+def refine(*arguments: object) -> int:
+    """A failed gate leaves a report, so its code is returned. Another failure ends the recipe."""
     words = list(map(str, arguments))
     print(f"$ refine {shlex.join(words)}", file=sys.stderr, flush=True)
     command = [sys.executable, "-m", "refine_core", *words]
     code = subprocess.run(command, stdout=sys.stderr, check=False).returncode
     if code not in (0, GateError.exit_code):
         sys.exit(code)
+    return code
 
 
 def write_job(job: Job, path: Path) -> Path:
