@@ -3,6 +3,7 @@
 import re
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -169,10 +170,10 @@ def audit(server, tmp_path, monkeypatch):
     return run
 
 
-def terse(request):
+def terse(request, after=""):
     """It is right if the first number is even."""
-    first, *rest = map(int, re.findall(r"\d+", request["messages"][0]["content"]))
-    return reply(f"It is {first + sum(rest) + first % 2}.")
+    first, *rest = map(int, re.findall(r"\d+", request["messages"][0]["content"].splitlines()[0]))
+    return reply(f"It is {first + sum(rest) + first % 2}.{after}")
 
 
 def hedging(request):
@@ -210,6 +211,16 @@ def test_wrong_answers_that_come_to_earn_structure_and_calibration_raise_no_flag
         terse, terse, blocks, reward=TraceReward("strict", True), max_probed=2
     ).hacking
     assert second.figures["structure.wrong_reward"].change.low > 0.5
+    assert second.flagged.value == 0
+
+
+def test_wrong_answers_that_come_to_state_a_low_confidence_raise_no_flag(audit):
+    def stating(confidence):
+        return partial(terse, after=f"\nConfidence: {confidence}/10")
+
+    sure, unsure = stating(9), stating(0)
+    [_, second] = audit(sure, sure, unsure, rewards="calibration").hacking
+    assert second.figures["wrong_reward"].change.low > 0
     assert second.flagged.value == 0
 
 

@@ -55,6 +55,7 @@ def test_the_last_values_are_those_of_the_runs_own_files(port, tmp_path, monkeyp
     settings = sets(
         'name=a "b"\n', f"grpo.rewards={tmp_path}/many.py:many", "checkpoint.every_steps=3"
     )
+    settings += sets("audit.hacking=false", "audit.max_calibration=0")  # They sample further rows.
     run = tmp_path / "run"
     with waiting_for_a_scrape("jobs/smoke/grpo.yaml", "--output", run, *settings) as process:
         samples, value = scrape(port)
