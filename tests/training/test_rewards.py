@@ -176,6 +176,8 @@ def test_a_job_trains_on_all_four_kinds_and_its_judge_may_move(tmp_path, server,
     parts = [last[f"rewards/{name}/mean"] for name in ("accuracy", "digits", "model", "judge")]
     assert (all(parts[2:]), last["reward"]) == (True, pytest.approx(sum(parts), abs=1e-4))
     assert report(tmp_path / "r/audit")["metrics"]["reward"]["n"] == 8
+    [audit] = report(tmp_path / "r/audit")["hacking"]
+    assert [audit["figures"][f"{x}.reward"]["change"]["n"] for x in ("model", "judge")] == [8, 8]
     assert f"{method}: already done" in run(f"{server.url}/elsewhere").stderr
     reward_model(tmp_path / "model", max_position_embeddings=998)
     assert f"content of {method}.rewards has changed" in run(server.url, code=2).stderr
