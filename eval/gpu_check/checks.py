@@ -140,7 +140,8 @@ def bench(on: Harness) -> Figures:
     """Several steps, since a GPU's first one also loads its kernels."""
     work = ["--steps=3"] if on.size.name == "real" else ["--rounds=1", "--new-tokens=4"]
     model = f"--model={on.model(on.size.causal)}"
-    printed = on.run(["-m", "eval.benchmarks.speed", model, "--tuned-rounds=0", *work])
+    command = ["-m", "eval.benchmarks.speed", model, "--tuned-rounds=0", *work]
+    printed = on.run(command, USE_HUB_KERNELS="NO")  # Else TRL's side needs the network.
     found = json.loads([line for line in printed.splitlines() if line.startswith("{")][-1])
     return {name: found[name] for name in ("speedup", "memory_ratio")}
 

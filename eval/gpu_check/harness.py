@@ -52,14 +52,16 @@ class Harness:
         command = ["-m", "refine_core", "run", str(job), f"--output={output}", "--nproc=1"]
         return [*command, *flags, *(f"--set={setting}" for setting in every)]
 
-    def run(self, command: Sequence[str], kill_if: Callable[[], bool] = lambda: False) -> str:
+    def run(
+        self, command: Sequence[str], kill_if: Callable[[], bool] = lambda: False, **variables: str
+    ) -> str:
         """Run Python, and return what it printed. A traceback is a failure, whatever follows."""
         require(time.monotonic() < self.deadline, "its part's time was used up")
         with self.log.open("a+b") as log:
             log.write(f"$ python {shlex.join(command)}\n".encode())
             log.flush()
             start = log.tell()
-            code = self._wait(command, kill_if)
+            code = self._wait(command, kill_if, variables)
             log.seek(start)
             printed = log.read().decode(errors="replace")
         errors = [line for line in printed.splitlines() if line.startswith("Error: ")]
@@ -98,9 +100,11 @@ class Harness:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
 
-    def _wait(self, command: Sequence[str], kill_if: Callable[[], bool]) -> int | None:
+    def _wait(
+        self, command: Sequence[str], kill_if: Callable[[], bool], variables: dict[str, str]
+    ) -> int | None:
         """Return the exit code, or None if `kill_if` ended the command."""
-        with self.running(command, REFINE_SERVER_WAIT_SECONDS="480") as process:
+        with self.running(command, REFINE_SERVER_WAIT_SECONDS="480", **variables) as process:
             while process.poll() is None and not kill_if():
                 require(time.monotonic() < self.deadline, "it ran out of its part's time")
                 time.sleep(0.02)

@@ -141,9 +141,16 @@ def load_model(
 
 
 def whole_model(kind: Any, location: str, dtype: torch.dtype | str, trust_remote_code: bool) -> Any:
-    """transformers would fill missing weights with random ones."""
+    """transformers would fill missing weights with random ones.
+
+    On a GPU it would also fetch kernels from the hub, and so fail without a network.
+    """
     model, found = kind.from_pretrained(
-        location, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+        location,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        use_kernels=False,
+        output_loading_info=True,
     )
     if missing := sorted(found["missing_keys"]):
         raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}.")

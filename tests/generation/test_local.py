@@ -146,3 +146,10 @@ def test_a_begun_reply_is_continued_from_its_last_token(generator):
         [generator.chat.encode(f"{generator.chat.render(asked)}<think>ab")], greedy
     )
     assert (found.text, found.reasoning) == (generator.chat.decode(sample.content), None)
+
+
+def test_a_loaded_model_fetches_no_kernels_from_the_hub(tmp_path):
+    """transformers would do so on a GPU, at the first `train()`."""
+    tiny.causal().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert not LocalGenerator.load(ModelSpec(str(tmp_path)), 1).model.train().use_kernels

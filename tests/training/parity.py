@@ -209,6 +209,7 @@ def record(folder, case, ranks=Ranks()):  # noqa: B008
     return dict(found, base=base)
 
 
+@patch.dict(os.environ, USE_HUB_KERNELS="NO")
 def repeat_with_trl(folder, case, ours):
     """Return TRL's gradients and logs."""
     from datasets import Dataset

@@ -78,6 +78,7 @@ def _weights(folder: Path, model: Any) -> dict[str, Tensor]:
         config=deepcopy(model.config),
         dtype=torch.float32,
         use_safetensors=True,
+        use_kernels=False,
         trust_remote_code=False,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
