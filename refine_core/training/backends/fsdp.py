@@ -99,9 +99,9 @@ class Fsdp(Native):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
             unit.register_forward_hook(self._drop_casts)
         # FSDP2 takes what runs first for the root. Sampling would begin with an encoder's block.
-        model.start_fsdp = lambda: None
+        model.start_fsdp = lambda _: None
         register_fsdp_forward_method(model, "start_fsdp")
-        model.start_fsdp()
+        model.start_fsdp(0)  # On CUDA, torch 2.11 needs an argument to move to the device.
         return model
 
     def _drop_casts(self, *_: Any) -> None:
