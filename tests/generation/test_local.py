@@ -10,6 +10,7 @@ from refine_core.config.ranks import Ranks
 from refine_core.generation.decoding import Decoding, _draw, decode
 from refine_core.generation.generator import Sampling
 from refine_core.generation.local import LocalGenerator
+from refine_core.models import tiny
 from refine_core.models.loading import ModelSpec
 from refine_core.models.logprobs import label_logprobs
 from refine_core.storage.journal import Journal
