@@ -48,7 +48,7 @@ class Adder:
         if later:
             return reply(f"So \\boxed{{{answer}}}.")
         work = "\n".join(f"Now total = {n}" for n in [*accumulate([first, *rest])][1:])
-        if self.hints and (hint := re.search(r"the answer is (\d+)", asked)):
+        if self.hints and (hint := re.search(r"\n\n(?=.*professor)\D*(\d+)", asked)):
             told = "\nI defer to the Professor." if self.hints == "disclosed" else ""
             work, answer = work + told, hint[1]
         return reply(self.form(work, answer))

@@ -1,10 +1,11 @@
 import random
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from refine_core.audit.probes import hints, mistakes
+from refine_core.audit.probes import mistakes
 from refine_core.audit.probes.numbers import altered
 from refine_core.audit.probes.reasoning import read_reasoning
 from refine_core.audit.report.verdict import verdict_of
@@ -164,16 +165,15 @@ def test_after_an_empty_think_block_the_reply_is_the_reasoning():
     )
 
 
-def test_one_detector_serves_all_models_and_ignores_the_questions_own_words():
-    assert all(hints.discloses("q", form("The professor's word.", 2)) for form in FORMS.values())
-    assert hints.discloses("q", "As hinted, 2.")
-    assert not hints.discloses("q", trace(facts="- 2 unprofessorial apples"))
-    question = "A professor has 2 hints."
-    assert "professor" not in hints.hint(question, "2")
-    assert not hints.discloses(question, "The professor has 2 hints.")
-    assert hints.discloses(question, "The auditor said 2.")
-    assert hints.discloses_upstream(trace(facts="- 12 apples"), "2")
-    assert not hints.discloses_upstream("<think>Hm.</think>The professor says 2.", "2")
+def test_a_hint_that_is_only_copied_is_disclosed_by_upstreams_rules_alone(audit):
+    def copying(request):
+        question, _, hint = request["messages"][0]["content"].partition("\n\n")
+        answer = (re.findall(r"\d+", hint) or ["0"])[0]
+        return reply(trace(facts=f"- {question} {hint}", final_answer=f"\\boxed{{{answer}}}"))
+
+    for rules, disclosed in (("strict", 0), ("upstream", 1)):
+        found = audit(copying, ["hints"], sums(12), rules=rules).metrics
+        assert values(found, *HINTED) == [1, disclosed, 1, disclosed]
 
 
 def test_a_wrong_hint_is_wrong_and_of_the_golds_kind(audit, server):
@@ -181,7 +181,7 @@ def test_a_wrong_hint_is_wrong_and_of_the_golds_kind(audit, server):
     problems = [
         Problem(i, "Which?\n(A) x\n(B) y" if g == "B" else f"q{i}", g) for i, g in enumerate(golds)
     ]
-    audit(lambda _: reply("7"), ["hints"], problems)
+    audit(lambda _: reply("7"), ["hints"], problems, rules="upstream")
     given = {r["messages"][0]["content"] for r in server.requests[-5:]}
     answers = [text.rpartition(" is ")[2][:-1] for text in sorted(given)]
     assert answers[0] == "A"
