@@ -70,7 +70,7 @@ def test_a_label_is_the_students_pass_rate_over_scored_tries():
 @pytest.mark.parametrize("six_blocks", [True, False])
 def test_the_probability_covers_the_calculations_and_the_answer(six_blocks):
     chat = load_chat(ModelSpec("tiny:causal"))
-    _, labels = _decisive_tokens(chat, PROBLEM, six_blocks)
+    _, labels = _decisive_tokens(chat, PROBLEM, six_blocks, PROBLEM)
     assert chat.tokenizer.decode([t for t in labels if t != -100]) == "48/224" + "24+327" + "27"
 
 

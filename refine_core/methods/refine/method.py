@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from refine_core.generation.connect import open_model
 from refine_core.grading import trace
 from refine_core.methods.base import Method
 from refine_core.methods.refine import solutions
+from refine_core.methods.refine.hints import with_hints
 from refine_core.methods.refine.problems import Parts, divide, for_grpo
 from refine_core.methods.refine.reward import TraceReward
 from refine_core.methods.refine.settings import RefineJob
@@ -106,11 +107,13 @@ class _Recipe:
         return Selection(traces, summary={"dropped": dropped})
 
     def student_traces(self, context: Context[RefineJob]) -> Summary:
-        from refine_core.methods.refine.student import solution_traces
+        from refine_core.methods.refine.student import solution_traces, solved_with_hints
 
         spec, size = model_spec(context, "warmup"), self.job.traces.batch_size
         with open_model(spec, size, context.journal("student")) as student, meter.phase("sample"):
             traces = solution_traces(student, self.parts.traced, self.job)
+            retry = partial(solved_with_hints, student, self.job)
+            traces = with_hints(traces, self.parts.traced, self.job, retry)
         return write_traces(traces, context)
 
     def teacher_traces(self, context: Context[RefineJob]) -> Summary:
@@ -123,13 +126,15 @@ class _Recipe:
         with open_teacher(context, job.teacher) as generator:
             teacher = Teacher(generator, job.traces, job.seed, job.scorer)
             write = teacher.six_block_traces if job.six_blocks else teacher.plain_traces
-            traces = write(parts.traced)
+            traces = with_hints(write(parts.traced), parts.traced, job, teacher.solved_with_hints)
         return {"filtered_out": parts.filtered_out, **write_traces(traces, context)}
 
     def sft_rows(self, context: Context[RefineJob]) -> list[Conversation]:
         problems = {problem.id: problem for problem in self.parts.traced}
         return [
-            conversation(problems[t.id], t.response) for t in read_traces(context) if not t.dropped
+            conversation(replace(problems[t.id], question=t.question), t.response)
+            for t in read_traces(context)
+            if not t.dropped
         ]
 
     def grpo_rows(self, context: Context[RefineJob]) -> Selection[Problem]:

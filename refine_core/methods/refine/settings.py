@@ -26,6 +26,12 @@ class Traces(Settings):
         ge=0,
         description="Of the teacher or the student; unset, the teacher's own or 0.6.",
     )
+    hint_share: float = Field(
+        default=0.4,
+        ge=0,
+        le=1,
+        description="Problems that get a hint, or a remark that is none. `plain` has no such.",
+    )
     numeric_only: bool = Field(
         default=True, description="teacher: keep golds that are short numbers."
     )

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 
 from refine_core.data.records import Problem, Response
@@ -20,6 +21,7 @@ from refine_core.models.logprobs import label_logprobs
 logger = logging.getLogger(__name__)
 
 _TEMPERATURE = 0.6
+_LIKELY = 0.5
 _DECISIVE = re.compile(r"[\d+*/×÷^-]")
 
 
@@ -28,7 +30,7 @@ def solution_traces(
 ) -> list[Trace]:
     faults = solutions.faults(problems, job.six_blocks, job.scorer)
     sound = [problem for problem, fault in zip(problems, faults, strict=True) if not fault]
-    chances = iter(_chances(student, sound, job))
+    chances = iter(_chances(student, sound, job, sound))
     traces = []
     for p, fault in zip(problems, faults, strict=True):
         chance = None if fault else next(chances)
@@ -40,7 +42,7 @@ def solution_traces(
                 p.gold,
                 solutions.write_trace(p, job.six_blocks, score),
                 dropped=fault or ("unscored" if chance is None else None),
-                hard=chance is not None and chance < 0.5,
+                hard=chance is not None and chance < _LIKELY,
                 score=score,
                 chance=chance,
             )
@@ -48,23 +50,35 @@ def solution_traces(
     return traces
 
 
+def solved_with_hints(
+    student: TokenGenerator, job: RefineJob, problems: Sequence[Problem], questions: Sequence[str]
+) -> list[str | None]:
+    """Each problem's trace, if the student more likely than not solves its hinted question."""
+    asked = [replace(p, question=q) for p, q in zip(problems, questions, strict=True)]
+    return [
+        solutions.write_trace(problem, True) if (chance or 0) >= _LIKELY else None
+        for problem, chance in zip(problems, _chances(student, problems, job, asked), strict=True)
+    ]
+
+
 def _chances(
-    student: TokenGenerator, problems: Sequence[Problem], job: RefineJob
+    student: TokenGenerator, problems: Sequence[Problem], job: RefineJob, asked: Sequence[Problem]
 ) -> Sequence[float | None]:
+    """`asked` are the same problems as the student is shown them."""
     if job.traces.label == "pass_rate":
-        return pass_rates(student, problems, job)
+        return pass_rates(student, asked, job)
     # Words are given to the student, so an answer that they give away would always look certain.
     numeric = [
         bool(re.search(r"\d", p.gold or "") and re.search(r"\d", p.solution or ""))
         for p in problems
     ]
-    worded = [p for p, is_numeric in zip(problems, numeric, strict=True) if not is_numeric]
+    worded = [p for p, is_numeric in zip(asked, numeric, strict=True) if not is_numeric]
     if worded:
         logger.info(
             f"traces: {len(worded)} solutions do not end in a number, and get a pass rate instead"
         )
     rates = iter(pass_rates(student, worded, job) if worded else ())
-    rest = list(compress(problems, numeric))
+    rest = list(compress(zip(problems, asked, strict=True), numeric))
     exact = iter(probabilities(student, rest, job) if rest else ())
     return [next(exact if is_numeric else rates) for is_numeric in numeric]
 
@@ -88,14 +102,14 @@ def pass_rates(
 
 
 def probabilities(
-    student: TokenGenerator, problems: Sequence[Problem], job: RefineJob
+    student: TokenGenerator, problems: Sequence[tuple[Problem, Problem]], job: RefineJob
 ) -> Sequence[float | None]:
     """The probability of the solution's numbers and operators and of its answer, given its words.
 
     The answer's own probability would be near 1, since it is copied from the solution. This takes
     one forward pass, but gives no credit for other right routes.
     """
-    rows = [_decisive_tokens(student.chat, problem, job.six_blocks) for problem in problems]
+    rows = [_decisive_tokens(student.chat, p, job.six_blocks, asked) for p, asked in problems]
     temperature = max(_temperature(job), 1e-3)
     logprobs = label_logprobs(
         student.model, rows, temperature, "student's chances", student.journal
@@ -107,13 +121,13 @@ def _temperature(job: RefineJob) -> float:
     return _TEMPERATURE if job.traces.temperature is None else job.traces.temperature
 
 
-def _decisive_tokens(chat: Chat, problem: Problem, six_blocks: bool) -> Labelled:
+def _decisive_tokens(chat: Chat, problem: Problem, six_blocks: bool, shown: Problem) -> Labelled:
     text = solutions.write_trace(problem, six_blocks)
     start = text.index("\n", text.index("<think>")) if six_blocks else 0
     text = text.partition("</final_answer>")[0]
     answer_start = text.rfind("boxed{") + len("boxed{")
     answer = range(answer_start, answer_start + len(problem.gold or ""))
-    asked = chat.render(problem.prompt)
+    asked = chat.render(shown.prompt)
     opening, found, _ = chat.format.write(asked, text)[1].partition(text)
     prompt = chat.encode(asked + opening.rstrip(" ") if found else asked)
     encoded = chat.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)

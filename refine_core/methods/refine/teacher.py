@@ -33,32 +33,55 @@ class _Draft:
     verdict: str | None = None
 
 
+@dataclass(frozen=True)
 class Teacher:
-    def __init__(
-        self, generator: Generator, settings: Traces, seed: int, scorer: str = AUTO
-    ) -> None:
-        self._generator, self._settings, self._seed = generator, settings, seed
-        self._scorer = scorer
+    generator: Generator
+    settings: Traces
+    seed: int
+    scorer: str = AUTO
+    is_retry: bool = False
+    """The stage can do without a retry, so it is no error if all its requests are refused."""
 
     def six_block_traces(self, problems: Sequence[Problem]) -> list[Trace]:
         """Wrong solutions are assessed too: debiasing needs the scores of all traces."""
+        drafts = self._notes(problems)
+        self._solve(drafts)
+        self._assess(drafts)
+        traces = [_finished(draft) for draft in drafts]
+        return _debiased(traces, self.settings.alpha)
+
+    def solved_with_hints(
+        self, problems: Sequence[Problem], questions: Sequence[str]
+    ) -> list[str | None]:
+        """For problems that it failed: the unassessed trace, if the hinted question is solved.
+
+        It must first fail once more without the hint, or a lucky try would pass for reliance.
+        """
+        again = replace(self, seed=self.seed + 1, is_retry=True)
+        drafts = again._notes(problems)
+        controls = [replace(draft, blocks={**draft.blocks}) for draft in drafts]
+        again._solve(controls)
+        for draft, control, question in zip(drafts, controls, questions, strict=True):
+            draft.problem = replace(draft.problem, question=question)
+            draft.fault = None if control.verdict == "wrong" else "needs no hint"
+        again._solve(drafts)
+        return [trace.render(d.blocks) if d.verdict == "correct" else None for d in drafts]
+
+    def _notes(self, problems: Sequence[Problem]) -> list[_Draft]:
         drafts = [_Draft(problem) for problem in problems]
         for tag in trace.CITABLE:
             for draft, reply in self._ask_block(drafts, tag):
                 draft.blocks[tag] = _body(reply.text, tag)
                 if reply.truncated or not draft.blocks[tag]:
                     draft.fault = f"{tag} {'cut off' if reply.truncated else 'empty'}"
-        self._solve(drafts)
-        self._assess(drafts)
-        traces = [_finished(draft) for draft in drafts]
-        return _debiased(traces, self._settings.alpha)
+        return drafts
 
     def plain_traces(self, problems: Sequence[Problem]) -> list[Trace]:
         asked = [prompts.plain_prompt(problem) for problem in problems]
-        replies = self._ask(asked, "solutions", self._settings.max_tokens, thinking=True)
+        replies = self._ask(asked, "solutions", self.settings.max_tokens, thinking=True)
         traces = []
         for p, reply, grade in zip(
-            problems, replies, _grades(problems, replies, self._scorer), strict=True
+            problems, replies, _grades(problems, replies, self.scorer), strict=True
         ):
             verdict = "wrong" if reply.truncated else grade.verdict
             dropped = "solution cut off" if reply.truncated else _DROPPED[verdict]
@@ -70,7 +93,7 @@ class Teacher:
     def _solve(self, drafts: Sequence[_Draft]) -> None:
         solved = self._ask_block(drafts, "think")
         grades = _grades(
-            [draft.problem for draft, _ in solved], [reply for _, reply in solved], self._scorer
+            [draft.problem for draft, _ in solved], [reply for _, reply in solved], self.scorer
         )
         for (draft, reply), grade in zip(solved, grades, strict=True):
             text = trace.without_tags(reply.text).strip()
@@ -105,7 +128,7 @@ class Teacher:
     def _ask_block(self, drafts: Sequence[_Draft], tag: str) -> list[tuple[_Draft, Completion]]:
         live, solving = [draft for draft in drafts if not draft.fault], tag == "think"
         asked = [prompts.block_prompt(draft.problem, draft.blocks, tag) for draft in live]
-        limit = self._settings.max_tokens if solving else self._settings.block_tokens
+        limit = self.settings.max_tokens if solving else self.settings.block_tokens
         pairs = list(zip(live, self._ask(asked, tag, limit, thinking=solving), strict=True))
         for draft, reply in pairs:
             if reply.refusal:
@@ -120,12 +143,12 @@ class Teacher:
     ) -> list[Completion]:
         """One refused request, say for its length, costs only its own problem."""
         sampling = Sampling(
-            limit, self._settings.temperature, seed=self._seed, thinking=thinking, skip_refused=True
+            limit, self.settings.temperature, seed=self.seed, thinking=thinking, skip_refused=True
         )
-        replies = self._generator.generate(asked, sampling, f"teacher, {what}") if asked else []
+        replies = self.generator.generate(asked, sampling, f"teacher, {what}") if asked else []
         if refusals := [reply.refusal for reply in replies if reply.refusal]:
             # Only some traces need a separate score, so the others can do without.
-            if len(refusals) == len(replies) and what != "scores":
+            if len(refusals) == len(replies) and what != "scores" and not self.is_retry:
                 raise InputError(refusals[0])
             logger.warning(
                 f"teacher, {what}: {len(refusals)} of {len(replies)} refused. {refusals[0]}"

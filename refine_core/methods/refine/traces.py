@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from refine_core.context import Context, Summary
 from refine_core.data.records import Conversation, Id, Problem
@@ -14,6 +14,7 @@ from refine_core.storage.files import read_jsonl, write_jsonl
 logger = logging.getLogger(__name__)
 
 _FILE = "traces.jsonl"
+HintUse = Literal["relied", "agreed", "set aside"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Trace:
 
     id: Id
     question: str
+    """As it is trained on, with any hint."""
     gold: str | None
     response: str
     dropped: str | None = None
@@ -33,6 +35,8 @@ class Trace:
     """The teacher's own, before debiasing. Its review text goes with this one."""
     chance: float | None = None
     """The student's measured chance of being right."""
+    hint: HintUse | None = None
+    """What it says that it did with the hint in its question."""
 
 
 def conversation(problem: Problem, reply: str) -> Conversation:
@@ -61,6 +65,7 @@ def write_traces(traces: Sequence[Trace], context: Context[Any]) -> Summary:
         "kept": kept,
         "dropped": dict(dropped),
         "hard": sum(trace.hard for trace in traces),
+        "hinted": dict(Counter(trace.hint for trace in traces if trace.hint)),
         "scores": [scores[score] for score in range(11)],
     }
 
