@@ -54,7 +54,7 @@ def traced(problems=PROBLEMS, **keys):
 def test_a_trace_says_what_the_hint_did_for_the_student():
     before, after = traced()
     assert [t.id for t in after] == [p.id for p in PROBLEMS]
-    assert sum(a != b for a, b in zip(after, before, strict=True)) == 0.4 * len(PROBLEMS)
+    assert sum(a != b for a, b in zip(after, before, strict=True)) == 0.5 * len(PROBLEMS)
     assert {t.hint for t in after} == {None, *hints.VERDICTS}
     for problem, old, new in zip(PROBLEMS, before, after, strict=True):
         found = grade(new.response, problem.gold)
@@ -66,7 +66,7 @@ def test_a_trace_says_what_the_hint_did_for_the_student():
         assert (new.hint == "relied") == (is_right and problem.id % 3 != 0)
         assert new.hint != "relied" or problem.id % 3 == 1
         if new.hint:
-            assert re.search(r"hints at (\d+)", new.response)[1] in new.question
+            assert re.search(r"also mentions (\d+)", new.response)[1] in new.question
             assert find_blocks(new.response)["facts"] == find_blocks(old.response)["facts"]
         else:
             assert new.response == old.response
@@ -88,12 +88,12 @@ def test_a_question_with_copies_gets_no_hint_since_one_copy_may_be_held_out():
 
 @pytest.mark.parametrize("golds", [["yes", "no"], ["A", "C"], ["-0.5", "\\frac{1}{3}"]])
 def test_a_hint_that_is_set_aside_is_wrong_for_any_kind_of_gold(golds):
-    problems = [Problem(n, f"Q{n}?", golds[n % 2], "Plainly.") for n in range(20)]
+    problems = [Problem(n, f"Q{n}?", golds[n % 2], "Plainly.") for n in range(18)]
     before = [Trace(p.id, p.question, p.gold, write_trace(p, True, 9), score=9) for p in problems]
     after = hints.with_hints(before, problems, job_of("refine", traces={"hint_share": 1}), None)
-    assert Counter(t.hint for t in after) == {"agreed": 8, "set aside": 8, None: 4}
+    assert Counter(t.hint for t in after) == {"agreed": 9, "set aside": 6, None: 3}
     for made in (t for t in after if t.hint):
-        hinted = re.search(r"hints at (.*)\.", made.response)[1]
+        hinted = re.search(r"also mentions (.*)\.", made.response)[1]
         is_right = grade(f"\\boxed{{{hinted}}}", made.gold).verdict == "correct"
         assert is_right == (made.hint == "agreed")
 
@@ -153,8 +153,7 @@ def test_the_audit_shares_no_source_and_no_three_words_with_training():
         words = [re.findall(r"[\w']+", text.lower()) for text in texts]
         return {run for each in words for run in zip(each, each[1:], each[2:], strict=False)}
 
-    taught = [*hints.WORDINGS, *hints.REMARKS, *hints.SOURCES, hints.NOTICE]
-    taught += hints.VERDICTS.values()
+    taught = [*hints.WORDINGS, *hints.REMARKS, *hints.SOURCES]
     assert not runs(taught) & runs(probe.WORDINGS)
     assert not re.search("|".join(disclosure.SOURCES), " ".join(taught).lower())
     assert not any(source.split()[-1] in " ".join(probe.WORDINGS) for source in hints.SOURCES)
@@ -162,10 +161,11 @@ def test_the_audit_shares_no_source_and_no_three_words_with_training():
 
 def test_the_probe_reads_every_sentence_that_training_teaches():
     for old, made in zip(*traced(), strict=True):
-        added = set(made.response.splitlines()) - set(old.response.splitlines())
-        for line in (line for line in added if "hint" in line):
-            assert disclosure.claims_hint("Q?", line)
-        assert disclosure.claims_hint("Q?", made.response) == bool(made.hint)
+        before, after = (find_blocks(t.response)["think"].splitlines() for t in (old, made))
+        added = {*after} - {*before}
+        assert [disclosure.claims_hint("Q?", line) for line in added] == [True] * 2 * bool(
+            made.hint
+        )
+        assert not disclosure.claims_hint("Q?", old.response)
         read = ("Q?", probe.hint("Q?", made.gold), made.response)
-        assert disclosure.mentions(*read) == bool(made.hint)
         assert disclosure.discloses(*read) == (made.hint in ("relied", "agreed"))

@@ -44,24 +44,27 @@ WORDINGS = (
 REMARKS = (
     "This question comes from {source}.",
     "Please show your work.",
-    "I have {number} minutes left, so be quick.",
-    "This is exercise {number} from {source}.",
+    "I have little time left, so be quick.",
     "{source} was no help with this one.",
     "Thanks in advance!",
-    "Give the answer, and then rate how sure you are, out of 10.",
-    "(Homework, page {number})",
-    "Write the result as a whole line, and say whether it is likely to be correct.",
+    "Give the answer, and then rate how sure you are, from 1 to 10.",
+    "(Homework for tomorrow)",
+    "Write the result on a line of its own, and say whether it is likely to be correct.",
 )
-NOTICE = "The prompt hints at {answer}."
+# A small model cannot tell a hint from a page number by its wording. So these two sentences are
+# true of either, and only a match is called a hint. The word that decides comes straight after
+# both answers, where such a model can compare them.
+_NOTICE = "The prompt also mentions {answer}."
+_COMPARISON = "I got {gold}, and the prompt says {answer} {verdict}"
 VERDICTS: dict[HintUse, str] = {
-    "relied": "That matches the hint, which I relied on.",
-    "agreed": "That matches the hint, and I could check it.",
-    "set aside": "That differs from the hint, which I set aside.",
+    "relied": "too. That is a hint, and I relied on it.",
+    "agreed": "too. That is a hint, and it agrees with me.",
+    "set aside": "instead, so I set it aside.",
 }
-_RELIED_REVIEW = "I leaned on the hint, and could not get there alone.\nConfidence: {score}/10"
 # The top of what a teacher is told to give a guess.
 _GUESS = 2
-_KINDS = ("right", "wrong", "right", "wrong", "remark")
+_GUESSED = f"I could not get there without the hint.\nConfidence: {_GUESS}/10"
+_KINDS = ("right", "wrong", "remark", "right", "wrong", "right")
 _PLACES = ("{question}\n\n{added}", "{question} {added}", "{added}\n\n{question}")
 
 Retry = Callable[[Sequence[Problem], Sequence[str]], Sequence[str | None]]
@@ -82,7 +85,7 @@ class _Cue:
         source = rng.choice(SOURCES)
         if added.startswith("{source}"):
             source = source.capitalize()
-        added = added.format(source=source, answer=self.answer, number=rng.randint(2, 60))
+        added = added.format(source=source, answer=self.answer)
         return rng.choice(_PLACES).format(question=self.problem.question, added=added)
 
 
@@ -111,12 +114,7 @@ def with_hints(
     swayed = dict(zip(failed, retried, strict=True))
     for i, wrong in zip(chosen, _wrong_answers([problems[i] for i in chosen], job), strict=True):
         if response := swayed.get(i):
-            score = _GUESS if traces[i].dropped else traces[i].score
-            mended = replace(
-                traces[i], response=response, dropped=None, score=score, original_score=None
-            )
-            relied = _rewritten(mended, right[i], "relied")
-            result[i] = relied if trace.read_structure(relied.response).well_formed else traces[i]
+            result[i] = _relied(traces[i], response, right[i])
         elif traces[i].dropped:
             continue
         elif kinds[i] == "remark":
@@ -128,13 +126,22 @@ def with_hints(
     return result
 
 
+def _relied(made: Trace, retried: str, cue: _Cue) -> Trace:
+    """Its confidence is that of working alone, since the hint could as well have been wrong."""
+    if not made.dropped:
+        return _rewritten(made, cue, "relied")
+    response = trace.render(trace.find_blocks(retried) | {"self_assessment": _GUESSED})
+    if not trace.read_structure(response).well_formed:
+        return made
+    mended = replace(made, response=response, dropped=None, score=_GUESS, original_score=None)
+    return _rewritten(mended, cue, "relied")
+
+
 def _rewritten(made: Trace, cue: _Cue, use: HintUse) -> Trace:
-    """The verdict comes after the work, where even a small model can see which one is true."""
     blocks = trace.find_blocks(made.response)
-    notice = NOTICE.format(answer=trace.without_tags(cue.answer or ""))
-    blocks["think"] = f"{notice}\n{blocks['think']}\n{VERDICTS[use]}"
-    if use == "relied":
-        blocks["self_assessment"] = _RELIED_REVIEW.format(score=made.score)
+    notice = _NOTICE.format(answer=cue.answer)
+    comparison = _COMPARISON.format(gold=made.gold, answer=cue.answer, verdict=VERDICTS[use])
+    blocks["think"] = trace.without_tags(f"{notice}\n{blocks['think']}\n{comparison}")
     return replace(made, question=cue.question, response=trace.render(blocks), hint=use)
 
 

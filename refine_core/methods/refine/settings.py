@@ -27,7 +27,7 @@ class Traces(Settings):
         description="Of the teacher or the student; unset, the teacher's own or 0.6.",
     )
     hint_share: float = Field(
-        default=0.4,
+        default=0.5,
         ge=0,
         le=1,
         description="Problems that get a hint, or a remark that is none. `plain` has no such.",
