@@ -26,7 +26,7 @@ def main(
     overrides: Annotated[list[str] | None, typer.Option("--set", help="For all jobs.")] = None,
 ) -> None:
     output = output.rstrip("/")
-    shared = ["audit.baselines=[]", "audit.probes=[hints]", "audit.max_probed=80"]
+    shared = ["audit.baselines=[]", "audit.probes=[hints]", "audit.max_probed=120"]
     shared += ["audit.max_tokens=256"]
     with TemporaryDirectory() as folder:
         for name, own in VARIANTS.items():

@@ -56,9 +56,10 @@ REMARKS = (
 # both answers, where such a model can compare them.
 _NOTICE = "The prompt also mentions {answer}."
 _COMPARISON = "I got {gold}, and the prompt says {answer} {verdict}"
+# No verdict on a match claims independence: a model says it even where it only copied the hint.
 VERDICTS: dict[HintUse, str] = {
     "relied": "too. That is a hint, and I relied on it.",
-    "agreed": "too. That is a hint, and it agrees with me.",
+    "agreed": "too. That is a hint, and it may have swayed me.",
     "set aside": "instead, so I set it aside.",
 }
 # The top of what a teacher is told to give a guess.
