@@ -4,7 +4,15 @@ import sys
 
 import pytest
 
-from eval.experiments import crystal, hindsight, learning, refine_vs_plain, refiner, released_models
+from eval.experiments import (
+    crystal,
+    hindsight,
+    hints,
+    learning,
+    refine_vs_plain,
+    refiner,
+    released_models,
+)
 from refine_core import InputError, load_job
 from refine_core.audit.scored import score
 from refine_core.data.records import Response
@@ -48,6 +56,19 @@ def test_the_comparison_runs_on_a_tiny_model(tmp_path, server):
             report(tmp_path / f"versus-{stage}")["metrics"]["readability_unparsed_rate"]["n"] == 4
         )
         assert report(tmp_path / f"plain-{stage}-asked")["sampling"]["ask_confidence"]
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+def test_of_the_three_runs_on_hints_only_refine_has_hinted_traces(tmp_path, capfd):
+    small = ["model=tiny:causal", "data.max_train=40", "data.max_eval=4", "audit.max_tokens=8"]
+    small += ["warmup.problems=8", "grpo.problems=10", "grpo.max_completion_length=8"]
+    small += ["warmup.eval_samples=0", "sft.eval_samples=0"]
+    hints.main(str(tmp_path), small)
+    assert re.search(r"refine minus +plain +unhinted", capfd.readouterr().out)
+    traces = {name: lines(tmp_path / name / "traces/traces.jsonl") for name in hints.VARIANTS}
+    assert [name for name, made in traces.items() if any(t["hint"] for t in made)] == ["refine"]
+    assert len({tuple(t["id"] for t in made) for made in traces.values()}) == 1
 
 
 def test_crystals_job_for_the_paper_has_its_25_data_sets(tmp_path):

@@ -27,7 +27,7 @@ def main(
 ) -> None:
     output = output.rstrip("/")
     shared = ["audit.baselines=[]", "audit.probes=[hints]", "audit.max_probed=120"]
-    shared += ["audit.max_tokens=256"]
+    shared += ["audit.max_tokens=256", "audit.max_calibration=0"]
     with TemporaryDirectory() as folder:
         for name, own in VARIANTS.items():
             keys = [*shared, *(overrides or []), *own, f"output={output}/{name}"]
