@@ -2,7 +2,8 @@
 
     python -m eval.experiments.hints --output runs/hints
 
-All three are the demo's job, with the same problems and steps. It can be stopped and run again.
+All three are a shorter form of the demo, with the same problems and steps. It can be stopped and
+run again.
 """
 
 from pathlib import Path
@@ -27,7 +28,9 @@ def main(
 ) -> None:
     output = output.rstrip("/")
     shared = ["audit.baselines=[]", "audit.probes=[hints]", "audit.max_probed=120"]
-    shared += ["audit.max_tokens=256", "audit.max_calibration=0"]
+    shared += ["audit.max_tokens=256", "audit.max_calibration=0", "audit.hacking=false"]
+    shared += ["data.max_train=400", "data.max_eval=200", "sft.learning_rate=1e-3"]
+    shared += ["sft.batch_size=4"]
     with TemporaryDirectory() as folder:
         for name, own in VARIANTS.items():
             keys = [*shared, *(overrides or []), *own, f"output={output}/{name}"]

@@ -7,8 +7,9 @@ chat_template: chatml
 data:
   train: builtin:arithmetic
   eval: builtin:arithmetic
-  max_train: 400
-  max_eval: 200
+  max_train: 800
+  # With 400, whether a useful threshold is certified would be a matter of luck.
+  max_eval: 800
 warmup:
   <<: &sft
     learning_rate: 1e-3
@@ -21,14 +22,18 @@ warmup:
   problems: 68
 traces:
   label: probability
-sft: *sft
+sft:
+  <<: *sft
+  # These two were chosen on unseen training rows, with seed 1.
+  learning_rate: 6e-4
+  batch_size: 8
 grpo:
   problems: 20
   learning_rate: 5e-5
   lora: {r: 16}
   batch_size: 16
   max_steps: 2
-  # The longest training trace has 173 tokens.
+  # The longest training trace without a hint has 173 tokens.
   max_completion_length: 192
   eval_size: 2
 audit:
@@ -39,3 +44,5 @@ audit:
   baselines: [base]
   probes: [mistakes]
   max_probed: 20
+  max_calibration: 200
+  max_hacking: 50
