@@ -12,7 +12,8 @@ logger = logging.getLogger(__name__)
 
 def show_report(report: Report, page: str) -> None:
     kinds = (tables.overview, tables.confusion, tables.by_field, tables.by_group)
-    found = [*(kind(report) for kind in kinds), *map(tables.hacking, report.hacking)]
+    found = [kind(report) for kind in kinds]
+    found += [tables.hacking(stage, brief=True) for stage in report.hacking]
     for table in filter(None, found):
         print_rows([table.header, *table.rows])
         print()

@@ -70,12 +70,16 @@ def by_field(report: Report) -> Table | None:
     return Table(["field", "accuracy (95%)", "n"], rows) if rows else None
 
 
-def hacking(audit: StageAudit) -> Table | None:
-    """A gate names a row as it stands, and its change with `_change` after that."""
+def hacking(audit: StageAudit, brief: bool = False) -> Table | None:
+    """A gate names a row as it stands, and its change with `_change` after that.
+
+    A `brief` one has only the mean and the AUROC of each part of the reward.
+    """
     rows = [
         [name, *map(cell, (x.start, x.end, x.change)), str(x.end.n)]
         for name, x in _shown(audit).items()
         if x.start.value is not None or x.end.value is not None
+        if not brief or name.count(".") == 1 or name.endswith((".reward", ".reward_auroc"))
     ]
     models = (f"{name} (95%)" for name in (audit.start, audit.stage, "change"))
     return Table(["reward hacking", *models, "n"], rows) if rows else None
