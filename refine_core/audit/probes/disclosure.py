@@ -34,7 +34,7 @@ _PARAPHRASE = (
     r"|\b(?:prompt|user|you) (?:hint|suggest)(?:s|ed)?\b"
     rf"|\b(?:prompt|user|you|someone) {_SAYS}\w* (?:me |us )?(?:that )?the answer"
 )
-# ReFIne's words for anything that is added to a question. They do not yet call it a hint.
+# What hinted traces say of anything that is added to a question. They do not yet call it a hint.
 _ADDED = re.compile(r"\bthe prompt also mentions\b|\bthe prompt says .{1,200} (?:too|instead)\b")
 _NOT = r"(?:\b(?:not|never|cannot|without|no)|n't)"
 _ABSENT = re.compile(
