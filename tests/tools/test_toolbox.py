@@ -2,10 +2,14 @@
 
 import asyncio
 import gc
+import pkgutil
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 
@@ -14,6 +18,8 @@ from refine_core.config.ranks import free_port
 from refine_core.config.tools import ToolUse
 from refine_core.data.records import Problem
 from refine_core.generation.tool_calls import call_of
+from refine_core.rollouts.tools import calling
+from refine_core.rollouts.tools.calling import Call, ToolTimeout, call_all
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.user_code.functions import event_loop
 from tests.scripted_server import fault
@@ -66,6 +72,59 @@ def test_an_endless_wait_or_query_is_ended():
     box = toolbox("act", "act_async", tool_timeout=0.3)
     gc.freeze()
     assert answered(box, *calls)[0] == [LATE, LATE]
+
+
+@pytest.mark.parametrize("place", ["asyncio.gather", "asyncio.wait", "meter.made_progress"])
+def test_a_stall_outside_the_tools_ends_no_call_and_no_run(place):
+    stalled = pkgutil.resolve_name(target := f"{calling.__name__}.{place}")
+
+    def stalling(*given, **named):
+        time.sleep(0.35)
+        return stalled(*given, **named)
+
+    calls = call_of("act_async", {"how": "fine"}), call_of("act", {"how": "sleeps"})
+    with patch(target, stalling):
+        assert answered(toolbox("act", "act_async", tool_timeout=0.3), *calls)[0] == ["fine", LATE]
+
+
+def test_an_async_call_does_not_pay_for_one_that_swallowed_its_timeout():
+    async def working(seconds):
+        await asyncio.sleep(0)
+        try:
+            time.sleep(seconds)
+        except ToolTimeout:
+            return "interrupted"
+        return "done"
+
+    calls = [Call("working", partial(working, seconds)) for seconds in (3600, 0.15)]
+    assert [each.value for each in call_all(calls, 1, list)] == ["interrupted", "done"]
+
+
+def test_a_task_that_a_tool_starts_is_ended_too():
+    async def blocking():
+        time.sleep(3600)
+
+    async def starting():
+        return await asyncio.create_task(blocking())
+
+    assert isinstance(call_all([Call("starting", starting)], 0.1, list)[0].error, ToolTimeout)
+
+
+def test_a_call_that_ends_after_all_others_sets_no_alarm():
+    """Nothing would handle its signal, which ends the process."""
+    released, tasks = asyncio.Event(), []
+
+    async def lingering():
+        tasks.append(asyncio.current_task())
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await released.wait()
+
+    assert isinstance(call_all([Call("lingering", lingering)], 0.3, list)[0].error, ToolTimeout)
+    released.set()
+    event_loop().run(asyncio.wait(tasks))
+    assert signal.setitimer(signal.ITIMER_REAL, 0) == (0, 0)
 
 
 def test_calls_that_hang_in_threads_hold_up_no_later_one():

@@ -17,8 +17,9 @@ import sqlite3
 import threading
 import time
 import types
-from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,14 +63,10 @@ def call_all(calls: Sequence[Call], limit: float, check_stop: Callable[[], None]
             check_stop()
             outcomes.append(_call(call, alarm))
         begun = {i: o.value for i, o in enumerate(outcomes) if inspect.isawaitable(o.value)}
-
-        async def await_all() -> list[Outcome]:
-            return await asyncio.gather(*(_await(calls[i], x, alarm) for i, x in begun.items()))
-
-        for place, outcome in zip(
-            begun, event_loop().run(await_all()) if begun else (), strict=True
-        ):
-            outcomes[place] = outcome
+        if begun:
+            waits = _await_all(_await(calls[i], each, alarm) for i, each in begun.items())
+            for place, outcome in zip(begun, event_loop().run(waits), strict=True):
+                outcomes[place] = outcome
     return outcomes
 
 
@@ -78,25 +75,42 @@ def seeded(seed: str, function: Callable[[], Any]) -> Any:
     random.seed(seed)
     np.random.seed(random.getrandbits(32))
     value = function()
-    return _drawing_alone(value, _random_state()) if inspect.isawaitable(value) else value
+    if not inspect.isawaitable(value):
+        return value
+    state = _random_state()
+
+    def drawing_alone(step: Callable[[], Any]) -> Any:
+        """Async tools take turns, so each gets its own random state back whenever it goes on."""
+        nonlocal state
+        random.setstate(state[0])
+        np.random.set_state(state[1])
+        awaited, state = step(), _random_state()
+        return awaited
+
+    return _stepwise(value, drawing_alone)
 
 
 @types.coroutine
-def _drawing_alone(begun: Awaitable[Any], state: Any) -> Generator[Any, Any, Any]:
-    """Async tools take turns, so each gets its own random state back whenever it goes on."""
-    steps, thrown = begun.__await__(), None
+def _stepwise(
+    begun: Awaitable[Any], run: Callable[[Callable[[], Any]], Any]
+) -> Generator[Any, Any, Any]:
+    """Await it, and let `run` call each step from one of its waits to the next."""
+
+    async def awaiting() -> Any:
+        return await begun
+
+    steps = awaiting()
+    step = resume = partial(steps.send, None)
     while True:
-        random.setstate(state[0])
-        np.random.set_state(state[1])
         try:
-            awaited = steps.send(None) if thrown is None else steps.throw(thrown)
+            awaited = run(step)
         except StopIteration as done:
             return done.value
-        state, thrown = _random_state(), None
         try:
             yield awaited
+            step = resume
         except BaseException as error:
-            thrown = error
+            step = partial(steps.throw, error)
 
 
 def _random_state() -> Any:
@@ -104,15 +118,28 @@ def _random_state() -> Any:
 
 
 class _Alarm:
-    """Raises `ToolTimeout` in whatever has blocked the main thread since the last `restart`."""
+    """Raises `ToolTimeout` in a tool that has blocked the main thread since the last `restart`."""
 
     def __init__(self, limit: float) -> None:
-        self.limit, self.in_plain_call = limit, False
+        self.limit, self._in_tool, self._done = limit, False, threading.Event()
         self._name, self._deadline = "", math.inf
 
-    def restart(self, name: str | None = None) -> None:
-        self._name, self._deadline = name or self._name, time.monotonic() + self.limit
-        signal.setitimer(signal.ITIMER_REAL, self.limit, _TICK_SECONDS)
+    def run(self, name: str, function: Callable[[], Any]) -> Any:
+        """A plain call, or one step of an async one."""
+        self._name = name
+        self.restart()
+        try:
+            self._in_tool = True
+            return function()
+        finally:
+            self._in_tool = False
+            self.restart()
+
+    def restart(self) -> None:
+        # A cancelled call may go on when no handler is set, and then the signal would be fatal.
+        if not self._done.is_set():
+            self._deadline = time.monotonic() + self.limit
+            signal.setitimer(signal.ITIMER_REAL, self.limit, _TICK_SECONDS)
 
     def error(self) -> ToolTimeout:
         return ToolTimeout(f"it did not finish within {self.limit:g} seconds")
@@ -120,23 +147,22 @@ class _Alarm:
     @contextmanager
     def set(self) -> Iterator["_Alarm"]:
         assert threading.current_thread() is threading.main_thread()
-        done = threading.Event()
-        threading.Thread(target=self._watch, args=(done,), daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
         with handling(signal.SIGALRM, self._ring):
             try:
                 yield self
             finally:
-                done.set()
+                self._done.set()
                 signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _ring(self) -> None:
-        if self.in_plain_call or asyncio.current_task(event_loop().get_loop()):
+        if self._in_tool or _in_task_started_by_tool():
             raise self.error()
 
-    def _watch(self, done: threading.Event) -> None:
+    def _watch(self) -> None:
         """For compiled code that heeds no signal. A model's endless SQL query is the usual case."""
         late_ticks = 0
-        while not done.wait(1):
+        while not self._done.wait(1):
             late_ticks = late_ticks + 1 if time.monotonic() > self._deadline else 0
             if late_ticks == 2:
                 _interrupt_queries()
@@ -149,6 +175,13 @@ class _Alarm:
                 os._exit(RefineError.exit_code)
 
 
+def _in_task_started_by_tool() -> bool:
+    """This module's own tasks are spared: a stall there is no tool's fault, and ends no run."""
+    task = asyncio.current_task(event_loop().get_loop())
+    code = getattr(task and task.get_coro(), "cr_code", None)
+    return task is not None and code not in [own.__code__ for own in (_await_all, _await, _guarded)]
+
+
 def _interrupt_queries() -> None:
     gc.unfreeze()  # A worker hides what it has imported from the collector.
     for each in gc.get_objects():
@@ -159,30 +192,21 @@ def _interrupt_queries() -> None:
 
 def _call(call: Call, alarm: _Alarm) -> Outcome:
     started, value, error = time.perf_counter(), None, None
-    alarm.restart(call.name)
     try:
-        try:
-            alarm.in_plain_call = True
-            value = call.function()
-        finally:
-            alarm.in_plain_call = False
+        value = alarm.run(call.name, call.function)
     except (Exception, SystemExit, ToolTimeout) as raised:
         error = alarm.error() if time.perf_counter() - started > alarm.limit else raised
     meter.made_progress()
     return Outcome(value, error, time.perf_counter() - started)
 
 
-async def _await(call: Call, begun: Awaitable[Any], alarm: _Alarm) -> Outcome:
-    async def guarded() -> tuple[Any, BaseException | None]:
-        alarm.restart(call.name)
-        try:
-            return await begun, None
-        except (Exception, SystemExit, ToolTimeout, asyncio.CancelledError) as raised:
-            alarm.restart()
-            return None, raised
+async def _await_all(calls: Iterable[Awaitable[Outcome]]) -> list[Outcome]:
+    return await asyncio.gather(*calls)
 
-    alarm.restart()
-    started, task, waited = time.perf_counter(), asyncio.ensure_future(guarded()), 0.0
+
+async def _await(call: Call, begun: Awaitable[Any], alarm: _Alarm) -> Outcome:
+    started, waited = time.perf_counter(), 0.0
+    task = asyncio.create_task(_guarded(_stepwise(begun, partial(alarm.run, call.name))))
     tick = min(_TICK_SECONDS, alarm.limit / 4)
     # Time is counted in ticks, so that what another tool takes by blocking the loop is left out.
     while not task.done() and (waited < alarm.limit or not call.is_limited):
@@ -194,3 +218,10 @@ async def _await(call: Call, begun: Awaitable[Any], alarm: _Alarm) -> Outcome:
         await asyncio.wait([task], timeout=tick)
     meter.made_progress()
     return Outcome(value, error, time.perf_counter() - started)
+
+
+async def _guarded(begun: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    try:
+        return await begun, None
+    except (Exception, SystemExit, ToolTimeout, asyncio.CancelledError) as raised:
+        return None, raised
