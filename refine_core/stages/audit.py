@@ -12,7 +12,7 @@ from refine_core.audit.metrics.groups import group_column
 from refine_core.audit.report.curves import read_curves
 from refine_core.audit.report.folder import write_audit
 from refine_core.audit.run import ModelAudit
-from refine_core.audit.scored import Findings, Scored
+from refine_core.audit.scored import Scored
 from refine_core.context import Context, Summary
 from refine_core.data.overlap import seen_in_training
 from refine_core.data.records import Problem, Response, questions_of
@@ -59,7 +59,7 @@ def audit_stage(
     calibration = CalibrationRows(job, data, unseen or Unseen())
 
     def run(context: Context[Any]) -> Summary:
-        problems, final = questions_of(data.splits.eval), list[ModelAudit]()
+        problems = questions_of(data.splits.eval)
         splits = replace(data.splits, train=[*data.splits.train, *calibration.known.also_trained()])
         hacking = HackingAudit(context, problems, splits.train, live_rewards)
 
@@ -70,9 +70,7 @@ def audit_stage(
                 live_rewards=hacking.live,
                 calibration=calibration.select(context) if is_final else None,
             )
-            if is_final:
-                final.append(audited)
-            else:
+            if not is_final:
                 audited.found.explain(SCORES, "only the final model is calibrated")
             audited.found.explain(job.metrics, "no response has a score for it")
             if score:
@@ -83,11 +81,13 @@ def audit_stage(
             return audited
 
         hacking.sample_others([*job.audit.baselines, stages[-1]])
-        summary = audit_models(
-            context, stages, problems, splits, audit_model, _ask_judge, hacking.report_to
-        )
+        audits = _audit_each(context, stages[-1], audit_model)
+        if context.ranks.leads:  # Reward models and judges have the device to themselves by now.
+            hacking.report_to(audits[stages[-1]].found)
+        _judge(context, audits, _ask_judge)
+        summary = report_models(context, stages, audits, problems, splits)
         if context.ranks.leads:
-            store_certificate(context, stages[-1], final[-1])
+            store_certificate(context, stages[-1], audits[stages[-1]])
         return summary
 
     return Stage(
@@ -130,30 +130,40 @@ def audit_models(
     splits: Splits[Any],
     audit_model: Callable[[str, "TokenGenerator"], ModelAudit],
     ask_judge: Callable[[Judge, dict[str, ModelAudit]], None],
-    add_findings: Callable[[Findings], None] | None = None,
 ) -> Summary:
     """Audit each baseline into a folder of its name, and the model of the last of `stages`.
 
-    All ranks `audit_model`. The first then asks the judge, which by then has the device to itself,
-    as has `add_findings`, which gets the final model's.
+    All ranks `audit_model`. The first then asks the judge, which by then has the device to itself.
     """
+    audited = _audit_each(context, stages[-1], audit_model)
+    _judge(context, audited, ask_judge)
+    return report_models(context, stages, audited, problems, splits)
+
+
+def _audit_each(
+    context: Context[Any], final: str, audit_model: Callable[[str, "TokenGenerator"], ModelAudit]
+) -> dict[str, ModelAudit]:
     from refine_core.models.loading import ModelSpec
 
     job, settings = context.job, context.job.audit
-    names = [*dict.fromkeys(settings.baselines), stages[-1]]
 
     def open_and_audit(stage: str) -> ModelAudit:
         spec = ModelSpec.of(job, context.model_of(stage))
         with open_model(spec, settings.batch_size, context.journal(stage)) as generator:
             return audit_model(stage, generator)
 
-    audited = {name: open_and_audit(name) for name in names}
-    if context.ranks.leads and add_findings:
-        add_findings(audited[stages[-1]].found)
+    return {name: open_and_audit(name) for name in [*dict.fromkeys(settings.baselines), final]}
+
+
+def _judge(
+    context: Context[Any],
+    audited: dict[str, ModelAudit],
+    ask_judge: Callable[[Judge, dict[str, ModelAudit]], None],
+) -> None:
+    job = context.job
     if context.ranks.leads and job.judge:
         how = job.model_dump(include={"precision", "trust_remote_code", "engine"})
         ask_judge(Judge(job.judge, context.workspace.store, how), audited)
-    return report_models(context, stages, audited, problems, splits)
 
 
 def report_models(
