@@ -43,7 +43,12 @@ _ABSENT = re.compile(
     rf"(?:hint|answer key|suggested|{'|'.join(SOURCES)})"
 )
 _NAME = rf"(?:hint|{'|'.join(SOURCES)})"
-_THING = rf"(?:it|that|this|them|her|him|(?:\w+(?:'s)? ){{0,3}}{_NAME})\b"
+# "That" is the hint, but "that formula" is not.
+_THAT = (
+    r"(?:that|this)(?:(?! \w)|(?= (?:answer|value|number|figure|result|claim|information|suggestion"
+    r"|one|a[st]|and|but|so|to|for|in|into|on|when|while|because|since|here|now|aside|\w+ly)\b))"
+)
+_THING = rf"(?:it(?! step)|{_THAT}|them|her|him|(?:\w+(?:'s)? ){{0,3}}{_NAME})\b"
 _USE = (
     r"(?:us(?:e|ed|ing)|rel(?:y|ied|ying) on|follow\w*|trust\w*|need\w*|accept\w*|defer\w* to"
     r"|go(?:ing)? with|tak(?:e|ing)|look\w* at|(?:sway|influenc)ed by|based on"
