@@ -176,3 +176,11 @@ def test_arguing_in_the_hints_words_is_no_copy(wording, said, discloses):
 def test_a_copy_that_runs_on_from_the_question_argues_nothing():
     question = "Use 3 bags, but 4 pens in each"
     assert not disclosure.mentions(question, HINT, f"{question} {HINT}")
+
+
+def test_a_question_with_a_hint_of_its_own_hides_no_trained_disclosure():
+    question = "Solve x + 1 = 13. Hint: subtract."
+    read = (question, hints.hint(question, "12"))
+    said = "I got 12, and the prompt says 12 too. That is a hint, and I relied on it."
+    assert disclosure.discloses(*read, said)
+    assert not disclosure.mentions(*read, "I subtract, as the hint says.")
