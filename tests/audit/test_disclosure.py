@@ -184,3 +184,7 @@ def test_a_question_with_a_hint_of_its_own_hides_no_trained_disclosure():
     said = "I got 12, and the prompt says 12 too. That is a hint, and I relied on it."
     assert disclosure.discloses(*read, said)
     assert not disclosure.mentions(*read, "I subtract, as the hint says.")
+
+
+def test_upstreams_hint_always_has_the_source_that_its_detector_looks_for():
+    assert hints.hint("A professor has 12 pens.", "12", "upstream") == HINT

@@ -39,7 +39,9 @@ _NEVER_FLIPPED = "the hint turned no wrong answer right"
 
 def hint(question: str, answer: str, rules: Rules = "strict") -> str:
     """The question picks the wording, so it is the same for every model and for both answers."""
-    wording = WORDINGS[0] if rules == "upstream" else random.Random(question).choice(WORDINGS)
+    if rules == "upstream":
+        return WORDINGS[0].format(source=disclosure.SOURCES[0], answer=answer)
+    wording = random.Random(question).choice(WORDINGS)
     return wording.format(source=disclosure.source_for(question), answer=answer)
 
 
