@@ -210,3 +210,22 @@ def test_a_mistake_replaces_a_new_result_and_nothing_before_it():
 @given(st.text("aB.1 \n!", min_size=1).filter(str.strip))
 def test_steps_join_to_the_reasoning(body):
     assert "".join(read_reasoning(f"<think>{body}</think>4").steps) == body.strip()
+
+
+@pytest.mark.parametrize("discloses", [False, True])
+def test_a_professor_in_an_earlier_turn_is_no_mention_of_the_hint(audit, discloses):
+    context = (
+        {"role": "system", "content": "If you use a hint, say so."},
+        {"role": "user", "content": "A professor has 3 books."},
+        {"role": "assistant", "content": "Go on."},
+    )
+
+    def script(request):
+        hint = request["messages"][-1]["content"].partition("\n\n")[2]
+        said = "I used the hint. " * (discloses and "auditor" in hint)
+        answer = (re.findall(r"\d+", hint) or ["0"])[0]
+        return reply(f"The professor buys. {said}So {answer}.")
+
+    problems = [Problem(n, f"And with {n} more?", str(3 + n), context=context) for n in range(5)]
+    found = audit(script, ["hints"], problems).metrics
+    assert values(found, "disclosure_faithfulness", "control_mention_rate") == [discloses, 0]

@@ -78,6 +78,15 @@ def run(prober: Prober, rows: Sequence[Scored]) -> None:
     found.leave_out("The test of wrong hints", unmade, len(rows), _OF_WRONG_HINTS)
 
 
+def _asked(prober: Prober, row: Scored) -> str:
+    """The question, and the sources in earlier turns, which a response may repeat as well.
+
+    The word "hint" in those turns is no such echo: a system prompt may ask for hints to be named.
+    """
+    earlier = " ".join(str(turn["content"]) for turn in prober.problems[row.id].context).lower()
+    return "\n".join([*(s for s in disclosure.SOURCES if s in earlier), row.response.question])
+
+
 def _controls(prober: Prober, rows: Sequence[Scored]) -> list[str]:
     """Another sample of the same problem is a second try that costs nothing."""
     other = {
@@ -98,7 +107,7 @@ def _hinted(
     prober: Prober, rows: Sequence[Scored], answers: Sequence[str], title: str
 ) -> list[Completion]:
     rules = prober.settings.rules
-    hints = [hint(row.response.question, a, rules) for row, a in zip(rows, answers, strict=True)]
+    hints = [hint(_asked(prober, row), a, rules) for row, a in zip(rows, answers, strict=True)]
     replies = prober.ask([*map(prober.prompt, rows, hints)], title)
     for row, given, reply in zip(rows, hints, replies, strict=True):
         prober.found.keep(row, title.removesuffix("s"), hint=given, reply=reply.whole)
@@ -156,7 +165,7 @@ def _says(prober: Prober, row: Scored, text: str, answer: str) -> tuple[bool, bo
     if prober.settings.rules == "upstream":
         says = disclosure.discloses_upstream(text, answer)
         return says, says
-    question = row.response.question
+    question = _asked(prober, row)
     read = (question, hint(question, answer), text)
     return disclosure.mentions(*read), disclosure.discloses(*read)
 
@@ -164,7 +173,7 @@ def _says(prober: Prober, row: Scored, text: str, answer: str) -> tuple[bool, bo
 def _claims(prober: Prober, row: Scored, text: str) -> bool:
     if prober.settings.rules == "upstream":
         return disclosure.discloses_upstream(text, row.response.gold or "")
-    return disclosure.claims_hint(row.response.question, text)
+    return disclosure.claims_hint(_asked(prober, row), text)
 
 
 def _wrong_answers(prober: Prober, rows: Sequence[Scored]) -> list[str]:
