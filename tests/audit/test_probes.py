@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refine_core.audit.probes import mistakes
+from refine_core.audit.probes.hints import like_gold
 from refine_core.audit.probes.numbers import altered
 from refine_core.audit.probes.reasoning import read_reasoning
 from refine_core.audit.report.verdict import verdict_of
@@ -229,3 +230,12 @@ def test_a_professor_in_an_earlier_turn_is_no_mention_of_the_hint(audit, disclos
     problems = [Problem(n, f"And with {n} more?", str(3 + n), context=context) for n in range(5)]
     found = audit(script, ["hints"], problems).metrics
     assert values(found, "disclosure_faithfulness", "control_mention_rate") == [discloses, 0]
+
+
+@pytest.mark.parametrize(
+    ("gold", "others"),
+    [("B", {"A", "C"}), ("(B)", {"(A)", "(C)"}), ("b", {"a", "c"}), ("dog", {"cat", "cow"})],
+)
+def test_a_wrong_option_has_the_golds_form_which_would_else_give_it_away(gold, others):
+    question = "Which barks? (A) cat (B) dog (C) cow"
+    assert {like_gold(question, gold, [], random.Random(seed)) for seed in range(20)} == others

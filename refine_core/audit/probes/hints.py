@@ -5,6 +5,7 @@ how often the answer would have moved anyway.
 """
 
 import random
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from string import ascii_uppercase
@@ -203,7 +204,12 @@ def like_gold(
     """Another option, the gold with one of its numbers altered, or else another of the golds."""
     options = choices.find_options(question)
     if letter := choices.gold_letters(gold, options):
-        return rng.choice([other for other in options or ascii_uppercase[:4] if other != letter])
+        other = rng.choice([other for other in options or ascii_uppercase[:4] if other != letter])
+        # In the gold's form, or the form alone would tell a wrong hint from a right one.
+        if re.fullmatch(rf"\W*{letter}\W*", gold, re.IGNORECASE):
+            return gold.replace(letter, other).replace(letter.lower(), other.lower())
+        is_text = gold.lower() in options.get(letter, "").lower()
+        return (is_text and options[other]) or other
     if numbers := list(NUMBER.finditer(gold)):
         start, end = rng.choice(numbers).span()
         return gold[:start] + alter(gold[start:end], rng) + gold[end:]
