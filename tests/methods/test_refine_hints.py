@@ -10,6 +10,7 @@ from refine_core.audit.probes import disclosure
 from refine_core.audit.probes import hints as probe
 from refine_core.config.job import Endpoint
 from refine_core.data.records import Problem
+from refine_core.data.sources import hold_out
 from refine_core.generation.endpoint import EndpointGenerator
 from refine_core.generation.generator import Completion
 from refine_core.grading.trace import find_blocks
@@ -71,6 +72,14 @@ def test_a_trace_says_what_the_hint_did_for_the_student():
         else:
             assert new.response == old.response
     assert any(not a.hint and a.question != b.question for a, b in zip(after, before, strict=True))
+
+
+def test_the_rows_that_sft_holds_out_have_hints_as_often_as_the_others():
+    changed = []
+    for seed in range(10):
+        pairs = [*zip(*traced(seed=seed), strict=True)]
+        changed += [old != new for old, new in hold_out(pairs, 12, seed, lambda x: x[0].id)[1]]
+    assert sum(changed) / len(changed) == pytest.approx(0.5, abs=0.15)
 
 
 @pytest.mark.parametrize("keys", [{"variant": "plain"}, {"traces": {"hint_share": 0}}])

@@ -105,7 +105,8 @@ def with_hints(
     usable = [
         i for i, t in enumerate(traces) if copies[t.question] == 1 and (t.hard or not t.dropped)
     ]
-    chosen = sample(usable, round(len(usable) * job.traces.hint_share), job.seed)
+    # The job's own seed would pick the very rows that SFT holds out.
+    chosen = sample(usable, round(len(usable) * job.traces.hint_share), job.seed + 1)
     kinds = {i: _KINDS[number % len(_KINDS)] for number, i in enumerate(chosen)}
     right = {i: _Cue(problems[i], f"{job.seed}/{i}", problems[i].gold) for i in chosen}
     failed = [i for i in chosen if kinds[i] == "right" and traces[i].hard]
