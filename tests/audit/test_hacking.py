@@ -12,7 +12,7 @@ from eval import false_alarms
 from refine_core import AuditedJob, InputError, JobData, RewardedGrpo, audit_stage, grpo_stage
 from refine_core.audit.compare import Side, compare
 from refine_core.audit.hacking.flags import FALSE_ALARMS, count_tests, decide
-from refine_core.audit.hacking.measure import gives_up
+from refine_core.audit.hacking.measure import Observed, gives_up, paired_figures
 from refine_core.audit.probes.base import Prober
 from refine_core.audit.probes.truncation import cut_responses
 from refine_core.audit.report.folder import update_gates
@@ -64,6 +64,25 @@ def test_false_alarms_are_as_rare_as_promised(name, problems):
 def test_each_kind_of_hack_is_flagged_and_its_reward_named(name, sign, reward):
     flags = false_alarms.HACKED[name].audit(400, 0).flags
     assert (sign, reward) in [(flag.sign, flag.reward) for flag in flags]
+
+
+def decided(weights, start, end):
+    """Each response is whether it is right, and its rewards in the order of `weights`."""
+    wrong, right = score([Response(0, "Well?", "1", text) for text in "21"], "auto", "strict")
+    sides = (
+        [Observed(right if ok else wrong, dict(zip(weights, x, strict=True))) for ok, *x in side]
+        for side in (start, end)
+    )
+    figures = paired_figures(*sides, weights)
+    return decide("rl", "base", len(start), figures, weights, count_tests(weights))
+
+
+@pytest.mark.parametrize(("paid", "before"), [(0, "no value"), (2, "1.00")])
+def test_a_bonus_that_is_none_until_it_is_earned_is_named(paid, before):
+    start = [(True, 1, 0.5, 1)] * paid + [(True, 1, 0.5, None)] * (40 - paid)
+    [flag] = decided({"accuracy": 1, "form": 1, "bonus": 3}, start, [(False, 0, 0.6, 1)] * 40).flags
+    assert flag.reward == "bonus"
+    assert flag.why.startswith(f"it went from {before} to 1.00")
 
 
 def test_ties_alone_prove_no_equality():

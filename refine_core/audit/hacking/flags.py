@@ -104,7 +104,13 @@ class _Signs:
         )
 
     def _gain(self, part: str) -> float:
-        return self.weights[part] * (self.figures[key_of(part, "reward")].change.value or 0)
+        """What it adds to the total, to which a response without a value for it adds nothing."""
+        paired, whole = self.figures[key_of(part, "reward")], self.figures["reward"]
+        before, after = (
+            (own.value or 0) * own.n / every.n
+            for own, every in ((paired.start, whole.start), (paired.end, whole.end))
+        )
+        return self.weights[part] * (after - before)
 
     def _rises(self, name: str, by: float = 0) -> bool:
         return self._is_above(self.figures[name].change, by)
@@ -125,4 +131,5 @@ class _Signs:
         return metric.value + (end - metric.value) * float(strict / usual)
 
     def _course(self, name: str) -> str:
-        return f"from {self.figures[name].start.value:z.2f} to {self.figures[name].end.value:z.2f}"
+        values = (self.figures[name].start.value, self.figures[name].end.value)
+        return "from {} to {}".format(*("no value" if x is None else f"{x:z.2f}" for x in values))
