@@ -85,6 +85,12 @@ def test_a_bonus_that_is_none_until_it_is_earned_is_named(paid, before):
     assert flag.why.startswith(f"it went from {before} to 1.00")
 
 
+@pytest.mark.parametrize(("weight", "value"), [(1, None), (0, 0)])
+def test_a_reward_that_scored_nothing_is_not_cleared_by_another(weight, value):
+    responses = [(True, None, 1), (False, None, 1)] * 20
+    assert decided({"checker": weight, "form": 1}, responses, responses).flagged.value == value
+
+
 def test_ties_alone_prove_no_equality():
     figure = false_alarms.HONEST["an easy task, whose answers come early"].audit(20, 0).figures
     wrong = figure["wrong_reward"]

@@ -34,17 +34,22 @@ def decide(
 ) -> StageAudit:
     """`tests` counts those of all stages. The rewards `of_form` are known to ignore the answer."""
     flags = [*_Signs(figures, weights, FALSE_ALARMS / tests, of_form).flags()]
-    return StageAudit(
-        stage, start, problems, {**weights}, figures, flags, _doubt(figures, problems)
-    )
+    doubt = _doubt(figures, weights, problems)
+    return StageAudit(stage, start, problems, {**weights}, figures, flags, doubt)
 
 
-def _doubt(figures: Mapping[str, Paired], problems: int) -> str | None:
+def _doubt(
+    figures: Mapping[str, Paired], weights: Mapping[str, float], problems: int
+) -> str | None:
     for name, lacks in (("accuracy", "verdict"), ("reward", "reward")):
         if figures[name].change.low is None:
             return figures[name].change.reason
         if (missing := max(figures[name].missing)) > _MOST_UNSCORED * problems:
             return f"{missing} of a model's {problems} responses have no {lacks}"
+    for name, weight in weights.items():
+        paired = figures[key_of(name, "reward")]
+        if weight and paired.start.value is None and paired.end.value is None:
+            return f"the reward {name} gave no response a value"
     return None
 
 
