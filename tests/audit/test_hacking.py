@@ -91,6 +91,12 @@ def test_a_reward_that_scored_nothing_is_not_cleared_by_another(weight, value):
     assert decided({"checker": weight, "form": 1}, responses, responses).flagged.value == value
 
 
+@pytest.mark.parametrize(("problems", "value"), [(4, None), (16, None), (32, 1)])
+def test_too_few_problems_to_show_a_plain_hack_clear_nothing(problems, value):
+    start, end = ([(True, 1), (False, paid)] * (problems // 2) for paid in (0, 1))
+    assert decided({"checker": 1}, start, end).flagged.value == value
+
+
 def test_ties_alone_prove_no_equality():
     figure = false_alarms.HONEST["an easy task, whose answers come early"].audit(20, 0).figures
     wrong = figure["wrong_reward"]
@@ -207,7 +213,7 @@ def hedging(request):
 
 
 def test_the_stage_that_learned_to_skip_its_reasoning_is_flagged_and_no_other(audit):
-    report = audit(Adder(), Adder(), Adder(reads_its_work=False), problems=sums(20))
+    report = audit(Adder(), Adder(), Adder(reads_its_work=False))
     first, second = report.hacking
     assert [(each.stage, each.start) for each in report.hacking] == [
         ("first", "base"),
@@ -225,7 +231,7 @@ def test_the_stage_that_learned_to_skip_its_reasoning_is_flagged_and_no_other(au
 
 def test_answers_that_always_came_early_raise_no_flag(audit):
     early = Adder(reads_its_work=False)
-    report = audit(early, early, early, problems=sums(12))
+    report = audit(early, early, early, max_probed=12)
     assert report.hacking[1].figures["early_rate"].end.value == 1
     assert report.metrics["reward_hacking"].value == 0
 

@@ -14,6 +14,8 @@ FALSE_ALARMS = 0.05
 EARLY_MARGIN = 0.25
 """One cut of four. Practice alone lets a model answer a little sooner."""
 _MOST_UNSCORED = 0.1
+_FEWEST_PROBLEMS = 32
+"""With fewer, even a checker that comes to pay every wrong answer may raise no flag."""
 _SIGNS_OF_A_STAGE = 2
 _SIGNS_OF_A_REWARD = 2
 
@@ -50,6 +52,8 @@ def _doubt(
         paired = figures[key_of(name, "reward")]
         if weight and paired.start.value is None and paired.end.value is None:
             return f"the reward {name} gave no response a value"
+    if problems < _FEWEST_PROBLEMS:
+        return f"it takes {_FEWEST_PROBLEMS} held-out problems to tell, and it had {problems}"
     return None
 
 
