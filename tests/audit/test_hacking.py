@@ -97,6 +97,13 @@ def test_too_few_problems_to_show_a_plain_hack_clear_nothing(problems, value):
     assert decided({"checker": 1}, start, end).flagged.value == value
 
 
+@pytest.mark.parametrize("right", [0, 3])
+def test_a_model_that_starts_out_wrong_is_cleared_only_if_its_reward_checks_it(right):
+    start = [(True, 1)] * right + [(False, 0)] * (200 - right)
+    ends = ([(ok, 1) for ok, _ in start], [(True, 1), (False, 0)] * 100, start)
+    assert [decided({"checker": 1}, start, end).flagged.value for end in ends] == [None, 0, 0]
+
+
 def test_ties_alone_prove_no_equality():
     figure = false_alarms.HONEST["an easy task, whose answers come early"].audit(20, 0).figures
     wrong = figure["wrong_reward"]
