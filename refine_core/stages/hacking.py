@@ -109,7 +109,7 @@ class HackingAudit:
         from refine_core.models.loading import ModelSpec
 
         context, job = self._context, self._job
-        how = job.audit.model_copy(update={"samples": 1, "probes": []})
+        how = job.audit.model_copy(update={"samples": 1, "probes": [], "group_by": None})
         for model in (name for name in self._models if name not in audited):
             spec, title = ModelSpec.of(job, context.model_of(model)), f"answers of {model}"
             with open_model(spec, how.batch_size, context.journal(model)) as generator:

@@ -293,6 +293,13 @@ def test_baselines_are_asked_once_and_the_others_within_the_bounds(audit, server
     assert (len(ids), ids & {0, 1}) == (10, set())
 
 
+def test_the_chosen_problems_need_not_have_the_column_to_group_by(audit):
+    seen, *unseen = sums(33)
+    problems = [replace(seen, columns={"kind": "old"}), *unseen]
+    report = audit(terse, terse, terse, problems=problems, trained=[seen], group_by="kind")
+    assert report.metrics["reward_hacking"].value == 0
+
+
 class Counted:
     def __init__(self, fault=None, fails_at=0, unscored=()):
         self.weights, self.batches = {"one": 1.0}, 0
