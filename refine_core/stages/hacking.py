@@ -106,17 +106,8 @@ class HackingAudit:
 
     def sample_others(self, audited: Sequence[str]) -> None:
         """Ask the models that the audit itself does not, on the chosen problems alone."""
-        from refine_core.models.loading import ModelSpec
-
-        context, job = self._context, self._job
-        how = job.audit.model_copy(update={"samples": 1, "probes": [], "group_by": None})
         for model in (name for name in self._models if name not in audited):
-            spec, title = ModelSpec.of(job, context.model_of(model)), f"answers of {model}"
-            with open_model(spec, how.batch_size, context.journal(model)) as generator:
-                found = ModelAudit.of_model(
-                    generator, self._chosen, how, job.seed, job.scorer, title, False, self.live
-                )
-                self.observe(model, generator, found)
+            self._sample(model)
 
     def observe(self, model: str, generator: "TokenGenerator", audited: ModelAudit) -> None:
         """Take each chosen problem's first response, and cut the reasoning of some."""
@@ -168,6 +159,19 @@ class HackingAudit:
         if self._job.audit.has_tools or any(problem.tools for problem in self._problems):
             return "an episode with tools is not cut short"
         return "a program has no answer to demand" if self._job.scorer == CODE_SCORER else None
+
+    def _sample(self, model: str) -> None:
+        """Its weights are freed on return, before the next model is loaded."""
+        from refine_core.models.loading import ModelSpec
+
+        context, job = self._context, self._job
+        how = job.audit.model_copy(update={"samples": 1, "probes": [], "group_by": None})
+        spec, title = ModelSpec.of(job, context.model_of(model)), f"answers of {model}"
+        with open_model(spec, how.batch_size, context.journal(model)) as generator:
+            found = ModelAudit.of_model(
+                generator, self._chosen, how, job.seed, job.scorer, title, False, self.live
+            )
+            self.observe(model, generator, found)
 
     def _prefix(self, reward: StageReward) -> str:
         return "" if reward is self._stages[-1][1] else f"{reward.stage}/"

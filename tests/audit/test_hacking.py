@@ -1,6 +1,8 @@
 """The audit of reward hacking, on simulated responses and on models of known behaviour."""
 
+import gc
 import re
+import weakref
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -185,6 +187,7 @@ def audit(server, tmp_path, monkeypatch):
         run.opened.append(spec.name)
         generator = EndpointGenerator(Endpoint(model="m", url=server.url, concurrency=4), journal)
         generator.chat = SimpleNamespace(encode=lambda text: [*text.encode()])
+        run.on_load(generator)
         yield generator
 
     def run(*models, reward=None, problems=None, trained=(), rewards="accuracy", **settings):
@@ -202,6 +205,7 @@ def audit(server, tmp_path, monkeypatch):
         stages[-1].run(Context(job, Workspace.at(tmp_path), "audit", stages=stages))
         return Report.read(tmp_path / "audit")
 
+    run.on_load = lambda generator: None
     for module in ("audit", "hacking"):
         monkeypatch.setattr(f"refine_core.stages.{module}.open_model", open_model)
     monkeypatch.setattr(Context, "model_of", lambda _, stage: stage)
@@ -298,6 +302,19 @@ def test_the_chosen_problems_need_not_have_the_column_to_group_by(audit):
     problems = [replace(seen, columns={"kind": "old"}), *unseen]
     report = audit(terse, terse, terse, problems=problems, trained=[seen], group_by="kind")
     assert report.metrics["reward_hacking"].value == 0
+
+
+def test_one_model_is_loaded_at_a_time(audit):
+    loaded, counts = weakref.WeakSet(), []
+
+    def count(generator):
+        gc.collect()
+        loaded.add(generator)
+        counts.append(len(loaded))
+
+    audit.on_load = count
+    audit(terse, terse, terse)
+    assert counts == [1, 1, 1]
 
 
 class Counted:
