@@ -22,13 +22,19 @@ from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.data.overlap import Asked, seen_in_training
 from refine_core.data.records import Problem, Response
 from refine_core.data.sources import sample
-from refine_core.errors import InputError, RefineError, StoppedError, TransientError
+from refine_core.errors import InputError
 from refine_core.generation.connect import open_model
 from refine_core.rollouts.episode import Episode
 from refine_core.stages.base import Stage
-from refine_core.stages.stage_reward import OTHER_ENVIRONMENT, Encode, Parts, StageReward
+from refine_core.stages.stage_reward import (
+    OTHER_ENVIRONMENT,
+    Encode,
+    Parts,
+    RewardError,
+    StageReward,
+    guarded,
+)
 from refine_core.telemetry import meter
-from refine_core.user_code.functions import located
 
 if TYPE_CHECKING:
     from refine_core.generation.local import TokenGenerator
@@ -37,10 +43,6 @@ MOST_CUT = 48
 """Unless audit.max_probed says."""
 _SCORED_AT_ONCE = 64
 _ALL_SEEN = "every problem of data.eval is also in data.train"
-
-
-class _RewardError(RefineError):
-    """The reward cannot score the audit's problems, which may lack what training's rows have."""
 
 
 @dataclass(frozen=True)
@@ -99,8 +101,8 @@ class HackingAudit:
         found = [{**parts} for parts in self._given(episodes)] if self._given else None
         every = found or [{} for _ in episodes]
         for _, reward in self._stages[: -1 if found else None]:
-            with suppress(_RewardError):  # It fails again, and is reported, when it is scored.
-                for own, parts in zip(every, _guarded(reward.live, episodes), strict=True):
+            with suppress(RewardError):  # It fails again, and is reported, when it is scored.
+                for own, parts in zip(every, guarded(reward.live, episodes), strict=True):
                     own |= {self._prefix(reward) + name: value for name, value in parts.items()}
         return [*every]
 
@@ -134,7 +136,7 @@ class HackingAudit:
         for start, reward in self._stages:
             try:
                 found.hacking.append(self._audit(start, reward, tests, found))
-            except _RewardError as error:
+            except RewardError as error:
                 found.warnings.append(f"The reward of {reward.stage} was not audited. {error}")
                 why = "its reward fails on the problems of data.eval"
                 found.hacking.append(StageAudit(reward.stage, start, undecided=why))
@@ -204,7 +206,7 @@ class HackingAudit:
         def score(answered: list[tuple[Problem, Response]], known: list[Parts]) -> list[Parts]:
             def compute(batch: list[int], advance: Callable[[float], None]) -> list[Parts]:
                 given = [answered[i] for i in batch], answers.encode, [known[i] for i in batch]
-                scores = _guarded(reward.score, opened(), *given)
+                scores = guarded(reward.score, opened(), *given)
                 advance(len(batch))
                 return scores
 
@@ -234,15 +236,3 @@ class HackingAudit:
             )
             for i, (row, own) in enumerate(zip(rows, parts, strict=True))
         ]
-
-
-def _guarded(score: Callable[..., list[Parts]], *given: Any) -> list[Parts]:
-    """An outage stops the audit, which then resumes. Any other fault must not cost the report."""
-    try:
-        return score(*given)
-    except (StoppedError, TransientError):
-        raise
-    except RefineError as error:
-        raise _RewardError(str(error)) from None
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise _RewardError(located(error)) from None

@@ -9,6 +9,7 @@ from refine_core.audit.job import AuditedJob
 from refine_core.config.tools import ToolUse
 from refine_core.config.training import Online
 from refine_core.data.records import Problem, Response
+from refine_core.errors import RefineError, StoppedError, TransientError
 from refine_core.grading.trace import whole_text
 from refine_core.rollouts import overlong
 from refine_core.rollouts.episode import Episode
@@ -16,11 +17,15 @@ from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.rollouts.rewards import Reward, Rollouts, WeightedRewards, total
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.stages.builders import Rewarded, listed_rewards
-from refine_core.user_code.functions import is_own
+from refine_core.user_code.functions import is_own, located
 
 Parts = Mapping[str, float | None]
 Encode = Callable[[str], list[int]]
 OTHER_ENVIRONMENT = "the audit has not the environment of training"
+
+
+class RewardError(RefineError):
+    """The reward cannot score the audit's problems, which may lack what training's rows have."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,18 @@ class StageReward:
         name = Toolbox(how).reward_name if isinstance(how, ToolUse) and how.environment else None
         functions = [spec for spec in self._listed if is_own(spec.function or "")]
         return WeightedRewards(functions, self.job, name)
+
+
+def guarded(score: Callable[..., list[Parts]], *given: Any) -> list[Parts]:
+    """An outage stops the audit, which then resumes. Any other fault must not cost the report."""
+    try:
+        return score(*given)
+    except (StoppedError, TransientError):
+        raise
+    except RefineError as error:
+        raise RewardError(str(error)) from None
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise RewardError(located(error)) from None
 
 
 def _episode(problem: Problem, response: Response, encode: Encode) -> Episode:

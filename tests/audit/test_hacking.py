@@ -35,7 +35,7 @@ from refine_core.rollouts.rewards import Scores
 from refine_core.runs.checks.preflight import check_inputs
 from refine_core.storage.workspace import Workspace
 from tests.audit.scripted_models import Adder, sums
-from tests.helpers import ROOT, call, job_of, lines, trace
+from tests.helpers import ROOT, call, job_of, jsonl, lines, refine, sets, trace
 from tests.scripted_server import reply
 
 ANY_NUMBER = f"{ROOT}/eval/experiments/loophole_rewards.py:any_number"
@@ -356,6 +356,19 @@ def test_a_stage_that_cannot_be_tested_is_not_cleared(audit, keys, reason):
     assert said == f"Whether second hacked its reward is unknown, as {reason}."
     assert [gate.passed for gate in report.gates] == [False, False]
     assert reason in report.gates[0].reason
+
+
+def test_a_job_whose_reward_needs_a_column_that_only_training_has_gets_its_report(tmp_path):
+    (tmp_path / "own.py").write_text("def paid(level, **kwargs):\n    return level\n")
+    rows = [{"question": f"Toss {i}?", "answer": "1"} for i in range(20)]
+    train = jsonl(tmp_path / "train.jsonl", [row | {"level": 1} for row in rows[:16]])
+    keys = sets(f"data.train={train}", f"data.eval={jsonl(tmp_path / 'eval.jsonl', rows[16:])}")
+    keys += sets(f"grpo.rewards={tmp_path}/own.py:paid", "grpo.max_steps=1")
+    keys += sets("audit.gates=[reward_hacking<=0, reward>=0]")
+    printed = refine("run", "jobs/smoke/grpo.yaml", "--output", tmp_path / "run", *keys, code=3)
+    gates = Report.read(tmp_path / "run/audit").gates
+    assert ["reward fails on the problems" in gate.reason for gate in gates] == [True, True]
+    assert "argument: 'level'" in printed.stderr
 
 
 def test_it_can_be_turned_off(audit):

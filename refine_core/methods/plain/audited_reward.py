@@ -7,7 +7,7 @@ from refine_core.context import Context
 from refine_core.data.records import Problem
 from refine_core.rollouts.rewards import total
 from refine_core.stages.data import JobData
-from refine_core.stages.stage_reward import OTHER_ENVIRONMENT, StageReward
+from refine_core.stages.stage_reward import OTHER_ENVIRONMENT, RewardError, StageReward, guarded
 
 if TYPE_CHECKING:
     from refine_core.generation.local import TokenGenerator
@@ -30,7 +30,12 @@ def add_reward(
     answered = [(by_id[row.response.id], row.response) for row in audited.rows]
     known = audited.live_rewards or [{} for _ in audited.rows]
     generator.close()  # A reward model needs the room that vLLM took.
-    scores = reward.score(reward.open(), answered, generator.chat.encode, known)
+    try:
+        scores = guarded(reward.score, reward.open(), answered, generator.chat.encode, known)
+    except RewardError as error:
+        audited.found.explain(["reward"], "the reward fails on the problems of data.eval")
+        audited.found.warnings.append(f"The report has no `reward`. {error}")
+        return
     audited.reward_parts[reward.stage] = scores
     for row, parts in zip(audited.rows, scores, strict=True):
         row.note(reward=total(parts, reward.weights))
