@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 from refine_core.audit.episodes import LiveRewards
 from refine_core.audit.gates import check_gates
-from refine_core.audit.hacking.figures import FLAG, StageAudit, flagged, gate_specs
+from refine_core.audit.hacking.figures import FLAG, StageAudit, flagged, gate_specs, key_of
 from refine_core.audit.hacking.flags import count_tests, decide
 from refine_core.audit.hacking.measure import Observed, paired_figures
 from refine_core.audit.job import AuditedJob
@@ -184,6 +185,10 @@ class HackingAudit:
             return StageAudit(
                 stage, start, undecided=_ALL_SEEN if count == 0 else OTHER_ENVIRONMENT
             )
+        for one, other in combinations(reward.weights, 2):
+            if key_of(one, "reward") == key_of(other, "reward"):
+                why = f"gates cannot tell its rewards {one!r} and {other!r} apart"
+                return StageAudit(stage, start, undecided=f"{why}. Give one another `name`")
         opened = cache(reward.open)
         sides = [self._observed(model, reward, opened) for model in (start, stage)]
         for model, side in zip((start, stage), sides, strict=True):

@@ -342,6 +342,10 @@ def test_after_an_outage_nothing_is_sampled_or_scored_twice(audit, server):
     [
         ({"reward": Counted(KeyError("level"))}, "its reward fails on the problems of data.eval"),
         ({"reward": Counted(unscored=range(8))}, "8 of a model's 32 responses have no reward"),
+        (
+            {"rewards": [{"function": "accuracy", "name": name} for name in ("x>=1", "x<=1")]},
+            "gates cannot tell its rewards 'x>=1' and 'x<=1' apart. Give one another `name`",
+        ),
         ({"trained": sums(32)}, "every problem of data.eval is also in data.train"),
         (
             {"reward": Counted(), "problems": [replace(p, gold=None) for p in sums(8)]},
