@@ -131,9 +131,8 @@ def test_a_run_of_two_ranks_is_finished_by_one(warm, name, folder):
 )
 def test_a_new_run_of_its_job_has_the_releases_curve(warm, name, folder):
     shutil.rmtree(folder / "run", ignore_errors=True)
-    as_before = ["--set=traces.hint_share=0"] * (
-        CASES[name].method == "refine"
-    )  # See CHANGELOG.md.
+    # The upgrade step of CHANGELOG.md.
+    as_before = ["--set=traces.hint_share=0"] if CASES[name].method == "refine" else []
     run(warm, folder, "run", "job.yaml", "--nproc", CASES[name].ranks, *as_before)
     assert_ends_as_then(folder)
 
