@@ -15,6 +15,7 @@ from refine_core.config.ranks import free_port
 from tests.helpers import ROOT
 
 JOB_CHART, PLATFORM_CHART = ROOT / "charts/refine-job", ROOT / "charts/refine-platform"
+VERSION = yaml.safe_load((JOB_CHART / "Chart.yaml").read_text())["appVersion"]
 LAUNCHERS = ("pytorchjob", "trainjob", "job")
 
 
@@ -41,7 +42,14 @@ def helm(verb, name, chart, values, *more, ok=True):
     return run("helm", verb, name, chart, "-f", "-", *more, input=yaml.safe_dump(values), ok=ok)
 
 
+def unseen(name, values):
+    """A job's values, with those that a render needs where it cannot see the platform."""
+    image = {"registry": "", "tag": VERSION} | values.get("image", {})
+    return {"output": f"s3://runs/{name}"} | values | {"image": image}
+
+
 def render(chart, name="x", /, **values):
+    values = unseen(name, values) if chart == JOB_CHART else values
     objects = filter(None, yaml.load_all(helm("template", name, chart, values), yaml.CSafeLoader))
     return [item for each in objects for item in each.get("items", [each])]
 

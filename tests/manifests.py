@@ -1,7 +1,7 @@
 """jobs/manifests/ is rendered from the chart. Write it with `python -m tests.manifests`."""
 
 from tests.helpers import ROOT
-from tests.kube import JOB_CHART, helm
+from tests.kube import JOB_CHART, helm, unseen
 
 FOLDER = ROOT / "jobs/manifests"
 _HEAD = """\
@@ -16,7 +16,7 @@ def rendered():
         name = f"{source.parent.name}-{source.stem}"
         values = {"job": source.read_text(), "nodes": 2 if source.parent.name == "smoke" else None}
         # Helm's versions differ in the blank lines between documents.
-        parts = helm("template", name, JOB_CHART, values).split("---\n")[1:]
+        parts = helm("template", name, JOB_CHART, unseen(name, values)).split("---\n")[1:]
         text = "---\n".join(part.partition("\n")[2].rstrip() + "\n" for part in parts)
         files[FOLDER / f"{name}.yaml"] = _HEAD.format(source=source.relative_to(ROOT)) + text
     return files

@@ -1,5 +1,5 @@
 apiVersion: v2
 name: refine-job
 description: Runs one Refine job file as a PyTorchJob, a TrainJob or an Indexed Job.
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0

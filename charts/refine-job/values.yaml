@@ -15,42 +15,49 @@ launcher: pytorchjob
 nodes: null
 gpusPerNode: null
 gpuResource: nvidia.com/gpu
-# Each pod's `requests` and `limits`, beside its GPUs. By default it requests one CPU and 8Gi for
-# each GPU, or one CPU and 4Gi without any.
+# Each pod's `requests` and `limits`, beside its GPUs. By default it requests one CPU, 8Gi of memory
+# and 20Gi of the node's disk for each GPU, or one CPU, 4Gi and 5Gi without any.
 resources: {}
 nodeSelector: {}
 tolerations: []
 affinity: {}
 priorityClassName: ""
+schedulerName: ""
+runtimeClassName: ""
 # A Kueue LocalQueue, in which the job waits until all of its pods fit.
 queue: ""
+# For the job's objects and its pods, such as a team's or kueue.x-k8s.io/priority-class.
+labels: {}
 
-# The release of refine-platform in this namespace. Empty values below come from it.
+# The release of refine-platform in this namespace. Empty values below come from it. Where Helm
+# cannot see the cluster, as in Argo CD, set `output`, image.registry, and image.tag or image.digest.
 platform: refine
 image:
   # REGISTRY in REGISTRY/NAME:TAG.
-  registry: ""
+  registry: null
   # By default refine-trainer with GPUs, and refine without.
   name: ""
   tag: ""
+  # sha256:..., which the node then pulls in place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 # Names of Secrets.
 imagePullSecrets: []
-# A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+# A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, in place of the job's own key.
 storeSecret: ""
 # A Secret with REFINE_API_KEY. It goes only to the platform's model servers, unless
 # env.REFINE_API_KEY_HOSTS lists other hosts.
 apiKeySecret: ""
 # A Secret with HF_TOKEN, for gated models and data sets.
 hubTokenSecret: ""
-# Its token is mounted only if one is named.
+# In place of the platform's for jobs. Its token is mounted only if one is named here.
 serviceAccountName: ""
 
 # The size of /dev/shm, which NCCL uses. What it holds counts as the pod's memory.
 sharedMemory: 8Gi
 # Holds checkpoints on their way to the store, and downloads.
 scratch:
-  # A limit on the node's own disk, or the volume's size.
+  # How much of the node's own disk it requests and may use, or the volume's size.
   size: ""
   # Makes it a volume of this class that ends with the pod.
   storageClass: ""
@@ -59,8 +66,16 @@ modelCacheClaim: ""
 
 # Time between SIGTERM and SIGKILL. By default the job's checkpoint.grace_seconds, and 20 more.
 gracePeriodSeconds: null
-# The job fails once a stage was restarted this often in a row and stored nothing new.
+# The job fails once a pod was restarted this often in a row, and nothing new was stored.
 maxRestarts: 5
+# The job fails if a pod has had a node for this long, and has not started.
+startSeconds: 1800
+# How long the pods wait for each other, before they are restarted.
+joinSeconds: 900
+# How long the run may stand still, before its pods are restarted.
+stallSeconds: 1800
+# The job fails after this long in any case: 14 days. Time in a queue does not count.
+deadlineSeconds: 1209600
 # How long to wait for a model server that is still loading.
 serverWaitSeconds: 3600
 # Delete the job this long after its end. The run stays in the store.
@@ -91,6 +106,8 @@ volumes: []
 volumeMounts: []
 podLabels: {}
 podAnnotations: {}
+# Lets only the job's own pods reach each other. The platform's policies admit what watches them.
+networkPolicy: {enabled: true}
 # An Istio sidecar would hold the pod open after the job, and come between the ranks.
 istioInjection: false
 # These two meet the `restricted` pod security standard.

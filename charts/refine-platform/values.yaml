@@ -3,6 +3,9 @@ image:
   registry: ""
   # By default the chart's appVersion.
   tag: ""
+  # By image, such as {refine: "sha256:...", refine-trainer: "sha256:..."}. Other images take theirs
+  # after an @.
+  digests: {}
   pullPolicy: IfNotPresent
 # Names of Secrets, for this chart's pods and for jobs.
 imagePullSecrets: []
@@ -29,10 +32,31 @@ minio:
   buckets: []
   # The claim is kept when the chart is uninstalled. An empty class is the cluster's default.
   volume: {size: 500Gi, storageClass: "", existingClaim: ""}
+  # Give it a class above the jobs', so that none of them takes its place.
+  priorityClassName: ""
+  # A drain of its node then waits until you move it.
+  disruptionBudget: true
   resources:
     requests: {cpu: 250m, memory: 512Mi}
   nodeSelector: {}
   tolerations: []
+
+# It fails jobs that hold GPUs in vain, and exports every job's state.
+controller:
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  nodeSelector: {}
+  tolerations: []
+
+networkPolicy:
+  enabled: true
+  # Who else may call the model servers, the store, and Grafana, as a NetworkPolicy's `from`. Such as
+  #   [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: shop}}}]
+  modelClients: []
+  storeClients: []
+  grafanaClients: []
+  # Who else may scrape the metrics, and query this Prometheus.
+  monitors: []
 
 # Model servers by name. Each is at http://RELEASE-NAME:8000/v1, and takes modelDefaults' keys.
 #   teacher: {model: Qwen/Qwen3-8B}
@@ -66,8 +90,17 @@ modelDefaults:
   sharedMemory: 8Gi
   # An existing claim that keeps downloads from the hub between restarts.
   modelCacheClaim: ""
+  # Unless they name ephemeral-storage, it requests room for the model on the node's disk: 40Gi for
+  # each GPU, 5Gi without any, and 2Gi if the claim above holds the model.
   resources:
     requests: {cpu: "1", memory: 4Gi}
+  # A Kueue LocalQueue, in which each replica waits for quota.
+  queue: ""
+  # For the Deployment and its pods.
+  labels: {}
+  priorityClassName: ""
+  schedulerName: ""
+  runtimeClassName: ""
   nodeSelector: {}
   tolerations: []
 
@@ -75,7 +108,10 @@ modelDefaults:
 prometheus:
   enabled: true
   image: quay.io/prometheus/prometheus:v3.5.0
+  # It drops the oldest data at this age, or before its volume is full.
   retention: 30d
+  # Such as 15GB. By default four fifths of volume.size.
+  retentionSize: ""
   # Where alerts are sent, as HOST:PORT. Without one, they show in Prometheus and Grafana only.
   alertmanagers: []
   # The claim is kept when the chart is uninstalled.
@@ -104,6 +140,8 @@ monitoring:
   # An alert fires after this long without progress, or without a new checkpoint.
   stalledMinutes: 30
   staleCheckpointMinutes: 120
+  # And after this long with GPUs that do next to nothing.
+  idleGpuMinutes: 60
   # For a cluster with its own Prometheus operator and Grafana. `labels` are what they select by.
   podMonitor: {enabled: false, labels: {}}
   prometheusRule: {enabled: false, labels: {}}

@@ -3,11 +3,15 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "cluster-hindsight-562a84"
+  name: "cluster-hindsight-3767c6"
   labels:
+    app.kubernetes.io/instance: cluster-hindsight
     app.kubernetes.io/name: refine-job
-    app.kubernetes.io/instance: "cluster-hindsight"
-    refine/workload: "cluster-hindsight-562a84"
+    refine/platform: refine
+    refine/workload: cluster-hindsight-3767c6
+  # The platform makes a key that may write there, and nowhere else.
+  annotations:
+    refine/output: "s3://runs/cluster-hindsight"
 immutable: true
 data:
   job.yaml: |
@@ -45,111 +49,32 @@ data:
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "cluster-hindsight-562a84"
+  name: "cluster-hindsight-3767c6"
   labels:
+    app.kubernetes.io/instance: cluster-hindsight
     app.kubernetes.io/name: refine-job
-    app.kubernetes.io/instance: "cluster-hindsight"
-    refine/workload: "cluster-hindsight-562a84"
+    refine/platform: refine
+    refine/workload: cluster-hindsight-3767c6
   annotations:
     refine/output: "s3://runs/cluster-hindsight"
     refine/nodes: "2"
     refine/ranks-per-node: "8"
+    refine/max-restarts: "5"
+    refine/start-seconds: "1800"
+    refine/deadline-seconds: "1209600"
+    refine/gpu-resource: "nvidia.com/gpu"
 spec:
   nprocPerNode: "8"
   runPolicy:
     cleanPodPolicy: Running
+    activeDeadlineSeconds: 1209600
+  # Beside a master, the operator would give each worker an init container that the `restricted`
+  # standard refuses. The size is fixed: this only makes one worker's success the job's.
+  elasticPolicy: {minReplicas: 2, maxReplicas: 2}
+  # ExitCode replaces a pod that ends with 128 or more, and fails the job on any other code.
   pytorchReplicaSpecs:
-    Master:
-      replicas: 1
-      # Replaces a pod that ends with 128 or more, and fails the job on any other code.
-      restartPolicy: ExitCode
-      template:
-        metadata:
-          labels:
-            app.kubernetes.io/instance: cluster-hindsight
-            app.kubernetes.io/name: refine-job
-            refine/platform: refine
-            refine/workload: cluster-hindsight-562a84
-            sidecar.istio.io/inject: "false"
-          annotations:
-            kubectl.kubernetes.io/default-container: pytorch
-            sidecar.istio.io/inject: "false"
-        spec:
-          terminationGracePeriodSeconds: 120
-          enableServiceLinks: false
-          # As process 1, the runner would miss an early SIGTERM, and have to collect orphans.
-          shareProcessNamespace: true
-          automountServiceAccountToken: false
-          securityContext:
-            fsGroup: 10001
-            fsGroupChangePolicy: OnRootMismatch
-            runAsGroup: 10001
-            runAsNonRoot: true
-            runAsUser: 10001
-            seccompProfile:
-              type: RuntimeDefault
-          containers:
-            - name: pytorch
-              args:
-                - run
-                - /etc/refine/job.yaml
-                - "--output=s3://runs/cluster-hindsight"
-              ports:
-                - {name: metrics, containerPort: 9400}
-                - {name: pytorchjob-port, containerPort: 23456}
-              resources:
-                limits:
-                  nvidia.com/gpu: "8"
-                requests:
-                  cpu: "8"
-                  memory: 64Gi
-              image: "refine-trainer:0.1.0"
-              imagePullPolicy: IfNotPresent
-              command: [refine]
-              workingDir: /job
-              terminationMessagePolicy: FallbackToLogsOnError
-              securityContext:
-                allowPrivilegeEscalation: false
-                capabilities:
-                  drop:
-                  - ALL
-                readOnlyRootFilesystem: true
-              volumeMounts:
-                - {name: job, mountPath: /etc/refine}
-                - {name: files, mountPath: /job}
-                - {name: shm, mountPath: /dev/shm}
-                - {name: scratch, mountPath: /scratch}
-                - {name: tmp, mountPath: /tmp}
-              envFrom:
-                - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "refine-store"}
-              env:
-                - {name: "HOME", value: "/scratch"}
-                - {name: REFINE_METRICS_PORT, value: "9400"}
-                - {name: REFINE_RUN_LABEL, value: "cluster-hindsight"}
-                - {name: REFINE_MAX_RESTARTS, value: "5"}
-                - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
-                - name: REFINE_API_KEY
-                  valueFrom: {secretKeyRef: {name: "refine-api-key", key: REFINE_API_KEY}}
-                - name: POD_NAMESPACE
-                  valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
-                - name: REFINE_API_KEY_HOSTS
-                  value: "refine-*,refine-*.$(POD_NAMESPACE),refine-*.$(POD_NAMESPACE).svc,refine-*.$(POD_NAMESPACE).svc.cluster.local"
-          volumes:
-            - name: job
-              configMap:
-                name: "cluster-hindsight-562a84"
-                items: [{key: job.yaml, path: job.yaml}]
-            - name: files
-              emptyDir: {}
-            - name: shm
-              emptyDir: {medium: Memory, sizeLimit: "8Gi"}
-            - name: tmp
-              emptyDir: {}
-            - name: scratch
-              emptyDir: {}
     Worker:
-      replicas: 1
+      replicas: 2
       restartPolicy: ExitCode
       template:
         metadata:
@@ -157,7 +82,7 @@ spec:
             app.kubernetes.io/instance: cluster-hindsight
             app.kubernetes.io/name: refine-job
             refine/platform: refine
-            refine/workload: cluster-hindsight-562a84
+            refine/workload: cluster-hindsight-3767c6
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -168,6 +93,7 @@ spec:
           # As process 1, the runner would miss an early SIGTERM, and have to collect orphans.
           shareProcessNamespace: true
           automountServiceAccountToken: false
+          serviceAccountName: "refine-job"
           securityContext:
             fsGroup: 10001
             fsGroupChangePolicy: OnRootMismatch
@@ -185,13 +111,20 @@ spec:
               ports:
                 - {name: metrics, containerPort: 9400}
                 - {name: pytorchjob-port, containerPort: 23456}
+              # The runner ends a run that stands still. This is for a runner that is frozen itself.
+              livenessProbe:
+                httpGet: {path: /healthz, port: metrics}
+                periodSeconds: 10
+                timeoutSeconds: 10
+                failureThreshold: 186
               resources:
                 limits:
                   nvidia.com/gpu: "8"
                 requests:
                   cpu: "8"
+                  ephemeral-storage: 160Gi
                   memory: 64Gi
-              image: "refine-trainer:0.1.0"
+              image: "refine-trainer:0.2.0"
               imagePullPolicy: IfNotPresent
               command: [refine]
               workingDir: /job
@@ -208,25 +141,32 @@ spec:
                 - {name: shm, mountPath: /dev/shm}
                 - {name: scratch, mountPath: /scratch}
                 - {name: tmp, mountPath: /tmp}
+                - {name: authorities, mountPath: /etc/refine-authorities}
               envFrom:
                 - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "refine-store"}
+                - secretRef: {name: "cluster-hindsight-3767c6-job-keys"}
               env:
                 - {name: "HOME", value: "/scratch"}
+                - {name: "REFINE_JOIN_SECONDS", value: "900"}
+                - {name: "REFINE_STALL_SECONDS", value: "1800"}
+                - {name: "REFINE_STORE_RETRY_SECONDS", value: "300"}
                 - {name: REFINE_METRICS_PORT, value: "9400"}
                 - {name: REFINE_RUN_LABEL, value: "cluster-hindsight"}
-                - {name: REFINE_MAX_RESTARTS, value: "5"}
                 - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
-                - name: REFINE_API_KEY
-                  valueFrom: {secretKeyRef: {name: "refine-api-key", key: REFINE_API_KEY}}
                 - name: POD_NAMESPACE
                   valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
                 - name: REFINE_API_KEY_HOSTS
                   value: "refine-*,refine-*.$(POD_NAMESPACE),refine-*.$(POD_NAMESPACE).svc,refine-*.$(POD_NAMESPACE).svc.cluster.local"
+                - {name: PET_MASTER_ADDR, value: "cluster-hindsight-3767c6-worker-0"}
+                - {name: PET_MASTER_PORT, value: "23456"}
+                - name: PET_NODE_RANK
+                  valueFrom:
+                    fieldRef:
+                      fieldPath: metadata.labels['training.kubeflow.org/replica-index']
           volumes:
             - name: job
               configMap:
-                name: "cluster-hindsight-562a84"
+                name: "cluster-hindsight-3767c6"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}
@@ -234,5 +174,7 @@ spec:
               emptyDir: {medium: Memory, sizeLimit: "8Gi"}
             - name: tmp
               emptyDir: {}
+            - name: authorities
+              configMap: {name: "refine-authorities", optional: true}
             - name: scratch
               emptyDir: {}

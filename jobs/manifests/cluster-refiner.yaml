@@ -3,11 +3,15 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "cluster-refiner-0a8bbb"
+  name: "cluster-refiner-efdf86"
   labels:
+    app.kubernetes.io/instance: cluster-refiner
     app.kubernetes.io/name: refine-job
-    app.kubernetes.io/instance: "cluster-refiner"
-    refine/workload: "cluster-refiner-0a8bbb"
+    refine/platform: refine
+    refine/workload: cluster-refiner-efdf86
+  # The platform makes a key that may write there, and nowhere else.
+  annotations:
+    refine/output: "s3://runs/cluster-refiner"
 immutable: true
 data:
   job.yaml: |
@@ -31,23 +35,29 @@ data:
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "cluster-refiner-0a8bbb"
+  name: "cluster-refiner-efdf86"
   labels:
+    app.kubernetes.io/instance: cluster-refiner
     app.kubernetes.io/name: refine-job
-    app.kubernetes.io/instance: "cluster-refiner"
-    refine/workload: "cluster-refiner-0a8bbb"
+    refine/platform: refine
+    refine/workload: cluster-refiner-efdf86
   annotations:
     refine/output: "s3://runs/cluster-refiner"
     refine/nodes: "1"
     refine/ranks-per-node: "1"
+    refine/max-restarts: "5"
+    refine/start-seconds: "1800"
+    refine/deadline-seconds: "1209600"
+    refine/gpu-resource: "nvidia.com/gpu"
 spec:
   nprocPerNode: "1"
   runPolicy:
     cleanPodPolicy: Running
+    activeDeadlineSeconds: 1209600
+  # ExitCode replaces a pod that ends with 128 or more, and fails the job on any other code.
   pytorchReplicaSpecs:
     Master:
       replicas: 1
-      # Replaces a pod that ends with 128 or more, and fails the job on any other code.
       restartPolicy: ExitCode
       template:
         metadata:
@@ -55,7 +65,7 @@ spec:
             app.kubernetes.io/instance: cluster-refiner
             app.kubernetes.io/name: refine-job
             refine/platform: refine
-            refine/workload: cluster-refiner-0a8bbb
+            refine/workload: cluster-refiner-efdf86
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -66,6 +76,7 @@ spec:
           # As process 1, the runner would miss an early SIGTERM, and have to collect orphans.
           shareProcessNamespace: true
           automountServiceAccountToken: false
+          serviceAccountName: "refine-job"
           securityContext:
             fsGroup: 10001
             fsGroupChangePolicy: OnRootMismatch
@@ -83,13 +94,20 @@ spec:
               ports:
                 - {name: metrics, containerPort: 9400}
                 - {name: pytorchjob-port, containerPort: 23456}
+              # The runner ends a run that stands still. This is for a runner that is frozen itself.
+              livenessProbe:
+                httpGet: {path: /healthz, port: metrics}
+                periodSeconds: 10
+                timeoutSeconds: 10
+                failureThreshold: 186
               resources:
                 limits:
                   nvidia.com/gpu: "1"
                 requests:
                   cpu: "1"
+                  ephemeral-storage: 20Gi
                   memory: 8Gi
-              image: "refine-trainer:0.1.0"
+              image: "refine-trainer:0.2.0"
               imagePullPolicy: IfNotPresent
               command: [refine]
               workingDir: /job
@@ -106,17 +124,18 @@ spec:
                 - {name: shm, mountPath: /dev/shm}
                 - {name: scratch, mountPath: /scratch}
                 - {name: tmp, mountPath: /tmp}
+                - {name: authorities, mountPath: /etc/refine-authorities}
               envFrom:
                 - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "refine-store"}
+                - secretRef: {name: "cluster-refiner-efdf86-job-keys"}
               env:
                 - {name: "HOME", value: "/scratch"}
+                - {name: "REFINE_JOIN_SECONDS", value: "900"}
+                - {name: "REFINE_STALL_SECONDS", value: "1800"}
+                - {name: "REFINE_STORE_RETRY_SECONDS", value: "300"}
                 - {name: REFINE_METRICS_PORT, value: "9400"}
                 - {name: REFINE_RUN_LABEL, value: "cluster-refiner"}
-                - {name: REFINE_MAX_RESTARTS, value: "5"}
                 - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
-                - name: REFINE_API_KEY
-                  valueFrom: {secretKeyRef: {name: "refine-api-key", key: REFINE_API_KEY}}
                 - name: POD_NAMESPACE
                   valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
                 - name: REFINE_API_KEY_HOSTS
@@ -124,7 +143,7 @@ spec:
           volumes:
             - name: job
               configMap:
-                name: "cluster-refiner-0a8bbb"
+                name: "cluster-refiner-efdf86"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}
@@ -132,5 +151,7 @@ spec:
               emptyDir: {medium: Memory, sizeLimit: "8Gi"}
             - name: tmp
               emptyDir: {}
+            - name: authorities
+              configMap: {name: "refine-authorities", optional: true}
             - name: scratch
               emptyDir: {}

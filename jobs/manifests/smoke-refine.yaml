@@ -3,11 +3,15 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "smoke-refine-2e8688"
+  name: "smoke-refine-4ec9e9"
   labels:
+    app.kubernetes.io/instance: smoke-refine
     app.kubernetes.io/name: refine-job
-    app.kubernetes.io/instance: "smoke-refine"
-    refine/workload: "smoke-refine-2e8688"
+    refine/platform: refine
+    refine/workload: smoke-refine-4ec9e9
+  # The platform makes a key that may write there, and nowhere else.
+  annotations:
+    refine/output: "s3://runs/smoke-refine"
 immutable: true
 data:
   job.yaml: |
@@ -25,109 +29,32 @@ data:
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "smoke-refine-2e8688"
+  name: "smoke-refine-4ec9e9"
   labels:
+    app.kubernetes.io/instance: smoke-refine
     app.kubernetes.io/name: refine-job
-    app.kubernetes.io/instance: "smoke-refine"
-    refine/workload: "smoke-refine-2e8688"
+    refine/platform: refine
+    refine/workload: smoke-refine-4ec9e9
   annotations:
     refine/output: "s3://runs/smoke-refine"
     refine/nodes: "2"
     refine/ranks-per-node: "1"
+    refine/max-restarts: "5"
+    refine/start-seconds: "1800"
+    refine/deadline-seconds: "1209600"
+    refine/gpu-resource: "nvidia.com/gpu"
 spec:
   nprocPerNode: "1"
   runPolicy:
     cleanPodPolicy: Running
+    activeDeadlineSeconds: 1209600
+  # Beside a master, the operator would give each worker an init container that the `restricted`
+  # standard refuses. The size is fixed: this only makes one worker's success the job's.
+  elasticPolicy: {minReplicas: 2, maxReplicas: 2}
+  # ExitCode replaces a pod that ends with 128 or more, and fails the job on any other code.
   pytorchReplicaSpecs:
-    Master:
-      replicas: 1
-      # Replaces a pod that ends with 128 or more, and fails the job on any other code.
-      restartPolicy: ExitCode
-      template:
-        metadata:
-          labels:
-            app.kubernetes.io/instance: smoke-refine
-            app.kubernetes.io/name: refine-job
-            refine/platform: refine
-            refine/workload: smoke-refine-2e8688
-            sidecar.istio.io/inject: "false"
-          annotations:
-            kubectl.kubernetes.io/default-container: pytorch
-            sidecar.istio.io/inject: "false"
-        spec:
-          terminationGracePeriodSeconds: 120
-          enableServiceLinks: false
-          # As process 1, the runner would miss an early SIGTERM, and have to collect orphans.
-          shareProcessNamespace: true
-          automountServiceAccountToken: false
-          securityContext:
-            fsGroup: 10001
-            fsGroupChangePolicy: OnRootMismatch
-            runAsGroup: 10001
-            runAsNonRoot: true
-            runAsUser: 10001
-            seccompProfile:
-              type: RuntimeDefault
-          containers:
-            - name: pytorch
-              args:
-                - run
-                - /etc/refine/job.yaml
-                - "--output=s3://runs/smoke-refine"
-              ports:
-                - {name: metrics, containerPort: 9400}
-                - {name: pytorchjob-port, containerPort: 23456}
-              resources:
-                requests:
-                  cpu: "1"
-                  memory: 4Gi
-              image: "refine:0.1.0"
-              imagePullPolicy: IfNotPresent
-              command: [refine]
-              workingDir: /job
-              terminationMessagePolicy: FallbackToLogsOnError
-              securityContext:
-                allowPrivilegeEscalation: false
-                capabilities:
-                  drop:
-                  - ALL
-                readOnlyRootFilesystem: true
-              volumeMounts:
-                - {name: job, mountPath: /etc/refine}
-                - {name: files, mountPath: /job}
-                - {name: shm, mountPath: /dev/shm}
-                - {name: scratch, mountPath: /scratch}
-                - {name: tmp, mountPath: /tmp}
-              envFrom:
-                - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "refine-store"}
-              env:
-                - {name: "HOME", value: "/scratch"}
-                - {name: REFINE_METRICS_PORT, value: "9400"}
-                - {name: REFINE_RUN_LABEL, value: "smoke-refine"}
-                - {name: REFINE_MAX_RESTARTS, value: "5"}
-                - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
-                - name: REFINE_API_KEY
-                  valueFrom: {secretKeyRef: {name: "refine-api-key", key: REFINE_API_KEY}}
-                - name: POD_NAMESPACE
-                  valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
-                - name: REFINE_API_KEY_HOSTS
-                  value: "refine-*,refine-*.$(POD_NAMESPACE),refine-*.$(POD_NAMESPACE).svc,refine-*.$(POD_NAMESPACE).svc.cluster.local"
-          volumes:
-            - name: job
-              configMap:
-                name: "smoke-refine-2e8688"
-                items: [{key: job.yaml, path: job.yaml}]
-            - name: files
-              emptyDir: {}
-            - name: shm
-              emptyDir: {medium: Memory, sizeLimit: "8Gi"}
-            - name: tmp
-              emptyDir: {}
-            - name: scratch
-              emptyDir: {}
     Worker:
-      replicas: 1
+      replicas: 2
       restartPolicy: ExitCode
       template:
         metadata:
@@ -135,7 +62,7 @@ spec:
             app.kubernetes.io/instance: smoke-refine
             app.kubernetes.io/name: refine-job
             refine/platform: refine
-            refine/workload: smoke-refine-2e8688
+            refine/workload: smoke-refine-4ec9e9
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -146,6 +73,7 @@ spec:
           # As process 1, the runner would miss an early SIGTERM, and have to collect orphans.
           shareProcessNamespace: true
           automountServiceAccountToken: false
+          serviceAccountName: "refine-job"
           securityContext:
             fsGroup: 10001
             fsGroupChangePolicy: OnRootMismatch
@@ -163,11 +91,18 @@ spec:
               ports:
                 - {name: metrics, containerPort: 9400}
                 - {name: pytorchjob-port, containerPort: 23456}
+              # The runner ends a run that stands still. This is for a runner that is frozen itself.
+              livenessProbe:
+                httpGet: {path: /healthz, port: metrics}
+                periodSeconds: 10
+                timeoutSeconds: 10
+                failureThreshold: 186
               resources:
                 requests:
                   cpu: "1"
+                  ephemeral-storage: 5Gi
                   memory: 4Gi
-              image: "refine:0.1.0"
+              image: "refine:0.2.0"
               imagePullPolicy: IfNotPresent
               command: [refine]
               workingDir: /job
@@ -184,25 +119,32 @@ spec:
                 - {name: shm, mountPath: /dev/shm}
                 - {name: scratch, mountPath: /scratch}
                 - {name: tmp, mountPath: /tmp}
+                - {name: authorities, mountPath: /etc/refine-authorities}
               envFrom:
                 - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "refine-store"}
+                - secretRef: {name: "smoke-refine-4ec9e9-job-keys"}
               env:
                 - {name: "HOME", value: "/scratch"}
+                - {name: "REFINE_JOIN_SECONDS", value: "900"}
+                - {name: "REFINE_STALL_SECONDS", value: "1800"}
+                - {name: "REFINE_STORE_RETRY_SECONDS", value: "300"}
                 - {name: REFINE_METRICS_PORT, value: "9400"}
                 - {name: REFINE_RUN_LABEL, value: "smoke-refine"}
-                - {name: REFINE_MAX_RESTARTS, value: "5"}
                 - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
-                - name: REFINE_API_KEY
-                  valueFrom: {secretKeyRef: {name: "refine-api-key", key: REFINE_API_KEY}}
                 - name: POD_NAMESPACE
                   valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
                 - name: REFINE_API_KEY_HOSTS
                   value: "refine-*,refine-*.$(POD_NAMESPACE),refine-*.$(POD_NAMESPACE).svc,refine-*.$(POD_NAMESPACE).svc.cluster.local"
+                - {name: PET_MASTER_ADDR, value: "smoke-refine-4ec9e9-worker-0"}
+                - {name: PET_MASTER_PORT, value: "23456"}
+                - name: PET_NODE_RANK
+                  valueFrom:
+                    fieldRef:
+                      fieldPath: metadata.labels['training.kubeflow.org/replica-index']
           volumes:
             - name: job
               configMap:
-                name: "smoke-refine-2e8688"
+                name: "smoke-refine-4ec9e9"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}
@@ -210,5 +152,7 @@ spec:
               emptyDir: {medium: Memory, sizeLimit: "8Gi"}
             - name: tmp
               emptyDir: {}
+            - name: authorities
+              configMap: {name: "refine-authorities", optional: true}
             - name: scratch
               emptyDir: {}

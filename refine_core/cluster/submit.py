@@ -1,5 +1,6 @@
 """Sending a job to a cluster. All that can be checked is checked before anything changes."""
 
+import json
 import logging
 import re
 import subprocess
@@ -8,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -114,12 +116,11 @@ class Submission:
         if not request.checks_data:
             check_ranks(request.job, ranks)
             return Checked(Workspace.for_output(output) if output else None)
-        gpus = self._value("gpusPerNode")
         target = Target(
             "on a cluster",
             ranks,
             ranks // nodes_of(self.workload),
-            request.job.resources.gpus_per_node if gpus is None else gpus,
+            self._gpus(),
             _bytes(self._value("resources", "limits", "memory")),
             self._services(),
             redo=request.redo,
@@ -146,12 +147,19 @@ class Submission:
     def _defaults(self) -> dict[str, Any]:
         """What the chart looks up by itself when Helm installs it."""
         settings, output = defaultdict(str, self._settings), self._request.job.output or ""
+        image = {"registry": settings["registry"], "tag": settings["tag"] or version("refine-core")}
+        if not (self._value("image", "tag") or self._value("image", "digest")):
+            name = self._value("image", "name") or ("refine-trainer" if self._gpus() else "refine")
+            image["digest"] = json.loads(settings["digests"] or "{}").get(name, "")
         return {
             "output": output if is_s3(output) else f"{settings['runs']}/{self._request.name}",
-            "image": {key: settings[key] for key in ("registry", "tag")},
+            "image": image,
             "imagePullSecrets": [*filter(None, settings["imagePullSecrets"].split(","))],
-            **{key: settings[key] for key in ("storeSecret", "apiKeySecret", "hubTokenSecret")},
         }
+
+    def _gpus(self) -> int:
+        given = self._value("gpusPerNode")
+        return int(self._request.job.resources.gpus_per_node if given is None else given)
 
     def _ended_namesakes(self, workloads: Workloads) -> list[Object]:
         """Raise if a live job has this one's name or output."""

@@ -22,7 +22,10 @@ _JOBS = {
     "TrainJob": _TRAINER | {"plural": "trainjobs"},
     "Job": {"group": "batch", "version": "v1", "plural": "jobs"},
 }
-_KINDS = _JOBS | {"TrainingRuntime": _TRAINER | {"plural": "trainingruntimes"}}
+_KINDS = _JOBS | {
+    "TrainingRuntime": _TRAINER | {"plural": "trainingruntimes"},
+    "NetworkPolicy": {"group": "networking.k8s.io", "version": "v1", "plural": "networkpolicies"},
+}
 _CORE = {"ConfigMap": "config_map", "Service": "service"}
 _PARTS = {"PyTorchJob": (), "TrainJob": ("TrainingRuntime",), "Job": ("Service",)}
 _OPERATORS = {"PyTorchJob": "Kubeflow's training operator", "TrainJob": "Kubeflow Trainer"}
@@ -152,7 +155,7 @@ class Workloads:
             )
 
     def _delete_parts(self, job: Object) -> None:
-        for kind in ("ConfigMap", *_PARTS[job["kind"]]):
+        for kind in ("ConfigMap", "NetworkPolicy", *_PARTS[job["kind"]]):
             with suppress(NotFoundError):
                 self._call("delete", kind, name=job["metadata"]["name"])
 

@@ -111,7 +111,7 @@ def test_defaults_that_other_charts_have_got_wrong(launcher):
         ]
         assert {"name": "shm", "mountPath": "/dev/shm"} in pod["containers"][0]["volumeMounts"]
         assert pod["terminationGracePeriodSeconds"] == 321
-        assert pod["containers"][0]["image"] == "refine:0.1.0"
+        assert pod["containers"][0]["image"] == "refine:0.2.0"
         assert "limits" not in pod["containers"][0]["resources"]
     [template] = pod_templates(job(launcher=launcher, istioInjection=True))
     assert "istio" not in str(template)

@@ -91,7 +91,7 @@ def test_model_servers():
     assert careful["args"].index("--abstain") < careful["args"].index("--")
     assert judge["args"][-3:] == ["Qwen/QwQ-32B", "--tensor-parallel-size=2", "--max-model-len=9"]
     assert small["args"][-3:] == ["--name=a", "--", "s3://runs/a/sft/model"]
-    assert (judge["image"], small["image"]) == ("refine-server:0.1.0", "refine:0.1.0")
+    assert (judge["image"], small["image"]) == ("refine-server:0.2.0", "refine:0.2.0")
     limits = [each["resources"].get("limits") for each in (judge, small, idle)]
     assert limits == [{"nvidia.com/gpu": "2"}, None, {"nvidia.com/gpu": "1"}]
     assert [each["replicas"] for each in made.values()] == [1, 1, 1, 0]

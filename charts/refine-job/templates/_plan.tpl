@@ -30,8 +30,16 @@
 {{- end -}}
 
 {{- $output := $job.output | default "" | toString -}}
-{{- if not (hasPrefix "s3://" $output) -}}
-  {{- $output = printf "%s/%s" ($platform.runs | default "s3://runs") $name -}}
+{{- if not (hasPrefix "s3://" $output) }}{{ $output = "" }}{{ end -}}
+{{- $output = $v.output | default $output -}}
+{{- if not $platform -}}
+  {{- $missing := list -}}
+  {{- if not $output }}{{ $missing = append $missing (printf "output (such as s3://runs/%s)" $name) }}{{ end -}}
+  {{- if kindIs "invalid" $v.image.registry }}{{ $missing = append $missing "image.registry (\"\" for none)" }}{{ end -}}
+  {{- if not (or $v.image.tag $v.image.digest) }}{{ $missing = append $missing "image.tag or image.digest" }}{{ end -}}
+  {{- with $missing -}}
+    {{- fail (printf "Helm sees no platform %q in the namespace %s. Install it first. To render without a cluster, set: %s." $v.platform $.Release.Namespace (join ", " .)) -}}
+  {{- end -}}
 {{- end -}}
 
 {{- $rollouts := $job.grpo | default $job.ppo | default dict -}}
@@ -53,17 +61,19 @@
   {{- end -}}
 {{- end -}}
 
-{{- $image := printf "%s:%s" ($v.image.name | default (ternary "refine-trainer" "refine" (gt $gpus 0))) ($v.image.tag | default $platform.tag | default .Chart.AppVersion) -}}
+{{- $image := $v.image.name | default (ternary "refine-trainer" "refine" (gt $gpus 0)) -}}
+{{- $pin := $v.image.digest -}}
+{{- if not (or $pin $v.image.tag) }}{{ $pin = get ($platform.digests | default "{}" | fromJson) $image }}{{ end -}}
+{{- with $v.image.tag | default $platform.tag }}{{ $image = printf "%s:%s" $image . }}{{ end -}}
+{{- with $pin }}{{ $image = printf "%s@%s" (splitList "@" $image | first) . }}{{ end -}}
 {{- with $v.image.registry | default $platform.registry }}{{ $image = printf "%s/%s" . $image }}{{ end -}}
 
 {{- $plan := dict "nodes" $nodes "gpus" $gpus "ranks" (max 1 $gpus) "grace" $grace "image" $image
-  "output" ($v.output | default $output)
+  "output" ($output | default (printf "%s/%s" $platform.runs $name))
   "rolloutModel" $model
+  "hasMaster" (and (eq $v.launcher "pytorchjob") (or (eq $nodes 1) (ne $model "")))
   "trustsCode" (eq (toString $job.trust_remote_code) "true")
-  "pullSecrets" ($v.imagePullSecrets | default (splitList "," ($platform.imagePullSecrets | default "") | compact))
-  "storeSecret" ($v.storeSecret | default $platform.storeSecret | default (printf "%s-store" $v.platform))
-  "apiKeySecret" ($v.apiKeySecret | default $platform.apiKeySecret | default (printf "%s-api-key" $v.platform))
-  "hubTokenSecret" ($v.hubTokenSecret | default $platform.hubTokenSecret | default "") -}}
+  "pullSecrets" ($v.imagePullSecrets | default (splitList "," ($platform.imagePullSecrets | default "") | compact)) -}}
 {{/* A job's pods cannot be changed, so any change makes a new job, which resumes the run. */}}
 {{- $digest := list $v $plan .Chart.Version | toJson | sha256sum | trunc 6 -}}
 {{- set $plan "name" (printf "%s-%s" $name $digest) | toJson -}}
@@ -71,9 +81,9 @@
 
 {{/* The templates below take the root context, with the plan added as .plan. */}}
 {{- define "job.labels" -}}
-app.kubernetes.io/name: refine-job
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
-refine/workload: {{ .plan.name | quote }}
+{{- $own := dict "app.kubernetes.io/name" "refine-job" "app.kubernetes.io/instance" .Release.Name
+  "refine/workload" .plan.name "refine/platform" .Values.platform -}}
+{{- merge $own .Values.labels | toYaml -}}
 {{- end -}}
 
 {{- define "job.metadata" -}}
@@ -91,6 +101,15 @@ annotations:
   refine/output: {{ toJson .plan.output }}
   refine/nodes: "{{ int .plan.nodes }}"
   refine/ranks-per-node: "{{ int .plan.ranks }}"
+  refine/max-restarts: "{{ int .Values.maxRestarts }}"
+  refine/start-seconds: "{{ int .Values.startSeconds }}"
+  refine/deadline-seconds: "{{ int .Values.deadlineSeconds }}"
+  refine/gpu-resource: {{ quote .Values.gpuResource }}
+{{- end -}}
+
+{{/* The Secret in which the platform puts the job's keys. */}}
+{{- define "job.keys" -}}
+{{- printf "%s-job-keys" .plan.name | quote -}}
 {{- end -}}
 
 {{/* Text as it is: Kubernetes would put variables in the place of $(NAME). */}}

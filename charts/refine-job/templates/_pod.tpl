@@ -2,7 +2,6 @@
 {{- define "job.pod" -}}
 {{- $v := .Values -}}
 {{- $labels := include "job.labels" . | fromYaml -}}
-{{- $_ := set $labels "refine/platform" $v.platform -}}
 {{- $annotations := dict "kubectl.kubernetes.io/default-container" .container -}}
 {{- if not $v.istioInjection -}}
   {{- $_ := set $labels "sidecar.istio.io/inject" "false" -}}
@@ -24,7 +23,8 @@ spec:
   # As process 1, the runner would miss an early SIGTERM, and have to collect orphans.
   shareProcessNamespace: true
   automountServiceAccountToken: {{ not (empty $v.serviceAccountName) }}
-  {{- range $key := list "serviceAccountName" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+  serviceAccountName: {{ $v.serviceAccountName | default (printf "%s-job" $v.platform) | quote }}
+  {{- range $key := list "priorityClassName" "schedulerName" "runtimeClassName" "nodeSelector" "tolerations" "affinity" }}
   {{- with get $v $key }}
   {{ $key }}: {{ toJson . }}
   {{- end }}
@@ -54,14 +54,21 @@ spec:
         {{- if eq $v.launcher "pytorchjob" }}
         - {name: pytorchjob-port, containerPort: 23456}
         {{- end }}
-      resources: {{- include "job.resources" (list . $v.resources .plan.gpus $v.rdma.resource) | nindent 8 }}
+      # The runner ends a run that stands still. This is for a runner that is frozen itself.
+      livenessProbe:
+        httpGet: {path: /healthz, port: metrics}
+        periodSeconds: 10
+        timeoutSeconds: 10
+        failureThreshold: {{ div $v.stallSeconds 10 | add 6 }}
+      resources: {{- include "job.resources" (list . $v.resources .plan.gpus (include "job.disk" .)) | nindent 8 }}
       {{- include "job.container" . | nindent 6 }}
         - {name: REFINE_METRICS_PORT, value: "9400"}
         - {name: REFINE_RUN_LABEL, value: {{ quote .Release.Name }}}
-        - {name: REFINE_MAX_RESTARTS, value: "{{ int $v.maxRestarts }}"}
         - {name: REFINE_SERVER_WAIT_SECONDS, value: "{{ int $v.serverWaitSeconds }}"}
+        {{- with $v.apiKeySecret }}
         - name: REFINE_API_KEY
-          valueFrom: {secretKeyRef: {name: {{ quote .plan.apiKeySecret }}, key: REFINE_API_KEY}}
+          valueFrom: {secretKeyRef: {name: {{ quote . }}, key: REFINE_API_KEY}}
+        {{- end }}
         {{- if not (hasKey $v.env "REFINE_API_KEY_HOSTS") }}
         - name: POD_NAMESPACE
           valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
@@ -78,6 +85,13 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+        {{- else if and (eq $v.launcher "pytorchjob") (not .plan.hasMaster) }}
+        - {name: PET_MASTER_ADDR, value: "{{ .plan.name }}-worker-0"}
+        - {name: PET_MASTER_PORT, value: "23456"}
+        - name: PET_NODE_RANK
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.labels['training.kubeflow.org/replica-index']
         {{- end }}
   volumes: {{- include "job.volumes" . | nindent 4 }}
 {{- end -}}
@@ -101,8 +115,9 @@ args:
   {{- range $server.args }}
   - {{ include "job.text" . }}
   {{- end }}
-resources: {{- include "job.resources" (list . $server.resources $server.gpus .Values.rdma.resource) | nindent 2 }}
+resources: {{- include "job.resources" (list . $server.resources $server.gpus "") | nindent 2 }}
 {{ include "job.container" . }}
+  - {name: REFINE_API_KEY, value: ""}
   - {name: VLLM_SERVER_DEV_MODE, value: "1"}
   # The two containers cannot see each other's GPUs, so NCCL must take them for two machines.
   - {name: NCCL_HOSTID, value: {{ printf "%s-rollouts" .plan.name | quote }}}
@@ -123,6 +138,7 @@ volumeMounts:
   - {name: shm, mountPath: /dev/shm}
   - {name: scratch, mountPath: /scratch}
   - {name: tmp, mountPath: /tmp}
+  - {name: authorities, mountPath: /etc/refine-authorities}
   {{- if $v.modelCacheClaim }}
   - {name: model-cache, mountPath: /cache}
   {{- end }}
@@ -131,35 +147,42 @@ volumeMounts:
   {{- end }}
 envFrom:
   - configMapRef: {name: {{ printf "%s-store" $v.platform | quote }}}
-  - secretRef: {name: {{ quote .plan.storeSecret }}}
-  {{- range $v.envSecrets }}
+  - secretRef: {name: {{ include "job.keys" . }}}
+  {{- range prepend $v.envSecrets $v.storeSecret | compact }}
   - secretRef: {name: {{ quote . }}}
   {{- end }}
 env:
-  {{- $env := dict "HOME" "/scratch" -}}
+  {{- $env := dict "HOME" "/scratch" "REFINE_STORE_RETRY_SECONDS" 300
+    "REFINE_JOIN_SECONDS" (int $v.joinSeconds) "REFINE_STALL_SECONDS" (int $v.stallSeconds) -}}
   {{- if $v.modelCacheClaim }}{{ $_ := set $env "HF_HOME" "/cache" }}{{ end -}}
   {{- range $name, $value := merge dict $v.env $v.nccl $env }}
   - {name: {{ quote $name }}, value: {{ include "job.text" (kindIs "string" $value | ternary $value (toJson $value)) }}}
   {{- end }}
-  {{- with .plan.hubTokenSecret }}
+  {{- with $v.hubTokenSecret }}
   - name: HF_TOKEN
     valueFrom: {secretKeyRef: {name: {{ quote . }}, key: HF_TOKEN}}
   {{- end }}
 {{- end -}}
 
-{{/* Takes the context, a container's resources, its GPUs, and the name of its network cards. */}}
+{{/* How much of the node's disk the pod needs. With a volume for scratch, only /tmp and the log. */}}
+{{- define "job.disk" -}}
+{{- $usual := max 5 (mul 20 .plan.gpus) | printf "%dGi" -}}
+{{- empty .Values.scratch.storageClass | ternary (.Values.scratch.size | default $usual) "2Gi" -}}
+{{- end -}}
+
+{{/* Takes the context, a container's resources, its GPUs, and its share of the node's disk. */}}
 {{- define "job.resources" -}}
 {{- $v := (index . 0).Values -}}
 {{- $resources := index . 1 | deepCopy -}}
 {{- $limits := $resources.limits | default dict -}}
 {{- $requests := $resources.requests | default dict -}}
 {{- $gpus := index . 2 | int -}}
-{{- range $name, $amount := dict "cpu" (max 1 $gpus | toString) "memory" (max 4 (mul 8 $gpus) | printf "%dGi") -}}
-  {{- if not (or (hasKey $requests $name) (hasKey $limits $name)) }}{{ $_ := set $requests $name $amount }}{{ end -}}
+{{- range $name, $amount := dict "cpu" (max 1 $gpus | toString) "memory" (max 4 (mul 8 $gpus) | printf "%dGi") "ephemeral-storage" (index . 3) -}}
+  {{- if and $amount (not (or (hasKey $requests $name) (hasKey $limits $name))) }}{{ $_ := set $requests $name $amount }}{{ end -}}
 {{- end -}}
 {{- if $requests }}{{ $_ := set $resources "requests" $requests }}{{ end -}}
 {{- with index . 2 }}{{ $_ := set $limits $v.gpuResource (toString (int .)) }}{{ end -}}
-{{- with index . 3 }}{{ $_ := set $limits . (toString (int $v.rdma.count)) }}{{ end -}}
+{{- with $v.rdma.resource }}{{ $_ := set $limits . (toString (int $v.rdma.count)) }}{{ end -}}
 {{- if $limits }}{{ $_ := set $resources "limits" $limits }}{{ end -}}
 {{- toYaml $resources -}}
 {{- end -}}
@@ -185,6 +208,8 @@ env:
   emptyDir: {medium: Memory, sizeLimit: {{ quote $v.sharedMemory }}}
 - name: tmp
   emptyDir: {}
+- name: authorities
+  configMap: {name: "{{ $v.platform }}-authorities", optional: true}
 - name: scratch
   {{- if $v.scratch.storageClass }}
   ephemeral:
@@ -209,12 +234,13 @@ env:
 
 {{/*
 The Job of the launchers `job` and `trainjob`. When one pod ends with 137, 143 or 175 or is lost,
-the runners end the others alike, and each is replaced. The runner sets the limit on restarts.
+the runners end the others alike, and each is replaced. The platform's controller limits restarts.
 */}}
 {{- define "job.indexed" -}}
 completionMode: Indexed
 completions: {{ int .plan.nodes }}
 parallelism: {{ int .plan.nodes }}
+activeDeadlineSeconds: {{ int .Values.deadlineSeconds }}
 # Counted for all pods together, failures would soon put ten minutes before each restart.
 backoffLimitPerIndex: 1000000
 # Else a pod that is lost at the very end would wait for ever for the others.

@@ -12,5 +12,8 @@
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "job.metadata" $c | nindent 2 }}
+  # The platform makes a key that may write there, and nowhere else.
+  annotations:
+    refine/output: {{ toJson $c.plan.output }}
 immutable: true
 data: {{- toYaml $data | nindent 2 }}

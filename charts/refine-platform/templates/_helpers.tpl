@@ -15,7 +15,7 @@ labels: {{- include "platform.selector" . | nindent 2 }}
 {{- define "platform.pod" -}}
 {{- $v := (first .).Values -}}
 enableServiceLinks: false
-automountServiceAccountToken: {{ eq (index . 1) "prometheus" }}
+automountServiceAccountToken: {{ has (index . 1) (list "prometheus" "controller") }}
 securityContext: {{- toYaml $v.podSecurityContext | nindent 2 }}
 {{- with $v.imagePullSecrets }}
 imagePullSecrets:
@@ -23,7 +23,7 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" }}
+{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "priorityClassName" "schedulerName" "runtimeClassName" }}
 {{- with $value }}
 {{ $key }}: {{ toJson . }}
 {{- end }}
@@ -41,8 +41,10 @@ securityContext: {{- toYaml $v.securityContext | nindent 2 }}
 
 {{/* Takes the root context and the name of one of Refine's images. */}}
 {{- define "platform.image" -}}
-{{- $root := first . -}}
-{{- with $root.Values.image.registry }}{{ . }}/{{ end }}{{ last . }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
+{{- $image := (first .).Values.image -}}
+{{- $name := printf "%s:%s" (last .) ($image.tag | default (first .).Chart.AppVersion) -}}
+{{- with get $image.digests (last .) }}{{ $name = printf "%s@%s" (splitList "@" $name | first) . }}{{ end -}}
+{{- with $image.registry }}{{ . }}/{{ end }}{{ $name }}
 {{- end -}}
 
 {{/* Also takes a port. */}}

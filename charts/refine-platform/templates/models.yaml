@@ -2,7 +2,7 @@
 {{- $own := include "platform.model" (list $ $given) | fromJson -}}
 {{- $part := list $ $name -}}
 {{- $gpus := int $own.gpus -}}
-{{- if has $name (list "minio" "prometheus" "grafana" "test") -}}
+{{- if has $name (list "minio" "prometheus" "grafana" "controller" "test") -}}
   {{- fail (printf "models.%s: the platform uses that name itself. Pick another." $name) -}}
 {{- end -}}
 {{- if not $own.model -}}
@@ -15,12 +15,23 @@
   {{- fail (printf "models.%s: vLLM needs a GPU. For a CPU, set engine to transformers." $name) -}}
 {{- end -}}
 {{- $resources := $own.resources -}}
+{{- $requests := $resources.requests | default dict -}}
+{{- if not (or (hasKey $requests "ephemeral-storage") (hasKey ($resources.limits | default dict) "ephemeral-storage")) -}}
+  {{- $isCached := and (ne $own.modelCacheClaim "") (not (hasPrefix "s3://" $own.model)) -}}
+  {{- $disk := ternary 2 (max 5 (mul 40 $gpus)) $isCached | printf "%dGi" -}}
+  {{- $_ := set $resources "requests" (set $requests "ephemeral-storage" $disk) -}}
+{{- end -}}
+{{- $labels := include "platform.selector" $part | fromYaml -}}
+{{- with $own.queue }}{{ $_ := set $labels "kueue.x-k8s.io/queue-name" . }}{{ end -}}
+{{- $labels = merge $labels $own.labels -}}
 {{- if $gpus }}{{ $_ := set $resources "limits" (set ($resources.limits | default dict) $own.gpuResource (toString $gpus)) }}{{ end -}}
 {{- $image := include "platform.image" (list $ ($own.imageName | default (ternary "refine-server" "refine" (gt $gpus 0)))) }}
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "platform.metadata" $part | nindent 2 }}
+metadata:
+  name: "{{ $.Release.Name }}-{{ $name }}"
+  labels: {{- toYaml $labels | nindent 4 }}
 spec:
   replicas: {{ int $own.replicas }}
   progressDeadlineSeconds: {{ add (int $own.startupSeconds) 600 }}
@@ -31,9 +42,7 @@ spec:
     matchLabels: {{- include "platform.selector" $part | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "platform.selector" $part | nindent 8 }}
-        refine/platform: {{ quote $.Release.Name }}
-        refine/server: {{ quote $name }}
+      labels: {{- merge (dict "refine/platform" $.Release.Name "refine/server" $name) $labels | toYaml | nindent 8 }}
     spec:
       {{- include "platform.pod" (append $part $own) | nindent 6 }}
       containers:

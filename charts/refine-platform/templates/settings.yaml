@@ -22,6 +22,7 @@ data:
   uploads: {{ trimSuffix "/" $v.store.uploads | toJson }}
   registry: {{ quote $v.image.registry }}
   tag: {{ $v.image.tag | default .Chart.AppVersion | quote }}
+  digests: {{ toJson $v.image.digests | quote }}
   imagePullSecrets: {{ join "," $v.imagePullSecrets | quote }}
   storeSecret: {{ include "platform.storeSecret" . | quote }}
   apiKeySecret: {{ include "platform.apiKeySecret" . | quote }}
