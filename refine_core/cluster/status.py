@@ -8,16 +8,24 @@ from typing import Literal
 
 from refine_core.cluster.connection import Object
 from refine_core.cluster.workloads import nodes_of, operator_missing
+from refine_core.telemetry.progress import duration
 
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _STARTING = ("ContainerCreating", "PodInitializing")
+_SUCCESS = ("Succeeded", "Complete", "SuccessCriteriaMet")
+_FAILED = ("Failed", "FailureTarget")
 _OPERATOR_SECONDS = 20
 _OVERDUE_SECONDS = 30
+
+FAILURE = "refine/failure"
+"""The annotation in which the controller says why it fails a job."""
+
+State = Literal["Waiting", "Running", "Restarting", "Succeeded", "Failed"]
 
 
 @dataclass(frozen=True)
 class Status:
-    state: Literal["Waiting", "Running", "Restarting", "Succeeded", "Failed"]
+    state: State
     reason: str = ""
     exit_code: int | None = None
     """The job's, once it has ended."""
@@ -25,57 +33,93 @@ class Status:
 
 def diagnose(job: Object, pods: Sequence[Object], warnings: Sequence[Object]) -> Status:
     """`pods` are oldest first, and may include those that a restart has replaced."""
-    holding = _conditions(job, "True")
-    if holding.keys() & {"Succeeded", "Complete", "SuccessCriteriaMet"}:
-        return Status("Succeeded", exit_code=0)
-    ended = [(pod, end) for pod in reversed(pods) if (end := _failure(pod))]
-    if failed := holding.get("Failed") or holding.get("FailureTarget"):
-        # The other pods were stopped for it.
-        for pod, end in ended:
-            if end["exitCode"] not in (137, 143, 175):
-                return Status("Failed", _why_ended(pod, end), end["exitCode"])
-        return Status("Failed", failed.get("message", ""), 1)
-    if job["spec"].get("suspend") or job["spec"].get("runPolicy", {}).get("suspend"):
-        queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
-        reason = f"It waits for quota in the queue {queue}." if queue else "It is suspended."
-        return Status("Waiting", reason)
+    ended = [(pod, end) for pod in reversed(pods) if (end := pod_failure(pod))]
+    if condition := end_condition(job):
+        is_success = condition["type"] in _SUCCESS
+        return Status("Succeeded", exit_code=0) if is_success else _failed(job, condition, ended)
+    if waits := why_waiting(job, pods, warnings):
+        return Status("Waiting", waits)
     live = [pod for pod in pods if pod["status"]["phase"] != "Failed"]
-    for pod in live:
-        if obstacle := _obstacle(pod, warnings):
-            return Status("Waiting", obstacle)
-    nodes = nodes_of(job)
-    if len(live) >= nodes and all(pod["status"]["phase"] != "Pending" for pod in live):
+    if len(live) >= nodes_of(job) and all(pod["status"]["phase"] != "Pending" for pod in live):
         return Status("Running")
-    if len(live) < nodes and (refusal := _warning(job, warnings, "FailedCreate")):
-        return Status("Waiting", f"Its pods cannot be made: {refusal}")
     if ended:
         cause = next((each for each in ended if each[1].get("reason") == "OOMKilled"), ended[0])
-        return Status("Restarting", _why_ended(*cause))
-    if "Restarting" in holding:  # The operator deletes a failed pod at once, but not its events.
+        return Status("Restarting", why_ended(*cause, warnings))
+    # The operator deletes a failed pod at once, but not its events.
+    if restarting := conditions(job, "True").get("Restarting"):
         event = _warning(job, warnings, "Failed") or ""
-        return Status("Restarting", f"{holding['Restarting'].get('message', '')} {event}".strip())
+        return Status("Restarting", f"{restarting.get('message', '')} {event}".strip())
     is_unseen = not pods and not job.get("status") and job["kind"] != "Job"
     if is_unseen and age(job) > _OPERATOR_SECONDS:
         return Status("Waiting", operator_missing(job["kind"]))
     return Status("Waiting", "Its pods are starting.")
 
 
+def end_condition(job: Object) -> Object | None:
+    holding = conditions(job, "True")
+    return next((holding[name] for name in _SUCCESS + _FAILED if name in holding), None)
+
+
+def _failed(job: Object, condition: Object, ended: Sequence[tuple[Object, Object]]) -> Status:
+    annotations = job["metadata"]["annotations"]
+    if FAILURE in annotations:
+        return Status("Failed", annotations[FAILURE], 1)
+    for pod, end in ended:
+        if end["exitCode"] not in (137, 143, 175):  # The other pods were stopped for it.
+            return Status("Failed", why_ended(pod, end), end["exitCode"])
+    # Each launcher has other words for it, and a TrainJob none.
+    deadline = float(annotations.get("refine/deadline-seconds", "inf"))
+    if age(job) - seconds_since(condition.get("lastTransitionTime")) > deadline - 1:
+        fix = "Submit it again to resume, or raise the value deadlineSeconds."
+        return Status("Failed", f"It has reached its deadline of {duration(deadline)}. {fix}", 1)
+    return Status("Failed", condition.get("message", ""), 1)
+
+
+def why_waiting(job: Object, pods: Sequence[Object], warnings: Sequence[Object]) -> str | None:
+    """What keeps a pod of the job from being made, placed or started."""
+    if job["spec"].get("suspend") or job["spec"].get("runPolicy", {}).get("suspend"):
+        queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
+        return f"It waits for quota in the queue {queue}." if queue else "It is suspended."
+    live = [pod for pod in pods if pod["status"]["phase"] != "Failed"]
+    for pod in live:
+        if found := obstacle(pod, warnings):
+            return found
+    if len(live) < nodes_of(job) and (refusal := _warning(job, warnings, "FailedCreate")):
+        return f"Its pods cannot be made: {refusal}"
+    return None
+
+
 def age(item: Object, of: str = "creationTimestamp") -> float:
-    then = item["metadata"].get(of)
+    return seconds_since(item["metadata"].get(of))
+
+
+def seconds_since(then: str | None) -> float:
     return max(0, (datetime.now(UTC) - datetime.fromisoformat(then)).total_seconds()) if then else 0
 
 
 def node_of(pod: Object) -> int:
     """The pod's PET_NODE_RANK."""
     labels = pod["metadata"]["labels"]
-    if labels.get("training.kubeflow.org/replica-type") == "worker":
-        return int(labels["training.kubeflow.org/replica-index"]) + 1
-    return int(labels.get("batch.kubernetes.io/job-completion-index", 0))
+    if labels.get("training.kubeflow.org/replica-type") != "worker":
+        return int(labels.get("batch.kubernetes.io/job-completion-index", 0))
+    # The chart takes it from the label. Beside a master, the operator sets it, to one more.
+    variables = pod["spec"]["containers"][0].get("env", [])
+    is_index = any(each["name"] == "PET_NODE_RANK" and "valueFrom" in each for each in variables)
+    return int(labels["training.kubeflow.org/replica-index"]) + (not is_index)
 
 
-def _conditions(item: Object, status: str) -> dict[str, Object]:
-    conditions = item.get("status", {}).get("conditions") or []
-    return {each["type"]: each for each in conditions if each["status"] == status}
+def has_ended(pod: Object) -> bool:
+    return pod["status"]["phase"] in ("Succeeded", "Failed")
+
+
+def gpus_of(pod: Object, resource: str) -> int:
+    parts = [*pod["spec"]["containers"], *pod["spec"].get("initContainers", [])]
+    return sum(int(part.get("resources", {}).get("limits", {}).get(resource, 0)) for part in parts)
+
+
+def conditions(item: Object, status: str) -> dict[str, Object]:
+    found = item.get("status", {}).get("conditions") or []
+    return {each["type"]: each for each in found if each["status"] == status}
 
 
 def _containers(pod: Object) -> Iterator[Object]:
@@ -83,7 +127,7 @@ def _containers(pod: Object) -> Iterator[Object]:
         yield from pod["status"].get(key, [])
 
 
-def _failure(pod: Object) -> Object | None:
+def pod_failure(pod: Object) -> Object | None:
     if pod["status"]["phase"] != "Failed":
         return None
     if pod["status"].get("reason"):  # Evicted, or refused by its node.
@@ -93,34 +137,39 @@ def _failure(pod: Object) -> Object | None:
     return next(ends, None)
 
 
-def _why_ended(pod: Object, end: Object) -> str:
+def why_ended(pod: Object, end: Object, warnings: Sequence[Object] = ()) -> str:
     name = pod["metadata"]["name"]
     if end.get("reason") == "OOMKilled":
         return (
             f"The pod {name} ran out of memory. Raise its memory in the value `resources`, or "
             "lower per_device_train_batch_size."
         )
+    if evicted := conditions(pod, "True").get("DisruptionTarget"):
+        said = pod["status"].get("message") or evicted.get("message") or evicted.get("reason")
+        return f"The pod {name} was evicted: {said}"
+    # A probe that comes too early is refused, and does not time out.
+    probe = _warning(pod, warnings, "Unhealthy") or ""
+    if end["exitCode"] == 137 and re.search("deadline exceeded|Timeout", probe):
+        return f"The pod {name} was killed, since its runner no longer answered. {probe}"
     # The message is the end of the pod's log.
     log = f"\n{end.get('message', '')}".rstrip()
     said = log.rpartition("\nError: ")[2] if "\nError: " in log else log.rpartition("\n")[2]
     return f"The pod {name} ended with code {end['exitCode']}. {said}".rstrip()
 
 
-def _obstacle(pod: Object, warnings: Sequence[Object]) -> str | None:
+def obstacle(pod: Object, warnings: Sequence[Object]) -> str | None:
     name = pod["metadata"]["name"]
     if age(pod, "deletionTimestamp") > _OVERDUE_SECONDS:
         return (
             f"The pod {name} should have ended, but its node {pod['spec'].get('nodeName')} does "
             f"not answer. If that is down, run: kubectl delete pod {name} --force"
         )
-    if unplaced := _conditions(pod, "False").get("PodScheduled"):
+    if unplaced := conditions(pod, "False").get("PodScheduled"):
         said = unplaced.get("message", "")
-        parts = [*pod["spec"]["containers"], *pod["spec"].get("initContainers", [])]
-        limits = [part.get("resources", {}).get("limits", {}) for part in parts]
-        gpu = next((key for key in limits[0] if "gpu" in key or "/mig-" in key), None)
+        limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
+        gpu = next((key for key in limits if "gpu" in key or "/mig-" in key), None)
         if gpu and f"Insufficient {gpu}" in said:
-            wanted = sum(int(each.get(gpu, 0)) for each in limits)
-            return f"No GPU is free: it needs {wanted} of {gpu} on one node. {said}"
+            return f"No GPU is free: it needs {gpus_of(pod, gpu)} of {gpu} on one node. {said}"
         return f"No node has room for it: {said}"
     for container in _containers(pod):
         waiting = container["state"].get("waiting", {})
@@ -132,7 +181,7 @@ def _obstacle(pod: Object, warnings: Sequence[Object]) -> str | None:
             )
         if waiting and waiting.get("reason") not in _STARTING:
             end = container.get("lastState", {}).get("terminated")
-            said = _why_ended(pod, end) if end else waiting.get("message", waiting.get("reason"))
+            said = why_ended(pod, end) if end else waiting.get("message", waiting.get("reason"))
             return f"Its container {container['name']} cannot start: {said}"
     if pod["status"]["phase"] == "Pending" and (said := _warning(pod, warnings, "Failed.*")):
         return f"The pod {name} cannot start: {said}"

@@ -47,6 +47,13 @@ def name_of(job: Object) -> str:
     return str(job["metadata"]["labels"][_NAME])
 
 
+def belongs_to(pod: Object, job: Object) -> bool:
+    """A job that is submitted again has the same name, while its old pods may still be ending."""
+    own, jobs = pod["metadata"], job["metadata"]
+    is_later = own["creationTimestamp"] >= jobs["creationTimestamp"]
+    return bool(is_later and own["labels"].get(_WORKLOAD) == jobs["labels"][_WORKLOAD])
+
+
 def output_of(job: Object) -> str:
     return str(job["metadata"]["annotations"]["refine/output"])
 
@@ -153,6 +160,19 @@ class Workloads:
                 f"The job is deleted, but its pod {pods[0]['metadata']['name']} is still there. "
                 "Check its node."
             )
+
+    def annotate(self, job: Object, annotations: dict[str, str]) -> None:
+        body = {"metadata": {"uid": job["metadata"]["uid"], "annotations": annotations}}
+        self._call("patch", job["kind"], name=job["metadata"]["name"], body=body)
+
+    def expire(self, job: Object) -> None:
+        """Have its launcher fail it and stop its pods, by a deadline that has passed."""
+        name, passed = job["metadata"]["name"], {"activeDeadlineSeconds": 1}
+        if job["kind"] == "PyTorchJob":
+            self._call("patch", "PyTorchJob", name=name, body={"spec": {"runPolicy": passed}})
+        else:  # A TrainJob's own deadline cannot be changed, but it fails with its Job.
+            name += "-node-0" if job["kind"] == "TrainJob" else ""
+            self._call("patch", "Job", name=name, body={"spec": passed})
 
     def _delete_parts(self, job: Object) -> None:
         for kind in ("ConfigMap", "NetworkPolicy", *_PARTS[job["kind"]]):

@@ -1,0 +1,81 @@
+"""One round of the controller: count each job's starts, and fail those that are past a limit."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+
+import urllib3
+
+from refine_core.cluster.connection import Cluster, NotFoundError, Object
+from refine_core.cluster.controller.limits import STARTS, Starts, verdict
+from refine_core.cluster.controller.metrics import Collector, measure
+from refine_core.cluster.controller.pods import Pods
+from refine_core.cluster.status import FAILURE, end_condition, node_of
+from refine_core.cluster.workloads import Workloads, belongs_to, name_of
+
+logger = logging.getLogger(__name__)
+
+_ANSWER_SECONDS = 5
+
+
+class Reconciler:
+    def __init__(self, cluster: Cluster, platform: str) -> None:
+        self._workloads, self._platform = Workloads(cluster), platform
+        self.pods, self.collector = Pods(cluster, platform), Collector()
+
+    def reconcile_all(self) -> None:
+        jobs, runs = self._workloads.find_all(), {}
+        present, over = self.pods.look()
+        warnings = cache(self._workloads.warnings)
+        for job in jobs:
+            if job["metadata"]["labels"].get("refine/platform") != self._platform:
+                continue
+            own, ended = ([p for p in pods if belongs_to(p, job)] for pods in (present, over))
+            try:
+                runs[name_of(job)] = measure(job, own)
+                with suppress(NotFoundError):  # It was cancelled just now.
+                    if not end_condition(job):
+                        self._reconcile(job, own, ended, warnings)
+            except Exception as error:  # One job that was edited by hand must not free the rest.
+                logger.warning(f"Cannot look after {job['metadata']['name']}: {error!r}")
+        self.collector.runs = runs
+
+    def _reconcile(
+        self,
+        job: Object,
+        pods: Sequence[Object],
+        ended: Sequence[Object],
+        warnings: Callable[[], Sequence[Object]],
+    ) -> None:
+        if FAILURE not in job["metadata"]["annotations"]:
+            starts = Starts.of(job)
+            for pod in filter(starts.is_new, ended):
+                starts.add(pod, warnings())
+            if any(_has_stored(pod) for pod in pods if starts.is_new(pod)):
+                starts = Starts(since=pods[-1]["metadata"]["creationTimestamp"])
+            notes = {STARTS: starts.model_dump_json()} if starts != Starts.of(job) else {}
+            if verdict(job, starts, pods, []):
+                notes[FAILURE] = str(verdict(job, starts, pods, warnings()))
+                logger.info(f"{name_of(job)}: {notes[FAILURE]}")
+            if notes:
+                self._workloads.annotate(job, notes)
+            if FAILURE not in notes:
+                return
+        # Again in each round, since a GitOps tool may put the deadline back.
+        self._workloads.expire(job)
+
+
+def _has_stored(pod: Object) -> bool:
+    """Whether this is node 0's pod, and its runner says that it has stored something new."""
+    status = pod["status"]
+    if node_of(pod) or status["phase"] != "Running" or not (address := status.get("podIP")):
+        return False
+    ports = pod["spec"]["containers"][0]["ports"]
+    port = next(each["containerPort"] for each in ports if each.get("name") == "metrics")
+    host = f"[{address}]" if ":" in address else address
+    with suppress(urllib3.exceptions.HTTPError, ValueError, AttributeError):
+        url = f"http://{host}:{port}/healthz"
+        reply = urllib3.request("GET", url, timeout=_ANSWER_SECONDS, retries=False)
+        return reply.json().get("has_stored") is True
+    return False
