@@ -1,23 +1,25 @@
 """run.json: the job, its inputs and each stage's state."""
 
-import hashlib
 import json
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
 from refine_core.config.environment import RESTARTS, whole_number
 from refine_core.config.job import Job
 from refine_core.errors import InputError, RefineError, excerpt
+from refine_core.judges.judge import CACHE
 from refine_core.runs.jobs.loading import parse_job
 from refine_core.stages.base import Stage
 from refine_core.storage.files import encode, json_text
+from refine_core.storage.journal import JOURNALS
 from refine_core.storage.store import Store
 from refine_core.storage.workspace import Workspace
+from refine_core.training.checkpoints.store import FOLDER, MANIFEST
 
 FORMAT_VERSION = 1
 FILE = "run.json"
@@ -57,6 +59,29 @@ _CODE_KEYS = ("function", "scorer", "metrics", "task", "tools", "environment")
 State = Literal["pending", "running", "stopped", "failed", "done"]
 
 
+class StoredWork(NamedTuple):
+    """What a restart can build on. Logs, drafts and half a checkpoint come and go without it."""
+
+    stages: int
+    """Those that were done when the runner started."""
+    step: int
+    """Of the stage's newest whole checkpoint."""
+    parts: int
+    """Of the stage's journals."""
+    replies: int
+    """A judge's."""
+
+    @classmethod
+    def find(cls, stage: str, store: Store, stages: int) -> Self:
+        keys = store.list(f"{stage}/{FOLDER}")
+        whole = (re.search(rf"/step-([0-9]+)/{re.escape(MANIFEST)}$", key) for key in keys)
+        step = max((int(match[1]) for match in whole if match), default=0)
+        return cls(stages, step, len(store.list(f"{stage}/{JOURNALS}")), len(store.list(CACHE)))
+
+    def exceeds(self, earlier: "StoredWork") -> bool:
+        return any(now > then for now, then in zip(self, earlier, strict=True))
+
+
 class StageRecord(BaseModel):
     state: State = "pending"
     seconds: float = 0
@@ -65,23 +90,23 @@ class StageRecord(BaseModel):
     starts: int = 0
     starts_in_vain: int = 0
     """The last starts in a row that stored nothing new, less those that SIGTERM ended."""
-    stored: str | None = None
-    """Stands for the names of the stage's stored files at its last start."""
+    work: StoredWork | None = None
+    """What was stored at the stage's last start."""
     token: str = Field(default_factory=lambda: secrets.token_hex(8))
     """New whenever the stage starts over, so that a machine knows its old files for stale."""
 
-    def count_start(self, name: str, store: Store) -> None:
-        """Note a start, and give up if too many in a row have stored nothing new.
+    def count_start(self, name: str, work: StoredWork) -> bool:
+        """Note a start, and return whether the one before it stored anything new.
 
-        Kubeflow's operator restarts without limit, so a pod that always runs out of memory would
+        It gives up if too many in a row have not, since a pod that always runs out of memory would
         hold its GPUs for ever. `state` must still say how the last start ended.
         """
-        stored = hashlib.sha256(" ".join(sorted(store.list(name))).encode()).hexdigest()[:16]
-        if stored != self.stored:
+        has_stored = self.work is not None and work.exceeds(self.work)
+        if has_stored or self.work is None:
             self.starts_in_vain = 0
         elif self.state != "stopped":
             self.starts_in_vain += 1
-        self.stored = stored
+        self.work = work
         if self.starts_in_vain > whole_number(RESTARTS, 0, 10**6, default=10**6):
             cause = self.error or "it was killed, which is most often for want of memory."
             raise RefineError(
@@ -89,6 +114,7 @@ class StageRecord(BaseModel):
                 f"so the run gives up. The last time: {cause}\nMend that, then run it again."
             )
         self.starts += 1
+        return has_stored
 
 
 class RunRecord(BaseModel):

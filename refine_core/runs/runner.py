@@ -1,9 +1,10 @@
 """The stage runner: a parent without torch, which owns signals and, on node 0, run.json."""
 
 import logging
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
@@ -34,7 +35,7 @@ from refine_core.runs.launch.launcher import launch
 from refine_core.runs.launch.nodes import Nodes
 from refine_core.runs.launch.placement import Placement
 from refine_core.runs.launch.workers import Order
-from refine_core.runs.record import RunRecord, StageRecord
+from refine_core.runs.record import RunRecord, StageRecord, StoredWork
 from refine_core.runs.redo import Redo, stage_of
 from refine_core.runs.stored import open_run
 from refine_core.signals import Grace, stop_on_sigterm
@@ -49,6 +50,7 @@ from refine_core.training.backends.zero_config import Zero
 logger = logging.getLogger(__name__)
 
 _SHARED_FOLDER_SECONDS = 5
+_LOOK_EVERY_SECONDS = 5
 
 
 def run_job(
@@ -61,10 +63,16 @@ def run_job(
     ranks on this machine. For an output on S3, the folder is a local copy with run.json and, once
     it is done, the audit. A failed gate raises `GateError`, after all is stored.
     """
+    with stop_on_sigterm(), exporting(job.name) as exporter:
+        return _run(job, stage, redo, nproc, exporter)
+
+
+def _run(
+    job: Job, stage: str | None, redo: str | None, nproc: int | None, exporter: Exporter
+) -> Path:
     check_stage_names(job, stage, stage_of(redo))
     nodes = Nodes(place := Placement.find(nproc))
-    # The inner one lets the other nodes be told that it was a stop.
-    with stop_on_sigterm(), exporting(job.name) as exporter, nodes.joined(), stop_on_sigterm():
+    with nodes.joined(), stop_on_sigterm():  # So that the other nodes are told of a stop.
         workspace, inputs = _checked(job, place, stage, redo)
         plan = job.model_dump(mode="json") | {f"the content of {k}": v for k, v in inputs.items()}
         plan |= {"PET_NNODES": place.nodes, "--nproc": place.per_node}
@@ -112,6 +120,26 @@ def _last_scrape(exporter: Exporter) -> Iterator[None]:
     exporter.await_scrape()
 
 
+@contextmanager
+def _noting_new_work(exporter: Exporter, is_stored: Callable[[], bool]) -> Iterator[None]:
+    """It looks in the store, since any rank on any node may be the first to put work there."""
+    ended = threading.Event()
+
+    def look() -> bool:
+        with suppress(RefineError, OSError):  # The stage itself reports a store that fails.
+            if not (ended.is_set() or exporter.has_stored) and is_stored():
+                exporter.has_stored = True
+        return ended.is_set() or exporter.has_stored
+
+    if exporter.is_on:
+        keep_looking = partial(poll, look, longest_pause=_LOOK_EVERY_SECONDS)
+        threading.Thread(target=keep_looking, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
 def _export_stage(
     exporter: Exporter, name: str, stage: StageRecord, for_good: bool = False
 ) -> None:
@@ -120,8 +148,6 @@ def _export_stage(
     exporter.record(name, "stage_done", stage.state == "done")
     exporter.record(name, "stage_failed", for_good)
     exporter.record(name, "restarts", max(0, stage.starts - 1))
-    if stage.state == "running":
-        exporter.record(name, "progress_timestamp_seconds", time.time())
     for key, value in stage.summary.items():
         if isinstance(value, int):
             exporter.record(name, "stage_result", value, key)
@@ -158,6 +184,7 @@ class _Runner:
 
     def lead(self, run: RunRecord, only: str | None) -> None:
         stages = self._stages
+        done_before = sum(state.state == "done" for state in run.stages.values())
         for name, state in run.stages.items():
             _export_stage(self._exporter, name, state)
         for number, stage in enumerate(stages, start=1):
@@ -169,7 +196,7 @@ class _Runner:
                     f"[{number}/{len(stages)}] {stage.name}{': already done' if done else ''}"
                 )
                 if not done:
-                    self._record_stage(run, stage)
+                    self._record_stage(run, stage, done_before)
                 self._workspace.store.delete(f"{stage.name}/{JOURNALS}")
                 results.tidy(self._workspace, stage.name)
         self._workspace.pull(record.FILE)
@@ -179,26 +206,31 @@ class _Runner:
             if only in (None, last):
                 enforce(report.gates)
 
-    def _record_stage(self, run: RunRecord, stage: Stage[Any]) -> None:
+    def _record_stage(self, run: RunRecord, stage: Stage[Any], done_before: int) -> None:
         workspace, name = self._workspace, stage.name
         state, started = run.stages[name], time.monotonic()
-        earlier = state.seconds
+        earlier, exporter = state.seconds, self._exporter
+        stored = partial(StoredWork.find, name, workspace.store, done_before)
 
         def write(now: record.State, error: str | None = None, for_good: bool = False) -> None:
             state.state, state.error = now, error
             if for_good:  # The job ends, so the next start is the user's own and no restart.
-                state.stored = None
-            _export_stage(self._exporter, name, state, for_good)
+                state.work = None
+            _export_stage(exporter, name, state, for_good)
             state.seconds = round(earlier + time.monotonic() - started, 1)
             run.write(workspace)
 
         try:
-            state.count_start(name, workspace.store)
+            last_has_stored = state.count_start(name, at_start := stored())
             write("running")
-            with self._grace.running():
+            if last_has_stored:  # Only once it is recorded, or each later start would say so too.
+                exporter.has_stored = True
+            noting = _noting_new_work(exporter, lambda: stored().exceeds(at_start))
+            with self._grace.running(), noting:
                 state.summary = self._run_stage(run, stage)
                 results.publish(workspace, name, state.summary)
                 write("done")
+                exporter.has_stored = True
         except (RefineError, OSError, KeyboardInterrupt) as error:
             is_stop = isinstance(error, StoppedError | KeyboardInterrupt)
             ending = ("stopped",) if is_stop else ("failed", str(error), _is_final(error))

@@ -14,6 +14,7 @@ class Kind(NamedTuple):
 
 _SPLIT = ("split",)
 CATALOG = {
+    "start_timestamp_seconds": Kind("When this runner started. It has no stage.", lasting=True),
     "stage_running": Kind("1 while the stage runs.", lasting=True),
     "stage_done": Kind("1 once the stage is done.", lasting=True),
     "stage_failed": Kind("1 if the stage ended in a way that no restart mends.", lasting=True),

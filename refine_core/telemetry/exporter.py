@@ -1,4 +1,4 @@
-"""The runner's metrics port."""
+"""The runner's metrics port, which also answers `/healthz`."""
 
 import json
 import logging
@@ -6,9 +6,10 @@ import math
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from refine_core.config.environment import (
     LAST_SCRAPE,
@@ -34,6 +35,8 @@ _REPLY_SECONDS = 0.5
 class Exporter:
     def __init__(self, run: str, is_on: bool = False) -> None:
         self._run, self.is_on = run, is_on
+        self.has_stored = False
+        """Whether this start, or the one before it, has put new lasting work in the output."""
         self._lock, self._scraped = threading.Lock(), threading.Event()
         self._stages: dict[str, dict[tuple[str, ...], float]] = {}
         self._ended: dict[str, float] = {}
@@ -74,7 +77,7 @@ class Exporter:
 
     def await_scrape(self) -> None:
         """The last values would else be lost with the process."""
-        if not self.is_on or not self._stages:
+        if not self.is_on or not any(self._stages):
             return
         with self._lock:
             self._scraped.clear()
@@ -85,15 +88,26 @@ class Exporter:
             time.sleep(_REPLY_SECONDS)
 
 
+def _with_health(metrics: WSGIApplication, exporter: Exporter) -> WSGIApplication:
+    def serve(request: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+        if request["PATH_INFO"] != "/healthz":
+            return metrics(request, start)
+        start("200 OK", [("Content-Type", "application/json")])
+        return [json.dumps({"has_stored": exporter.has_stored}).encode()]
+
+    return serve
+
+
 @contextmanager
 def exporting(name: str) -> Iterator[Exporter]:
     """Serve the metrics if the environment names a port."""
     port = whole_number(METRICS_PORT, 1, 65_535, default=0)
     exporter = Exporter(run_label(name), is_on=bool(port))
+    exporter.record("", "start_timestamp_seconds", time.time())
     if not port:
         yield exporter
         return
-    from prometheus_client import CollectorRegistry, start_http_server
+    from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
 
     seconds(LAST_SCRAPE)  # A bad value shows now, and not at the end.
     (registry := CollectorRegistry()).register(exporter)
@@ -104,6 +118,7 @@ def exporting(name: str) -> Iterator[Exporter]:
         raise InputError(
             f"Cannot listen on port {port}: {error.strerror}. Pick another {METRICS_PORT}."
         ) from None
+    server.set_app(_with_health(make_wsgi_app(registry), exporter))
     try:
         yield exporter
     finally:

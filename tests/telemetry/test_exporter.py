@@ -1,12 +1,16 @@
 import json
 import subprocess
+import time
 from contextlib import contextmanager
 
 import pytest
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
+from refine_core import TransientError, load_job, run_job
 from refine_core.config.ranks import free_port
+from refine_core.runs.record import StoredWork
+from refine_core.storage.store import FolderStore
 from refine_core.telemetry import exporter as module
 from refine_core.telemetry.catalog import CATALOG, GATEWAY
 from tests.helpers import REFINE, ROOT, lines, refine, sets
@@ -91,6 +95,39 @@ def test_a_job_ends_if_nothing_scrapes_it(port, tmp_path, monkeypatch):
     monkeypatch.setenv("REFINE_LAST_SCRAPE_SECONDS", "0.1")
     done = refine("run", "jobs/smoke/grpo.yaml", "--output", tmp_path, "--stage=grpo", *QUICK)
     assert "for a scrape" in done.stderr
+
+
+def has_stored(port):
+    return urllib3.request("GET", f"http://127.0.0.1:{port}/healthz").json()["has_stored"]
+
+
+def test_a_health_check_is_no_scrape(port):
+    with module.exporting("a") as exporter:
+        assert has_stored(port) is False
+        assert not exporter._scraped.is_set()
+        assert 0 < scrape(port)[1]("start_timestamp_seconds", stage="") <= time.time()
+        assert exporter._scraped.is_set()
+
+
+def test_only_lasting_work_is_told_to_a_health_check(port, tmp_path, monkeypatch):
+    store, seen, looks = FolderStore(tmp_path), [], []
+    find = StoredWork.find
+    monkeypatch.setattr(StoredWork, "find", lambda *given: looks.append(1) or find(*given))
+
+    def stage(*_):
+        store.write(f"sft/checkpoints/step-{len(seen) + 1}/{written}", b"")
+        looks.clear()
+        until(lambda: len(looks) > 1 or has_stored(port))
+        seen.append(has_stored(port))
+        assert "refine_progress_timestamp_seconds" not in [s.name for s in scrape(port)[0]]
+        raise TransientError
+
+    monkeypatch.setattr("refine_core.runs.runner.launch", stage)
+    monkeypatch.setattr("refine_core.runs.checks.checkup._check_model", lambda *_: None)
+    for written in ("half", "half", "manifest.json", "half", "half"):  # noqa: B007
+        with pytest.raises(TransientError):
+            run_job(load_job(ROOT / "jobs/smoke/sft.yaml", [f"output={tmp_path}"]))
+    assert seen == [False, False, True, True, False]
 
 
 def test_a_port_that_is_taken_is_explained(port, tmp_path):
