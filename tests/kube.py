@@ -30,8 +30,9 @@ def run(name, *arguments, input=None, ok=True):
     return done.stdout if ok else done.stderr
 
 
-def kubectl(*arguments, objects=None, **options):
-    return run("kubectl", *arguments, input=objects and yaml.safe_dump_all(objects), **options)
+def kubectl(*arguments, objects=None, text=None, **options):
+    text = yaml.safe_dump_all(objects) if objects else text
+    return run("kubectl", *arguments, input=text, **options)
 
 
 def get(*arguments):
@@ -73,11 +74,11 @@ def as_pod(template, name):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
-def until(look, seconds=60):
+def until(look, seconds=60, pause=0.3):
     deadline = time.monotonic() + seconds
     while not (found := look()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.3)
+        time.sleep(pause)
     return found
 
 

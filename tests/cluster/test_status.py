@@ -2,7 +2,7 @@
 
 import pytest
 
-from refine_core.cluster.status import Status, diagnose
+from refine_core.cluster.status import FAILURE, Status, diagnose, node_of
 
 
 def job(kind="PyTorchJob", *conditions, spec=None, labels=None):
@@ -36,6 +36,30 @@ def test_the_cause_of_a_failure_is_not_taken_from_a_pod_that_was_stopped_for_it(
     assert diagnose(job("TrainJob", "Failed"), [], []) == Status("Failed", "so it is", 1)
 
 
+def test_the_controllers_cause_or_the_deadline_explains_a_failure_that_no_pod_does():
+    failed = job("TrainJob", "Failed")
+    failed["metadata"]["annotations"]["refine/deadline-seconds"] = "7200"
+    assert diagnose(failed, [], []).reason == "so it is"
+    failed["metadata"]["creationTimestamp"] = "2001-01-01T00:00:00Z"
+    assert "its deadline of 2 h 00 min" in diagnose(failed, [ended(143)], []).reason
+    assert diagnose(failed, [ended(3)], []).exit_code == 3
+    failed["metadata"]["annotations"][FAILURE] = "Given up."
+    assert diagnose(failed, [ended(128)], []) == Status("Failed", "Given up.", 1)
+
+
+@pytest.mark.parametrize(("rank", "node"), [({"value": "3"}, 3), ({"valueFrom": {}}, 2)])
+def test_a_workers_node_is_one_more_only_beside_a_master(rank, node):
+    worker, own = pod("Running"), {"replica-type": "worker", "replica-index": "2"}
+    worker["metadata"]["labels"] = {f"training.kubeflow.org/{k}": v for k, v in own.items()}
+    worker["spec"]["containers"][0]["env"] = [{"name": "PET_NODE_RANK"} | rank]
+    assert node_of(worker) == node
+
+
+EVICTED = ended(143)
+EVICTED["status"]["conditions"] = [
+    {"type": "DisruptionTarget", "status": "True", "message": "drain"}
+]
+SILENT = {"involvedObject": {"uid": "2"}, "reason": "Unhealthy", "message": "deadline exceeded"}
 CRASHING = {"name": "rollouts", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}
 CRASHING["lastState"] = {"terminated": {"exitCode": 1, "message": "a\nno such model"}}
 REFUSED = {"involvedObject": {"name": "a-node-0"}, "reason": "FailedCreate", "message": "quota"}
@@ -71,6 +95,9 @@ QUEUED = job(spec={"runPolicy": {"suspend": True}}, labels={"kueue.x-k8s.io/queu
             "out of memory",
         ),
         (job("Job"), [pod("Failed", reason="Evicted", message="disk")], [], "Restarting", "disk"),
+        (job("Job"), [EVICTED], [], "Restarting", "was evicted: drain"),
+        (job("Job"), [ended(137)], [SILENT], "Restarting", "no longer answered"),
+        (job("Job"), [ended(137)], [SILENT | {"message": "refused"}], "Restarting", "code 137"),
         (job("PyTorchJob", "Restarting"), [pod("Running")], [], "Restarting", "so it is"),
         (job("Job"), [ended(143), pod("Running"), pod("Running")], [REFUSED], "Running", ""),
     ],
