@@ -6,10 +6,24 @@ import yaml
 from refine_core.config.job import Endpoint
 from refine_core.generation.api_keys import key_for
 from tests.helpers import ROOT
-from tests.kube import JOB_CHART, LAUNCHERS, get, helm, one, pod_templates, render, run
+from tests.kube import (
+    JOB_CHART,
+    LAUNCHERS,
+    PLATFORM_CHART,
+    VERSION,
+    get,
+    helm,
+    one,
+    pod_templates,
+    render,
+    run,
+    unseen,
+)
 
 pytestmark = pytest.mark.real
 SMOKE = (ROOT / "jobs/smoke/grpo.yaml").read_text()
+DIGEST = "sha256:" + "a" * 64
+SERVED = SMOKE.replace("grpo:", "grpo:\n  vllm_mode: server")
 EVERYTHING = {
     "overrides": ["grpo.max_steps=2"],
     "files": {"code/rewards.py": "x = 1\n", "ds.json": "{}"},
@@ -19,9 +33,12 @@ EVERYTHING = {
     "nodeSelector": {"pool": "gpu"},
     "tolerations": [{"key": "gpu", "operator": "Exists", "effect": "NoSchedule"}],
     "queue": "research",
-    "image": {"registry": "registry.example:5000/team", "tag": "7"},
+    "labels": {"cost": "1", "refine/platform": "another"},
+    "schedulerName": "volcano",
+    "image": {"registry": "registry.example:5000/team", "tag": "7", "digest": DIGEST},
     "imagePullSecrets": ["pull"],
     "hubTokenSecret": "hub",
+    "storeSecret": "mine",
     "serviceAccountName": "trainer",
     "sharedMemory": "2Gi",
     "scratch": {"size": "1Ti", "storageClass": "fast"},
@@ -43,7 +60,7 @@ def job(name="x", /, **values):
 
 
 def refusal(name="x", /, **values):
-    return helm("template", name, JOB_CHART, {"job": SMOKE} | values, ok=False)
+    return helm("template", name, JOB_CHART, unseen(name, {"job": SMOKE} | values), ok=False)
 
 
 def variables(container):
@@ -56,8 +73,7 @@ def test_the_server_accepts_every_shipped_job_and_every_value(accept, launcher):
     assert len(files) >= 9
     objects = [o for path in files for o in job(job=path.read_text(), launcher=launcher)]
     objects += job(launcher=launcher, **EVERYTHING)
-    served = SMOKE.replace("grpo:", "grpo:\n  vllm_mode: server")
-    objects += job(job=served, launcher=launcher, gpusPerNode=1)
+    objects += job(job=SERVED, launcher=launcher, gpusPerNode=1)
     assert accept(objects).count("created") > len(objects)
 
 
@@ -69,22 +85,29 @@ def test_that_check_can_fail(accept):
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_each_value_reaches_every_pod(launcher):
-    objects = job(launcher=launcher, **EVERYTHING)
-    assert objects[-1]["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
+    objects = job(launcher=launcher, runtimeClassName="nvidia", **EVERYTHING)
+    [labels] = (each["metadata"]["labels"] for each in objects if each["kind"].lower() == launcher)
+    assert labels["kueue.x-k8s.io/queue-name"] == "research"
     templates = pod_templates(objects)
     assert templates
+    for each in objects + templates:
+        assert {"cost": "1", "refine/platform": "refine"}.items() <= each["metadata"][
+            "labels"
+        ].items()
     for template in templates:
         pod, metadata = template["spec"], template["metadata"]
         [container], volumes = pod["containers"], {each["name"]: each for each in pod["volumes"]}
-        assert container["image"] == "registry.example:5000/team/refine-trainer:7"
+        assert container["image"] == f"registry.example:5000/team/refine-trainer:7@{DIGEST}"
         limits = {"memory": "64Gi", "nvidia.com/gpu": "8", "rdma/ib": "2"}
         assert container["resources"]["limits"] == limits
         assert container["args"][-2:] == ["--output=s3://runs/x", "--set=grpo.max_steps=2"]
         expected = {"NCCL_BUFFSIZE": "8388608", "FLAG": "true", "HF_HOME": "/cache"}
         expected["HF_TOKEN"] = {"secretKeyRef": {"name": "hub", "key": "HF_TOKEN"}}
         assert expected.items() <= variables(container).items()
-        assert {"secretRef": {"name": "judge"}} in container["envFrom"]
-        for key in ("nodeSelector", "tolerations", "serviceAccountName"):
+        secrets = [each["secretRef"]["name"] for each in container["envFrom"][1:]]
+        assert secrets == [f"{labels['refine/workload']}-job-keys", "mine", "judge"]
+        assert pod["runtimeClassName"] == "nvidia"
+        for key in ("nodeSelector", "tolerations", "serviceAccountName", "schedulerName"):
             assert pod[key] == EVERYTHING[key]
         assert pod["imagePullSecrets"] == [{"name": "pull"}]
         assert pod["terminationGracePeriodSeconds"] == 600
@@ -111,7 +134,7 @@ def test_defaults_that_other_charts_have_got_wrong(launcher):
         ]
         assert {"name": "shm", "mountPath": "/dev/shm"} in pod["containers"][0]["volumeMounts"]
         assert pod["terminationGracePeriodSeconds"] == 321
-        assert pod["containers"][0]["image"] == "refine:0.2.0"
+        assert pod["containers"][0]["image"] == f"refine:{VERSION}"
         assert "limits" not in pod["containers"][0]["resources"]
     [template] = pod_templates(job(launcher=launcher, istioInjection=True))
     assert "istio" not in str(template)
@@ -119,7 +142,7 @@ def test_defaults_that_other_charts_have_got_wrong(launcher):
 
 def test_the_names_that_the_operator_relies_on():
     """Its CRD accepts any role, container and port, and it then fails to find them."""
-    spec = one(job(nodes=4, gpusPerNode=2), "PyTorchJob")["spec"]
+    spec = one(job(job=SERVED, nodes=4, gpusPerNode=2), "PyTorchJob")["spec"]
     roles = spec["pytorchReplicaSpecs"]
     assert {role: each["replicas"] for role, each in roles.items()} == {"Master": 1, "Worker": 3}
     assert spec["nprocPerNode"] == "2"
@@ -132,8 +155,73 @@ def test_the_names_that_the_operator_relies_on():
     assert [*one(job(), "PyTorchJob")["spec"]["pytorchReplicaSpecs"]] == ["Master"]
 
 
+def test_several_nodes_have_no_master_so_the_operator_adds_no_init_container():
+    made = one(job(nodes=4), "PyTorchJob")
+    [(role, workers)] = made["spec"]["pytorchReplicaSpecs"].items()
+    assert (role, workers["replicas"]) == ("Worker", 4)
+    assert made["spec"]["elasticPolicy"] == {"minReplicas": 4, "maxReplicas": 4}
+    own = variables(workers["template"]["spec"]["containers"][0])
+    assert own["PET_MASTER_ADDR"] == f"{made['metadata']['name']}-worker-0"
+    assert "replica-index" in own["PET_NODE_RANK"]["fieldRef"]["fieldPath"]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({}, "5Gi"),
+        ({"gpusPerNode": 8}, "160Gi"),
+        ({"scratch": {"size": "1Ti"}}, "1Ti"),
+        ({"scratch": {"size": "1Ti", "storageClass": "fast"}}, "2Gi"),
+        ({"resources": {"requests": {"ephemeral-storage": "9Gi"}}}, "9Gi"),
+        ({"resources": {"limits": {"ephemeral-storage": "1Gi"}}}, None),
+    ],
+)
+def test_a_pod_requests_the_disk_that_its_scratch_takes(values, expected):
+    [template] = pod_templates(job(**values))
+    requests = template["spec"]["containers"][0]["resources"]["requests"]
+    assert requests.get("ephemeral-storage") == expected
+
+
+def test_the_limits_reach_the_runner_and_a_variable_of_the_users_wins():
+    [template] = pod_templates(job(stallSeconds=7200, env={"REFINE_JOIN_SECONDS": 5}))
+    [container] = template["spec"]["containers"]
+    expected = {"REFINE_STALL_SECONDS": "7200", "REFINE_JOIN_SECONDS": "5"}
+    assert expected.items() <= variables(container).items()
+    probe = container["livenessProbe"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] > 7200
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_render_without_a_cluster_is_stable_and_guesses_nothing(launcher):
+    def rendered(ok=True, **values):
+        return helm(
+            "template", "x", JOB_CHART, {"job": SMOKE, "launcher": launcher} | values, ok=ok
+        )
+
+    assert re.search("set: output .*, image.registry .*, image.tag", rendered(ok=False))
+    image = {"registry": "r.example", "digest": DIGEST}
+    assert "set: output (such as s3://runs/x)." in rendered(ok=False, image=image)
+    assert "set: image.registry" in rendered(ok=False, image={"tag": "7"}, output="s3://a/b")
+    whole = EVERYTHING | {"image": image, "output": "s3://a/b"}
+    assert (text := rendered(**whole)) == rendered(**whole)
+    assert f'"r.example/refine-trainer@{DIGEST}"' in text
+
+
+def test_an_installed_job_takes_the_platforms_digest_unless_it_names_a_tag(namespace):
+    image = {"registry": "r.example", "digests": {"refine": DIGEST}}
+    helm("install", "refine", PLATFORM_CHART, {"image": image})
+    for name, values, expected in [
+        ("a", {}, f"refine:{VERSION}@{DIGEST}"),
+        ("b", {"image": {"tag": "7", "registry": ""}}, "refine:7"),
+        ("c", {"gpusPerNode": 1}, f"refine-trainer:{VERSION}"),
+    ]:
+        helm("install", name, JOB_CHART, {"job": SMOKE} | values)
+        [pod] = pod_templates(get("pytorchjobs", "-l", f"app.kubernetes.io/instance={name}"))
+        assert pod["spec"]["containers"][0]["image"] == f"r.example/{expected}"
+
+
 def test_the_names_that_trainer_relies_on_and_the_order_that_it_needs(namespace):
-    helm("install", "x", JOB_CHART, {"job": SMOKE, "launcher": "trainjob", "nodes": 2})
+    helm("install", "x", JOB_CHART, unseen("x", {"job": SMOKE, "launcher": "trainjob", "nodes": 2}))
     [runtime], [made] = get("trainingruntimes")["items"], get("trainjobs")["items"]
     assert int(runtime["metadata"]["resourceVersion"]) < int(made["metadata"]["resourceVersion"])
     assert made["spec"]["runtimeRef"]["name"] == runtime["metadata"]["name"]
@@ -170,32 +258,36 @@ def test_an_upgrade_replaces_the_job_only_if_something_changed(namespace, launch
     def identities():
         return [each["metadata"]["uid"] for each in get(f"{launcher}s")["items"]]
 
-    values = {"job": SMOKE, "launcher": launcher}
+    values = unseen("x", {"job": SMOKE, "launcher": launcher})
     assert "refine logs -f x" in helm("install", "x", JOB_CHART, values)
     first = identities()
     helm("upgrade", "x", JOB_CHART, values)
     assert identities() == first
-    helm("upgrade", "x", JOB_CHART, values | {"image": {"tag": "new"}})
+    helm("upgrade", "x", JOB_CHART, unseen("x", values | {"image": {"tag": "new"}}))
     assert len(second := identities()) == len(first) == 1
     assert second != first
 
 
 def test_a_rollout_server_runs_beside_the_first_node_only():
-    text = SMOKE.replace("grpo:", "grpo:\n  vllm_mode: server") + "resources: {gpus_per_node: 4}"
+    text = SERVED + "resources: {gpus_per_node: 4}"
     values = {"job": text, "nodes": 2, "rolloutServer": {"gpus": 2}, "overrides": ["model=a/b"]}
     master, worker = (template["spec"] for template in pod_templates(job(**values)))
     [server] = master["initContainers"]
     assert "initContainers" not in worker
     assert server["args"][3:5] == ["a/b", "--tensor-parallel-size=2"]
     assert server["resources"]["limits"] == {"nvidia.com/gpu": "2"}
-    assert "REFINE_API_KEY" not in variables(server)  # The trainer sends none.
+    assert variables(server)["REFINE_API_KEY"] == ""  # The trainer sends none.
     assert "each would get a rollout server" in refusal(**values, launcher="job")
     own = text.replace("grpo:", "grpo:\n  vllm_server_base_url: http://mine:8000")
     assert "initContainers" not in str(job(job=own))
     assert "initContainers" in str(job(job=text.replace("grpo:", "ppo:")))
     assert "initContainers" in str(job(job=own.replace("mine", "localhost")))
     assert "No server is at" in refusal(job=own.replace("mine:8000", "localhost:9"))
-    assert master["containers"][0]["resources"]["requests"] == {"cpu": "4", "memory": "32Gi"}
+    assert master["containers"][0]["resources"]["requests"] == {
+        "cpu": "4",
+        "memory": "32Gi",
+        "ephemeral-storage": "80Gi",
+    }
 
 
 def test_the_platforms_key_goes_only_to_its_own_servers(monkeypatch):
@@ -230,7 +322,7 @@ def test_users_text_stays_text():
 
 @pytest.mark.parametrize(
     ("own", "given", "expected"),
-    [("runs/here", "", "s3://runs/x"), ("s3://own/a", "", "s3://own/a"), ("s3://a/b", "/v", "/v")],
+    [("here", "s3://b/x", "s3://b/x"), ("s3://own/a", "", "s3://own/a"), ("s3://a/b", "/v", "/v")],
 )
 def test_a_run_is_never_left_in_a_pod(own, given, expected):
     made = one(job(job=f"{SMOKE}output: {own}", output=given), "PyTorchJob")
@@ -255,6 +347,10 @@ def test_a_run_is_never_left_in_a_pod(own, given, expected):
         ({"launcher": "torchjob"}, "launcher"),
         ({"launcher": None}, "launcher"),
         ({"nodes": 0}, "nodes"),
+        ({"job": SMOKE + "output: runs/here", "output": ""}, "set: output"),
+        ({"image": {"digest": "abc"}}, "digest"),
+        ({"deadlineSeconds": None}, "deadlineSeconds"),
+        ({"stallSeconds": 0}, "stallSeconds"),
         ({"gpusPerNode": -1}, "gpusPerNode"),
         ({"sharedMemory": "8GB"}, "sharedMemory"),
         ({"resources": {"limits": {"memroy": "1Gi"}}}, "memroy"),

@@ -12,11 +12,11 @@ import yaml
 
 from tests import manifests
 from tests.helpers import ROOT
-from tests.kube import JOB_CHART, PLATFORM_CHART, helm, run
+from tests.kube import JOB_CHART, PLATFORM_CHART, helm, run, unseen
 
 pytestmark = pytest.mark.real
 BOTH = pytest.mark.parametrize("chart", [JOB_CHART, PLATFORM_CHART], ids=["job", "platform"])
-JOB = {"job": "method: sft"}
+JOB = unseen("x", {"job": "method: sft"})
 OPEN = {"labels", "requests", "seccompProfile", "capabilities"}
 
 
