@@ -3,9 +3,7 @@
 import base64
 import json
 import re
-import subprocess
 import time
-from contextlib import contextmanager
 
 import pytest
 import urllib3
@@ -14,52 +12,15 @@ from huggingface_hub import snapshot_download
 from refine_core.data.synthetic.arithmetic import word_problems
 from tests.cluster.conftest import SMALL
 from tests.cluster.operator import Operator
-from tests.helpers import REFINE, ROOT, jsonl, lines, refine, sets
-from tests.kube import JOB_CHART, get, kubectl, one, pod_templates, render, run, until
+from tests.cluster.tools import GRPO, SFT, ask_prometheus, eventually, following, pods, status_with
+from tests.helpers import ROOT, jsonl, lines, refine, sets
+from tests.kube import JOB_CHART, get, kubectl, run
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("platform")]
-SFT, GRPO = ROOT / "jobs/smoke/sft.yaml", ROOT / "jobs/smoke/grpo.yaml"
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KILL_RUNNER = (
     'for p in /proc/[0-9]*; do grep -qa "^run$" -z $p/cmdline && kill -9 ${p#/proc/}; done'
 )
-
-
-@contextmanager
-def following(name, path):
-    """Gives a function that waits for a line in the job's log, or else for its exit code."""
-    with path.open("w") as log:
-        process = subprocess.Popen([*REFINE, "logs", "-f", name], stdout=log, stderr=log)
-
-    def wait(text=None):
-        until(lambda: process.poll() is not None or (text and text in path.read_text()), 600)
-        assert (text or "") in path.read_text()
-        return process.returncode
-
-    try:
-        yield wait
-    finally:
-        process.kill()
-        process.wait()
-        print(path.read_text())
-
-
-def status_with(name, state, text=""):
-    def look():
-        said = refine("status", name).stdout
-        return re.match(f"{name}: ({state})\n", said) and text in said and said
-
-    return until(look, 120)
-
-
-def pods(name, *more):
-    return get("pods", "-l", ",".join([f"app.kubernetes.io/instance={name}", *more]))["items"]
-
-
-def ask_prometheus(url, route, **fields):
-    reply = urllib3.request("GET", f"{url}/api/v1/{route}", fields=fields).json()
-    assert reply["status"] == "success", reply
-    return reply["data"]["result"]
 
 
 def empty_panels(url, board, since, **chosen):
@@ -91,10 +52,8 @@ def pair(platform, tmp_path_factory):
     url = platform.url("prometheus", 9090)
     with following("pair", folder / "log") as wait:
         wait("[3/5] sft")
-        until(
-            lambda: ask_prometheus(url, "query", query='refine_checkpoint_step{stage="sft"} > 0'),
-            120,
-        )
+        saved = 'refine_checkpoint_step{stage="sft"} > 0'
+        eventually(lambda: ask_prometheus(url, "query", query=saved))
         [second] = pods("pair", "batch.kubernetes.io/job-completion-index=1")
         kubectl("delete", "pod", second["metadata"]["name"], "--wait=false")
         assert wait() == 0
@@ -161,7 +120,7 @@ def test_the_runs_model_is_served_and_helm_test_passes(platform, pair):
     assert "ok      http://refine-inference:8000/v1" in checked
     prometheus = platform.url("prometheus", 9090)
     # The other panels need vLLM.
-    until(
+    eventually(
         lambda: all("vllm:" in q for q in empty_panels(prometheus, "serving", started, server=".+"))
     )
 
@@ -232,9 +191,9 @@ def test_a_pytorchjobs_own_templates_run_lose_a_pod_and_resume_after_a_cancel(va
         with following("torch", tmp_path / "first") as wait:
             wait("grpo steps: ")
             assert re.search(
-                r"node 1 +torch-\w+-worker-0 +Running", status_with("torch", "Running")
+                r"node 1 +torch-\w+-worker-1 +Running", status_with("torch", "Running")
             )
-            [worker] = pods("torch", "training.kubeflow.org/replica-type=worker")
+            [worker] = pods("torch", "training.kubeflow.org/replica-index=1")
             # With no time to save or to say goodbye, as when its node fails.
             kubectl("exec", worker["metadata"]["name"], "--", "sh", "-c", KILL_RUNNER, ok=None)
             wait("Node 1 is gone")
@@ -249,37 +208,11 @@ def test_a_pytorchjobs_own_templates_run_lose_a_pod_and_resume_after_a_cancel(va
     assert [row["step"] for row in lines(tmp_path / "metrics.jsonl")] == [*range(1, 41)]
 
 
-def test_a_trainjobs_own_job_runs_as_jobset_would_make_it():
-    values = {"nodes": 2, "launcher": "trainjob", "resources": SMALL, "env": {"OMP_NUM_THREADS": 1}}
-    platform = get("configmap", "refine-platform")["data"]
-    image = {key: platform[key] for key in ("registry", "tag")}
-    objects = render(JOB_CHART, "set", job=SFT.read_text(), image=image, **values)
-    [node] = one(objects, "TrainingRuntime")["spec"]["template"]["spec"]["replicatedJobs"]
-    name, [pod] = one(objects, "TrainJob")["metadata"]["name"], pod_templates(node)
-    pet = {
-        "NNODES": "2",
-        "NPROC_PER_NODE": "1",
-        "MASTER_ADDR": f"{name}-node-0-0.{name}",
-        "MASTER_PORT": "29500",
-    }
-    index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
-    variables = pod["spec"]["containers"][0]["env"]
-    variables += [{"name": f"PET_{key}", "value": value} for key, value in pet.items()]
-    variables.append({"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": index}})
-    pod["spec"]["subdomain"] = name
-    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": f"{name}-node-0"}}
-    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}}
-    service["spec"] = {"clusterIP": "None", "selector": {"refine/workload": name}}
-    kubectl(
-        "create",
-        "-f",
-        "-",
-        objects=[one(objects, "ConfigMap"), service, job | {"spec": node["template"]["spec"]}],
-    )
-    kubectl("wait", "--for=condition=Complete", f"job/{name}-node-0", "--timeout=300s")
-    log = kubectl("logs", "-l", "app.kubernetes.io/instance=set", "--tail=-1")
-    assert "sft: running" in log
-    assert "Report: s3://runs/set/audit/report.html" in log
+def test_a_trainjobs_own_job_runs_as_jobset_would_make_it(values):
+    refine("submit", SFT, "--name=set", "--launcher=trainjob", *values(nodes=2))
+    with Operator():
+        assert "Report: s3://runs/set/audit/report.html" in refine("logs", "-f", "set").stdout
+    assert "sft: running" in refine("logs", "set", "--node", 1).stdout
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,61 @@
+"""Looking at a job on the test cluster. Each wait is for a condition, and only gives up late."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+
+import urllib3
+
+from tests.helpers import REFINE, ROOT, call
+from tests.kube import get, until
+
+SFT, GRPO = ROOT / "jobs/smoke/sft.yaml", ROOT / "jobs/smoke/grpo.yaml"
+PATIENCE = 1800
+"""Seconds. On busy cores, a test takes several times as long as on idle ones."""
+
+
+def eventually(look):
+    return until(look, PATIENCE, pause=1)
+
+
+@contextmanager
+def following(name, path):
+    """Gives a function that waits for a line in the job's log, or else for its exit code."""
+    with path.open("w") as log:
+        process = subprocess.Popen([*REFINE, "logs", "-f", name], stdout=log, stderr=log)
+
+    def wait(text=None, times=1):
+        def is_there():
+            return text and path.read_text().count(text) >= times
+
+        eventually(lambda: process.poll() is not None or is_there())
+        assert text is None or is_there()
+        return process.returncode
+
+    try:
+        yield wait
+    finally:
+        process.kill()
+        process.wait()
+        print(path.read_text())
+
+
+def status_with(name, state, text=""):
+    def look():
+        said = call("status", name).stdout
+        is_wanted = re.match(f"{name}: ({state})\n", said) and text in said
+        assert is_wanted or not re.match(f"{name}: (Succeeded|Failed)\n", said), said
+        return is_wanted and said
+
+    return eventually(look)
+
+
+def pods(name, *more):
+    return get("pods", "-l", ",".join([f"app.kubernetes.io/instance={name}", *more]))["items"]
+
+
+def ask_prometheus(url, route, **fields):
+    retries = urllib3.Retry(10, backoff_factor=0.5)  # The forwarded port is opened anew at times.
+    reply = urllib3.request("GET", f"{url}/api/v1/{route}", fields=fields, retries=retries).json()
+    assert reply["status"] == "success", reply
+    return reply["data"]["result"]
