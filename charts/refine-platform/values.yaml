@@ -18,8 +18,11 @@ store:
   # Where jobs keep their runs, and where `refine submit` puts local files.
   runs: s3://runs
   uploads: s3://data/uploads
-  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For MinIO, one is generated.
+  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, for people. For MinIO, one is
+  # generated, and each job gets a key of its own. With an outside S3, jobs get this one.
   secret: ""
+  # The same for model servers, which only read. For MinIO, one is generated.
+  readSecret: ""
   # For an outside S3, with minio.enabled=false. An empty address is AWS.
   endpoint: ""
   region: ""
@@ -40,6 +43,19 @@ minio:
     requests: {cpu: 250m, memory: 512Mi}
   nodeSelector: {}
   tolerations: []
+
+# It makes the generated Secrets and each job's keys. It runs in the store's pod, and only with an
+# outside S3 in a pod of its own.
+issuer:
+  resources:
+    requests: {cpu: 20m, memory: 192Mi}
+  nodeSelector: {}
+  tolerations: []
+
+# For a cloud identity, such as {eks.amazonaws.com/role-arn: "arn:aws:iam::111122223333:role/jobs"}.
+serviceAccounts:
+  job: {annotations: {}}
+  server: {annotations: {}}
 
 # It fails jobs that hold GPUs in vain, and exports every job's state.
 controller:

@@ -24,6 +24,10 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+KEY, SECRET = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
+REFUSAL = "REFINE_STORE_REFUSAL"
+"""Why a platform gave a job no key. It stands in the place of one."""
+
 _AWS = "https://s3.amazonaws.com"
 # A store that has never answered is more likely mistyped than restarting.
 _FIRST_PATIENCE = 10.0
@@ -175,7 +179,7 @@ class _CredentialsFile(AWSConfigProvider):
 
 def is_configured() -> bool:
     """Whether this machine says anything of where `s3://` leads."""
-    if any(os.environ.get(name) for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")):
+    if any(os.environ.get(name) for name in (KEY, SECRET)):
         return True
     with suppress(InputError):
         return endpoint() != _AWS or bool(_CredentialsFile().retrieve())
@@ -187,13 +191,15 @@ def _credentials() -> Provider:
 
     `EnvAWSProvider` would sign with the line break that often ends a Secret's value.
     """
-    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+    names = (KEY, SECRET, "AWS_SESSION_TOKEN")
     key, secret, token = (os.environ.get(name, "").strip() for name in names)
     if bool(key) != bool(secret):
         raise InputError(f"{names[not key]} is set, but {names[bool(key)]} is not. Set both.")
     for name, value in zip(names, (key, secret, token), strict=True):
         if not (value.isascii() and value.isprintable()):
             raise InputError(f"{name} holds a line break or a letter beyond ASCII. Copy it again.")
+    if not key and (refusal := os.environ.get(REFUSAL)):
+        raise InputError(refusal)
     provider = StaticProvider(key, secret, token or None) if key else _CredentialsFile()
     provider.retrieve()
     return provider

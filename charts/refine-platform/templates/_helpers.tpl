@@ -76,22 +76,13 @@ spec:
 {{- end }}
 {{- end -}}
 
-{{/* Also takes a list of keys. Values that are in the cluster already are never replaced. */}}
-{{- define "platform.secret" -}}
-{{- $release := (first .).Release -}}
-{{- $stored := (lookup "v1" "Secret" $release.Namespace (printf "%s-%s" $release.Name (index . 1))).data | default dict -}}
-apiVersion: v1
-kind: Secret
-metadata: {{- include "platform.metadata" . | nindent 2 }}
-  annotations: {helm.sh/resource-policy: keep}
-data:
-  {{- range last . }}
-  {{ . }}: {{ get $stored . | default (randAlphaNum (ternary 20 40 (eq . "AWS_ACCESS_KEY_ID")) | b64enc) | quote }}
-  {{- end }}
+{{/* These two are empty where an outside S3 is reached with a cloud identity. */}}
+{{- define "platform.storeSecret" -}}
+{{- .Values.store.secret | default (ternary (printf "%s-store" .Release.Name) "" .Values.minio.enabled) -}}
 {{- end -}}
 
-{{- define "platform.storeSecret" -}}
-{{- .Values.store.secret | default (printf "%s-store" .Release.Name) -}}
+{{- define "platform.readSecret" -}}
+{{- .Values.store.readSecret | default (ternary (printf "%s-store-read" .Release.Name) .Values.store.secret .Values.minio.enabled) -}}
 {{- end -}}
 
 {{- define "platform.apiKeySecret" -}}
@@ -102,11 +93,13 @@ data:
 {{- .Values.grafana.secret | default (printf "%s-grafana" .Release.Name) -}}
 {{- end -}}
 
-{{/* How a container reaches the store and the model servers. It ends within `env`. */}}
+{{/* How a container reads the store and reaches the model servers. It ends within `env`. */}}
 {{- define "platform.access" -}}
 envFrom:
   - configMapRef: {name: "{{ .Release.Name }}-store"}
-  - secretRef: {name: {{ include "platform.storeSecret" . | quote }}}
+  {{- with include "platform.readSecret" . }}
+  - secretRef: {name: {{ quote . }}}
+  {{- end }}
 env:
   - name: REFINE_API_KEY
     valueFrom: {secretKeyRef: {name: {{ include "platform.apiKeySecret" . | quote }}, key: REFINE_API_KEY}}

@@ -70,8 +70,4 @@ spec:
         - {name: tmp, emptyDir: {}}
 ---
 {{ include "platform.service" (append $part 3000) }}
-{{- if not $own.secret }}
----
-{{ include "platform.secret" (append $part (list "password")) }}
-{{- end }}
 {{- end }}

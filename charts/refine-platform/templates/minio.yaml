@@ -13,7 +13,10 @@ spec:
   template:
     metadata:
       labels: {{- include "platform.selector" $part | nindent 8 }}
+        refine/platform: {{ quote .Release.Name }}
+      annotations: {kubectl.kubernetes.io/default-container: minio}
     spec:
+      serviceAccountName: "{{ .Release.Name }}-issuer"
       {{- include "platform.pod" (append $part $own) | nindent 6 }}
       containers:
         - name: minio
@@ -22,7 +25,16 @@ spec:
           command:
             - sh
             - -c
-            - 'mkdir -p "$@" && exec minio server /data/buckets --certs-dir /tmp/certs'
+            - |
+              set -e
+              mkdir -p "$@"
+              for file in "$MINIO_ROOT_USER_FILE" "$MINIO_ROOT_PASSWORD_FILE"; do
+                head -c 20 /dev/urandom | od -An -tx1 | tr -d ' \n' > "$file"
+                test -s "$file"
+              done
+              program=minio
+              if command -v silo > /dev/null; then program=silo; fi
+              exec "$program" server /data/buckets --certs-dir /tmp/certs
             - sh
             {{- range uniq $buckets }}
             - /data/buckets/{{ . }}
@@ -31,10 +43,9 @@ spec:
             - {name: HOME, value: /tmp}
             - {name: MINIO_BROWSER, value: "off"}
             - {name: MINIO_UPDATE, value: "off"}
-            {{- range $name, $key := dict "MINIO_ROOT_USER" "AWS_ACCESS_KEY_ID" "MINIO_ROOT_PASSWORD" "AWS_SECRET_ACCESS_KEY" }}
-            - name: {{ $name }}
-              valueFrom: {secretKeyRef: {name: {{ include "platform.storeSecret" $ | quote }}, key: {{ $key }}}}
-            {{- end }}
+            # The root key is new at each start, and never leaves this pod's memory.
+            - {name: MINIO_ROOT_USER_FILE, value: /root-key/user}
+            - {name: MINIO_ROOT_PASSWORD_FILE, value: /root-key/password}
           ports: [{name: http, containerPort: 9000}]
           readinessProbe:
             httpGet: {path: /minio/health/ready, port: http}
@@ -43,8 +54,14 @@ spec:
           resources: {{ toJson $own.resources }}
           volumeMounts:
             - {name: data, mountPath: /data}
+            - {name: root-key, mountPath: /root-key}
             - {name: tmp, mountPath: /tmp}
+        - {{- include "issuer.container" . | nindent 10 }}
+            - {name: data, mountPath: /data, readOnly: true}
+            - {name: root-key, mountPath: /root-key, readOnly: true}
       volumes:
+        - {{- include "issuer.token" . | nindent 10 }}
+        - {name: root-key, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         - name: data
           persistentVolumeClaim:
             claimName: {{ $own.volume.existingClaim | default (printf "%s-minio" .Release.Name) | quote }}
@@ -53,4 +70,15 @@ spec:
 {{ include "platform.service" (append $part 9000) }}
 ---
 {{ include "platform.claim" (append $part $own.volume) }}
+{{- if $own.disruptionBudget }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "platform.metadata" $part | nindent 2 }}
+spec:
+  minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "platform.selector" $part | nindent 6 }}
+{{- end }}
 {{- end }}

@@ -2,7 +2,7 @@
 {{- $own := include "platform.model" (list $ $given) | fromJson -}}
 {{- $part := list $ $name -}}
 {{- $gpus := int $own.gpus -}}
-{{- if has $name (list "minio" "prometheus" "grafana" "controller" "test") -}}
+{{- if has $name (list "minio" "prometheus" "grafana" "controller" "issuer" "test") -}}
   {{- fail (printf "models.%s: the platform uses that name itself. Pick another." $name) -}}
 {{- end -}}
 {{- if not $own.model -}}
@@ -44,6 +44,7 @@ spec:
     metadata:
       labels: {{- merge (dict "refine/platform" $.Release.Name "refine/server" $name) $labels | toYaml | nindent 8 }}
     spec:
+      serviceAccountName: "{{ $.Release.Name }}-server"
       {{- include "platform.pod" (append $part $own) | nindent 6 }}
       containers:
         - name: server
@@ -91,6 +92,7 @@ spec:
             - {name: shm, mountPath: /dev/shm}
             - {name: scratch, mountPath: /scratch}
             - {name: tmp, mountPath: /tmp}
+            - {name: authorities, mountPath: /etc/refine-authorities}
             {{- if $own.modelCacheClaim }}
             - {name: model-cache, mountPath: /cache}
             {{- end }}
@@ -99,6 +101,8 @@ spec:
           emptyDir: {medium: Memory, sizeLimit: {{ quote $own.sharedMemory }}}
         - {name: scratch, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        - name: authorities
+          configMap: {name: "{{ $.Release.Name }}-authorities", optional: true}
         {{- with $own.modelCacheClaim }}
         - name: model-cache
           persistentVolumeClaim: {claimName: {{ quote . }}}

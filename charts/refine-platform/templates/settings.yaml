@@ -5,8 +5,8 @@
 {{- if and $v.minio.enabled (or $v.store.endpoint $v.store.region) -}}
   {{- fail "store.endpoint and store.region are for an outside S3. Set minio.enabled=false, or remove them." -}}
 {{- end -}}
-{{- if not (or $v.minio.enabled $v.store.secret) -}}
-  {{- fail "An outside S3 needs store.secret: a Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY." -}}
+{{- if not (or $v.minio.enabled $v.store.secret $v.serviceAccounts.job.annotations) -}}
+  {{- fail "An outside S3 needs store.secret, a Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a cloud identity in serviceAccounts.job.annotations." -}}
 {{- end -}}
 {{- if not (or $v.minio.enabled $v.store.endpoint) -}}
   {{- if or (regexMatch "^s3://runs(/|$)" $v.store.runs) (regexMatch "^s3://data(/|$)" $v.store.uploads) -}}
@@ -34,11 +34,3 @@ metadata: {{- include "platform.metadata" (list . "store") | nindent 2 }}
 data:
   AWS_ENDPOINT_URL: {{ ternary (printf "http://%s-minio.%s.svc:9000" .Release.Name .Release.Namespace) $v.store.endpoint $v.minio.enabled | quote }}
   AWS_REGION: {{ quote $v.store.region }}
-{{- if not $v.store.secret }}
----
-{{ include "platform.secret" (list . "store" (list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY")) }}
-{{- end }}
-{{- if not $v.apiKeySecret }}
----
-{{ include "platform.secret" (list . "api-key" (list "REFINE_API_KEY")) }}
-{{- end }}

@@ -1,0 +1,50 @@
+"""python -m refine_core.cluster.keys SETTINGS, as the chart refine-platform starts it."""
+
+import itertools
+import json
+import logging
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, Gauge, start_http_server
+
+from refine_core.cluster.connection import Cluster
+from refine_core.cluster.keys.issuer import Issuer, Settings
+from refine_core.cluster.keys.namespace import Namespace
+from refine_core.cluster.keys.users import Users
+
+_PAUSE_SECONDS, _PASSES_PER_REFRESH, _METRICS_PORT = 2, 10, 9400
+_STORE, _ROOT_KEY, _VOLUME = "127.0.0.1:9000", Path("/root-key"), Path("/data")
+
+
+def volume_metrics(volume: Path) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    size = Gauge("refine_store_size_bytes", "The size of the store's volume.", registry=registry)
+    free = Gauge("refine_store_free_bytes", "What is left of it.", registry=registry)
+    size.set_function(lambda: shutil.disk_usage(volume).total)
+    free.set_function(lambda: shutil.disk_usage(volume).free)
+    return registry
+
+
+def main(settings: Settings, has_store: bool) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Process 1 would ignore it.
+    users = Users(_STORE, _ROOT_KEY) if has_store else None
+    issuer, is_ready = Issuer(settings, Namespace(Cluster(None), settings.platform), users), False
+    for number in itertools.count():
+        if number % _PASSES_PER_REFRESH == 0:
+            issuer.refresh()
+        # The pod is ready once this port is open, and so it stays whatever fails later.
+        if issuer.step() and not is_ready:
+            registry = volume_metrics(_VOLUME) if has_store else CollectorRegistry()
+            start_http_server(_METRICS_PORT, registry=registry)
+            is_ready = True
+        time.sleep(_PAUSE_SECONDS)
+
+
+if __name__ == "__main__":
+    given = json.loads(sys.argv[1])
+    main(has_store=given.pop("has_store"), settings=Settings(**given))

@@ -1,0 +1,71 @@
+"""What the issuer reads and writes in its namespace. It may read only the Secrets it was named."""
+
+import base64
+from contextlib import suppress
+from typing import Any
+
+from refine_core.cluster.connection import Cluster, NotFoundError, Object
+
+Values = dict[str, str]
+
+# A job's ConfigMap may hold a megabyte.
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+
+
+class Namespace:
+    def __init__(self, cluster: Cluster, platform: str) -> None:
+        self._cluster, self._platform = cluster, platform
+
+    def read(self, name: str) -> Values | None:
+        with suppress(NotFoundError):
+            found = self._cluster.call(self._cluster.core.read_namespaced_secret, name=name)
+            return {k: base64.b64decode(v).decode() for k, v in found.get("data", {}).items()}
+        return None
+
+    def create(self, name: str, values: Values, owner: Object | None = None) -> None:
+        body = self._secret(name, values, owner)
+        self._cluster.call(self._cluster.core.create_namespaced_secret, body=body)
+
+    def put(self, name: str, values: Values, owner: Object) -> None:
+        """Kubernetes deletes the Secret with `owner`, which is a ConfigMap's metadata."""
+        body = self._secret(name, values, owner)
+        try:
+            self._cluster.call(self._cluster.core.replace_namespaced_secret, name=name, body=body)
+        except NotFoundError:
+            self.create(name, values, owner)
+
+    def jobs(self) -> list[Object]:
+        """The metadata of each job's ConfigMap, oldest first."""
+        return sorted(self._list("configmaps"), key=lambda job: job["creationTimestamp"])
+
+    def workloads(self, pods: str) -> set[str]:
+        """The jobs that have a pod which this field selector finds."""
+        return {pod["labels"].get("refine/workload", "") for pod in self._list("pods", pods)}
+
+    def _list(self, kind: str, fields: str = "") -> list[Object]:
+        labels = f"app.kubernetes.io/name=refine-job,refine/platform={self._platform}"
+
+        def request(namespace: str, **options: Any) -> Any:
+            return self._cluster.core.api_client.call_api(
+                f"/api/v1/namespaces/{namespace}/{kind}",
+                "GET",
+                query_params=[("labelSelector", labels), ("fieldSelector", fields)],
+                header_params={"Accept": _METADATA_ONLY},
+                auth_settings=["BearerToken"],
+                _return_http_data_only=True,
+                **options,
+            )
+
+        return [item["metadata"] for item in self._cluster.call(request)["items"] or ()]
+
+    def _secret(self, name: str, values: Values, owner: Object | None) -> Object:
+        # With the label `instance`, Argo CD would take it for a part of the chart and prune it.
+        labels = {
+            "app.kubernetes.io/managed-by": "refine-issuer",
+            "refine/platform": self._platform,
+        }
+        metadata: Object = {"name": name, "labels": labels}
+        if owner:
+            reference = {"name": owner["name"], "uid": owner["uid"]}
+            metadata["ownerReferences"] = [{"apiVersion": "v1", "kind": "ConfigMap"} | reference]
+        return {"metadata": metadata, "stringData": values}
