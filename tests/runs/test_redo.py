@@ -216,7 +216,7 @@ def test_only_a_label_gives_up_a_checkpoint_of_a_newer_format(scripted):
 
 def test_a_redo_in_a_pods_command_does_not_lift_the_limit_on_restarts(scripted, monkeypatch):
     monkeypatch.setenv("REFINE_MAX_RESTARTS", "1")
-    for _ in range(2):
+    for _ in range(3):  # The first one finishes the stages before it.
         scripted.run(redo="sft", dies_at=("sft", 1))
     with pytest.raises(RefineError, match="started 2 times and stored nothing new"):
         scripted.run(redo="sft")
