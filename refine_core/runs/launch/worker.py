@@ -4,28 +4,22 @@ import atexit
 import gc
 import importlib
 import os
-import re
 import sys
-import traceback
 from functools import partial
 from typing import Any
 
 from refine_core.config.ranks import Ranks
 from refine_core.context import Context, Summary
 from refine_core.data.remarks import keeping_remarks
-from refine_core.errors import RefineError
 from refine_core.methods.registry import stages_of
 from refine_core.runs.checks.preflight import file_digests, import_digests
 from refine_core.runs.jobs.loading import parse_job
 from refine_core.runs.launch.child import answer
-from refine_core.runs.launch.failures import Failure, Weight
+from refine_core.runs.launch.diagnosis import explain
 from refine_core.runs.launch.workers import Order
 from refine_core.storage import recorded
 from refine_core.storage.workspace import Workspace
 from refine_core.telemetry import meter
-
-_NO_MEMORY = re.compile("out of memory|allocate memory|bad_alloc")
-_BROKEN_COLLECTIVE = re.compile(r"^Dist\w*Error|gloo|NCCL")
 
 
 def run_stage(order: Order, ranks: Ranks) -> Summary:
@@ -52,25 +46,6 @@ def import_quickly(module: str) -> Any:
     gc.freeze()
     gc.enable()
     return imported
-
-
-def explain(error: Exception, stage: str) -> Failure:
-    if isinstance(error, RefineError):
-        return Failure.of(error)
-    cause = str(error).partition("\n")[0] or type(error).__name__
-    if isinstance(error, MemoryError) or _NO_MEMORY.search(cause):
-        fix = "Lower its per_device_train_batch_size, its batch_size or its token limit"
-        return Failure.of(
-            RefineError(f"{stage} ran out of memory: {cause}. {fix}, then run again.")
-        )
-    if isinstance(error, OSError) or "No space left" in cause:
-        fix = "Check the disk's space and permissions"
-        return Failure.of(RefineError(f"{stage}: {cause}. {fix}, then run again."))
-    if _BROKEN_COLLECTIVE.search(f"{type(error).__name__} {cause}"):
-        fix = "Run again. If they never meet, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
-        return Failure(f"{stage} lost touch with a rank: {cause}\n{fix}", 175, Weight.ECHO)
-    traceback.print_exception(error)
-    return Failure(f"The stage {stage} crashed: {cause}", 1, Weight.CRASH)
 
 
 def _leave_group() -> None:
