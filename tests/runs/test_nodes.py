@@ -15,9 +15,9 @@ from eval.machines import Machines
 from refine_core import InputError, TransientError, load_job, run_job
 from refine_core.config.ranks import free_port
 from refine_core.runs.launch import workers
+from refine_core.runs.launch.diagnosis import explain
 from refine_core.runs.launch.nodes import Nodes
 from refine_core.runs.launch.placement import Placement
-from refine_core.runs.launch.worker import explain
 from refine_core.signals import handling
 from tests.helpers import REFINE, ROOT, refine, sets
 
