@@ -5,17 +5,19 @@ They are independent of the store, so that a lost machine is told from a store t
 
 import json
 import logging
+import os
 import queue
 import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from refine_core.config.environment import JOIN, SILENCE, seconds
 from refine_core.errors import InputError, RefineError, TransientError
 from refine_core.retries import retry
+from refine_core.runs.launch import handshake
 from refine_core.runs.launch.failures import Failure, Weight
 from refine_core.runs.launch.placement import Placement
 from refine_core.telemetry.progress import duration
@@ -25,8 +27,10 @@ logger = logging.getLogger(__name__)
 Message = dict[str, Any]
 """Its `kind` is `ready`, `stage`, `stop`, `abort`, `outcome` or `end`. It arrives with `node`."""
 
+JOIN_TOKEN = "REFINE_JOIN_TOKEN"
+"""The secret that a job's nodes share. Without one, any node that has none may join."""
+
 _LONGEST_LINE = 2**24
-_GREETING_SECONDS = 5
 _PINGS_IN_A_SILENCE = 10
 
 
@@ -99,61 +103,72 @@ class Nodes:
         failure: Failure | None = Failure(
             f"Node {self.place.node} was interrupted. Run again on all nodes.", 175, Weight.LOST
         )
+        # Workers, rewards and trackers have no use for it, and some log their environment.
+        token = os.environ.pop(JOIN_TOKEN, "")
         try:
             if self.place.nodes > 1:
-                self._connect() if self.place.node else self._accept()
+                (self._connect if self.place.node else self._accept)(os.fsencode(token.strip()))
             yield
             failure = None
         except (RefineError, OSError) as error:
             failure = Failure.of(error)
             raise
         finally:
+            if token:
+                os.environ[JOIN_TOKEN] = token
             self.send("end", failure=failure and vars(failure))
             for link in self._links.values():
                 link.close()
 
-    def _connect(self) -> None:
+    def _connect(self, token: bytes) -> None:
         place, where = self.place, f"{self.place.address}:{self.place.port}"
 
         def greet() -> None:
-            link = _Link(socket.create_connection((place.address, place.port), timeout=10))
-            link.send({"kind": "hello", "node": place.node})
-            # An earlier runner may still be ending there, or a proxy may have answered.
-            if link.read(seconds(SILENCE)) != {"kind": "welcome"}:
-                link.close()
-                raise ConnectionError("it is not waiting for this node")
-            self._add(0, link)
+            connection = socket.create_connection((place.address, place.port), timeout=10)
+            try:
+                connection.settimeout(seconds(SILENCE))
+                handshake.join(connection, token, place.node)
+            except BaseException:
+                connection.close()
+                raise
+            self._add(0, _Link(connection))
 
         logger.info(f"Node {place.node}: joining {where}, whose log shows the progress")
         try:
             retry(greet, OSError, seconds(JOIN), longest_pause=0.25)
+        except handshake.WrongTokenError:
+            # Whoever answered has proved nothing, and so must not end the job for good.
+            raise TransientError(
+                f"Node {place.node} and node 0 at {where} do not have the same {JOIN_TOKEN}. "
+                "Set it alike on all nodes, and check that PET_MASTER_ADDR is this job's."
+            ) from None
         except OSError as error:
             raise TransientError(
                 f"Cannot reach node 0 at {where} ({error}). Check PET_MASTER_ADDR, "
                 "PET_MASTER_PORT and PET_NODE_RANK, then run again."
             ) from None
 
-    def _accept(self) -> None:
+    def _accept(self, token: bytes) -> None:
         place, deadline = self.place, time.monotonic() + seconds(JOIN)
         logger.info(
             f"Waiting for {place.nodes - 1} more of {place.nodes} nodes on port {place.port}"
         )
-        with _listener(place) as listener:
-            while missing := set(range(1, place.nodes)) - self.followers:
-                try:
-                    listener.settimeout(max(0.01, deadline - time.monotonic()))
-                    link = _Link(listener.accept()[0])
-                except TimeoutError:
-                    raise TransientError(
-                        f"Node {min(missing)} did not join within {duration(seconds(JOIN))}. "
-                        f"Start all {place.nodes} nodes, or raise {JOIN}."
-                    ) from None
-                hello = link.read(_GREETING_SECONDS) or {}
-                if hello.get("kind") == "hello" and hello.get("node") in [*missing]:
-                    link.send({"kind": "welcome"})
-                    self._add(hello["node"], link)
-                else:  # A port check, or a second node of one number.
-                    link.close()
+        missing, refusal = set(range(1, place.nodes)), ""
+        with (
+            _listener(place) as listener,
+            closing(handshake.admit(listener, token, missing, deadline)) as arrivals,
+        ):
+            for arrival in arrivals:
+                if isinstance(arrival, handshake.Admitted):
+                    self._add(arrival.node, _Link(arrival.connection))
+                elif not refusal:
+                    refusal = f" A node at {arrival} was refused, as its {JOIN_TOKEN} differs."
+                    logger.warning(refusal.strip())
+        if absent := missing - self.followers:
+            raise TransientError(
+                f"Node {min(absent)} did not join within {duration(seconds(JOIN))}. "
+                f"Start all {place.nodes} nodes, or raise {JOIN}.{refusal}"
+            )
 
     def _add(self, node: int, link: _Link) -> None:
         self._links[node] = link
