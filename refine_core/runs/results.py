@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from refine_core.context import Summary
+from refine_core.runs.record import RunRecord
 from refine_core.storage.files import remove, write_json
 from refine_core.storage.journal import JOURNALS
 from refine_core.storage.store import files_in
@@ -15,12 +16,16 @@ _FINISHED = ".finished.json"
 
 
 def publish(workspace: Workspace, stage: str, summary: Summary) -> None:
-    """Upload what the stage wrote. If that fails, the next run on this machine only uploads."""
+    """Upload what the stage wrote. If that fails, the next run on this machine only uploads.
+
+    Then its older checkpoints go. The stage is not done before that, so a kill leaves none behind.
+    """
     if workspace.is_remote:
         folder, paths = workspace.folder / stage, _results(workspace.folder / stage)
         write_json(folder / _FINISHED, {"summary": summary, "files": [*map(str, paths)]})
         workspace.check_owner()
         workspace.push(paths)
+    CheckpointStore(workspace, stage).prune(RunRecord.read(workspace).job["checkpoint"]["keep"])
 
 
 def unpublished(workspace: Workspace, stage: str) -> Summary | None:

@@ -48,7 +48,7 @@ def train(tmp_path_factory):
             job += sets(f"model={base}", "precision=fp32", SETTINGS[method])
             job += sets(GENERAL_TEXT) if method == "hindsight" else []
             with Machines(folder, warm=forking.shared()) as machines:
-                more_keys = sets("checkpoint.every_steps=1", *more)
+                more_keys = sets("checkpoint.every_steps=1", "checkpoint.keep=3", *more)
                 assert machines.run(*job, *more_keys, "--output", folder) == [code], machines.log()
                 assert not re.search(r"Traceback|\wWarning", machines.log())
         return folders[method, ranks, more] / method

@@ -121,7 +121,7 @@ def scripted(tmp_path, monkeypatch):
 def any_order(scripted, seed, commands):
     """Return how many checkpoints outlived a command with --redo that covered them."""
     rng, given, spared = random.Random(seed), set(), 0
-    rates, redo, only = [1, 1], None, None
+    rates, redo, only, keep = [1, 1], None, None, f"checkpoint.keep={STEPS}"
     for _ in range(commands):
         if rng.random() < 0.5:  # Else the last command is repeated.
             rates = [rng.choice([1, 2]) if rng.random() < 0.25 else rate for rate in rates]
@@ -130,7 +130,7 @@ def any_order(scripted, seed, commands):
         before, states = scripted.checkpoints(), scripted.states()
         old_record = scripted.store.read("run.json")
         death = {"dies_after": rng.randrange(30), "signal": rng.choice([Killed, StoppedError])}
-        scripted.run(*rates, redo=redo, stage=only, **death)
+        scripted.run(*rates, keep, redo=redo, stage=only, **death)
         after, is_new = scripted.checkpoints(), redo is not None and redo not in given
         if scripted.store.read("run.json") != old_record:  # The run has heard the command.
             given.add(redo)
@@ -143,7 +143,7 @@ def any_order(scripted, seed, commands):
             is_covered = key.partition("/")[0] in covered
             assert after.get(key) == made or (asks_anew and is_covered), (seed, redo, key)
             spared += is_covered and after.get(key) == made
-    assert scripted.run(*rates, redo="warmup") is not None
+    assert scripted.run(*rates, keep, redo="warmup") is not None
     assert set(scripted.states().values()) == {"done"}
     made = [each["with"] for each in scripted.checkpoints().values()]
     assert sorted(made) == [rates[:1]] * STEPS + [rates] * STEPS

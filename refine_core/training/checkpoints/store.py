@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -124,6 +125,28 @@ class CheckpointStore:
         kept = [old for old, whole in older.items() if whole][: keep - 1]
         for old in older.keys() - kept:
             self.discard(old)
+
+    def prune(self, keep: int) -> None:
+        """Leave a finished stage its newest whole checkpoint.
+
+        A second is only a spare for a resume. A job that asks to `keep` more wants them to stay.
+        """
+        steps = self.stored_steps()
+        kept = [*islice(filter(self._is_whole, steps), keep if keep > 2 else 1)]
+        # A deletion that was killed may have left a folder without files.
+        emptied = [] if self.workspace.is_remote else self.local_steps()
+        for step in {*steps, *emptied}.difference(kept):
+            self.workspace.check_owner()
+            self.discard(step)
+
+    def _is_whole(self, step: int) -> bool:
+        """By the files' sizes: their hashes would take a download."""
+        key, stored = self.key(step, MANIFEST), self.store.list(self.key(step))
+        manifest = parse(Manifest, self.store.read(key), self.store.uri(key))
+        if manifest is None or manifest.step != step:
+            return False
+        sizes = {key: entry.size for key, entry in stored.items()}
+        return all(sizes.get(self.key(step, n)) == file.size for n, file in manifest.files.items())
 
     def discard(self, step: int) -> None:
         self.store.delete(self.key(step, MANIFEST))
