@@ -189,6 +189,21 @@ def test_a_pod_that_came_and_went_between_two_looks_is_counted_with_its_cause(st
     assert "ran out of memory" in until(is_counted)
 
 
+@pytest.mark.parametrize("came", [False, True])
+def test_a_failure_says_what_held_a_peer_up_unless_it_came(start, came):
+    controller, job = start(), Job(nodes=2, maxRestarts=0)
+    full = {"type": "PodScheduled", "status": "False", "message": "all are full"}
+    first, second = job.pod(phase="Running"), job.pod(1, machine=None, conditions=[full])
+    controller.reconcile_all()
+    kubectl("delete", "pod", second)
+    if came:
+        job.pod(1, phase="Running")
+    controller.reconcile_all()
+    end(first, 175)
+    controller.reconcile_all()
+    assert ("all are full" in job.failure()) is not came
+
+
 def test_a_pod_may_wait_for_a_node_but_not_on_one(start):
     controller, job = start(), Job()
 

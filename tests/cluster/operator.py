@@ -117,6 +117,7 @@ def _train_job(job, found):
     variables.append({"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": INDEX}})
     pod["spec"]["subdomain"] = name
     made = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": f"{name}-node-0"}}
+    made["metadata"]["labels"] = {"jobset.sigs.k8s.io/jobset-name": name}
     spec = {"clusterIP": "None", "selector": {"refine/workload": name}}
     objects = _owned_by(job, _service(name, spec), made | {"spec": node["template"]["spec"]})
     kubectl("apply", "-f", "-", objects=objects)

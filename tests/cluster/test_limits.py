@@ -110,6 +110,7 @@ def test_a_peer_that_never_joins(submit):
         said = failure(f"alone-{launcher}", 2, 10)
         assert "started 2 times in a row and stored nothing new" in said
         assert "did not join within 10 s" in said or "Cannot reach node 0" in said
+        assert "Another pod was held up. No node has room for it" in said
 
 
 def test_a_memory_kill_during_each_load(submit):

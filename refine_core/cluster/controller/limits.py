@@ -13,7 +13,6 @@ from refine_core.cluster.status import (
     pod_failure,
     seconds_since,
     why_ended,
-    why_waiting,
 )
 from refine_core.telemetry.progress import duration
 
@@ -32,6 +31,8 @@ class Starts(BaseModel):
     cause: str = ""
     killed_node: int | None = None
     """The node whose pod `cause` is about, if it was killed. The others only lose touch with it."""
+    obstacle: str = ""
+    """What last kept one pod away while another ran, unless all have run since."""
 
     @classmethod
     def of(cls, job: Object) -> Self:
@@ -65,11 +66,10 @@ def verdict(
     """Why the job must fail now, if it must."""
     annotations = job["metadata"]["annotations"]
     if starts.count > int(annotations["refine/max-restarts"]):
-        waits = why_waiting(job, pods, warnings)
         return (
             f"It was started {starts.count} times in a row and stored nothing new, so it was given "
             f"up (the value maxRestarts). The last time: {starts.cause}"
-        ) + (f"\n{waits}" if waits else "")
+        ) + (f"\nAnother pod was held up. {starts.obstacle}" if starts.obstacle else "")
     limit = int(annotations["refine/start-seconds"])
     for pod in pods:
         placed = conditions(pod, "True").get("PodScheduled", {}).get("lastTransitionTime")

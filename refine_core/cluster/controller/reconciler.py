@@ -11,8 +11,8 @@ from refine_core.cluster.connection import Cluster, NotFoundError, Object
 from refine_core.cluster.controller.limits import STARTS, Starts, verdict
 from refine_core.cluster.controller.metrics import Collector, measure
 from refine_core.cluster.controller.pods import Pods
-from refine_core.cluster.status import FAILURE, end_condition, node_of
-from refine_core.cluster.workloads import Workloads, belongs_to, name_of
+from refine_core.cluster.status import FAILURE, end_condition, node_of, why_waiting
+from refine_core.cluster.workloads import Workloads, belongs_to, name_of, nodes_of
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +54,10 @@ class Reconciler:
                 starts.add(pod, warnings())
             if any(_has_stored(pod) for pod in pods if starts.is_new(pod)):
                 starts = Starts(since=pods[-1]["metadata"]["creationTimestamp"])
+            if running := sum(pod["status"]["phase"] == "Running" for pod in pods):
+                is_whole = running >= nodes_of(job)
+                found = "" if is_whole else why_waiting(job, pods, warnings()) or starts.obstacle
+                starts.obstacle = found
             notes = {STARTS: starts.model_dump_json()} if starts != Starts.of(job) else {}
             if verdict(job, starts, pods, []):
                 notes[FAILURE] = str(verdict(job, starts, pods, warnings()))
