@@ -29,8 +29,9 @@ store:
 
 minio:
   enabled: true
-  # MinIO's last official image, which gets no more fixes. Any other needs `minio` and `sh`.
-  image: quay.io/minio/minio:RELEASE.2025-09-07T16-13-09Z
+  # Silo is a maintained build of MinIO. Any other image needs `silo` or `minio`, and `sh` with the
+  # usual tools.
+  image: docker.io/pgsty/silo:RELEASE.2026-11-12T00-00-00Z
   # Buckets to make, beside those of store.runs and store.uploads.
   buckets: []
   # The claim is kept when the chart is uninstalled. An empty class is the cluster's default.
@@ -123,7 +124,7 @@ modelDefaults:
 # It scrapes this release's jobs and model servers, and evaluates the alerts.
 prometheus:
   enabled: true
-  image: quay.io/prometheus/prometheus:v3.5.0
+  image: quay.io/prometheus/prometheus:v3.13.5
   # It drops the oldest data at this age, or before its volume is full.
   retention: 30d
   # Such as 15GB. By default four fifths of volume.size.

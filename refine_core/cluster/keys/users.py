@@ -11,7 +11,6 @@ from minio.credentials import Credentials, Provider
 from refine_core.cluster.keys.policies import Policy
 from refine_core.runs.record import FILE as RECORD
 
-
 OWN = "refine-"
 """The start of the names of the issuer's policies. Users with other policies are left alone."""
 
