@@ -43,6 +43,8 @@ class Issuer:
         self._settings, self._namespace, self._users = settings, namespace, users
         self._sources: dict[str, Values | None] = {}
         self._written: dict[str, Values] = {}
+        self._overlaps: dict[str, str | None] = {}
+        """This and the above are by the uid of a job's ConfigMap."""
         self._faults: dict[str, str] = {}
 
     def refresh(self) -> None:
@@ -93,6 +95,7 @@ class Issuer:
         # Kubernetes may delete the Secret of a job that took the name of a cancelled one.
         waiting = self._namespace.workloads("status.phase=Pending") if jobs else set()
         self._written = {job["uid"]: self._written.get(job["uid"], {}) for job in jobs}
+        self._overlaps = {k: found for k, found in self._overlaps.items() if k in self._written}
         for job in jobs:
             with self._logged(f"The keys of {job['name']}"):
                 values = self._job_keys(job, jobs)
@@ -100,7 +103,9 @@ class Issuer:
                     self._namespace.put(f"{job['name']}-job-keys", values, job)
                     self._written[job["uid"]] = values
         if users := self._users:
-            known = {name.removeprefix(_JOB) for name in users.policies() if name.startswith(_JOB)}
+            known = {
+                of.removeprefix(_JOB) for of in users.policies().values() if of.startswith(_JOB)
+            }
             if gone := known - {job["name"] for job in jobs}:
                 saving = self._namespace.workloads("status.phase!=Succeeded,status.phase!=Failed")
                 for name in gone - saving:
@@ -114,36 +119,35 @@ class Issuer:
                 values |= {key: self._required(secret, key)[key]} if secret else {}
             return values | self._store_key(job, jobs)
         except _RefusedError as error:
+            if (before := self._written[job["uid"]]) and REFUSAL not in before:
+                return before  # A Secret that is being replaced must not end a running job.
             return values | {REFUSAL: f"The platform gave this job no key. {error}"}
 
     def _store_key(self, job: Object, jobs: list[Object]) -> Values:
         if not self._users:
             return self._required(self._settings.store) if self._settings.store else {}
         name, output = _JOB + job["name"], _output_of(job)
-        if is_s3(output):
-            try:
-                policies.check_output(output, self._settings.runs, self._settings.uploads)
-                # A job that has its key keeps it, and a refusal is not looked into in each pass.
-                if name not in self._users.policies():
-                    self._check_neighbors(self._users, job, jobs)
-            except InputError as error:
-                raise _RefusedError(
-                    f"It may not write to {output}: {error}. Give it an output of its own, "
-                    f"such as {self._settings.runs}/NAME."
-                ) from None
+        if is_s3(output) and (fault := self._fault(self._users, job, jobs)):
+            raise _RefusedError(
+                f"It may not write to {output}: {fault}. Give it an output of its own, "
+                f"such as {self._settings.runs}/NAME."
+            )
         policy = policies.job(output) if is_s3(output) else policies.reader()
         self._users.put(user := User(name, self._derived("store", job), name, policy))
         return {KEY: user.name, SECRET: user.secret}
 
-    def _check_neighbors(self, users: Users, job: Object, jobs: list[Object]) -> None:
-        output = _output_of(job)
-        for other in jobs:
-            theirs = _output_of(other)
-            is_nested = policies.is_below(output, theirs) or policies.is_below(theirs, output)
-            if is_nested and _JOB + other["name"] in users.policies():
-                raise InputError(f"it overlaps {theirs}, the output of {other['name']}")
-        if run := users.run_that_overlaps(output):
-            raise InputError(f"it overlaps the run at {run}")
+    def _fault(self, users: Users, job: Object, jobs: list[Object]) -> str | None:
+        """Why a key for the job's output would reach more than its own run."""
+        output, uid = _output_of(job), job["uid"]
+        if fault := policies.fault_of(output, self._settings.runs, self._settings.uploads):
+            return fault
+        if _JOB + job["name"] in users.policies():  # It keeps its key, whatever came later.
+            return None
+        if uid not in self._overlaps:
+            keyed = (_output_of(each) for each in jobs if _JOB + each["name"] in users.policies())
+            nested = (other for other in keyed if policies.are_nested(output, other))
+            self._overlaps[uid] = next(nested, None) or users.run_that_overlaps(output)
+        return (run := self._overlaps[uid]) and f"it overlaps the run at {run}"
 
     def _derived(self, purpose: str, job: Object) -> str:
         seed = self._required(self._settings.seed, "seed")["seed"]

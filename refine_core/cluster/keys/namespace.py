@@ -19,7 +19,8 @@ class Namespace:
     def read(self, name: str) -> Values | None:
         with suppress(NotFoundError):
             found = self._cluster.call(self._cluster.core.read_namespaced_secret, name=name)
-            return {k: base64.b64decode(v).decode() for k, v in found.get("data", {}).items()}
+            data = found.get("data", {}).items()
+            return {key: base64.b64decode(text).decode(errors="replace") for key, text in data}
         return None
 
     def create(self, name: str, values: Values, owner: Object | None = None) -> None:

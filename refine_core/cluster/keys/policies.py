@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from refine_core.errors import InputError
 from refine_core.storage.store import is_plain_path
 
 Policy = dict[str, Any]
@@ -39,23 +38,27 @@ def _policy(*more: Policy) -> Policy:
     return {"Version": "2012-10-17", "Statement": [read, no_admin, *more]}
 
 
-def is_below(inner: str, outer: str) -> bool:
-    return inner.startswith(f"{outer}/")
+def are_nested(one: str, other: str) -> bool:
+    return _is_below(one, other) or _is_below(other, one)
 
 
-def check_output(output: str, runs: str, uploads: str) -> None:
-    """Raise unless a key for all that is below `output` would reach one run only."""
+def fault_of(output: str, runs: str, uploads: str) -> str | None:
+    """Why no job may have a key for all that is below `output`, whatever the store holds."""
     path = output.removeprefix("s3://").partition("/")[2]
     if wildcard := re.search(r"[*?]|\$\{", output):
-        raise InputError(f"the store would take its `{wildcard[0]}` for a pattern")
+        return f"the store would take its `{wildcard[0]}` for a pattern"
     if not path:
-        raise InputError("it is a whole bucket")
+        return "it is a whole bucket"
     if not is_plain_path(path):
-        raise InputError("it has `//`, `.` or `..` in its path")
-    if output == runs or is_below(runs, output):
-        raise InputError(f"it holds all runs, which are in {runs}")
-    is_upload = is_below(output, uploads) and not (
-        is_below(output, runs) and len(runs) >= len(uploads)
-    )
-    if output == uploads or is_below(uploads, output) or is_upload:
-        raise InputError(f"it overlaps the uploads, which are in {uploads}")
+        return "it has `//`, `.` or `..` in its path"
+    if output == runs or _is_below(runs, output):
+        return f"it holds all runs, which are in {runs}"
+    # Where the runs are kept among the uploads, each output is too.
+    is_upload = _is_below(output, uploads) and not _is_below(f"{runs}/", uploads)
+    if output == uploads or _is_below(uploads, output) or is_upload:
+        return f"it overlaps the uploads, which are in {uploads}"
+    return None
+
+
+def _is_below(inner: str, outer: str) -> bool:
+    return inner.startswith(f"{outer}/")
