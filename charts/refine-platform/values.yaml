@@ -13,6 +13,14 @@ imagePullSecrets: []
 hubTokenSecret: ""
 # A Secret with REFINE_API_KEY, which every model server asks for. By default one is generated.
 apiKeySecret: ""
+# Certificates in PEM that jobs and model servers trust beside the public ones:
+#   --set-file authorities=ca.crt
+authorities: ""
+# Jobs and model servers reach https:// addresses through it, such as http://proxy.example:3128.
+proxy:
+  url: ""
+  # Hosts and domains to reach directly, beside the cluster's own, such as [.corp.example].
+  except: []
 
 store:
   # Where jobs keep their runs, and where `refine submit` puts local files.

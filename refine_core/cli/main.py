@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from refine_core.config.authorities import trust_extra_authorities
 from refine_core.errors import RefineError
 from refine_core.signals import stop_on_sigterm
 from refine_core.telemetry.messages import print_message
@@ -84,6 +85,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
+        trust_extra_authorities()
         with stop_on_sigterm():
             app(prog_name="refine")
     except RefineError as error:

@@ -37,12 +37,13 @@ class Platform:
 
     @contextmanager
     def store(self) -> Iterator[None]:
-        """Within this, `s3://` means what it means to a job's pods."""
-        secret = self._cluster.call(
-            self._cluster.core.read_namespaced_secret, name=self.settings["storeSecret"]
-        )
-        values = self._config("store")
-        values |= {k: base64.b64decode(v).decode() for k, v in secret.get("data", {}).items()}
+        """Within this, `s3://` leads where it does for a job's pods."""
+        values = {k: v for k, v in self._config("store").items() if k.startswith("AWS_")}
+        if name := self.settings["storeSecret"]:
+            secret = self._cluster.call(self._cluster.core.read_namespaced_secret, name=name)
+            values |= {k: base64.b64decode(v).decode() for k, v in secret.get("data", {}).items()}
+        # Where the jobs have a cloud identity, the user's own key is the only one.
+        hidden = "AWS_" if name else "AWS_ENDPOINT_URL"
         address = urlsplit(values["AWS_ENDPOINT_URL"])
         with ExitStack() as stack:
             if (service := _SERVICE.fullmatch(address.hostname or "")) and address.scheme == "http":
@@ -51,7 +52,11 @@ class Platform:
                 values["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
             # Copies are kept by the store's address, which is new each time.
             values["REFINE_SCRATCH"] = stack.enter_context(tempfile.TemporaryDirectory())
-            own = {k: v for k, v in os.environ.items() if k[:4] != "AWS_" or k == "AWS_CA_BUNDLE"}
+            own = {
+                k: v
+                for k, v in os.environ.items()
+                if not k.startswith(hidden) or k == "AWS_CA_BUNDLE"
+            }
             own |= {k: v for k, v in values.items() if k.startswith(("AWS_", "REFINE_"))}
             with patch.dict(os.environ, own, clear=True):
                 yield

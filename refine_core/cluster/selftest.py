@@ -5,15 +5,19 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import urllib3
 
+from refine_core.config.authorities import trust_extra_authorities
 from refine_core.config.job import Endpoint
-from refine_core.errors import RefineError
+from refine_core.errors import InputError, RefineError
 from refine_core.generation.endpoint import EndpointGenerator
 from refine_core.generation.generator import Sampling
+from refine_core.storage.credentials import KEY, SECRET
 from refine_core.storage.s3 import S3Store
 
 _DASHBOARDS = 3
@@ -26,6 +30,25 @@ def _store(address: str) -> None:
     store.delete(key)
     if content != b"test":
         raise RefineError("it gave back other bytes than were written.")
+
+
+def _reader(address: str) -> None:
+    """The model servers' key is in the variables READER_AWS_ACCESS_KEY_ID and so on."""
+    names = (KEY, SECRET, "AWS_SESSION_TOKEN")
+    with patch.dict(os.environ, {name: os.environ.get(f"READER_{name}", "") for name in names}):
+        reader = S3Store(address)
+    store, key = S3Store(address), f".test-{secrets.token_hex(8)}"
+    store.write(key, b"test")
+    try:
+        if reader.read(key) != b"test":
+            raise RefineError("it cannot read what was written.")
+        for attempt in (partial(reader.write, key, b"other"), partial(reader.delete, key)):
+            with suppress(InputError):
+                attempt()
+        if store.read(key) != b"test":
+            raise RefineError("it can write or delete. Give store.readSecret a key that cannot.")
+    finally:
+        store.delete(key)
 
 
 def _model(url: str, name: str) -> None:
@@ -59,6 +82,8 @@ def _get(url: str, headers: dict[str, str] | None = None) -> Any:
 
 def _checks(parts: dict[str, Any]) -> Iterator[tuple[str, Callable[[], None]]]:
     yield from ((address, partial(_store, address)) for address in parts["stores"])
+    if "reader" in parts:
+        yield "the model servers' key only reads", partial(_reader, parts["reader"])
     yield from ((url, partial(_model, url, name)) for url, name in parts["models"].items())
     for name, check in (("prometheus", _prometheus), ("grafana", _grafana)):
         if name in parts:
@@ -66,6 +91,7 @@ def _checks(parts: dict[str, Any]) -> Iterator[tuple[str, Callable[[], None]]]:
 
 
 def main(parts: dict[str, Any]) -> int:
+    trust_extra_authorities()
     failed = False
     for name, check in _checks(parts):
         try:

@@ -76,13 +76,21 @@ spec:
 {{- end }}
 {{- end -}}
 
-{{/* These two are empty where an outside S3 is reached with a cloud identity. */}}
+{{/* The people's key. It is empty where each reaches an outside S3 with an identity of their own. */}}
 {{- define "platform.storeSecret" -}}
 {{- .Values.store.secret | default (ternary (printf "%s-store" .Release.Name) "" .Values.minio.enabled) -}}
 {{- end -}}
 
+{{/* Takes the root context, and `job` or `server`. Gives that key, unless they have a cloud's role. */}}
+{{- define "platform.sharedSecret" -}}
+{{- $v := (first .).Values -}}
+{{- $role := get ((get $v.serviceAccounts (last .)).annotations | default dict) "eks.amazonaws.com/role-arn" -}}
+{{- if or $v.minio.enabled (not $role) }}{{ include "platform.storeSecret" (first .) }}{{ end -}}
+{{- end -}}
+
 {{- define "platform.readSecret" -}}
-{{- .Values.store.readSecret | default (ternary (printf "%s-store-read" .Release.Name) .Values.store.secret .Values.minio.enabled) -}}
+{{- $shared := include "platform.sharedSecret" (list . "server") -}}
+{{- .Values.store.readSecret | default (ternary (printf "%s-store-read" .Release.Name) $shared .Values.minio.enabled) -}}
 {{- end -}}
 
 {{- define "platform.apiKeySecret" -}}
@@ -93,7 +101,7 @@ spec:
 {{- .Values.grafana.secret | default (printf "%s-grafana" .Release.Name) -}}
 {{- end -}}
 
-{{/* How a container reads the store and reaches the model servers. It ends within `env`. */}}
+{{/* How a model server reads the store, and the key that it asks for. It ends within `env`. */}}
 {{- define "platform.access" -}}
 envFrom:
   - configMapRef: {name: "{{ .Release.Name }}-store"}

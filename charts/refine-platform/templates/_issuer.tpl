@@ -11,7 +11,7 @@
 {{- dict "platform" .Release.Name "has_store" $v.minio.enabled "generated" $generated "seed" $seed
   "runs" (trimSuffix "/" $v.store.runs) "uploads" (trimSuffix "/" $v.store.uploads)
   "api_key" (include "platform.apiKeySecret" .) "hub_token" $v.hubTokenSecret
-  "store" (include "platform.storeSecret" .)
+  "store" (include "platform.sharedSecret" (list . "job"))
   "store_reader" (ternary (include "platform.readSecret" .) "" $v.minio.enabled) | toJson -}}
 {{- end -}}
 

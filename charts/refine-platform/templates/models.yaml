@@ -43,6 +43,8 @@ spec:
   template:
     metadata:
       labels: {{- merge (dict "refine/platform" $.Release.Name "refine/server" $name) $labels | toYaml | nindent 8 }}
+      annotations:
+        refine/config: {{ list $.Values.proxy $.Values.authorities | toJson | sha256sum | quote }}
     spec:
       serviceAccountName: "{{ $.Release.Name }}-server"
       {{- include "platform.pod" (append $part $own) | nindent 6 }}

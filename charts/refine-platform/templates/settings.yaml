@@ -13,6 +13,12 @@
     {{- fail "On AWS, the buckets `runs` and `data` are someone else's. Set store.runs and store.uploads to addresses in a bucket of yours." -}}
   {{- end -}}
 {{- end -}}
+{{- if and $v.minio.enabled (eq (include "platform.storeSecret" .) (include "platform.readSecret" .)) -}}
+  {{- fail "store.readSecret must be another Secret than store.secret, since its key may only read. Remove it, and one is generated." -}}
+{{- end -}}
+{{- if contains "PRIVATE KEY" $v.authorities -}}
+  {{- fail "`authorities` holds a private key, which every job would see. Give only the certificates." -}}
+{{- end -}}
 # What refine-job and the `refine` command take from the platform.
 apiVersion: v1
 kind: ConfigMap
@@ -34,3 +40,17 @@ metadata: {{- include "platform.metadata" (list . "store") | nindent 2 }}
 data:
   AWS_ENDPOINT_URL: {{ ternary (printf "http://%s-minio.%s.svc:9000" .Release.Name .Release.Namespace) $v.store.endpoint $v.minio.enabled | quote }}
   AWS_REGION: {{ quote $v.store.region }}
+  {{- with $v.proxy.url }}
+  # There is no HTTP_PROXY: plain HTTP is what the pods speak among themselves.
+  HTTPS_PROXY: {{ quote . }}
+  NO_PROXY: {{ concat (list "localhost" "127.0.0.1" "::1" ".svc" ".cluster.local") $v.proxy.except | join "," | quote }}
+  {{- end }}
+{{- with $v.authorities }}
+  REFINE_EXTRA_CA_FILE: /etc/refine-authorities/ca.crt
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "platform.metadata" (list $ "authorities") | nindent 2 }}
+data:
+  ca.crt: {{ toJson . }}
+{{- end }}

@@ -1,5 +1,9 @@
 {{- $name := .Release.Name -}}
-{{- $parts := dict "stores" (list .Values.store.runs .Values.store.uploads) "models" dict -}}
+{{- $writer := include "platform.storeSecret" . -}}
+{{- $reader := include "platform.readSecret" . -}}
+{{- $parts := dict "stores" (list .Values.store.runs) "models" dict -}}
+{{- if $writer }}{{ $_ := set $parts "stores" (append $parts.stores .Values.store.uploads) }}{{ end -}}
+{{- if and $reader (ne $reader $writer) }}{{ $_ := set $parts "reader" .Values.store.runs }}{{ end -}}
 {{- range $key, $given := .Values.models -}}
   {{- $model := include "platform.model" (list $ $given) | fromJson -}}
   {{- if $model.replicas }}{{ $_ := set $parts.models (printf "http://%s-%s:8000/v1" $name $key) $model.servedName }}{{ end -}}
@@ -12,15 +16,31 @@ metadata: {{- include "platform.metadata" (list . "test") | nindent 2 }}
   annotations: {helm.sh/hook: test}
 spec:
   restartPolicy: Never
+  serviceAccountName: "{{ $name }}-job"
   {{- include "platform.pod" (list . "test" dict) | nindent 2 }}
   containers:
     - name: test
       {{- include "platform.container" (list . (include "platform.image" (list . "refine"))) | nindent 6 }}
       command: [python, -m, refine_core.cluster.selftest, {{ include "platform.text" $parts }}]
-      {{- include "platform.access" . | nindent 6 }}
+      envFrom:
+        - configMapRef: {name: "{{ $name }}-store"}
+        {{- with $writer }}
+        - secretRef: {name: {{ quote . }}}
+        {{- end }}
+        {{- if $parts.reader }}
+        - {prefix: READER_, secretRef: {name: {{ quote $reader }}}}
+        {{- end }}
+      env:
+        - name: REFINE_API_KEY
+          valueFrom: {secretKeyRef: {name: {{ include "platform.apiKeySecret" . | quote }}, key: REFINE_API_KEY}}
         {{- if .Values.grafana.enabled }}
         - name: GRAFANA_PASSWORD
           valueFrom: {secretKeyRef: {name: {{ include "platform.grafanaSecret" . | quote }}, key: password}}
         {{- end }}
-      volumeMounts: [{name: tmp, mountPath: /tmp}]
-  volumes: [{name: tmp, emptyDir: {}}]
+      volumeMounts:
+        - {name: tmp, mountPath: /tmp}
+        - {name: authorities, mountPath: /etc/refine-authorities}
+  volumes:
+    - {name: tmp, emptyDir: {}}
+    - name: authorities
+      configMap: {name: "{{ $name }}-authorities", optional: true}

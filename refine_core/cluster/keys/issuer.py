@@ -13,7 +13,7 @@ from refine_core.cluster.keys.namespace import Namespace, Values
 from refine_core.cluster.keys.users import OWN, User, Users
 from refine_core.config.environment import API_KEY
 from refine_core.errors import InputError
-from refine_core.storage.connection import KEY, REFUSAL, SECRET
+from refine_core.storage.credentials import KEY, REFUSAL, SECRET
 from refine_core.storage.mirror import is_s3
 
 logger = logging.getLogger(__name__)
