@@ -61,6 +61,9 @@ issuer:
   nodeSelector: {}
   tolerations: []
 
+# Who gets the Role RELEASE-submitter, as a RoleBinding's subjects, such as [{kind: Group, name: ml}].
+submitters: []
+
 # For a cloud identity, such as {eks.amazonaws.com/role-arn: "arn:aws:iam::111122223333:role/jobs"}.
 serviceAccounts:
   job: {annotations: {}}
