@@ -166,7 +166,7 @@ class Checkpoint(Settings):
     every_steps: Count = Field(default=50, description="Steps between checkpoints.")
     keep: Count = Field(
         default=2,
-        description="Checkpoints to keep in each stage. A finished one keeps 1, unless this is over 2.",
+        description="Checkpoints to keep in each stage. Once done, only 1 unless this is over 2.",
     )
     grace_seconds: float = Field(
         default=100, gt=0, le=86_400, description="Time to save after SIGTERM."
