@@ -1,17 +1,19 @@
 {{/*
 Grafana's JSON for a file in dashboards/. In a query, SELECTED stands for the chosen runs or
-servers. A panel is a time series, unless it has `type`; then it shows each series' last value.
+servers, and NAMESPACE for all in their namespaces. A panel is a time series, unless it has `type`;
+then it shows each series' last value.
 */}}
 {{- define "platform.dashboard" -}}
 {{- $source := dict "type" "prometheus" "uid" "${datasource}" -}}
-{{- $selected := printf "namespace=~\"$namespace\", %s=~\"$%s\"" .selector .selector -}}
+{{- $namespace := "namespace=~\"$namespace\"" -}}
+{{- $selected := printf "%s, %s=~\"$%s\"" $namespace .selector .selector -}}
 {{- $panels := list -}}
 {{- range $number, $panel := .panels -}}
   {{- $isLast := hasKey $panel "type" -}}
   {{- $targets := list -}}
   {{- range $index, $query := $panel.queries -}}
     {{- $targets = append $targets (dict "refId" (substr $index (add1 $index | int) "ABCDEFGH") "datasource" $source
-      "expr" (replace "SELECTED" $selected $query.expr) "legendFormat" $query.legend "instant" $isLast "range" (not $isLast)) -}}
+      "expr" (replace "SELECTED" $selected $query.expr | replace "NAMESPACE" $namespace) "legendFormat" $query.legend "instant" $isLast "range" (not $isLast)) -}}
   {{- end -}}
   {{- $options := dict "tooltip" (dict "mode" "multi") -}}
   {{- $defaults := dict "unit" ($panel.unit | default "short") "color" (dict "mode" "palette-classic") -}}

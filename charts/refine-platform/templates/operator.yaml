@@ -13,8 +13,7 @@ spec:
     {{- range list "metrics" "http" }}
     - port: {{ . }}
       interval: {{ int $own.scrapeSeconds }}s
-      relabelings:
-        - {sourceLabels: [__meta_kubernetes_pod_label_refine_server], targetLabel: server}
+      relabelings: {{- include "platform.relabelings" $ | nindent 8 }}
     {{- end }}
 {{- end }}
 {{- if $own.prometheusRule.enabled }}

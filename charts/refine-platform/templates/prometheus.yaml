@@ -1,3 +1,22 @@
+{{/*
+What is scraped, and with which labels, as a PodMonitor spells it. Only a model server has its
+metrics on `http`. The store's come from a second container, so they count only while all is ready.
+*/}}
+{{- define "platform.relabelings" -}}
+{{- $pod := "__meta_kubernetes_pod" -}}
+- {action: keep, sourceLabels: [{{ $pod }}_container_port_name, {{ $pod }}_label_refine_server], regex: "metrics;.*|http;.+"}
+- {action: keep, sourceLabels: [{{ $pod }}_phase], regex: Running}
+- {sourceLabels: [__meta_kubernetes_namespace], targetLabel: namespace}
+- {sourceLabels: [{{ $pod }}_name], targetLabel: pod}
+- {sourceLabels: [{{ $pod }}_label_refine_platform], targetLabel: platform}
+- {sourceLabels: [{{ $pod }}_label_refine_server], targetLabel: server}
+- {sourceLabels: [{{ $pod }}_label_app_kubernetes_io_instance], targetLabel: release}
+- {sourceLabels: [{{ $pod }}_label_app_kubernetes_io_component], targetLabel: component}
+- {sourceLabels: [{{ $pod }}_label_refine_server], regex: .+, targetLabel: component, replacement: model}
+- {sourceLabels: [{{ $pod }}_label_refine_workload], regex: .+, targetLabel: component, replacement: job}
+- {action: drop, sourceLabels: [component, {{ $pod }}_ready], regex: "minio;false"}
+{{- end -}}
+
 {{- define "platform.prometheusConfig" -}}
 global:
   scrape_interval: {{ int .Values.monitoring.scrapeSeconds }}s
@@ -15,11 +34,22 @@ scrape_configs:
         namespaces: {names: [{{ quote .Release.Namespace }}]}
         selectors: [{role: pod, label: "refine/platform={{ .Release.Name }}"}]
     relabel_configs:
-      - {action: keep, source_labels: [__meta_kubernetes_pod_container_port_name], regex: metrics|http}
-      - {action: keep, source_labels: [__meta_kubernetes_pod_phase], regex: Running}
-      - {source_labels: [__meta_kubernetes_namespace], target_label: namespace}
-      - {source_labels: [__meta_kubernetes_pod_name], target_label: pod}
-      - {source_labels: [__meta_kubernetes_pod_label_refine_server], target_label: server}
+      {{- include "platform.relabelings" . | replace "sourceLabels" "source_labels" | replace "targetLabel" "target_label" | nindent 6 }}
+{{- end -}}
+
+{{/*
+Takes Prometheus's values. By default it is four fifths of the volume, in bytes, since Prometheus reads
+GB as GiB. An existing claim may be far larger than `size`, so a guess would delete its history.
+*/}}
+{{- define "platform.retentionSize" -}}
+{{- if or .retentionSize .volume.existingClaim -}}
+  {{- .retentionSize -}}
+{{- else -}}
+  {{- $bytes := regexFind "^[0-9.]+" .volume.size | mulf 0.8 -}}
+  {{- $power := get (dict "K" 1 "M" 2 "G" 3 "T" 4 "P" 5) (regexFind "[kKMGTP]" .volume.size | upper) -}}
+  {{- range until $power }}{{ $bytes = mulf $bytes (hasSuffix "i" $.volume.size | ternary 1024 1000) }}{{ end -}}
+  {{- printf "%.0fB" $bytes -}}
+{{- end -}}
 {{- end -}}
 
 {{- if .Values.prometheus.enabled -}}
@@ -71,6 +101,9 @@ spec:
             - --config.file=/etc/refine/prometheus.yaml
             - --storage.tsdb.path=/data
             - --storage.tsdb.retention.time={{ $own.retention }}
+            {{- with include "platform.retentionSize" $own }}
+            - --storage.tsdb.retention.size={{ . }}
+            {{- end }}
           ports: [{name: http, containerPort: 9090}]
           readinessProbe:
             httpGet: {path: /-/ready, port: http}
