@@ -179,6 +179,8 @@ def obstacle(pod: Object, warnings: Sequence[Object]) -> str | None:
                 "push it with `make images push-images`, and check the values image.registry "
                 f"and imagePullSecrets. {waiting.get('message', '')}"
             )
+        if '-job-keys" not found' in waiting.get("message", ""):
+            return "It waits for its keys. If that lasts, see the log of the platform's `issuer`."
         if waiting and waiting.get("reason") not in _STARTING:
             end = container.get("lastState", {}).get("terminated")
             said = why_ended(pod, end) if end else waiting.get("message", waiting.get("reason"))

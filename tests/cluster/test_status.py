@@ -59,6 +59,7 @@ EVICTED = ended(143)
 EVICTED["status"]["conditions"] = [
     {"type": "DisruptionTarget", "status": "True", "message": "drain"}
 ]
+KEYLESS = {"reason": "CreateContainerConfigError", "message": 'secret "a-job-keys" not found'}
 SILENT = {"involvedObject": {"uid": "2"}, "reason": "Unhealthy", "message": "deadline exceeded"}
 CRASHING = {"name": "rollouts", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}
 CRASHING["lastState"] = {"terminated": {"exitCode": 1, "message": "a\nno such model"}}
@@ -95,6 +96,7 @@ QUEUED = job(spec={"runPolicy": {"suspend": True}}, labels={"kueue.x-k8s.io/queu
             "out of memory",
         ),
         (job("Job"), [pod("Failed", reason="Evicted", message="disk")], [], "Restarting", "disk"),
+        (job(), [pod("Pending", {"waiting": KEYLESS})], [], "Waiting", "waits for its keys"),
         (job("Job"), [EVICTED], [], "Restarting", "was evicted: drain"),
         (job("Job"), [ended(137)], [SILENT], "Restarting", "no longer answered"),
         (job("Job"), [ended(137)], [SILENT | {"message": "refused"}], "Restarting", "code 137"),
