@@ -52,11 +52,8 @@ class Platform:
                 values["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
             # Copies are kept by the store's address, which is new each time.
             values["REFINE_SCRATCH"] = stack.enter_context(tempfile.TemporaryDirectory())
-            own = {
-                k: v
-                for k, v in os.environ.items()
-                if not k.startswith(hidden) or k == "AWS_CA_BUNDLE"
-            }
+            own = {k: v for k, v in os.environ.items() if not k.startswith(hidden)}
+            own |= {k: v for k, v in os.environ.items() if k == "AWS_CA_BUNDLE"}
             own |= {k: v for k, v in values.items() if k.startswith(("AWS_", "REFINE_"))}
             with patch.dict(os.environ, own, clear=True):
                 yield

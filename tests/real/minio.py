@@ -4,8 +4,12 @@ import secrets
 import shutil
 
 import pytest
+from minio import MinioAdmin
+from minio.credentials import StaticProvider
+from urllib3.exceptions import MaxRetryError
 
 from eval.faulty_store import KEY, SECRET, Minio
+from refine_core.retries import retry
 from refine_core.storage.s3 import S3Store
 
 
@@ -14,6 +18,12 @@ class MinioServer(Minio):
         if not shutil.which("minio"):
             pytest.skip("there is no `minio` on the PATH")
         return super().start()
+
+    def wait_for_users(self):
+        """It listens before it has loaded them."""
+        key = StaticProvider(KEY, SECRET)
+        admin = MinioAdmin(endpoint=self.url.partition("://")[2], credentials=key, secure=False)
+        retry(admin.policy_list, MaxRetryError, 300)
 
     def bucket(self, monkeypatch):
         """Point the environment at this server, and return a new, empty bucket."""
