@@ -1,4 +1,4 @@
-"""The issuer, with the chart's own settings and Role, between a real API server and a real MinIO."""
+"""The issuer, with the chart's settings and Role, between a real API server and a real MinIO."""
 
 import base64
 import json
@@ -45,11 +45,11 @@ class Site:
         assert self.start().step()
         return self
 
-    def start(self):
+    def start(self, **cluster):
         settings = issuer_settings(get("deployments")["items"])
         address = self.store.url.removeprefix("http://")
         users = Users(address, self.folder) if settings.pop("has_store") else None
-        with acting_as("refine-issuer", self.folder):
+        with acting_as("refine-issuer", self.folder, **cluster):
             self.cluster = Cluster(None)
         self.issuer = Issuer(Settings(**settings), Namespace(self.cluster, "refine"), users)
         return self.issuer
@@ -122,7 +122,8 @@ def test_each_key_can_do_its_own_work_and_no_more(site, tmp_path):
         with pytest.raises(InputError, match="AccessDenied"):
             store.delete(key)
         assert store.read(key) == b"theirs"
-    assert (uploads := site.open(keys[2], "s3://data/uploads")).read("rows") == b"rows"
+    uploads = site.open(keys[2], "s3://data/uploads")
+    assert uploads.read("rows") == b"rows"
     with pytest.raises(InputError, match="AccessDenied"):
         uploads.write("rows", b"")
     for each in keys:
@@ -192,8 +193,8 @@ def test_outputs_that_no_job_may_have(output, uploads, cause):
 
 
 def test_a_cancelled_job_keeps_its_key_until_its_pods_have_ended(site):
-    keys, other = site.install().submit("a"), site.objects
-    pod = kube.as_pod(kube.pod_templates(other)[0], "saving")
+    keys = site.install().submit("a")
+    pod = kube.as_pod(kube.pod_templates(site.objects)[0], "saving")
     kubectl("create", "-f", "-", objects=[pod])
     kubectl("delete", "secret", site.secret)
     site.issuer.step()
@@ -216,7 +217,8 @@ def test_secrets_are_kept_and_copies_follow_their_sources(site):
     put_secret("refine-store", **{KEY: "released", SECRET: "released-secret\n"})
     put_secret("refine-api-key", REFINE_API_KEY="first")
     site.install(hubTokenSecret="hub")
-    assert site.works(released := secret("refine-store"))
+    released = secret("refine-store")
+    assert site.works(released)
     assert released[KEY] == "released"
     assert "The Secret hub does not exist" in site.submit("a")[REFUSAL]
     put_secret("hub", HF_TOKEN="token", OTHER="not for jobs")
@@ -241,9 +243,7 @@ def test_secrets_are_kept_and_copies_follow_their_sources(site):
 
 def test_the_store_restarts_with_a_new_root_key_while_the_api_server_is_away(site, tmp_path):
     def start_without_a_cluster():
-        issuer = site.start()
-        site.cluster.core.api_client.configuration.host = f"https://127.0.0.1:{free_port()}"
-        return issuer
+        return site.start(server=f"https://127.0.0.1:{free_port()}")
 
     helm("install", "refine", PLATFORM_CHART, {})
     assert not start_without_a_cluster().step()

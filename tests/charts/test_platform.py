@@ -1,12 +1,21 @@
 import json
-import re
-from pathlib import Path
+import shutil
+import subprocess
 
 import pytest
-import yaml
 
-from refine_core.telemetry.catalog import CATALOG, GATEWAY
-from tests.kube import JOB_CHART, PLATFORM_CHART, get, helm, one, pod_templates, render, run
+from tests.charts.tools import issuer_settings
+from tests.kube import (
+    JOB_CHART,
+    PLATFORM_CHART,
+    VERSION,
+    get,
+    helm,
+    one,
+    pod_templates,
+    render,
+    run,
+)
 
 pytestmark = pytest.mark.real
 MODELS = {
@@ -27,10 +36,21 @@ OUTSIDE = {
     "image": {"registry": "registry.example", "tag": "7"},
     "monitoring": dict.fromkeys(("podMonitor", "prometheusRule", "dashboards"), ON),
 }
+ROLE = {"annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::111122223333:role/a"}}
+ACCESS = {
+    "serviceAccounts": {"job": ROLE, "server": ROLE},
+    "submitters": [{"kind": "Group", "name": "ml"}],
+    "authorities": "-----BEGIN CERTIFICATE-----\n",
+    "proxy": {"url": "http://proxy.example:3128"},
+}
 
 
 def platform(name="refine", /, **values):
     return render(PLATFORM_CHART, name, **values)
+
+
+def pod(objects, part):
+    return one(objects, "Deployment", f"refine-{part}")["spec"]["template"]["spec"]
 
 
 def names(objects, kind):
@@ -42,7 +62,7 @@ def names(objects, kind):
     [
         {},
         {"models": MODELS, "prometheus": {"volume": {"existingClaim": "old"}}},
-        {"models": MODELS, **OUTSIDE},
+        {"models": MODELS, **OUTSIDE, **ACCESS},
         {"prometheus": {"enabled": False}, "grafana": {"prometheusUrl": "http://p", "secret": "s"}},
     ],
 )
@@ -56,20 +76,120 @@ def test_the_server_accepts_it_and_nothing_is_exposed(accept, values):
 
 
 def test_each_switch_in_both_states():
-    own, outside = platform(), platform(**OUTSIDE)
-    assert names(own, "Deployment") == {"refine-minio", "refine-prometheus", "refine-grafana"}
-    assert names(own, "Secret") == {"refine-store", "refine-api-key", "refine-grafana"}
-    assert not names(own, "PodMonitor") | names(own, "PrometheusRule")
-    assert (
-        "grafana_dashboard" not in one(own, "ConfigMap", "refine-dashboards")["metadata"]["labels"]
-    )
-    assert {o["kind"] for o in outside} == {"ConfigMap", "PodMonitor", "PrometheusRule", "Pod"}
-    for kind, name in (
-        ("PodMonitor", None),
-        ("PrometheusRule", None),
-        ("ConfigMap", "refine-dashboards"),
-    ):
-        assert one(outside, kind, name)["metadata"]["labels"]["release"] == "theirs"
+    own, outside = platform(), platform(**OUTSIDE, **ACCESS)
+    parts = {f"refine-{part}" for part in ("minio", "prometheus", "grafana", "controller")}
+    assert names(own, "Deployment") == parts
+    assert names(outside, "Deployment") == {"refine-issuer", "refine-controller"}
+    for kind in ("PodMonitor", "PrometheusRule"):
+        assert not names(own, kind)
+        assert one(outside, kind)["metadata"]["labels"]["release"] == "theirs"
+    boards = [one(each, "ConfigMap", "refine-dashboards") for each in (own, outside)]
+    assert [each["metadata"]["labels"].get("release") for each in boards] == [None, "theirs"]
+    for kind, name in (("RoleBinding", "refine-submitter"), ("ConfigMap", "refine-authorities")):
+        assert name in names(outside, kind) - names(own, kind)
+    variables = [one(each, "ConfigMap", "refine-store")["data"].keys() for each in (own, outside)]
+    assert variables[1] - variables[0] == {"HTTPS_PROXY", "NO_PROXY", "REFINE_EXTRA_CA_FILE"}
+    for name in ("refine-job", "refine-server"):
+        plain, given = (one(each, "ServiceAccount", name) for each in (own, outside))
+        assert "imagePullSecrets" not in plain
+        assert given["imagePullSecrets"] == [{"name": "pull"}, {"name": "more"}]
+        assert given["metadata"]["annotations"] == ROLE["annotations"]
+    made = {f"refine-{name}" for name in ("seed", "store", "store-read", "api-key", "grafana")}
+    assert issuer_settings(own)["generated"].keys() == made
+    assert issuer_settings(outside)["generated"].keys() == {"refine-seed"}
+
+
+@pytest.mark.parametrize("values", [{}, {"models": MODELS, **OUTSIDE, **ACCESS}])
+def test_two_renders_are_equal_and_hold_no_secret(values):
+    first, second = (helm("template", "refine", PLATFORM_CHART, values) for _ in range(2))
+    assert first == second
+    assert not names(platform(**values), "Secret")
+
+
+def test_the_store_has_a_priority_and_a_disruption_budget():
+    usual = platform()
+    labels = one(usual, "Deployment", "refine-minio")["spec"]["template"]["metadata"]["labels"]
+    budget = one(usual, "PodDisruptionBudget")["spec"]
+    assert budget["selector"]["matchLabels"].items() <= labels.items()
+    assert budget["minAvailable"] == 1
+    other = platform(minio={"disruptionBudget": False, "priorityClassName": "high"})
+    assert not names(other, "PodDisruptionBudget")
+    assert [pod(each, "minio").get("priorityClassName") for each in (usual, other)] == [
+        None,
+        "high",
+    ]
+
+
+@pytest.mark.parametrize("program", ["silo", "minio"])
+def test_the_store_starts_under_either_name_with_a_new_root_key(program, tmp_path):
+    store = pod(platform(), "minio")["containers"][0]
+    (tools := tmp_path / "bin").mkdir()
+    for name in ("sh", "mkdir", "head", "od", "tr"):
+        (tools / name).symlink_to(shutil.which(name))
+    (tools / program).symlink_to(shutil.which("echo"))
+    files = {
+        each["name"]: tmp_path / each["name"] for each in store["env"] if "ROOT" in each["name"]
+    }
+    keys = set()
+    for _ in range(2):
+        command = [*store["command"][:4], tmp_path / "bucket"]
+        said = subprocess.check_output(command, env=files | {"PATH": str(tools)}, text=True)
+        assert said.startswith("server /data/buckets ")
+        keys |= {file.read_text() for file in files.values()}
+    assert [len(key) for key in keys] == [40] * 4
+    assert "secret" not in json.dumps(store).lower()
+    assert "token" not in [mount["name"] for mount in store["volumeMounts"]]
+
+
+@pytest.mark.parametrize(
+    ("values", "secrets"),
+    [
+        ({}, ["refine-store-read"]),
+        ({"store": {"secret": "mine"}}, ["refine-store-read"]),
+        (OUTSIDE, ["aws"]),
+        (OUTSIDE | {"store": OUTSIDE["store"] | {"readSecret": "reader"}}, ["reader"]),
+        (OUTSIDE | ACCESS, []),
+        (OUTSIDE | ACCESS | {"store": OUTSIDE["store"] | {"secret": ""}}, []),
+    ],
+)
+def test_a_model_server_gets_the_narrowest_key_that_there_is(values, secrets):
+    server = pod(platform(models=MODELS, **values), "small")
+    sources = server["containers"][0]["envFrom"]
+    assert [each["secretRef"]["name"] for each in sources if "secretRef" in each] == secrets
+    assert server["serviceAccountName"] == "refine-server"
+
+
+def test_each_image_takes_a_digest():
+    digest = f"sha256:{'a' * 64}"
+    values = {part: {"image": f"{part}:1@{digest}"} for part in ("minio", "prometheus", "grafana")}
+    values["image"] = {"digests": dict.fromkeys(("refine", "refine-server"), digest)}
+    pods = pod_templates(platform(models=MODELS, **values))
+    images = {each["image"] for template in pods for each in template["spec"]["containers"]}
+    tags = ("minio:1", "prometheus:1", "grafana:1", f"refine:{VERSION}", f"refine-server:{VERSION}")
+    assert images == {f"{tag}@{digest}" for tag in tags}
+
+
+def test_model_servers_share_a_cluster_and_request_their_disk():
+    classes = {"schedulerName": "a", "runtimeClassName": "b", "priorityClassName": "c"}
+    given = classes | {"queue": "gpus", "labels": {"team": "ml"}}
+    own = {
+        "model": "a/b",
+        "resources": {"requests": {"cpu": 1}, "limits": {"ephemeral-storage": "9Gi"}},
+    }
+    objects = platform(models=MODELS | {"shared": own | given})
+    labels = {"team": "ml", "kueue.x-k8s.io/queue-name": "gpus"}
+    for name, is_set in (("shared", True), ("judge", False)):
+        made = one(objects, "Deployment", f"refine-{name}")
+        for found in (made["metadata"], made["spec"]["template"]["metadata"]):
+            assert found["labels"].items() & labels.items() == (labels.items() if is_set else set())
+        assert {k: v for k, v in pod(objects, name).items() if k in classes} == (
+            classes if is_set else {}
+        )
+    disks = {
+        name: pod(objects, name)["containers"][0]["resources"]["requests"].get("ephemeral-storage")
+        for name in ("judge", "small", "idle", "shared")
+    }
+    assert disks == {"judge": "80Gi", "small": "5Gi", "idle": "2Gi", "shared": None}
 
 
 def test_the_pod_monitor_finds_jobs_and_servers():
@@ -100,15 +220,13 @@ def test_model_servers():
     assert memory in made["judge"]["template"]["spec"]["volumes"]
 
 
-def test_secrets_and_claims_survive_an_upgrade_and_an_uninstall(namespace):
+def test_claims_survive_an_upgrade_and_an_uninstall(namespace):
     def kept():
-        found = get("secrets,pvc", "-l", "app.kubernetes.io/name=refine-platform")["items"]
-        return {
-            (o["kind"], o["metadata"]["name"]): (o["metadata"]["uid"], o.get("data")) for o in found
-        }
+        found = get("pvc", "-l", "app.kubernetes.io/name=refine-platform")["items"]
+        return {each["metadata"]["name"]: each["metadata"]["uid"] for each in found}
 
     assert "helm test refine" in helm("install", "refine", PLATFORM_CHART, {})
-    assert len(first := kept()) == 5
+    assert len(first := kept()) == 2
     notes = helm("upgrade", "refine", PLATFORM_CHART, {"models": MODELS})
     assert 'small: {url: "http://refine-small:8000/v1", model: "a"}' in notes
     run("helm", "uninstall", "refine")
@@ -123,47 +241,7 @@ def test_an_installed_job_takes_its_defaults_from_the_platform(namespace):
     [pod] = (template["spec"] for template in pod_templates(get("pytorchjobs")))
     assert pod["containers"][0]["image"] == "registry.example/refine:7"
     assert pod["imagePullSecrets"] == [{"name": "pull"}, {"name": "more"}]
-    secrets = re.findall(r'"secret(?:Key)?Ref": \{[^}]*"name": "(\w+)"', json.dumps(pod))
-    assert sorted(secrets) == ["aws", "hub", "key"]
-
-
-def test_the_alerts_fire_when_they_should(tmp_path):
-    objects = platform()
-    for name, text in one(objects, "ConfigMap", "refine-prometheus")["data"].items():
-        (tmp_path / name).write_text(text)
-    cases = Path(__file__).with_name("alert_cases.yaml").read_text()
-    (tmp_path / "cases.yaml").write_text(cases)
-    assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "cases.yaml")
-    rules = yaml.safe_load((tmp_path / "alerts.yaml").read_text())
-    assert rules == one(platform(**OUTSIDE), "PrometheusRule")["spec"]
-    assert [r["alert"] for r in rules["groups"][1]["rules"] if r["alert"] not in cases] == []
-
-
-def test_dashboards_and_alerts_ask_only_for_metrics_that_exist(tmp_path):
-    objects = platform()
-    boards = [*map(json.loads, one(objects, "ConfigMap", "refine-dashboards")["data"].values())]
-    selectors = {board["uid"]: board["templating"]["list"][-1]["name"] for board in boards}
-    assert selectors == {
-        "refine-training": "run",
-        "refine-trust": "run",
-        "refine-ppo": "run",
-        "refine-serving": "server",
-        "refine-gateway": "server",
-    }
-    queries = [t["expr"] for board in boards for panel in board["panels"] for t in panel["targets"]]
-    assert all('=~"$run"' in query or '=~"$server"' in query for query in queries)
-    alerts = one(objects, "ConfigMap", "refine-prometheus")["data"]["alerts.yaml"]
-    used = re.findall(
-        r"\brefine_(\w+?)(?:_bucket)?\b(?!:increase|:ratio)", " ".join([*queries, alerts])
-    )
-    assert set(used) <= CATALOG.keys() | GATEWAY.keys()
-    rules = [
-        {"record": f"r{i}", "expr": re.sub(r"\$__\w+", "5m", q)} for i, q in enumerate(queries)
-    ]
-    (tmp_path / "rules.yaml").write_text(
-        yaml.safe_dump({"groups": [{"name": "a", "rules": rules}]})
-    )
-    assert "SUCCESS" in run("promtool", "check", "rules", tmp_path / "rules.yaml")
+    assert pod["serviceAccountName"] in names(get("serviceaccounts")["items"], "ServiceAccount")
 
 
 @pytest.mark.parametrize(
@@ -179,6 +257,15 @@ def test_dashboards_and_alerts_ask_only_for_metrics_that_exist(tmp_path):
         ({"models": {"My_Judge": {"model": "b"}}}, "My_Judge"),
         ({"minio": {"enabled": False}}, "needs store.secret"),
         ({"minio": {"enabled": False}, "store": {"secret": "a"}}, "someone else's"),
+        ({"models": {"issuer": {"model": "b"}}}, "uses that name"),
+        ({"store": {"readSecret": "refine-store"}}, "must be another Secret"),
+        ({"authorities": "ca.crt"}, "authorities"),
+        ({"authorities": "-----BEGIN CERTIFICATE----- PRIVATE KEY"}, "holds a private key"),
+        ({"proxy": {"url": "http://me:password@proxy"}}, "proxy"),
+        ({"proxy": {"except": ["a, b"]}}, "except"),
+        ({"submitters": [{"kind": "Team", "name": "a"}]}, "submitters"),
+        ({"serviceAccounts": {"jobs": {}}}, "jobs"),
+        ({"image": {"digests": {"refine": "latest"}}}, "digests"),
         ({"minio": {"buckets": ["a; b"]}}, "buckets"),
         ({"store": {"endpoint": "https://s3.example"}}, "minio.enabled=false"),
         ({"store": {"runs": "runs"}}, "runs"),

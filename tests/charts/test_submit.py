@@ -10,6 +10,7 @@ import yaml
 from refine_core.cluster.platform import USUAL_SETTINGS
 from refine_core.config.ranks import free_port
 from refine_core.data.synthetic.arithmetic import word_problems
+from tests.charts.tools import acting_as
 from tests.helpers import ROOT, call, jsonl, refine, sets
 from tests.kube import (
     JOB_CHART,
@@ -20,12 +21,14 @@ from tests.kube import (
     helm,
     kubectl,
     pod_templates,
+    run,
+    unseen,
 )
 from tests.real.minio import KEY, SECRET
 
 pytestmark = pytest.mark.real
 SMOKE = ROOT / "jobs/smoke/grpo.yaml"
-KINDS = "pytorchjobs,trainjobs,jobs,trainingruntimes,configmaps,services"
+KINDS = "pytorchjobs,trainjobs,jobs,trainingruntimes,configmaps,services,networkpolicies"
 
 
 @pytest.fixture
@@ -70,6 +73,38 @@ def test_submit_status_and_cancel(store, launcher):
     assert [*row[:2], row[-1]] == ["smoke-grpo", "Waiting", store.uri("runs/smoke-grpo")]
     assert "submit it again to resume" in refine("cancel", "smoke-grpo").stderr
     assert made() == []
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_the_submitters_role_is_enough(store, launcher, tmp_path, monkeypatch):
+    kubectl("create", "serviceaccount", "ada")
+    values = {"submitters": [{"kind": "ServiceAccount", "name": "ada"}]}
+    helm("upgrade", "refine", PLATFORM_CHART, values, "--reuse-values")
+    monkeypatch.setenv("HELM_DRIVER", "configmap")
+    with acting_as("ada", tmp_path):
+        call("submit", SMOKE, "--launcher", launcher, "--no-check-data")
+        assert "Waiting" in call("status", "smoke-grpo").stdout
+        assert "No pod of it has a log" in call("logs", "smoke-grpo").stderr
+        call("cancel", "smoke-grpo")
+        call("data", "push", SMOKE, store.uri("in/job.yaml"))
+        call("data", "pull", store.uri("in/job.yaml"), tmp_path / "job.yaml")
+        helm("install", "a", JOB_CHART, job := {"job": SMOKE.read_text(), "launcher": launcher})
+        helm("upgrade", "a", JOB_CHART, job | {"nodes": 2})
+        run("helm", "uninstall", "a")
+        for refused in ("get secrets", "get secret refine-seed", "get deployments", "get roles"):
+            assert "Forbidden" in kubectl(*refused.split(), ok=False)
+    assert get(f"{launcher}s")["items"] == []
+
+
+def test_where_jobs_have_a_cloud_identity_the_users_own_key_is_used(store, monkeypatch):
+    values = {"store": {"secret": ""}, "serviceAccounts": {"job": {"annotations": {"role": "a"}}}}
+    helm("upgrade", "refine", PLATFORM_CHART, values, "--reuse-values")
+    push = ("data", "push", SMOKE, store.uri("in/job.yaml"), "--platform=refine")
+    assert "no S3 credentials" in call(*push, code=2).stderr
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    call(*push)
+    assert store.read("in/job.yaml") == SMOKE.read_bytes()
 
 
 def test_the_sdk_sends_the_pytorchjob_as_the_chart_wrote_it(store, tmp_path):
@@ -162,7 +197,7 @@ def test_a_job_that_would_fail_changes_nothing(store, tmp_path):
 
 
 def test_a_job_that_helm_installed_is_seen_too(namespace):
-    helm("install", "pair", JOB_CHART, {"job": SMOKE.read_text(), "queue": "a"})
+    helm("install", "pair", JOB_CHART, unseen("pair", {"job": SMOKE.read_text(), "queue": "a"}))
     assert "Did you mean 'pair'" in refine("status", "pari", code=2).stderr
     assert "No pod of it has a log" in refine("logs", "pair").stderr
     end()

@@ -12,9 +12,10 @@ from tests.kube import kubectl, pod_templates
 
 
 @contextmanager
-def acting_as(account, folder):
+def acting_as(account, folder, **cluster):
     config = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
     config["users"][0]["user"] = {"token": kubectl("create", "token", account).strip()}
+    config["clusters"][0]["cluster"] |= cluster
     (path := folder / f"{account}.kubeconfig").write_text(yaml.safe_dump(config))
     path.chmod(0o600)
     with patch.dict(os.environ, KUBECONFIG=str(path)):

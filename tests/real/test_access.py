@@ -43,7 +43,7 @@ from refine_core.generation.endpoint import EndpointGenerator, Sampling
 print(list_repo_refs("a/b").branches[0].name)
 for url in sys.argv[1:]:
     generator = EndpointGenerator(Endpoint(model="m", url=url, retries=0))
-    [[answer]] = generator.generate([[{"role": "user", "content": "Hello"}]], Sampling(2))
+    [answer] = generator.generate([[{"role": "user", "content": "Hello"}]], Sampling(2))
     print(answer.text, requests.get(url).status_code)
 """
 
@@ -147,8 +147,8 @@ def test_so_are_the_hub_and_an_outside_model_but_not_a_pods_neighbor(tunnels, ce
     refs |= {"tags": [], "converts": []}
     with serving(answering(refs | reply("far")[2]), certs) as port:
         env = os.environ | {"HF_ENDPOINT": f"https://hub.test:{port}", "HF_HUB_OFFLINE": "0"}
-        # NO_PROXY has no entry for this address, as it has none for a pod's.
-        near = server.url.replace("127.0.0.1", "[::ffff:127.0.0.1]")
+        # NO_PROXY has no entry for this spelling of loopback, as it has none for a pod's address.
+        near = server.url.replace("127.0.0.1", "127.1")
         command = [sys.executable, "-c", CLIENTS, f"https://model.test:{port}/v1", near]
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert done.stdout.splitlines() == ["main", "far 200", "ok 200"], done.stderr
@@ -201,7 +201,9 @@ def test_a_web_identity_gets_its_key_from_the_stores_token_service(certs, tmp_pa
             file.write_text(wrong := token("another"))
             assert store.read("a") == b"mine"
             monkeypatch.setattr(Credentials, "is_expired", lambda _: True)
-            with pytest.raises(InputError, match=r"gave no key.*aud.*Check AWS_ROLE_ARN") as error:
+            with pytest.raises(
+                InputError, match=r"gave no key.*Client ID.*Check AWS_ROLE_ARN"
+            ) as error:
                 store.read("a")
             assert wrong not in str(error.value)
             file.write_text(token("jobs"))
