@@ -76,6 +76,15 @@ class SeveralErrors(InputError):
         return (SeveralErrors, (self.parts,))
 
 
+def causes(error: BaseException | None) -> list[BaseException]:
+    """The error and those that led to it, also where `from None` hides them."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest known name, or else lists them all."""
     names = list(known)

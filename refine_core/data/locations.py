@@ -4,6 +4,7 @@ import difflib
 import random
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from refine_core.data.formats.rows import Origin, Row, numbered
 from refine_core.data.gym.source import gym_rows
 from refine_core.data.remarks import remark
 from refine_core.data.synthetic import arithmetic, calculator, extremes, flaws, stories
-from refine_core.errors import InputError, suggest
+from refine_core.errors import InputError, TransientError, suggest
+from refine_core.storage.hub import patiently
 from refine_core.storage.mirror import is_s3, local_path
 from refine_core.storage.store import files_in
 
@@ -151,7 +153,10 @@ def _hub_rows(source: Source, split: Split | None, saved: Path | None = None) ->
             # The hub's own addresses begin with hf://datasets/.
             where = re.sub(r"^datasets/(?=[^/]+/[^/]+$)", "", name)
             where = str(Path(where).expanduser())
-            rows = datasets.load_dataset(where, config or None, split=part or default)
+            load = partial(datasets.load_dataset, where, config or None, split=part or default)
+            rows = patiently(f"the data set {location}", load)
+    except TransientError:
+        raise
     except Exception as error:  # The library has no common base class for its errors.
         raise InputError(
             f"Cannot load {location} as a Hugging Face data set: {error}\nCheck the path or the "

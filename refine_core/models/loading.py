@@ -1,7 +1,7 @@
 """Loading models, and choosing how to compute with them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from refine_core.config.job import Engine, Job, Precision
-from refine_core.errors import InputError
+from refine_core.errors import InputError, TransientError
 from refine_core.models import tiny
 from refine_core.models.names import (
     TINY,
@@ -26,6 +26,7 @@ from refine_core.models.names import (
     check_model_name,
     has_vllm,
 )
+from refine_core.storage.hub import WEIGHTS, download_model, raise_if_outage
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -128,7 +129,7 @@ def load_model(
     dtype = dtype or (torch.bfloat16 if spec.bf16 else torch.float32)
     model: Any
     kind = AutoModelForSeq2SeqLM if spec.is_seq2seq else AutoModelForCausalLM
-    with loading(spec) as location:
+    with loading(spec, weights=WEIGHTS) as location:
         if spec.name in TINY:
             model = tiny.seq2seq() if spec.is_seq2seq else tiny.causal()
             model.to(torch.float32 if isinstance(dtype, str) else dtype)
@@ -199,11 +200,18 @@ def _for_chat(config: GenerationConfig, chat: Vocabulary) -> GenerationConfig:
 
 
 @contextmanager
-def loading(spec: ModelSpec, kind: str = "language model") -> Iterator[str]:
+def loading(
+    spec: ModelSpec, kind: str = "language model", weights: Sequence[str] = ()
+) -> Iterator[str]:
     location = check_model_name(spec.name)
+    if location not in TINY:
+        download_model(location, weights)
     try:
         yield location
+    except TransientError:
+        raise
     except Exception as error:  # The libraries' errors here have no common base class.
+        raise_if_outage(f"the model {spec.name}", error)
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"Cannot load the model {spec.name}: {cause}\nIt must be a {kind} in "

@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from refine_core.data.records import Message
 from refine_core.models.loading import ModelSpec, context_length, device, loading, whole_model
 from refine_core.models.logprobs import like_lengths
+from refine_core.storage.hub import WEIGHTS
 
 
 class RewardModel:
@@ -16,7 +17,7 @@ class RewardModel:
 
     def __init__(self, spec: ModelSpec) -> None:
         dtype, trusted = torch.bfloat16 if spec.bf16 else torch.float32, spec.trust_remote_code
-        with loading(spec, "sequence classifier with one output") as location:
+        with loading(spec, "sequence classifier with one output", WEIGHTS) as location:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
                 location, trust_remote_code=trusted
             )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import socket
 import sys
 from collections.abc import Sequence
@@ -14,10 +15,13 @@ from refine_core.config.environment import API_KEY
 from refine_core.config.job import Engine
 from refine_core.errors import InputError, missing_extra
 from refine_core.models.names import TINY, check_engine, check_model_name, has_vllm
+from refine_core.storage.hub import VLLM_WEIGHTS, WEIGHTS, download_model
 
 logger = logging.getLogger(__name__)
 
 _VLLM_KEY = "VLLM_API_KEY"
+# With one of these, the engine may want other files than the usual ones.
+_OTHER_FILES = re.compile(r"--(revision|download.dir|load.format|config|hf.token)(=|$)")
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Server:
         return key
 
     def _vllm(self, location: str, key: str) -> None:
+        if not any(map(_OTHER_FILES.match, self.more)):
+            download_model(location, VLLM_WEIGHTS)
         # In the environment, the key shows in no list of processes and in no log.
         environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ, _VLLM_KEY: key}
         command = [sys.executable, "-P", "-m", "refine_core.serving.vllm_server"]
@@ -81,6 +87,7 @@ class Server:
 
         spec = ModelSpec(location, trust_remote_code="--trust-remote-code" in self.more)
         load_chat(spec)  # Explains a wrong name or a missing chat template.
+        download_model(location, WEIGHTS)
         build = server.build_server
 
         def build_gated(*parts: Any, **named: Any) -> Any:
