@@ -19,6 +19,7 @@ from transformers import (
 from refine_core.config.job import Engine, Job, Precision
 from refine_core.errors import InputError, TransientError
 from refine_core.models import tiny
+from refine_core.models.gpu_faults import require_given_gpus
 from refine_core.models.names import (
     TINY,
     TINY_SEQ2SEQ,
@@ -106,6 +107,7 @@ class ModelSpec:
 
 def device() -> torch.device:
     """This rank's device, which also becomes torch's current one."""
+    require_given_gpus()
     if not torch.cuda.is_available():
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", 0))

@@ -10,6 +10,7 @@ import torch
 from refine_core.config.job import Job
 from refine_core.config.training import Lora, Online, Training
 from refine_core.errors import InputError, suggest
+from refine_core.models.gpu_faults import require_given_gpus
 from refine_core.models.loading import ModelSpec, empty_model
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.training.backends.zero_config import Zero
@@ -22,6 +23,8 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def check_gpus(target: Target) -> None:
+    if target.is_here:
+        require_given_gpus()
     if target.is_here and 0 < (count := torch.cuda.device_count()) < target.per_node:
         raise InputError(f"This machine has {count} GPUs, too few for its ranks. Lower --nproc.")
 
