@@ -14,9 +14,9 @@ from refine_core.models.loading import device
 T = TypeVar("T")
 U = TypeVar("U")
 
-# The runners notice a dead rank, so a wait for a slow one needs no limit.
-_NO_LIMIT = timedelta(days=20)
-_GRADIENT_LIMIT = timedelta(minutes=30)
+# The runner's watchdog ends every wait, and torch's clock must never run out first: it cannot tell
+# a rank that hangs from one that downloads for hours, and it runs on while a job is suspended.
+_LEFT_TO_WATCHDOG = timedelta(days=20)
 
 
 class Interrupted(BaseException):
@@ -24,7 +24,7 @@ class Interrupted(BaseException):
 
 
 class RankGroup:
-    """Uneven work, such as sampling or a download, ends in a `gather`, which never times out.
+    """Uneven work, such as sampling or a download, ends in a `gather`, which waits on the CPU.
 
     The collectives of training itself then find every rank ready.
     """
@@ -37,9 +37,9 @@ class RankGroup:
         self._group: Any = None
         if ranks.count > 1:
             address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            self._store = dist.TCPStore(address, port, ranks.count, ranks.leads, _NO_LIMIT)
+            self._store = dist.TCPStore(address, port, ranks.count, ranks.leads, _LEFT_TO_WATCHDOG)
             start_process_group(self._store, ranks)
-            self._group = dist.new_group(backend="gloo", timeout=_NO_LIMIT)
+            self._group = dist.new_group(backend="gloo", timeout=_LEFT_TO_WATCHDOG)
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, in the order of the ranks."""
@@ -97,5 +97,5 @@ class RankGroup:
 def start_process_group(store: Any, ranks: Ranks) -> None:
     backend = "nccl" if device().type == "cuda" else "gloo"
     dist.init_process_group(
-        backend, store=store, rank=ranks.rank, world_size=ranks.count, timeout=_GRADIENT_LIMIT
+        backend, store=store, rank=ranks.rank, world_size=ranks.count, timeout=_LEFT_TO_WATCHDOG
     )

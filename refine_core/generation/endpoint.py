@@ -20,7 +20,7 @@ from refine_core.generation.generator import Completion, Prompt, Sampling, is_be
 from refine_core.generation.tool_calls import Schema, call_of, with_call_ids
 from refine_core.retries import retry
 from refine_core.storage.journal import UNKEPT, Journal
-from refine_core.telemetry import meter
+from refine_core.telemetry import life, meter
 from refine_core.telemetry.progress import Progress, duration
 
 if TYPE_CHECKING:
@@ -108,7 +108,8 @@ class EndpointGenerator:
             body = {"model": self._endpoint.model, "prompt": request.prompt, **request.sampling}
             body |= {"logprobs": 0, "return_token_ids": True, "return_weight_versions": True}
             try:
-                reply: Any = client.post("/completions", body=body, cast_to=object)
+                with life.own_limit(self._endpoint.timeout):
+                    reply: Any = client.post("/completions", body=body, cast_to=object)
             except openai.APIError as error:
                 raise self._explain(error) from None
             [choice] = reply["choices"]
@@ -161,6 +162,7 @@ class EndpointGenerator:
             max_retries=retries,
         )
 
+    @life.own_limit()
     def _await_server(self, client: openai.OpenAI) -> None:
         """Any answer of its own will do: the first real request explains a wrong key or name."""
         patience, url = seconds(SERVER_PATIENCE), self._endpoint.url
@@ -200,7 +202,8 @@ class EndpointGenerator:
             options["extra_body"] = options.get("extra_body", {}) | _CONTINUE
         options = {name: value for name, value in options.items() if value is not None}
         try:
-            reply = client.chat.completions.create(model=self._endpoint.model, **options)
+            with life.own_limit(self._endpoint.timeout):
+                reply = client.chat.completions.create(model=self._endpoint.model, **options)
             choice = reply.choices[0]
             content = choice.message.content or ""
             text, reasoning = split_reasoning(content)

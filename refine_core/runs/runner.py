@@ -18,7 +18,7 @@ from refine_core.config.job import Job
 from refine_core.config.ranks import free_port
 from refine_core.context import Summary
 from refine_core.data.remarks import keeping_remarks
-from refine_core.errors import InputError, RefineError, StoppedError
+from refine_core.errors import GateError, InputError, RefineError, StoppedError
 from refine_core.methods.registry import migrate_report, stages_of
 from refine_core.retries import poll
 from refine_core.runs import record, results
@@ -32,8 +32,9 @@ from refine_core.runs.checks.preflight import (
 )
 from refine_core.runs.launch.failures import Failure
 from refine_core.runs.launch.launcher import launch
-from refine_core.runs.launch.nodes import Nodes
+from refine_core.runs.launch.nodes import Message, Nodes
 from refine_core.runs.launch.placement import Placement
+from refine_core.runs.launch.watchdog import Watchdog, watching
 from refine_core.runs.launch.workers import Order
 from refine_core.runs.record import RunRecord, StageRecord, StoredWork
 from refine_core.runs.redo import Redo, stage_of
@@ -43,6 +44,7 @@ from refine_core.stages.base import Stage
 from refine_core.storage.files import locked
 from refine_core.storage.journal import JOURNALS
 from refine_core.storage.workspace import Workspace
+from refine_core.telemetry import life
 from refine_core.telemetry.exporter import Exporter, exporting
 from refine_core.telemetry.progress import duration
 from refine_core.training.backends.zero_config import Zero
@@ -64,28 +66,48 @@ def run_job(
     it is done, the audit. A failed gate raises `GateError`, after all is stored.
     """
     with stop_on_sigterm(), exporting(job.name) as exporter:
-        return _run(job, stage, redo, nproc, exporter)
+        with _failure_scraped(exporter), watching():
+            check_stage_names(job, stage, stage_of(redo))
+            nodes = Nodes(place := Placement.find(nproc))
+        # The scrape comes before the other nodes end, since a cluster may then delete this one.
+        scraped = nullcontext() if place.node else _failure_scraped(exporter)
+        # The inner stop lets the other nodes be told that it was one.
+        with nodes.joined(), stop_on_sigterm(), scraped:
+            with watching(f"node {place.node}" if place.nodes > 1 else "the runner") as watchdog:
+                folder = _run(job, stage, redo, nodes, exporter, watchdog)
+            if not place.node:
+                exporter.await_scrape()
+    return folder
+
+
+@contextmanager
+def refusing(name: str) -> Iterator[None]:
+    """Watch and export the checks of a job that is too faulty to reach `run_job`."""
+    with exporting(name) as exporter, _failure_scraped(exporter), watching():
+        yield
 
 
 def _run(
-    job: Job, stage: str | None, redo: str | None, nproc: int | None, exporter: Exporter
+    job: Job,
+    stage: str | None,
+    redo: str | None,
+    nodes: Nodes,
+    exporter: Exporter,
+    watchdog: Watchdog,
 ) -> Path:
-    check_stage_names(job, stage, stage_of(redo))
-    nodes = Nodes(place := Placement.find(nproc))
-    with nodes.joined(), stop_on_sigterm():  # So that the other nodes are told of a stop.
-        workspace, inputs = _checked(job, place, stage, redo)
-        plan = job.model_dump(mode="json") | {f"the content of {k}": v for k, v in inputs.items()}
-        plan |= {"PET_NNODES": place.nodes, "--nproc": place.per_node}
-        plan |= {"Refine's version": version("refine-core")}
-        plan |= {"deepspeed": job.deepspeed and Zero.load(job.deepspeed).config}
-        runner = _Runner(job, workspace, nodes, exporter)
-        if place.node:
-            runner.follow(plan)
-        else:
-            _compare_plans(nodes, plan)
-            with _last_scrape(exporter), workspace.owned():
-                run = open_run(job, inputs, workspace, Redo.of(redo, job), stage)
-                runner.lead(run, stage)
+    place = nodes.place
+    workspace, inputs = _checked(job, place, stage, redo)
+    plan = job.model_dump(mode="json") | {f"the content of {k}": v for k, v in inputs.items()}
+    plan |= {"PET_NNODES": place.nodes, "--nproc": place.per_node}
+    plan |= {"Refine's version": version("refine-core")}
+    plan |= {"deepspeed": job.deepspeed and Zero.load(job.deepspeed).config}
+    runner = _Runner(job, workspace, nodes, exporter, watchdog)
+    if place.node:
+        runner.follow(plan)
+    else:
+        _compare_plans(nodes, plan)
+        with workspace.owned():
+            runner.lead(open_run(job, inputs, workspace, Redo.of(redo, job), stage), stage)
     return workspace.folder
 
 
@@ -109,15 +131,21 @@ def _is_final(error: BaseException) -> bool:
 
 
 @contextmanager
-def _last_scrape(exporter: Exporter) -> Iterator[None]:
-    """This comes before the other nodes end, since a cluster may then delete this one."""
+def _failure_scraped(exporter: Exporter) -> Iterator[None]:
     try:
         yield
     except (RefineError, OSError) as error:
         if _is_final(error):
+            if not isinstance(error, GateError) and not exporter.is_set("stage_failed"):
+                exporter.record("", "stage_failed", 1)
             exporter.await_scrape()
         raise
-    exporter.await_scrape()
+
+
+@life.own_limit()
+def _next_message(nodes: Nodes) -> Message | None:
+    """The sender has a watchdog of its own, and the heartbeat shows if it is lost."""
+    return nodes.receive()
 
 
 @contextmanager
@@ -164,7 +192,7 @@ def _export_audit(exporter: Exporter, stage: str, report: Report) -> None:
 
 def _compare_plans(nodes: Nodes, plan: dict[str, Any]) -> None:
     unheard = nodes.followers
-    while unheard and (message := nodes.receive()):
+    while unheard and (message := _next_message(nodes)):
         if message["kind"] == "end":
             raise Failure(**message["failure"]).error()
         unheard.discard(message["node"])
@@ -176,7 +204,10 @@ def _compare_plans(nodes: Nodes, plan: dict[str, Any]) -> None:
 
 
 class _Runner:
-    def __init__(self, job: Job, workspace: Workspace, nodes: Nodes, exporter: Exporter) -> None:
+    def __init__(
+        self, job: Job, workspace: Workspace, nodes: Nodes, exporter: Exporter, watchdog: Watchdog
+    ) -> None:
+        self._watchdog = watchdog
         self._workspace, self._nodes, self._exporter = workspace, nodes, exporter
         self._grace = Grace(job.checkpoint.grace_seconds, workspace.announce_stop)
         self._failure: Failure | None = None
@@ -191,6 +222,7 @@ class _Runner:
             if only in (None, stage.name):
                 if self._failure or self._grace.requested:
                     raise self._failure.error() if self._failure else StoppedError()
+                self._watchdog.stage = stage.name
                 done = run.stages[stage.name].state == "done"
                 logger.info(
                     f"[{number}/{len(stages)}] {stage.name}{': already done' if done else ''}"
@@ -252,7 +284,7 @@ class _Runner:
         )
         self._nodes.send("stage", order=asdict(order))
         summary, self._failure = launch(
-            order, self._nodes, workspace.lock, self._grace, self._exporter
+            order, self._nodes, workspace.lock, self._grace, self._exporter, self._watchdog
         )
         if summary is None:
             assert self._failure
@@ -270,7 +302,7 @@ class _Runner:
         with locked(workspace.folder) if workspace.is_remote else nullcontext() as lock:
             nodes.send("ready", plan=plan)
             try:
-                while message := nodes.receive():
+                while message := _next_message(nodes):
                     if message["kind"] == "end" and message["failure"]:
                         raise Failure(**message["failure"]).error()
                     if message["kind"] in ("stage", "end") and last and workspace.is_remote:
@@ -285,11 +317,14 @@ class _Runner:
                 raise
 
     def _run_order(self, order: Order, lock: int | None) -> None:
+        self._watchdog.stage = order.stage
         self._check_shared(order)
         logger.info(f"{order.stage}: {'running' if order.port else 'waiting for node 0'}")
         self._workspace.prepare(order.stage, order.token)
         with self._grace.running():
-            _, failure = launch(order, self._nodes, lock, self._grace, self._exporter)
+            _, failure = launch(
+                order, self._nodes, lock, self._grace, self._exporter, self._watchdog
+            )
         self._nodes.send("outcome", failure=failure and vars(failure))
 
     def _check_shared(self, order: Order) -> None:

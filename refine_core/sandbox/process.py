@@ -18,6 +18,7 @@ from refine_core.config import environment
 from refine_core.errors import TransientError
 from refine_core.sandbox import interpreter
 from refine_core.sandbox.syscalls import seccomp_filter
+from refine_core.telemetry import life
 
 THREADS = 32
 DISK_BYTES = 64 << 20
@@ -103,6 +104,7 @@ def started(files: Mapping[str, bytes], limits: Limits, channel: int = 0) -> Ite
         yield sandbox
 
 
+@life.own_limit()
 def watch(sandboxes: Sequence[Sandbox], limits: Limits) -> str | None:
     """Wait until the first one ends. Return the limit that they hit together, if any.
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from refine_core.errors import InputError
+from refine_core.telemetry import life
 
 
 def is_draft(name: str) -> bool:
@@ -77,6 +78,7 @@ def read_jsonl(path: Path) -> list[dict[str, Any]]:
 
 
 def sha256(path: Path) -> str:
+    life.mark()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -22,6 +22,7 @@ from refine_core.config.environment import LEASE, seconds
 from refine_core.errors import InputError, RefineError
 from refine_core.storage.files import write_text
 from refine_core.storage.store import Store
+from refine_core.telemetry import life
 from refine_core.telemetry.progress import duration
 
 logger = logging.getLogger(__name__)
@@ -95,6 +96,7 @@ class Lease:
             with suppress(RefineError):  # The run's own writes report a store that stays away.
                 self._beat()
 
+    @life.own_limit()
     def _wait_out(self, dead: str | None) -> int:
         """Return the highest number once nobody holds it."""
         seen: dict[str, _Heartbeat] = {}

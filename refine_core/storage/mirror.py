@@ -13,6 +13,7 @@ from refine_core.config.environment import scratch
 from refine_core.errors import InputError
 from refine_core.storage.files import file_lock, remove, write_json
 from refine_core.storage.store import Entry, FolderStore, Store, files_in, inside
+from refine_core.telemetry import life
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -26,8 +27,14 @@ def is_s3(location: str | Path) -> bool:
 
 def in_threads(work: Callable[[T], U], items: Iterable[T], threads: int = 4) -> list[U]:
     """Unlike an executor's, these threads do not keep a stopped process waiting."""
+
+    def marked(item: T) -> U:
+        result = work(item)
+        life.mark()
+        return result
+
     with ThreadPool(threads) as pool:
-        return [*pool.imap(work, items)]
+        return [*pool.imap(marked, items)]
 
 
 class Mirror:

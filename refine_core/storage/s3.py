@@ -5,7 +5,8 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +19,7 @@ from refine_core.errors import InputError
 from refine_core.storage.connection import Connection
 from refine_core.storage.files import new_file, sha256
 from refine_core.storage.store import Entry, is_plain_path, is_utf8, join
+from refine_core.telemetry import life
 
 T = TypeVar("T")
 
@@ -25,6 +27,16 @@ T = TypeVar("T")
 _PART_BYTES = 16 * 2**20
 _MOST_PARTS = 10_000
 _LOCATION = re.compile(r"s3://([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:/(.*?))?/*", re.DOTALL)
+
+
+class _UploadMarks:
+    """minio's `progress`, which it tells of each part that it takes up."""
+
+    def set_meta(self, object_name: str, total_length: int) -> None:
+        pass
+
+    def update(self, length: int) -> None:
+        life.mark()
 
 
 class S3Store:
@@ -55,8 +67,8 @@ class S3Store:
         put, name, size = self._client.fput_object, join(self.root, key), path.stat().st_size
         part = max(_PART_BYTES, math.ceil(size / _MOST_PARTS))
         kind = "text/html" if path.suffix == ".html" else "application/octet-stream"
-        etag = self._put(key, lambda: put(self.bucket, name, str(path), kind, part_size=part))
-        return Entry(size, etag)
+        send = partial(put, self.bucket, name, str(path), kind, part_size=part)
+        return Entry(size, self._put(key, lambda: send(progress=_UploadMarks())))
 
     def download(self, key: str, path: Path) -> Entry | None:
         """minio's `fget_object` would unpack gzip, skip the fsync, and delete the old file first.
@@ -134,7 +146,15 @@ class S3Store:
         return self._call(key, request)
 
     def _call(self, key: str, request: Callable[[], T]) -> T:
-        return self.connection.call(self.uri(key), request)
+        def attempt() -> T:
+            try:
+                return request()
+            except Exception:  # Only now, or a rank that polls the store would seem alive.
+                retrying.enter_context(life.own_limit())
+                raise
+
+        with ExitStack() as retrying:
+            return self.connection.call(self.uri(key), attempt)
 
 
 def _chunks(response: BaseHTTPResponse) -> Iterator[bytes]:

@@ -17,7 +17,9 @@ CATALOG = {
     "start_timestamp_seconds": Kind("When this runner started. It has no stage.", lasting=True),
     "stage_running": Kind("1 while the stage runs.", lasting=True),
     "stage_done": Kind("1 once the stage is done.", lasting=True),
-    "stage_failed": Kind("1 if the stage ended in a way that no restart mends.", lasting=True),
+    "stage_failed": Kind(
+        "1 after a fault that no restart mends. Checks have no stage.", lasting=True
+    ),
     "stage_result": Kind("The counts in a finished stage's summary.", ("name",), lasting=True),
     "restarts": Kind("Times that the stage was resumed.", lasting=True),
     "audit": Kind("An audit metric's value, low or high.", ("metric", "bound"), lasting=True),

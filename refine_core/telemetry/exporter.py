@@ -45,6 +45,11 @@ class Exporter:
         with self._lock:
             self._stages.setdefault(stage, {})[name, *labels] = value
 
+    def is_set(self, name: str) -> bool:
+        """Whether a metric is other than 0 for any stage."""
+        with self._lock:
+            return any(values.get((name,)) for values in self._stages.values())
+
     def read_from(self, stage: str, lines: IO[bytes]) -> None:
         """Take in what a worker sends, until it ends."""
         with lines, suppress(ValueError):  # A killed worker may leave half a line.
@@ -77,7 +82,7 @@ class Exporter:
 
     def await_scrape(self) -> None:
         """The last values would else be lost with the process."""
-        if not self.is_on or not any(self._stages):
+        if not self.is_on:
             return
         with self._lock:
             self._scraped.clear()

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from refine_core.config.ranks import Ranks
+from refine_core.telemetry import life
 from refine_core.telemetry.catalog import CATALOG
 
 _SEND_EVERY_SECONDS = 1.0
@@ -32,6 +33,7 @@ def add(name: str, amount: float, *labels: str) -> None:
 
 def made_progress() -> None:
     record("progress_timestamp_seconds", time.time())
+    life.mark()
 
 
 @contextmanager

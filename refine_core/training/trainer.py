@@ -43,6 +43,7 @@ def train_step(
             backend.backward(loss.value)
             parts.append({"loss": loss.value.detach(), **loss.metrics})
             meter.add("tokens_total", sum(row.tokens for row in rows), "trained")
+            meter.made_progress()
             del loss  # Its graph would fragment the memory of the next pass.
         grad_norm, learning_rate = backend.step()
         totals = summed(rank_group.gather(summed(parts)))

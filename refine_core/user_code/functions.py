@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 from refine_core.errors import InputError, RefineError, excerpt, suggest
 from refine_core.storage.files import sha256
+from refine_core.telemetry import life
 from refine_core.user_code.imports import imports_in, own_modules
 
 RewardFunction = Callable[..., Sequence[float | None]]
@@ -65,6 +66,7 @@ class UserFunction:
             values = [*values] if isinstance(values, Iterator) else values
         except (Exception, SystemExit) as error:  # An exit with 0 would pass for a passed gate.
             raise RefineError(f"{what} failed: {located(error)}") from None
+        life.mark()
         try:
             numbers = _numbers(values)
         except (TypeError, ValueError, OverflowError, RuntimeError):

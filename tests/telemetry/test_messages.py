@@ -40,7 +40,7 @@ def restored():
 def child(tmp_path):
     def child(quiet=False, **request):
         env = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
-        with spawned("speaker", request, env, quiet=quiet) as running:
+        with spawned("the speaker", "speaker", request, env, quiet=quiet) as running:
             running.process.wait()
             return running.reply()
 

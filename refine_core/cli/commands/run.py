@@ -15,7 +15,7 @@ from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.preflight import location_of
 from refine_core.runs.jobs.loading import salvage_job
 from refine_core.runs.launch.placement import Placement
-from refine_core.runs.runner import run_job
+from refine_core.runs.runner import refusing, run_job
 from refine_core.storage.workspace import Workspace
 
 
@@ -30,9 +30,11 @@ def run(
     """Run a job's stages, or resume them."""
     found = Findings()
     loaded = salvage_job(job, overrides_of(overrides, output), found.faults)
-    if loaded and found.faults.found:  # The rest may have faults too.
-        check_job(loaded, location_of(loaded), Target("now", nproc or 1, nproc or 1), found)
-    found.faults.raise_any()
+    if found.faults.found:
+        with refusing(loaded.name if loaded else str(job)):
+            if loaded:  # The rest may have faults too.
+                check_job(loaded, location_of(loaded), Target("now", nproc or 1, nproc or 1), found)
+            found.faults.raise_any()
     assert loaded
     try:
         run_job(loaded, stage=stage, redo=redo, nproc=nproc)

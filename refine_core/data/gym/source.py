@@ -17,6 +17,7 @@ from refine_core.config.job import GYM, Source
 from refine_core.data.formats.rows import Origin, Row, numbered
 from refine_core.data.remarks import remark
 from refine_core.errors import InputError, RefineError, missing_extra
+from refine_core.telemetry import life
 
 COLUMN = "reasoning_gym"
 """It holds the task, the options and the number of a row's item, as JSON text."""
@@ -50,6 +51,7 @@ def gym_rows(source: Source, split: str, count: int, seed: int) -> Iterator[Row]
 
 
 @lru_cache(maxsize=8)
+@life.own_limit()
 def _made(request: str) -> list[dict[str, Any]] | str:
     """The rows, or why there are none."""
     done = subprocess.run(

@@ -18,6 +18,7 @@ from contextlib import suppress
 from functools import cache
 
 from refine_core.errors import RefineError
+from refine_core.telemetry import life
 
 Outcome = bool | str
 """A task's result, or the reason why there is none."""
@@ -86,6 +87,7 @@ class Pool:
                 return worker.ask(task, arguments, seconds)
             finally:
                 self._idle.put(worker)
+                life.mark()
 
         with ThreadPoolExecutor(len(self._workers)) as threads:
             return list(threads.map(ask, requests))

@@ -23,6 +23,7 @@ from refine_core.rollouts.sync.weights import (
     named_weights,
 )
 from refine_core.storage.files import remove
+from refine_core.telemetry import life
 
 logger = logging.getLogger(__name__)
 
@@ -126,7 +127,7 @@ class RolloutServer:
     def _call(self, verb: str, route: str, **body: Any) -> Any:
         """Never retried: a server that restarted meanwhile would take our label for its weights."""
         url, limits = f"{self._url}/{route}", (_CONNECT_SECONDS, _ANSWER_SECONDS)
-        with self._faults():
+        with self._faults(), life.own_limit(_ANSWER_SECONDS):
             reply = requests.request(verb, url, json=body or None, timeout=limits)
             if reply.ok:
                 return reply.json()

@@ -26,7 +26,7 @@ import numpy as np
 
 from refine_core.errors import RefineError
 from refine_core.signals import handling
-from refine_core.telemetry import meter
+from refine_core.telemetry import life, meter
 from refine_core.user_code.functions import event_loop
 
 logger = logging.getLogger(__name__)
@@ -193,7 +193,8 @@ def _interrupt_queries() -> None:
 def _call(call: Call, alarm: _Alarm) -> Outcome:
     started, value, error = time.perf_counter(), None, None
     try:
-        value = alarm.run(call.name, call.function)
+        with life.own_limit(alarm.limit):
+            value = alarm.run(call.name, call.function)
     except (Exception, SystemExit, ToolTimeout) as raised:
         error = alarm.error() if time.perf_counter() - started > alarm.limit else raised
     meter.made_progress()
@@ -212,6 +213,8 @@ async def _await(call: Call, begun: Awaitable[Any], alarm: _Alarm) -> Outcome:
     while not task.done() and (waited < alarm.limit or not call.is_limited):
         await asyncio.wait([task], timeout=tick)
         alarm.restart()
+        if call.is_limited:
+            life.mark()
         waited += tick
     value, error = task.result() if task.done() else (None, alarm.error())
     if task.cancel():

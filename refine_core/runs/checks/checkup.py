@@ -106,7 +106,7 @@ def _check_model(job: Job, ahead: Sequence[Stage[Any]], target: Target, found: F
         return check_model(job, names, target, found)
     logger.info("Checking the job")
     request = {"job": job.model_dump(mode="json"), "stages": names, "target": asdict(target)}
-    with spawned("refine_core.runs.checks.model_process", request) as child:
+    with spawned("the model's check", "refine_core.runs.checks.model_process", request) as child:
         code, reply = child.process.wait(), child.reply()
     if code == -signal.SIGTERM:
         raise StoppedError

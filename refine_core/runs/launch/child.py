@@ -1,6 +1,7 @@
 """A Python process that answers one request of the runner's, and logs through the runner."""
 
 import ctypes
+import faulthandler
 import json
 import os
 import signal
@@ -13,27 +14,37 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, BinaryIO
 
-from refine_core.telemetry import messages
+from refine_core.telemetry import life, messages
+
+DUMP_SIGNAL = signal.SIGURG
+"""It does no harm to a child that is not ready for it yet."""
+CHILDREN: list["Child"] = []
+"""Those whose `spawned` block is open."""
 
 _MFD_CLOEXEC = 1
+_signs = 0
 
 
-@dataclass
+@dataclass(eq=False)
 class Child:
+    name: str
     process: subprocess.Popen[bytes]
     file: BinaryIO
     """Holds the request, and then the reply. It is in memory, since the disk may be full."""
+    stacks: BinaryIO
+    """Where it writes the stack of each thread on `DUMP_SIGNAL`."""
 
     def reply(self) -> dict[str, Any]:
         """Empty if the process ended without one."""
-        self.file.seek(0)
+        content = os.pread(self.file.fileno(), os.fstat(self.file.fileno()).st_size, 0)
         with suppress(ValueError, KeyError):
-            return dict(json.load(self.file)["reply"])
+            return dict(json.loads(content)["reply"])
         return {}
 
 
 @contextmanager
 def spawned(
+    name: str,
     module: str,
     request: Any,
     env: Mapping[str, str] | None = None,
@@ -42,20 +53,41 @@ def spawned(
 ) -> Iterator[Child]:
     """Run a module that calls `answer`, with the `shared` descriptors. It ends with the block."""
     level = messages.SILENT if quiet else messages.LOGGER.getEffectiveLevel()
-    with _memory_file() as file, pipe_to(messages.relay) as log:
+    with (
+        memory_file() as file,
+        memory_file() as stacks,
+        pipe_to(messages.relay) as log,
+        pipe_to(_count_signs) as signs,
+    ):
         sent = {"request": request, "parent": os.getpid(), "log": [log, level]}
-        file.write(json.dumps(sent).encode())
+        file.write(json.dumps(sent | {"signs": signs, "stacks": stacks.fileno()}).encode())
+        own = [file.fileno(), stacks.fileno(), log, signs]
         with subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(file.fileno())],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=2,  # Standard output is for results.
-            pass_fds=[file.fileno(), log, *(each for each in shared if each is not None)],
+            pass_fds=[*own, *(each for each in shared if each is not None)],
         ) as process:
+            CHILDREN.append(child := Child(name, process, file, stacks))
             try:
-                yield Child(process, file)
+                yield child
             finally:
                 process.kill()
+                CHILDREN.remove(child)
+
+
+def signs_heard() -> int:
+    """How many signs of life all children have given. To start is one."""
+    return _signs
+
+
+def _count_signs(lines: IO[bytes]) -> None:
+    global _signs
+    _signs += 1
+    with lines:
+        for _ in lines:
+            _signs += 1
 
 
 def answer(work: Callable[..., dict[str, Any]]) -> dict[str, Any]:
@@ -66,7 +98,10 @@ def answer(work: Callable[..., dict[str, Any]]) -> dict[str, Any]:
         sent = json.load(file)
         threading.Thread(target=_end_with, args=(sent["parent"],), daemon=True).start()
         messages.log_to_parent(*sent["log"])
-        reply = work(**sent["request"])
+        os.set_inheritable(sent["stacks"], False)
+        faulthandler.register(DUMP_SIGNAL, sent["stacks"])
+        with life.sending(sent["signs"]):
+            reply = work(**sent["request"])
         file.seek(0)
         file.truncate()
         file.write(json.dumps({"reply": reply}).encode())
@@ -87,7 +122,7 @@ def pipe_to(read: Callable[[IO[bytes]], None]) -> Iterator[int]:
         reader.join(1)  # A process that the child forked may hold the pipe open.
 
 
-def _memory_file() -> BinaryIO:
+def memory_file() -> BinaryIO:
     """`os.memfd_create` is missing from Pythons that are built for an old glibc, as conda's is."""
     if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"order", _MFD_CLOEXEC)) < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))

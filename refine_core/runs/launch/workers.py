@@ -107,7 +107,9 @@ def started(
             metrics = stack.enter_context(pipe_to(read)) if exporter.is_on else None
             request = {"order": asdict(order), "ranks": asdict(ranks), "metrics": metrics}
             env, shared = _environment(ranks, place, order.port), {lock, metrics}
-            child = spawned(_WORKER, request, env, shared, quiet=not ranks.leads)
+            child = spawned(
+                f"rank {ranks.rank}", _WORKER, request, env, shared, quiet=not ranks.leads
+            )
             workers.running[ranks.rank] = stack.enter_context(child)
         stack.callback(workers.kill)  # All at once, or the last would report the first one's end.
         yield workers

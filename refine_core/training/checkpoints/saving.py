@@ -15,7 +15,7 @@ from refine_core.errors import RefineError
 from refine_core.retries import poll
 from refine_core.storage.files import flush, remove, write_json
 from refine_core.storage.store import files_in
-from refine_core.telemetry import meter
+from refine_core.telemetry import life, meter
 from refine_core.training.checkpoints.store import CheckpointStore, File, Receipt
 
 logger = logging.getLogger(__name__)
@@ -68,6 +68,7 @@ class Saver:
         if self.settle() is None:
             self._start(lambda: self._store(receipt))
 
+    @life.polling()
     def settle(self) -> RefineError | None:
         """Wait until all that was saved is in the store, or return why it will not be."""
         while True:
