@@ -66,6 +66,7 @@ def calls(monkeypatch):
     """What would have started vLLM."""
     calls = []
     monkeypatch.setattr("refine_core.models.names.find_spec", lambda _: sys)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("os.execve", lambda *call: calls.append(call))
     return calls
 

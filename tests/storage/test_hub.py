@@ -19,6 +19,7 @@ from refine_core.generation.loading import load_chat
 from refine_core.models import tiny
 from refine_core.models.loading import ModelSpec, load_model
 from refine_core.models.names import CHATML
+from refine_core.serving.engines import Server
 from refine_core.storage.hub import download_model
 from tests.helpers import REFINE, ROOT
 from tests.scripted_hub import DATA, MODEL, ScriptedHub
@@ -144,6 +145,18 @@ def test_what_is_cached_loads_in_an_outage(hub, fault):
     hub.script = failing(fault)
     assert END in load().generation_config.eos_token_id
     assert len(read()) == 2
+
+
+def test_vllm_is_started_only_once_its_weights_are_there(hub, monkeypatch):
+    started = []
+    monkeypatch.setattr("refine_core.models.names.find_spec", lambda _: os)
+    monkeypatch.setattr("os.execve", lambda *call: started.append(call))
+    hub.script = failing(503, "model-00002")
+    with pytest.raises(TransientError):
+        Server(MODEL, "mine", "127.0.0.1", 1).run("vllm")
+    assert not started
+    Server(MODEL, "mine", "127.0.0.1", 1, ["--revision=other"]).run("vllm")
+    assert started
 
 
 RUN = ("run", ROOT / "jobs/smoke/sft.yaml", "--output=run", f"--set=model={MODEL}")
