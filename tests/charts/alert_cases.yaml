@@ -64,6 +64,7 @@ a new start is clean:
   alerts: *of-jobs
   jobs:
     after-cancel: [&idle {for: 70, state: Running, gpus: 8}, {for: 1}, *idle]
+    at-once: [*idle, {for: 70, state: Running, gpus: 8, submit_timestamp_seconds: 4190}]
     after-queue: [{for: 40, state: Running}, {for: 31, state: Waiting}, *idle]
     after-failure:
       - {for: 68, state: Running, gpus: 8}
@@ -76,7 +77,7 @@ a new start is clean:
     70: {RefineRunFailed: [run="after-failure"], RefineLossNotFinite: [run="after-failure"]}
     71: {}
     100: {RefineRunFailed: [run="after-failure"]}
-    103: {RefineRunFailed: [run="after-failure"], RefineRunStalled: [run="after-cancel", run="after-queue"]}
+    103: {RefineRunFailed: [run="after-failure"], RefineRunStalled: [run="after-cancel", run="at-once", run="after-queue"]}
 
 failures:
   alerts: [RefineRunFailed, RefineGateFailed, RefineLossNotFinite]

@@ -42,7 +42,7 @@ groups:
   - name: refine
     rules:
       {{- /* These outlast five minutes without the controller, so that its restart ends no alert. */}}
-      {{- range list "state" "pods" "gpus" "vain_starts" "exit_code" "end_timestamp_seconds" }}
+      {{- range list "state" "pods" "gpus" "vain_starts" "exit_code" "submit_timestamp_seconds" "end_timestamp_seconds" }}
       - record: run:refine_job_{{ . }}:last
         expr: |
           max by (namespace, platform, run, state) (refine_job_{{ . }}{HERE})
@@ -64,6 +64,7 @@ groups:
         expr: |
           (
             {{ $since }} and max_over_time(run:refine_job_pods:last{HERE}[10m]) > 0
+              unless run:refine_job_submit_timestamp_seconds:last{HERE} > {{ $since }}
             or ({{ $active }} > 0) * 0 + time()
           )
           and run:refine_job_pods:last{HERE}

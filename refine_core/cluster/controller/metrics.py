@@ -16,6 +16,7 @@ JOBS = {
     "job_pods": Kind("Its pods that have a node and have not ended."),
     "job_gpus": Kind("The GPUs that those pods hold."),
     "job_vain_starts": Kind("Its last starts in a row that stored nothing new."),
+    "job_submit_timestamp_seconds": Kind("When it was submitted."),
     "job_exit_code": Kind("Its exit code, once it has ended."),
     "job_end_timestamp_seconds": Kind("When it ended."),
 }
@@ -31,6 +32,8 @@ def measure(job: Object, pods: Sequence[Object]) -> Values:
     values["job_pods",] = len(holding)
     values["job_gpus",] = sum(gpus_of(pod, gpu) for pod in holding)
     values["job_vain_starts",] = Starts.of(job).count
+    submitted = datetime.fromisoformat(job["metadata"]["creationTimestamp"])
+    values["job_submit_timestamp_seconds",] = submitted.timestamp()
     if status.exit_code is not None:
         values["job_exit_code",] = status.exit_code
     if then := (end_condition(job) or {}).get("lastTransitionTime"):
