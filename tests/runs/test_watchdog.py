@@ -150,15 +150,15 @@ def test_a_bad_limit_is_refused(monkeypatch):
         pass
 
 
-def stalled(folder, reward, monkeypatch):
+def stalled(folder, setting, monkeypatch):
     """Return the log of a run that is ended, and its error."""
     monkeypatch.setenv("REFINE_STALL_SECONDS", "6")
-    job = ["jobs/smoke/grpo.yaml", "--output", folder / "run", *sets(f"grpo.rewards={reward}")]
+    job = ["jobs/smoke/grpo.yaml", "--output", folder / "run", *sets(setting)]
     return refine("run", *job, code=175).stderr.split("\nError: ")
 
 
 def test_a_reward_that_loops_ends_the_run_with_its_stack(tmp_path, monkeypatch):
-    log, cause = stalled(tmp_path, f"{HANGS}:spinning", monkeypatch)
+    log, cause = stalled(tmp_path, f"grpo.rewards={HANGS}:spinning", monkeypatch)
     place = f"rank 0 is in spin ({ROOT / HANGS}, line "
     assert cause.startswith(f"The run stood still for 6 s in the stage grpo: {place}")
     assert "REFINE_STALL_SECONDS, or the chart's stallSeconds" in cause
@@ -168,7 +168,7 @@ def test_a_reward_that_loops_ends_the_run_with_its_stack(tmp_path, monkeypatch):
 def test_a_hang_in_the_check_of_the_model_is_no_mere_warning(tmp_path, monkeypatch):
     (file := tmp_path / "größe.py").write_text(
         "import sys, time\nif 'model_process' in sys.argv[0]: time.sleep(10**6)\n"
-        "def one(completions, **_): return [1] * len(completions)\n"
+        "def one():\n    'Give 1.'\n    return 1\n"
     )
-    _, cause = stalled(tmp_path, f"{file}:one", monkeypatch)
+    _, cause = stalled(tmp_path, f"grpo.tools={file}:one", monkeypatch)
     assert f"before its first stage: the model's check is in <module> ({file}, line 2)" in cause
