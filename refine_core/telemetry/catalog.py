@@ -32,6 +32,7 @@ CATALOG = {
     "memory_bytes": Kind(
         "A rank's memory on the `host` or reserved on the `gpu`.", ("kind", "rank")
     ),
+    "gpu_utilization_ratio": Kind("The share of the last minute that a GPU was busy.", ("rank",)),
     "step": Kind("The last step that was trained.", lasting=True),
     "loss": Kind("The loss.", _SPLIT),
     "nonfinite_loss": Kind("1 if the loss or its gradient was not a number.", lasting=True),

@@ -5,18 +5,22 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from refine_core.config.ranks import Ranks
 from refine_core.telemetry import life
 from refine_core.telemetry.catalog import CATALOG
 
 _SEND_EVERY_SECONDS = 1.0
+_GPU_READINGS = 60
 
 _lock = threading.RLock()
 _values: dict[tuple[str, ...], float] = {}
+_gpu_readings: deque[float] = deque(maxlen=_GPU_READINGS)
 _phase, _phase_since = "other", time.monotonic()
 
 
@@ -88,9 +92,17 @@ def _snapshot(ranks: Ranks) -> list[tuple[tuple[str, ...], float]]:
     with suppress(KeyError, AttributeError):  # torch may be absent, or half imported.
         if (cuda := sys.modules["torch.cuda"]).is_initialized():
             record("memory_bytes", cuda.memory_reserved(ranks.local), "gpu")
+            _record_utilization(cuda, ranks.local)
     with _lock:
         return [
             ((*key, str(ranks.rank)) if is_own else key, value)
             for key, value in _values.items()
             if (is_own := "rank" in CATALOG[key[0]].labels) or ranks.leads
         ]
+
+
+def _record_utilization(cuda: Any, index: int) -> None:
+    """One reading covers at most a second, and a scrape would miss all but the last."""
+    with suppress(Exception):  # nvidia-ml-py may be absent, and a MIG slice has no such figure.
+        _gpu_readings.append(cuda.utilization(index) / 100)
+        record("gpu_utilization_ratio", sum(_gpu_readings) / len(_gpu_readings))

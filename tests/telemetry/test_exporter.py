@@ -1,17 +1,21 @@
 import json
 import subprocess
+import sys
 import time
+from collections import deque
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
 from refine_core import TransientError, load_job, run_job
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import Ranks, free_port
 from refine_core.runs.record import StoredWork
 from refine_core.storage.store import FolderStore
 from refine_core.telemetry import exporter as module
+from refine_core.telemetry import meter
 from refine_core.telemetry.catalog import CATALOG, GATEWAY
 from tests.helpers import REFINE, ROOT, lines, refine, sets
 from tests.kube import program, until
@@ -128,6 +132,26 @@ def test_only_lasting_work_is_told_to_a_health_check(port, tmp_path, monkeypatch
         with pytest.raises(TransientError):
             run_job(load_job(ROOT / "jobs/smoke/sft.yaml", [f"output={tmp_path}"]))
     assert seen == [False, False, True, True, False]
+
+
+@pytest.mark.parametrize("fault", ["data.train=absent.jsonl", "sft.learning_rate=fast"])
+def test_a_fault_before_any_stage_is_scraped_before_the_job_fails(port, tmp_path, fault):
+    with waiting_for_a_scrape("jobs/smoke/sft.yaml", "--output", tmp_path, *sets(fault)) as process:
+        _, value = scrape(port)
+        assert process.wait(60) == 2
+    assert value("stage_failed", stage="") == 1
+
+
+def test_the_use_of_a_gpu_is_the_mean_of_its_last_readings(monkeypatch):
+    monkeypatch.setattr(meter, "_values", {})
+    monkeypatch.setattr(meter, "_gpu_readings", deque(maxlen=4))
+    cuda = Mock(**{"memory_reserved.return_value": 1})
+    cuda.utilization.side_effect = [ModuleNotFoundError, 100, 100, 0, 0, 20]
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    sent = [dict(meter._snapshot(Ranks(3, 4, 2))) for _ in range(6)]
+    ratios = [values.get(("gpu_utilization_ratio", "3")) for values in sent]
+    assert ratios == pytest.approx([None, 1, 1, 2 / 3, 0.5, 0.3])
+    cuda.utilization.assert_called_with(1)
 
 
 def test_a_port_that_is_taken_is_explained(port, tmp_path):

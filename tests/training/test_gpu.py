@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from eval.machines import Machines
+from refine_core.config.ranks import Ranks
 from refine_core.models import tiny
 from refine_core.models.names import has_vllm
+from refine_core.telemetry import meter
 from tests.generation.test_packing import (
     FITTING,
     assert_bf16_is_near_fp32,
@@ -11,6 +13,7 @@ from tests.generation.test_packing import (
     assert_scores_are_the_plain_models,
 )
 from tests.helpers import lines, refine, sets
+from tests.kube import until
 from tests.training.parity import SOME, gaps
 from tests.training.tools import REWARDS, architecture, grpo, ppo, sft, weights
 
@@ -109,3 +112,14 @@ def test_in_bf16_the_packed_path_is_near_fp32_on_cuda():
 @pytest.mark.parametrize("case", SOME, ids=str)
 def test_loss_and_gradient_are_trls_on_cuda(tmp_path, case):
     assert max(gaps(tmp_path, case)) < 1e-4
+
+
+def test_a_busy_gpu_is_exported_as_busy():
+    matrix = torch.ones(8192, 8192, device="cuda")
+
+    def is_busy():
+        for _ in range(20):
+            (matrix @ matrix).sum().item()
+        return 0.2 < dict(meter._snapshot(Ranks()))["gpu_utilization_ratio", "0"] <= 1
+
+    assert until(is_busy)
