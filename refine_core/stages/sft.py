@@ -90,7 +90,7 @@ def make_examples(
     """
     limit = settings.max_length
     examples, counts, longest = [], Counter[str](), 0
-    with Progress(f"{stage} rows tokenised", len(conversations)) as progress:
+    with Progress(f"{stage} rows tokenised", len(conversations), is_setup=True) as progress:
         for conversation in conversations:
             for ids, labels in chat.labelled(conversation.messages, conversation.tools or tools):
                 longest = max(longest, len(ids))

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Self
 
-from refine_core.telemetry import meter
+from refine_core.telemetry import life, meter
 
 if TYPE_CHECKING:
     import rich.progress
@@ -26,9 +26,15 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """Shows work done and time left. Without a title, only the metrics learn of it."""
+    """Shows work done and time left. Without a title, only the metrics learn of it.
 
-    def __init__(self, title: str | None, total: int, done: int = 0) -> None:
+    What `is_setup` is done again by each start, and so is not the run's progress.
+    """
+
+    def __init__(
+        self, title: str | None, total: int, done: int = 0, is_setup: bool = False
+    ) -> None:
+        self._mark = life.mark if is_setup else meter.made_progress
         self._title, self._total, self._note = title, total, ""
         self._done = self._done_at_start = float(done)
         self._started = self._shown = time.monotonic()
@@ -48,7 +54,7 @@ class Progress:
 
     def advance(self, amount: float = 1, note: str = "") -> None:
         self._done += amount
-        meter.made_progress()
+        self._mark()
         if not self._title:
             return
         meter.record("progress_ratio", min(1.0, self._done / max(1, self._total)))

@@ -17,6 +17,7 @@ from refine_core.storage.store import FolderStore
 from refine_core.telemetry import exporter as module
 from refine_core.telemetry import meter
 from refine_core.telemetry.catalog import CATALOG, GATEWAY
+from refine_core.telemetry.progress import Progress
 from tests.helpers import REFINE, ROOT, lines, refine, sets
 from tests.kube import program, until
 
@@ -152,6 +153,14 @@ def test_the_use_of_a_gpu_is_the_mean_of_its_last_readings(monkeypatch):
     ratios = [values.get(("gpu_utilization_ratio", "3")) for values in sent]
     assert ratios == pytest.approx([None, 1, 1, 2 / 3, 0.5, 0.3])
     cuda.utilization.assert_called_with(1)
+
+
+def test_what_each_start_repeats_is_no_progress(monkeypatch):
+    monkeypatch.setattr(meter, "_values", values := {})
+    Progress("rows tokenised", 2, is_setup=True).advance()
+    assert values == {("progress_ratio",): 0.5}
+    Progress("steps", 2).advance()
+    assert ("progress_timestamp_seconds",) in values
 
 
 def test_a_port_that_is_taken_is_explained(port, tmp_path):

@@ -66,7 +66,7 @@ def _make_examples(
         ]
         return sum(sorted(links)[-how.max_answers :]) + size(asked.lead) + size(asked.text)
 
-    with marking(chat, None), Progress(title, len(records)) as progress:
+    with marking(chat, None), Progress(title, len(records), is_setup=True) as progress:
         for record in records:
             for comparison in chains.comparisons_of(record, how.rankings == "chains"):
                 tail = tail_of(comparison)
