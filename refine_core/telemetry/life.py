@@ -22,11 +22,18 @@ from refine_core.config.environment import STALL, seconds
 
 PACKAGE = f"{Path(__file__).parents[1]}/"
 CALLER_OF_USER_CODE = f"{PACKAGE}user_code/functions.py"
+COLLECTIVES = f"{PACKAGE}distributed.py"
 
 # In one tick. Both are well above what polling, heartbeats and metrics take.
 _LEAST_BYTES = 2**17
 _LEAST_SHARE_OF_A_CORE = 0.05
-_LIBRARIES = (sysconfig.get_path("stdlib"), "/site-packages/", "/dist-packages/", "<")
+_LIBRARIES = (
+    sysconfig.get_path("stdlib"),
+    "/site-packages/",
+    "/dist-packages/",
+    "/transformers_modules/",
+    "<",
+)
 
 _marks = 0
 _deadlines: list[float] = []
@@ -91,7 +98,7 @@ class Monitor:
             return False
         stack = traceback.walk_stack(sys._current_frames()[self._thread])
         files = [frame.f_code.co_filename for frame, _ in stack]
-        if _runs_users_code(files):
+        if not _is_own_work(files):
             return False
         return has_moved_bytes or _is_torch_on_cpu(files[0]) or self._has_run_python()
 
@@ -112,10 +119,12 @@ class Monitor:
         return mapped + _bytes_moved(str(os.getpid())), time.clock_gettime(self._clock)
 
 
-def _runs_users_code(files: Sequence[str]) -> bool:
+def _is_own_work(files: Sequence[str]) -> bool:
     """`files` are those of a stack, from its innermost frame on."""
     ours = next((i for i, file in enumerate(files) if file.startswith(PACKAGE)), 0)
-    return CALLER_OF_USER_CODE in files or any(map(is_users, files[:ours]))
+    runs_users_code = CALLER_OF_USER_CODE in files or any(map(is_users, files[:ours]))
+    # In a wait for other ranks, the bytes are those of a tracker or another thread beside the work.
+    return not runs_users_code and files[ours] != COLLECTIVES
 
 
 def _is_torch_on_cpu(file: str) -> bool:

@@ -40,7 +40,8 @@ def cause(log):
 
 def test_a_rank_that_hangs_in_c_on_another_node_ends_all_with_their_stacks(tmp_path):
     with machines_for(tmp_path, 2, HUNG_RANK="1") as machines:
-        assert machines.run(*job(tmp_path, f"{HANGS}:in_c")) == [175, 175], machines.log()
+        codes = machines.run(*job(tmp_path, f"{HANGS}:in_c_beside_a_tracker"))
+    assert codes == [175, 175], machines.log()
     for node in range(2):
         assert "in the stage grpo: rank 1 is in in_c (" in cause(log := machines.log(node))
         assert f"The stack of rank {node}:" in log

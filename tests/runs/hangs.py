@@ -5,6 +5,7 @@ import atexit
 import ctypes
 import os
 import re
+import threading
 import time
 from pathlib import Path
 
@@ -24,6 +25,18 @@ def spinning(completions, trainer_state, **_):
     if _is_due(trainer_state):
         spin()
     return [len(each[0]["content"]) for each in completions]
+
+
+def in_c_beside_a_tracker(completions, trainer_state, **_):
+    """Each rank has a thread that moves bytes all the time."""
+
+    def track():
+        while True:
+            Path(os.devnull).write_bytes(bytes(2**20))
+            time.sleep(0.1)
+
+    threading.Thread(target=track, daemon=True).start()
+    return in_c(completions, trainer_state)
 
 
 def in_c(completions, trainer_state, **_):

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from refine_core.runs.launch import child
-from refine_core.telemetry.life import CALLER_OF_USER_CODE, PACKAGE, is_users
+from refine_core.telemetry.life import CALLER_OF_USER_CODE, COLLECTIVES, PACKAGE, is_users
 
 logger = logging.getLogger(__name__)
 
 _ANSWER_SECONDS, _WRITING_SECONDS = 10, 0.2
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
-_COLLECTIVES = (f"{PACKAGE}distributed.py", "/torch/distributed/", "/deepspeed/comm/")
+_COLLECTIVES = (COLLECTIVES, "/torch/distributed/", "/deepspeed/comm/")
 
 
 class Blame(IntEnum):
