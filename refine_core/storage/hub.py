@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from refine_core.config.environment import STORE_PATIENCE, seconds
 from refine_core.errors import TransientError, causes
 from refine_core.retries import retry
+from refine_core.telemetry import life
 from refine_core.telemetry.progress import duration
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ def patiently(what: str, request: Callable[[], T]) -> T:
         try:
             return request()
         except Exception as error:  # The libraries have no common base class for their errors.
+            life.mark()  # The wait for the hub has a limit of its own.
             raise_if_outage(what, error)
             raise
 
