@@ -51,7 +51,8 @@ class Site:
         users = Users(address, self.folder) if settings.pop("has_store") else None
         with acting_as("refine-issuer", self.folder, **cluster):
             self.cluster = Cluster(None)
-        self.issuer = Issuer(Settings(**settings), Namespace(self.cluster, "refine"), users)
+        self.namespace = Namespace(self.cluster, "refine")
+        self.issuer = Issuer(Settings(**settings), self.namespace, users)
         return self.issuer
 
     def submit(self, name, **values):
@@ -211,6 +212,15 @@ def test_a_cancelled_job_keeps_its_key_until_its_pods_have_ended(site):
     [config] = get("configmaps", "-l", "app.kubernetes.io/instance=a")["items"]
     [owner] = get("secret", site.secret)["metadata"]["ownerReferences"]
     assert owner["uid"] == config["metadata"]["uid"]
+
+
+def test_a_change_of_the_jobs_ends_the_issuers_pause(site, monkeypatch):
+    site.install().submit("a")
+    cancel("a")
+    monkeypatch.setattr("refine_core.cluster.keys.namespace.time", None)  # It sleeps after a fault.
+    site.namespace.wait(10**6)
+    assert site.namespace.jobs() == []
+    site.namespace.wait(1)
 
 
 def test_secrets_are_kept_and_copies_follow_their_sources(site):

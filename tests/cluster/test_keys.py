@@ -9,6 +9,7 @@ import tarfile
 import pytest
 
 from tests import kube
+from tests.charts.tools import acting_as
 from tests.cluster.conftest import SMALL
 from tests.cluster.tools import GRPO, PATIENCE, eventually, pods
 from tests.helpers import ROOT, lines, refine, sets
@@ -16,6 +17,7 @@ from tests.kube import get, kubectl
 from tests.promises.release import ARCHIVE, COMMIT
 
 pytestmark = pytest.mark.cluster
+ADA = {"kind": "ServiceAccount", "name": "ada"}
 TRIES = """
 import json, os
 from minio import MinioAdmin
@@ -81,7 +83,7 @@ def upgraded(tmp_path_factory):
             before = released_secrets()
             refine("data", "push", folder / "sft-lora/base", "s3://data/base")
             server = {"model": "s3://data/base", "engine": "transformers", "resources": SMALL}
-            install(kube.PLATFORM_CHART, models={"base": server})
+            install(kube.PLATFORM_CHART, models={"base": server}, submitters=[ADA])
             assert released_secrets() == before
             yield folder / "sft-lora"
         finally:
@@ -90,9 +92,11 @@ def upgraded(tmp_path_factory):
 
 
 def test_the_releases_run_resumes_and_finishes(upgraded, values, tmp_path):
-    refine("submit", "job.yaml", "--launcher=job", *values(), cwd=upgraded)
-    assert "sft: resuming after step 4\n" in refine("logs", "-f", "stored").stdout
-    refine("data", "pull", "s3://runs/stored", tmp_path / "run")
+    kubectl("create", "serviceaccount", "ada")
+    with acting_as("ada", tmp_path):  # With the submitters' Role, and no other.
+        refine("submit", "job.yaml", "--launcher=job", *values(), cwd=upgraded)
+        assert "sft: resuming after step 4\n" in refine("logs", "-f", "stored").stdout
+        refine("data", "pull", "s3://runs/stored", tmp_path / "run")
     stages = json.loads((tmp_path / "run/run.json").read_text())["stages"]
     assert [stage["state"] for stage in stages.values()] == ["done", "done"]
     now, then = (
@@ -128,8 +132,8 @@ def test_a_reward_file_can_neither_harm_another_run_nor_manage_the_store(
     eventually(lambda: f"{workload}-job-keys" not in kubectl("get", "secrets"))
 
 
-def test_a_job_whose_output_holds_other_runs_fails_with_the_cause(upgraded):
+def test_a_job_whose_output_is_within_another_run_fails_with_the_cause(upgraded):
     values = {"job": GRPO.read_text(), "launcher": "job", "resources": SMALL}
-    kube.helm("install", "all", kube.JOB_CHART, values | {"output": "s3://runs/stored/sft"})
-    said = refine("logs", "-f", "all", code=2).stdout
+    kube.helm("install", "within", kube.JOB_CHART, values | {"output": "s3://runs/stored/sft"})
+    said = refine("logs", "-f", "within", code=2).stdout
     assert "it overlaps the run at s3://runs/stored." in said

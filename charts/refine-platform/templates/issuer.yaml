@@ -10,7 +10,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{- include "platform.metadata" $part | nindent 2 }}
 rules:
-  - {apiGroups: [""], resources: [configmaps, pods], verbs: [list]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
   # Not `patch`, whose answer would show any Secret.
   - {apiGroups: [""], resources: [secrets], verbs: [create, update]}
   - apiGroups: [""]

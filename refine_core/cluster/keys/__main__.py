@@ -1,6 +1,5 @@
 """python -m refine_core.cluster.keys SETTINGS, as the chart refine-platform starts it."""
 
-import itertools
 import json
 import logging
 import shutil
@@ -16,7 +15,7 @@ from refine_core.cluster.keys.issuer import Issuer, Settings
 from refine_core.cluster.keys.namespace import Namespace
 from refine_core.cluster.keys.users import Users
 
-_PAUSE_SECONDS, _PASSES_PER_REFRESH, _METRICS_PORT = 2, 10, 9400
+_PAUSE_SECONDS, _REFRESH_SECONDS, _METRICS_PORT = 3, 20, 9400
 _STORE, _ROOT_KEY, _VOLUME = "127.0.0.1:9000", Path("/root-key"), Path("/data")
 
 
@@ -33,16 +32,18 @@ def main(settings: Settings, has_store: bool) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Process 1 would ignore it.
     users = Users(_STORE, _ROOT_KEY) if has_store else None
-    issuer, is_ready = Issuer(settings, Namespace(Cluster(None), settings.platform), users), False
-    for number in itertools.count():
-        if number % _PASSES_PER_REFRESH == 0:
+    namespace = Namespace(Cluster(None), settings.platform)
+    issuer, is_ready, refreshed = Issuer(settings, namespace, users), False, time.monotonic()
+    while True:
+        if time.monotonic() > refreshed + _REFRESH_SECONDS:
             issuer.refresh()
+            refreshed = time.monotonic()
         # The pod is ready once this port is open, and so it stays whatever fails later.
         if issuer.step() and not is_ready:
             registry = volume_metrics(_VOLUME) if has_store else CollectorRegistry()
             start_http_server(_METRICS_PORT, registry=registry)
             is_ready = True
-        time.sleep(_PAUSE_SECONDS)
+        namespace.wait(_PAUSE_SECONDS)
 
 
 if __name__ == "__main__":

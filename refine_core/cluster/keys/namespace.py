@@ -1,20 +1,25 @@
 """What the issuer reads and writes in its namespace. It may read only the Secrets it was named."""
 
 import base64
-from contextlib import suppress
+import time
+from contextlib import closing, suppress
 from typing import Any
 
 from refine_core.cluster.connection import Cluster, NotFoundError, Object
+from refine_core.errors import RefineError
 
 Values = dict[str, str]
 
 # A job's ConfigMap may hold a megabyte.
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+_PAUSE_AFTER_FAULT = 2
 
 
 class Namespace:
     def __init__(self, cluster: Cluster, platform: str) -> None:
         self._cluster, self._platform = cluster, platform
+        self._labels = f"app.kubernetes.io/name=refine-job,refine/platform={platform}"
+        self._version: str | None = None
 
     def read(self, name: str) -> Values | None:
         with suppress(NotFoundError):
@@ -37,27 +42,48 @@ class Namespace:
 
     def jobs(self) -> list[Object]:
         """The metadata of each job's ConfigMap, oldest first."""
-        return sorted(self._list("configmaps"), key=lambda job: job["creationTimestamp"])
+        found = self._list("configmaps")
+        self._version = found["metadata"]["resourceVersion"]
+        jobs = [item["metadata"] for item in found["items"] or ()]
+        return sorted(jobs, key=lambda job: job["creationTimestamp"])
+
+    def wait(self, seconds: int) -> None:
+        """Return early if the jobs have changed: a pod that misses its Secret waits ten seconds."""
+        version, self._version = self._version, None
+        with suppress(RefineError), self._cluster.explained():
+            if version:
+                events = self._cluster.core.list_namespaced_config_map(
+                    self._cluster.namespace,
+                    label_selector=self._labels,
+                    watch=True,
+                    resource_version=version,
+                    timeout_seconds=seconds,
+                    _preload_content=False,
+                    _request_timeout=seconds + 10,
+                )
+                with closing(events):
+                    next(events.stream(), None)
+                return
+        time.sleep(_PAUSE_AFTER_FAULT)
 
     def workloads(self, pods: str) -> set[str]:
         """The jobs that have a pod which this field selector finds."""
-        return {pod["labels"].get("refine/workload", "") for pod in self._list("pods", pods)}
+        found = self._list("pods", pods)["items"] or ()
+        return {pod["metadata"]["labels"].get("refine/workload", "") for pod in found}
 
-    def _list(self, kind: str, fields: str = "") -> list[Object]:
-        labels = f"app.kubernetes.io/name=refine-job,refine/platform={self._platform}"
-
+    def _list(self, kind: str, fields: str = "") -> Object:
         def request(namespace: str, **options: Any) -> Any:
             return self._cluster.core.api_client.call_api(
                 f"/api/v1/namespaces/{namespace}/{kind}",
                 "GET",
-                query_params=[("labelSelector", labels), ("fieldSelector", fields)],
+                query_params=[("labelSelector", self._labels), ("fieldSelector", fields)],
                 header_params={"Accept": _METADATA_ONLY},
                 auth_settings=["BearerToken"],
                 _return_http_data_only=True,
                 **options,
             )
 
-        return [item["metadata"] for item in self._cluster.call(request)["items"] or ()]
+        return self._cluster.call(request)
 
     def _secret(self, name: str, values: Values, owner: Object | None) -> Object:
         # With the label `instance`, Argo CD would take it for a part of the chart and prune it.

@@ -30,7 +30,8 @@ class _RootKey(Provider):
         self._folder = folder
 
     def retrieve(self) -> Credentials:
-        return Credentials(*((self._folder / name).read_text() for name in ("user", "password")))
+        user, password = ((self._folder / name).read_text() for name in ("user", "password"))
+        return Credentials(user, password)
 
 
 class Users:
