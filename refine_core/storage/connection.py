@@ -158,7 +158,7 @@ class Connection:
 
 def is_configured() -> bool:
     """Whether this machine says anything of where `s3://` leads."""
-    return endpoint() != _AWS or credentials.are_given()
+    return endpoint() != _AWS or credentials.has_key()
 
 
 def _cause(error: BaseException) -> str:

@@ -32,8 +32,12 @@ def region() -> str | None:
     return os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
 
 
-def are_given() -> bool:
-    if any(os.environ.get(name) for name in (KEY, SECRET, _TOKEN_FILE)):
+def has_web_identity() -> bool:
+    return bool(os.environ.get(_TOKEN_FILE))
+
+
+def has_key() -> bool:
+    if any(os.environ.get(name) for name in (KEY, SECRET)):
         return True
     with suppress(InputError):
         return bool(_CredentialsFile().retrieve())
@@ -60,7 +64,7 @@ def provider() -> Provider:
     try:
         file.retrieve()
     except InputError:
-        if os.environ.get(_TOKEN_FILE):
+        if has_web_identity():
             return _web_identity()
         raise
     return file

@@ -107,6 +107,15 @@ def test_where_jobs_have_a_cloud_identity_the_users_own_key_is_used(store, monke
     assert store.read("in/job.yaml") == SMOKE.read_bytes()
 
 
+def test_a_web_identity_is_used_only_where_there_is_no_platform(store, tmp_path, monkeypatch):
+    """A notebook's pod may have one for other ends. The absent token keeps this away from AWS."""
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "absent"))
+    push = ("data", "push", SMOKE, store.uri("in/job.yaml"))
+    assert "Using the store of the platform" in call(*push).stderr
+    monkeypatch.setenv("KUBECONFIG", os.devnull)
+    assert "AWS_WEB_IDENTITY_TOKEN_FILE names" in call(*push, code=2).stderr
+
+
 def test_the_sdk_sends_the_pytorchjob_as_the_chart_wrote_it(store, tmp_path):
     values = {"nodes": 2, "gpusPerNode": 1, "scratch": {"size": "1Gi", "storageClass": "a"}}
     (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))

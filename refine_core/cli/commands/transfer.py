@@ -54,6 +54,7 @@ def _store(namespace: str | None, name: str | None) -> Iterator[None]:
     from refine_core.cluster.connection import Cluster
     from refine_core.cluster.platform import DEFAULT, Platform
     from refine_core.storage.connection import is_configured
+    from refine_core.storage.credentials import has_web_identity
 
     with ExitStack() as stack:
         if namespace or name or not is_configured():
@@ -62,12 +63,15 @@ def _store(namespace: str | None, name: str | None) -> Iterator[None]:
             except RefineError as error:
                 if namespace or name:
                     raise
-                raise InputError(
-                    "There are no S3 credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-                    f"\nNor is there a cluster's store to use: {error}"
-                ) from None
-            logger.info(f"Using the store of the platform {platform.name} in {cluster.namespace}.")
-            stack.enter_context(platform.store())
+                if not has_web_identity():
+                    raise InputError(
+                        "There are no S3 credentials. Set AWS_ACCESS_KEY_ID and "
+                        f"AWS_SECRET_ACCESS_KEY.\nNor is there a cluster's store to use: {error}"
+                    ) from None
+            else:
+                where = f"{platform.name} in {cluster.namespace}"
+                logger.info(f"Using the store of the platform {where}.")
+                stack.enter_context(platform.store())
         yield
 
 
