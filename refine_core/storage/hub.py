@@ -127,7 +127,7 @@ def _has_weights(weights: Sequence[str], cached: Callable[[str], str | None]) ->
 
 
 def _network_fault(error: BaseException) -> BaseException | None:
-    from huggingface_hub.utils import httpx
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # It is in __all__.
 
     chain = causes(error)
     if any(_LASTING.search(str(each)) for each in chain):
