@@ -3,6 +3,7 @@
 {{- $v := .Values -}}
 {{- $labels := include "job.labels" . | fromYaml -}}
 {{- $annotations := dict "kubectl.kubernetes.io/default-container" .container -}}
+{{- if $v.networkPolicy.enabled }}{{ $_ := set $labels "refine/isolated" "true" }}{{ end -}}
 {{- if not $v.istioInjection -}}
   {{- $_ := set $labels "sidecar.istio.io/inject" "false" -}}
   {{- $_ := set $annotations "sidecar.istio.io/inject" "false" -}}
