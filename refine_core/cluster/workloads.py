@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 _NAME = "app.kubernetes.io/instance"
 _OURS = "app.kubernetes.io/name=refine-job"
 _WORKLOAD = "refine/workload"
+_POLICY = "NetworkPolicy"
 _TRAINER = {"group": "trainer.kubeflow.org", "version": "v1alpha1"}
 _JOBS = {
     "PyTorchJob": {"group": "kubeflow.org", "version": "v1", "plural": "pytorchjobs"},
@@ -24,7 +25,7 @@ _JOBS = {
 }
 _KINDS = _JOBS | {
     "TrainingRuntime": _TRAINER | {"plural": "trainingruntimes"},
-    "NetworkPolicy": {"group": "networking.k8s.io", "version": "v1", "plural": "networkpolicies"},
+    _POLICY: {"group": "networking.k8s.io", "version": "v1", "plural": "networkpolicies"},
 }
 _CORE = {"ConfigMap": "config_map", "Service": "service"}
 _PARTS = {"PyTorchJob": (), "TrainJob": ("TrainingRuntime",), "Job": ("Service",)}
@@ -138,7 +139,8 @@ class Workloads:
         name = job["metadata"]["name"]
         uid = self._call("get", job["kind"], name=name)["metadata"]["uid"]
         owner = {"apiVersion": job["apiVersion"], "kind": job["kind"], "name": name, "uid": uid}
-        for part in parts:
+        # The policy must outlast the pods, whose ranks save together after the job is deleted.
+        for part in (part for part in parts if part["kind"] != _POLICY):
             body = {"metadata": {"ownerReferences": [owner]}}
             self._call("patch", part["kind"], name=name, body=body)
 
@@ -151,7 +153,7 @@ class Workloads:
                 self.cluster.sdk.delete_job(name, delete_options=options)
             else:
                 self._call("delete", job["kind"], name=name, body=options)
-        self._delete_parts(job)
+        self._delete_parts(job, but=_POLICY)
         if any(pod["status"]["phase"] == "Running" for pod in pods):
             logger.info("Waiting for its pods to save and end.")
         grace = max((pod["spec"]["terminationGracePeriodSeconds"] for pod in pods), default=0)
@@ -160,6 +162,15 @@ class Workloads:
                 f"The job is deleted, but its pod {pods[0]['metadata']['name']} is still there. "
                 "Check its node."
             )
+        self.delete_policy(name)
+
+    def policies(self, platform: str) -> list[Object]:
+        selector = f"{_OURS},refine/platform={platform}"
+        return list(self._call("list", _POLICY, label_selector=selector)["items"])
+
+    def delete_policy(self, name: str) -> None:
+        with suppress(NotFoundError):
+            self._call("delete", _POLICY, name=name)
 
     def annotate(self, job: Object, annotations: dict[str, str]) -> None:
         body = {"metadata": {"uid": job["metadata"]["uid"], "annotations": annotations}}
@@ -174,8 +185,8 @@ class Workloads:
             name += "-node-0" if job["kind"] == "TrainJob" else ""
             self._call("patch", "Job", name=name, body={"spec": passed})
 
-    def _delete_parts(self, job: Object) -> None:
-        for kind in ("ConfigMap", "NetworkPolicy", *_PARTS[job["kind"]]):
+    def _delete_parts(self, job: Object, but: str = "") -> None:
+        for kind in {"ConfigMap", _POLICY, *_PARTS[job["kind"]]} - {but}:
             with suppress(NotFoundError):
                 self._call("delete", kind, name=job["metadata"]["name"])
 

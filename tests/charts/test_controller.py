@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from contextlib import contextmanager
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import count
 from pathlib import Path
@@ -250,3 +251,17 @@ def test_the_metrics_follow_a_job_from_its_first_second_to_its_cancel(start):
     call("cancel", "x")
     controller.reconcile_all()
     assert metrics(controller) == []
+
+
+def test_a_policy_is_deleted_once_its_job_and_its_pods_are_gone(start, monkeypatch):
+    def policies_after_a_round():
+        controller.reconcile_all()
+        return sorted(each["metadata"]["name"] for each in get("networkpolicies")["items"])
+
+    controller, jobs = start(), [Job(name) for name in ("gone", "queued", "saving")]
+    gone, queued, saving = jobs
+    saving.pod(phase="Running")
+    kubectl("delete", "job", gone.name, saving.name)
+    assert policies_after_a_round() == [job.name for job in jobs]
+    monkeypatch.setattr("refine_core.cluster.controller.reconciler._POLICY_LEAD", timedelta())
+    assert policies_after_a_round() == [queued.name, saving.name]

@@ -64,7 +64,9 @@ def end(kind="pytorchjob"):
 def test_submit_status_and_cancel(store, launcher):
     assert refine("submit", SMOKE, "--launcher", launcher).stdout == "smoke-grpo\n"
     [job] = get(f"{launcher}s")["items"]
-    parts = [each for each in made() if each["kind"] != job["kind"]]
+    parts = [each for each in made() if each["kind"] not in (job["kind"], "NetworkPolicy")]
+    [policy] = get("networkpolicies", "-l", "app.kubernetes.io/name=refine-job")["items"]
+    assert "ownerReferences" not in policy["metadata"]  # It would be gone before the pods.
     assert {part["metadata"]["ownerReferences"][0]["uid"] for part in parts} == {
         job["metadata"]["uid"]
     }
@@ -73,6 +75,7 @@ def test_submit_status_and_cancel(store, launcher):
     assert [*row[:2], row[-1]] == ["smoke-grpo", "Waiting", store.uri("runs/smoke-grpo")]
     assert "submit it again to resume" in refine("cancel", "smoke-grpo").stderr
     assert made() == []
+    assert get("networkpolicies", "-l", "app.kubernetes.io/name=refine-job")["items"] == []
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

@@ -14,6 +14,9 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [list, patch]}
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs], verbs: [list, patch]}
   - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [list, patch]}
+  {{- if .Values.networkPolicy.enabled }}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, delete]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

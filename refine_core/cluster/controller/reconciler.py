@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from functools import cache
 
 import urllib3
 
-from refine_core.cluster.connection import Cluster, NotFoundError, Object
+from refine_core.cluster.connection import Cluster, ForbiddenError, NotFoundError, Object
 from refine_core.cluster.controller.limits import STARTS, Starts, verdict
 from refine_core.cluster.controller.metrics import Collector, measure
 from refine_core.cluster.controller.pods import Pods
@@ -17,6 +18,8 @@ from refine_core.cluster.workloads import Workloads, belongs_to, name_of, nodes_
 logger = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 5
+# A policy is made before its job.
+_POLICY_LEAD = timedelta(minutes=10)
 
 
 class Reconciler:
@@ -40,6 +43,16 @@ class Reconciler:
             except Exception as error:  # One job that was edited by hand must not free the rest.
                 logger.warning(f"Cannot look after {job['metadata']['name']}: {error!r}")
         self.collector.runs = runs
+        with suppress(ForbiddenError):  # It has no such right where policies are off.
+            self._sweep_policies([*jobs, *present])
+
+    def _sweep_policies(self, users: Sequence[Object]) -> None:
+        """Helm and Kubernetes leave a job's policy, so that its pods have it while they save."""
+        used = {each["metadata"]["labels"].get("refine/workload") for each in users}
+        for about in (each["metadata"] for each in self._workloads.policies(self._platform)):
+            age = datetime.now(UTC) - datetime.fromisoformat(about["creationTimestamp"])
+            if about["name"] not in used and age > _POLICY_LEAD:
+                self._workloads.delete_policy(about["name"])
 
     def _reconcile(
         self,
