@@ -64,6 +64,9 @@ spec:
       resources: {{- include "job.resources" (list . $v.resources .plan.gpus (include "job.disk" .)) | nindent 8 }}
       {{- include "job.container" . | nindent 6 }}
         - {name: REFINE_METRICS_PORT, value: "9400"}
+        - {name: REFINE_GPUS, value: "{{ int .plan.gpus }}"}
+        - name: REFINE_NODE_NAME
+          valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
         - {name: REFINE_RUN_LABEL, value: {{ quote .Release.Name }}}
         - {name: REFINE_SERVER_WAIT_SECONDS, value: "{{ int $v.serverWaitSeconds }}"}
         {{- with $v.apiKeySecret }}

@@ -69,7 +69,9 @@ spec:
             - {{ include "platform.text" . }}
             {{- end }}
           {{- include "platform.access" $ | nindent 10 }}
-            {{- $env := dict "HOME" "/scratch" "REFINE_STORE_RETRY_SECONDS" "300" -}}
+            - name: REFINE_NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- $env := dict "HOME" "/scratch" "REFINE_STORE_RETRY_SECONDS" "300" "REFINE_GPUS" $gpus -}}
             {{- if $own.modelCacheClaim }}{{ $_ := set $env "HF_HOME" "/cache" }}{{ end -}}
             {{- range $key, $value := merge dict $own.env $env }}
             - {name: {{ quote $key }}, value: {{ include "platform.text" $value }}}
