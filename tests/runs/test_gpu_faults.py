@@ -13,6 +13,7 @@ from refine_core.runs.checks.findings import Target
 from refine_core.runs.checks.resources import check_gpus
 from refine_core.runs.launch.diagnosis import explain, reconsider
 from refine_core.runs.launch.failures import Failure, Weight
+from tests.helpers import refine, sets
 
 ECC = "CUDA error: uncorrectable ECC error encountered"
 ASSERT = "CUDA error: device-side assert triggered"
@@ -92,3 +93,24 @@ def test_a_pod_that_lacks_its_gpus_does_not_go_on_without(monkeypatch, use, erro
     monkeypatch.setenv("REFINE_GPUS", "2")
     with pytest.raises(TransientError, match=f"gpu-17 has failed: .*{said}"):
         use()
+
+
+ABORTING = """\
+import os, resource
+def reward(completions, **_):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.write(2, b"  what():  {}\\n")
+    os.abort()
+"""
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("text", "code", "said"), [(ECC, 175, "node gpu-17"), (ASSERT, 1, f"crashed: {ASSERT}")]
+)
+def test_a_rank_that_aborts_is_judged_by_its_last_words(tmp_path, text, code, said):
+    (path := tmp_path / "mine.py").write_text(ABORTING.format(text))
+    own = sets(f"grpo.rewards={path}:reward", f"output={tmp_path / 'run'}")
+    log = refine("run", "jobs/smoke/grpo.yaml", *own, code=code).stderr
+    assert f"what():  {text}" in log
+    assert said in log

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, BinaryIO
 
+from refine_core.runs.launch.output import Output
 from refine_core.telemetry import life, messages
 
 DUMP_SIGNAL = signal.SIGURG
@@ -33,6 +34,7 @@ class Child:
     """Holds the request, and then the reply. It is in memory, since the disk may be full."""
     stacks: BinaryIO
     """Where it writes the stack of each thread on `DUMP_SIGNAL`."""
+    output: Output
 
     def reply(self) -> dict[str, Any]:
         """Empty if the process ended without one."""
@@ -66,15 +68,19 @@ def spawned(
             [sys.executable, "-P", "-m", module, str(file.fileno())],
             env=env,
             stdin=subprocess.DEVNULL,
-            stdout=2,  # Standard output is for results.
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             pass_fds=[*own, *(each for each in shared if each is not None)],
         ) as process:
-            CHILDREN.append(child := Child(name, process, file, stacks))
+            assert process.stdout
+            output = Output(process.stdout.fileno())
+            CHILDREN.append(child := Child(name, process, file, stacks, output))
             try:
                 yield child
             finally:
                 process.kill()
                 CHILDREN.remove(child)
+                output.drain()
 
 
 def signs_heard() -> int:

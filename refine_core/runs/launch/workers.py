@@ -15,6 +15,7 @@ from refine_core.config.ranks import Ranks
 from refine_core.context import Summary
 from refine_core.errors import StoppedError
 from refine_core.runs.launch.child import Child, pipe_to, spawned
+from refine_core.runs.launch.diagnosis import reconsider
 from refine_core.runs.launch.failures import Failure, Weight
 from refine_core.runs.launch.placement import Placement
 from refine_core.telemetry.exporter import Exporter
@@ -74,11 +75,11 @@ class Workers:
             self._collect(rank, None)
 
     def _collect(self, rank: int, otherwise: Failure | None) -> None:
-        outcome = self.running.pop(rank).reply()
+        outcome = (worker := self.running.pop(rank)).reply()
         if "summary" in outcome:
             self.summary = outcome["summary"] if rank == 0 else self.summary
         elif failure := Failure(**outcome["failure"]) if "failure" in outcome else otherwise:
-            self.failures.append(failure)
+            self.failures.append(reconsider(failure, worker.output.drain(), self._stage))
 
     def _unexplained(self, rank: int, status: int) -> Failure:
         who = f"The stage {self._stage}" + f" (rank {rank})" * self._several

@@ -1,0 +1,28 @@
+"""A child's output goes to the runner's standard error. Its end tells why the child aborted."""
+
+import os
+import threading
+from contextlib import suppress
+
+_KEPT_BYTES = 2**16
+_DRAIN_SECONDS = 1
+
+
+class Output:
+    def __init__(self, pipe: int) -> None:
+        self._last = b""
+        self._reader = threading.Thread(target=self._copy, args=(os.dup(pipe),), daemon=True)
+        self._reader.start()
+
+    def drain(self) -> str:
+        """Return the last of it, once the child has ended. What that forked may write on."""
+        self._reader.join(_DRAIN_SECONDS)
+        return self._last.decode(errors="replace")
+
+    def _copy(self, pipe: int) -> None:
+        with open(pipe, "rb", 0) as source:
+            while part := source.read(_KEPT_BYTES):
+                self._last = (self._last + part)[-_KEPT_BYTES:]
+                with suppress(OSError):  # A child must not block on a log that is closed.
+                    while part:
+                        part = part[os.write(2, part) :]
