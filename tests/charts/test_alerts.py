@@ -30,11 +30,12 @@ MODELS = {
     "off": {"model": "a/b", "replicas": 0},
 }
 THEIRS = {"prometheusRule": {"enabled": True}, "podMonitor": {"enabled": True}}
+OPEN = {"monitors": [{"namespaceSelector": {}}]}
 
 
 @cache
 def platform():
-    values = {"models": MODELS, "monitoring": THEIRS}
+    values = {"models": MODELS, "monitoring": THEIRS, "networkPolicy": OPEN}
     text = helm("template", "refine", PLATFORM_CHART, values, "--namespace=team")
     return [*filter(None, yaml.safe_load_all(text))]
 

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import yaml
 
-from tests.kube import JOB_CHART, LAUNCHERS, PLATFORM_CHART, one, pod_templates, render
+from tests.kube import JOB_CHART, LAUNCHERS, PLATFORM_CHART, helm, one, pod_templates, render
 from tests.policies import EVERY_PORT, Host, open_ports
 
 HERE = "team"
@@ -162,6 +162,20 @@ def test_grafana_reaches_a_prometheus_outside_the_cluster():
     objects = render(PLATFORM_CHART, networkPolicy=PEERS, **own)
     grafana = parts_in(objects)["grafana"]
     assert open_ports(policies_in(objects), grafana, Host(None, {})) == EVERY_PORT
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"monitoring": {"podMonitor": {"enabled": True}}},
+        {"prometheus": {"enabled": False}, "grafana": {"prometheusUrl": "http://p"}},
+        {"grafana": {"enabled": False}, "monitoring": {"dashboards": {"enabled": True}}},
+    ],
+)
+def test_ones_own_monitoring_is_not_shut_out_silently(values):
+    assert "Set networkPolicy.monitors" in helm("template", "x", PLATFORM_CHART, values, ok=False)
+    for policy in (PEERS, {"enabled": False}):
+        assert render(PLATFORM_CHART, networkPolicy=policy, **values)
 
 
 def test_the_api_server_accepts_the_policies(accept, jobs):

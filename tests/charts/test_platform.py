@@ -25,7 +25,8 @@ MODELS = {
     "idle": {"model": "a/b", "replicas": 0, "modelCacheClaim": "hub", "nodeSelector": {"a": "b"}},
 }
 ON = {"enabled": True, "labels": {"release": "theirs"}}
-OUTSIDE = {
+WATCHED = {"networkPolicy": {"monitors": [{"namespaceSelector": {}}]}}
+OUTSIDE = WATCHED | {
     "minio": {"enabled": False},
     "prometheus": {"enabled": False},
     "grafana": {"enabled": False},
@@ -63,7 +64,11 @@ def names(objects, kind):
         {},
         {"models": MODELS, "prometheus": {"volume": {"existingClaim": "old"}}},
         {"models": MODELS, **OUTSIDE, **ACCESS},
-        {"prometheus": {"enabled": False}, "grafana": {"prometheusUrl": "http://p", "secret": "s"}},
+        WATCHED
+        | {
+            "prometheus": {"enabled": False},
+            "grafana": {"prometheusUrl": "http://p", "secret": "s"},
+        },
     ],
 )
 def test_the_server_accepts_it_and_nothing_is_exposed(accept, values):

@@ -25,6 +25,11 @@ spec:
 {{- if .Values.networkPolicy.enabled -}}
 {{- $v := .Values -}}
 {{- $own := $v.networkPolicy -}}
+{{- $shares := or $v.monitoring.prometheusRule.enabled $v.monitoring.dashboards.enabled -}}
+{{- $hasBoth := and $v.prometheus.enabled $v.grafana.enabled -}}
+{{- if and (not $own.monitors) (or $v.monitoring.podMonitor.enabled $v.grafana.prometheusUrl (and $shares (not $hasBoth))) -}}
+  {{- fail "The network policies would keep your own Prometheus or Grafana out. Set networkPolicy.monitors to where it runs, such as [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]." -}}
+{{- end -}}
 {{- $of := dict -}}
 {{- range list "minio" "prometheus" "grafana" "controller" "test" -}}
   {{- $_ := set $of . (include "platform.peer" (list $ (list .)) | fromJson) -}}
