@@ -68,12 +68,12 @@ def spawned(
             [sys.executable, "-P", "-m", module, str(file.fileno())],
             env=env,
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
+            # Standard output is for results. On a terminal, the child draws its progress bar.
+            stdout=2 if os.isatty(2) else subprocess.PIPE,
             stderr=subprocess.STDOUT,
             pass_fds=[*own, *(each for each in shared if each is not None)],
         ) as process:
-            assert process.stdout
-            output = Output(process.stdout.fileno())
+            output = Output(process.stdout)
             CHILDREN.append(child := Child(name, process, file, stacks, output))
             try:
                 yield child

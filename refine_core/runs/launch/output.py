@@ -3,15 +3,19 @@
 import os
 import threading
 from contextlib import suppress
+from functools import partial
+from typing import IO
 
 _KEPT_BYTES = 2**16
 _DRAIN_SECONDS = 1
 
 
 class Output:
-    def __init__(self, pipe: int) -> None:
+    def __init__(self, pipe: IO[bytes] | None) -> None:
+        """Without a pipe, the child writes there itself, and nothing is kept."""
         self._last = b""
-        self._reader = threading.Thread(target=self._copy, args=(os.dup(pipe),), daemon=True)
+        copy = partial(self._copy, os.dup(pipe.fileno())) if pipe else None
+        self._reader = threading.Thread(target=copy, daemon=True)
         self._reader.start()
 
     def drain(self) -> str:
