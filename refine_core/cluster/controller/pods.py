@@ -57,6 +57,8 @@ class Pods:
                     self._cluster.namespace,
                     label_selector=self._selector,
                     watch=True,
+                    # Without one, it fails on an etcd that cannot report its progress.
+                    resource_version="0",
                     timeout_seconds=_WATCH_SECONDS,
                     _preload_content=False,
                     _request_timeout=(10, _WATCH_SECONDS + 60),
