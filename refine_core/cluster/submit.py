@@ -76,6 +76,11 @@ class Submission:
         self.platform_name: str = self._value("platform") or DEFAULT
         self._platform = cluster and Platform(cluster, self.platform_name)
         self._settings = self._platform.settings if self._platform else USUAL_SETTINGS
+        if self._platform and "digests" not in self._settings:
+            raise InputError(
+                f"The platform {self.platform_name!r} is from an earlier release, and cannot give "
+                "a job its keys. Upgrade it with `helm upgrade`."
+            )
         self._bundle = Bundle(request.job, self._settings["uploads"], request.checks_data)
         for path in request.files:
             self._bundle.add_file(path)

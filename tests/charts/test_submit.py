@@ -208,6 +208,14 @@ def test_a_job_that_would_fail_changes_nothing(store, tmp_path):
     assert store.list("") == {}
 
 
+def test_a_platform_of_the_release_gets_no_job_that_would_wait_for_ever(store):
+    without = '[{"op": "remove", "path": "/data/digests"}]'
+    kubectl("patch", "configmap", "refine-platform", "--type=json", "-p", without)
+    assert "from an earlier release" in refine("submit", SMOKE, code=2).stderr
+    said = helm("install", "x", JOB_CHART, {"job": SMOKE.read_text()}, ok=False)
+    assert "from an earlier release" in said
+
+
 def test_a_job_that_helm_installed_is_seen_too(namespace):
     helm("install", "pair", JOB_CHART, unseen("pair", {"job": SMOKE.read_text(), "queue": "a"}))
     assert "Did you mean 'pair'" in refine("status", "pari", code=2).stderr

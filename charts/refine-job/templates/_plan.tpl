@@ -15,6 +15,9 @@
   {{- end -}}
 {{- end -}}
 {{- $platform := (lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-platform" $v.platform)).data | default dict -}}
+{{- if and $platform (not (hasKey $platform "digests")) -}}
+  {{- fail (printf "The platform %q is from an earlier release, and cannot give a job its keys. Upgrade it with `helm upgrade`." $v.platform) -}}
+{{- end -}}
 
 {{- $asked := $job.resources | default dict -}}
 {{- $nodes := $v.nodes | default $asked.nodes | default 1 | int -}}
