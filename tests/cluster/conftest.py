@@ -1,7 +1,7 @@
 """The platform on the cluster of REFINE_TEST_KUBECONFIG, in a namespace of its own.
 
 REFINE_TEST_VALUES names a file of values for it, with the images. A cluster that has no default
-storage class needs two free volumes of 5Gi.
+storage class needs three free volumes of 5Gi.
 """
 
 import os
@@ -12,6 +12,8 @@ import yaml
 
 from refine_core.cluster.platform import forwarded
 from tests import kube
+from tests.cluster.enforcer import enforced, has_private_network
+from tests.cluster.tools import PATIENCE
 
 SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}}
 
@@ -19,6 +21,8 @@ SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}}
 class Platform:
     def __init__(self, namespace, forwards):
         self.namespace, self._forwards = namespace, forwards
+        # The test cluster's CNI enforces no network policy.
+        self.guards = has_private_network() and forwards.enter_context(enforced(namespace))
 
     def install(self, **models):
         own = {"resources": SMALL, "volume": {"size": "5Gi"}}
@@ -27,7 +31,8 @@ class Platform:
             "models": models,
             "modelDefaults": {"engine": "transformers", "resources": SMALL},
         }
-        more = ("--install", "--wait", "--timeout=5m", "-f", os.environ["REFINE_TEST_VALUES"])
+        more = ("--install", "--wait", f"--timeout={PATIENCE}s")
+        more += ("-f", os.environ["REFINE_TEST_VALUES"])
         kube.helm("upgrade", "refine", kube.PLATFORM_CHART, values, *more)
 
     def url(self, part, port):

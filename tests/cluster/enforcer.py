@@ -7,11 +7,10 @@ one is, so a deleted policy also cuts the connections that it allowed.
 
 import json
 import secrets
+import shutil
 import subprocess
 import threading
 from contextlib import ExitStack, contextmanager
-
-import pytest
 
 from tests import kube
 from tests.policies import EVERY_PORT, Host, open_ports
@@ -23,7 +22,7 @@ _WATCH = "watch=1&resourceVersion=0&timeoutSeconds=86400"
 @contextmanager
 def enforced(namespace):
     """Gives a function that says whether an address is guarded yet."""
-    _require_private_network()
+    assert has_private_network()
     table = f"ip refine_{secrets.token_hex(4)}"
     paths = {
         "pods": "/api/v1/pods",
@@ -100,11 +99,15 @@ def _rules(namespace, pods, policies):
     return "\n".join(rules)
 
 
-def _require_private_network():
-    """Never change the firewall of a real machine."""
+def has_private_network():
+    """Whether these tests run in the closed network of a one-node cluster.
+
+    The firewall of a real machine is never changed.
+    """
+    if not shutil.which("ip"):
+        return False
     nodes = kube.get("nodes")["items"]
     addresses = {each["address"] for node in nodes for each in node["status"]["addresses"]}
     routes = json.loads(kube.run("ip", "-json", "route"))
     is_on_node = any(route.get("prefsrc") in addresses for route in routes)
-    if len(nodes) > 1 or not is_on_node or any(route["dst"] == "default" for route in routes):
-        pytest.skip("the tests do not run in the closed network of a one-node cluster")
+    return len(nodes) == 1 and is_on_node and all(route["dst"] != "default" for route in routes)

@@ -8,7 +8,6 @@ import json
 import pytest
 
 from tests.cluster.conftest import SMALL
-from tests.cluster.enforcer import enforced
 from tests.cluster.tools import PATIENCE, SFT, ask_prometheus, eventually, following, pods
 from tests.helpers import refine, sets
 from tests.kube import get, kubectl, run
@@ -34,9 +33,10 @@ with ThreadPoolExecutor(len(targets)) as pool:
 
 @pytest.fixture(scope="module")
 def enforcer(platform):
-    with enforced(platform.namespace) as guards:
-        eventually(lambda: guards(address_of("minio")))
-        yield
+    if not platform.guards:
+        pytest.skip("the tests do not run in the closed network of a one-node cluster")
+    eventually(lambda: platform.guards(address_of("minio")))
+    yield
     platform.install()  # Without the model server.
 
 
