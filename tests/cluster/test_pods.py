@@ -9,10 +9,20 @@ import pytest
 import urllib3
 from huggingface_hub import snapshot_download
 
+from refine_core.cluster.controller.limits import Starts
 from refine_core.data.synthetic.arithmetic import word_problems
 from tests.cluster.conftest import SMALL
 from tests.cluster.operator import Operator
-from tests.cluster.tools import GRPO, SFT, ask_prometheus, eventually, following, pods, status_with
+from tests.cluster.tools import (
+    GRPO,
+    PATIENCE,
+    SFT,
+    ask_prometheus,
+    eventually,
+    following,
+    pods,
+    status_with,
+)
 from tests.helpers import ROOT, jsonl, lines, refine, sets
 from tests.kube import JOB_CHART, get, kubectl, run
 
@@ -111,12 +121,11 @@ def test_the_runs_model_is_served_and_helm_test_passes(platform, pair):
     body = {"model": "sums", "max_tokens": 12, "temperature": 0}
     body["messages"] = [{"role": "user", "content": own["question"]}]
     url = f"{platform.url('inference', 8000)}/v1/chat/completions"
-    assert urllib3.request("POST", url, json=body, timeout=60).status == 401
-    reply = urllib3.request(
-        "POST", url, json=body, headers={"Authorization": f"Bearer {key}"}, timeout=60
-    )
+    assert urllib3.request("POST", url, json=body, timeout=PATIENCE).status == 401
+    headers = {"Authorization": f"Bearer {key}"}
+    reply = urllib3.request("POST", url, json=body, headers=headers, timeout=PATIENCE)
     assert reply.json()["choices"][0]["message"]["content"] == own["response"][:12]
-    checked = run("helm", "test", "refine", "--logs")
+    checked = run("helm", "test", "refine", "--logs", f"--timeout={PATIENCE}s")
     assert "ok      http://refine-inference:8000/v1" in checked
     prometheus = platform.url("prometheus", 9090)
     # The other panels need vLLM.
@@ -189,7 +198,7 @@ def test_a_pytorchjobs_own_templates_run_lose_a_pod_and_resume_after_a_cancel(va
     status_with("torch", "Waiting", "training operator is not installed, or not running")
     with Operator():
         with following("torch", tmp_path / "first") as wait:
-            wait("grpo steps: ")
+            eventually(lambda: Starts.of(get("pytorchjobs")["items"][0]).since)  # It has saved.
             assert re.search(
                 r"node 1 +torch-\w+-worker-1 +Running", status_with("torch", "Running")
             )
@@ -251,7 +260,7 @@ def test_status_says_what_is_wrong(values, more, message):
 
 
 def test_the_data_outlives_the_platform(platform, pair, tmp_path):
-    run("helm", "uninstall", "refine", "--wait")
+    run("helm", "uninstall", "refine", "--wait", f"--timeout={PATIENCE}s")
     platform.install()
     refine("data", "pull", "s3://runs/pair/run.json", tmp_path)
     assert (tmp_path / "run.json").read_text() == (pair[0] / "run/run.json").read_text()
