@@ -1,5 +1,33 @@
 # jobs/cluster/refiner.yaml as a PyTorchJob, rendered from charts/refine-job. It needs the platform, as the
 # release `refine`. Put your registry before the image's name, and `kubectl apply -f` this file.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: "cluster-refiner-efdf86"
+  labels:
+    app.kubernetes.io/instance: cluster-refiner
+    app.kubernetes.io/name: refine-job
+    refine/platform: refine
+    refine/workload: cluster-refiner-efdf86
+  # It must outlast the pods, whose ranks save together after the job is deleted.
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  podSelector: {"matchLabels":{"refine/workload":"cluster-refiner-efdf86"}}
+  policyTypes: [Ingress]
+  ingress:
+    # torch, NCCL and vLLM pick their ports as they start.
+    - from:
+        - podSelector: {"matchLabels":{"refine/workload":"cluster-refiner-efdf86"}}
+    # The platform admits these too, unless its own policies are off.
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: refine-platform
+              app.kubernetes.io/instance: "refine"
+            matchExpressions:
+              - {key: app.kubernetes.io/component, operator: In, values: [controller, prometheus]}
+      ports: [{port: 9400}]
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -64,6 +92,7 @@ spec:
           labels:
             app.kubernetes.io/instance: cluster-refiner
             app.kubernetes.io/name: refine-job
+            refine/isolated: "true"
             refine/platform: refine
             refine/workload: cluster-refiner-efdf86
             sidecar.istio.io/inject: "false"
@@ -134,6 +163,9 @@ spec:
                 - {name: "REFINE_STALL_SECONDS", value: "1800"}
                 - {name: "REFINE_STORE_RETRY_SECONDS", value: "300"}
                 - {name: REFINE_METRICS_PORT, value: "9400"}
+                - {name: REFINE_GPUS, value: "1"}
+                - name: REFINE_NODE_NAME
+                  valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
                 - {name: REFINE_RUN_LABEL, value: "cluster-refiner"}
                 - {name: REFINE_SERVER_WAIT_SECONDS, value: "3600"}
                 - name: POD_NAMESPACE
