@@ -37,6 +37,9 @@ def diagnose(job: Object, pods: Sequence[Object], warnings: Sequence[Object]) ->
     if condition := end_condition(job):
         is_success = condition["type"] in _SUCCESS
         return Status("Succeeded", exit_code=0) if is_success else _failed(job, condition, ended)
+    # Its launcher fails it only once its queue has admitted it again.
+    if _is_suspended(job) and (failure := job["metadata"]["annotations"].get(FAILURE)):
+        return Status("Failed", failure, 1)
     if waits := why_waiting(job, pods, warnings):
         return Status("Waiting", waits)
     live = [pod for pod in pods if pod["status"]["phase"] != "Failed"]
@@ -77,9 +80,8 @@ def _failed(job: Object, condition: Object, ended: Sequence[tuple[Object, Object
 
 def why_waiting(job: Object, pods: Sequence[Object], warnings: Sequence[Object]) -> str | None:
     """What keeps a pod of the job from being made, placed or started."""
-    if job["spec"].get("suspend") or job["spec"].get("runPolicy", {}).get("suspend"):
-        queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
-        return f"It waits for quota in the queue {queue}." if queue else "It is suspended."
+    if _is_suspended(job):
+        return _why_suspended(job, warnings)
     live = [pod for pod in pods if pod["status"]["phase"] != "Failed"]
     for pod in live:
         if found := obstacle(pod, warnings):
@@ -87,6 +89,24 @@ def why_waiting(job: Object, pods: Sequence[Object], warnings: Sequence[Object])
     if len(live) < nodes_of(job) and (refusal := _warning(job, warnings, "FailedCreate")):
         return f"Its pods cannot be made: {refusal}"
     return None
+
+
+def _is_suspended(job: Object) -> bool:
+    return bool(job["spec"].get("runPolicy", job["spec"]).get("suspend"))
+
+
+def _why_suspended(job: Object, warnings: Sequence[Object]) -> str:
+    if not (queue := job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")):
+        return "It is suspended."
+    # Kueue's events are about its Workload, whose name starts with the job's kind and name.
+    workload = job["metadata"] | {"name": f"{job['kind'].lower()}-{job['metadata']['name']}"}
+    said = _warning({"metadata": workload}, warnings, "Pending") or ""
+    if "ephemeral-storage unavailable" in said:
+        said += (
+            "\nHave the ClusterQueue cover that resource, or set the value "
+            "resources.requests.ephemeral-storage to 0."
+        )
+    return f"It waits for quota in the queue {queue}. {said}".rstrip()
 
 
 def age(item: Object, of: str = "creationTimestamp") -> float:
@@ -97,13 +117,20 @@ def seconds_since(then: str | None) -> float:
     return max(0, (datetime.now(UTC) - datetime.fromisoformat(then)).total_seconds()) if then else 0
 
 
+def runner_of(pod: Object) -> Object:
+    """The job's own container. A service mesh may have put its proxy first."""
+    name = pod["metadata"].get("annotations", {}).get("kubectl.kubernetes.io/default-container")
+    containers: list[Object] = pod["spec"]["containers"]
+    return next((each for each in containers if each["name"] == name), containers[0])
+
+
 def node_of(pod: Object) -> int:
     """The pod's PET_NODE_RANK."""
     labels = pod["metadata"]["labels"]
     if labels.get("training.kubeflow.org/replica-type") != "worker":
         return int(labels.get("batch.kubernetes.io/job-completion-index", 0))
     # The chart takes it from the label. Beside a master, the operator sets it, to one more.
-    variables = pod["spec"]["containers"][0].get("env", [])
+    variables = runner_of(pod).get("env", [])
     is_index = any(each["name"] == "PET_NODE_RANK" and "valueFrom" in each for each in variables)
     return int(labels["training.kubeflow.org/replica-index"]) + (not is_index)
 
@@ -132,7 +159,11 @@ def pod_failure(pod: Object) -> Object | None:
         return None
     if pod["status"].get("reason"):  # Evicted, or refused by its node.
         return {"exitCode": 137, "message": pod["status"].get("message", "")}
-    own = pod["spec"]["containers"][0]["name"]
+    return runners_end(pod)
+
+
+def runners_end(pod: Object) -> Object | None:
+    own = runner_of(pod)["name"]
     ends = (each["state"].get("terminated") for each in _containers(pod) if each["name"] == own)
     return next(ends, None)
 
@@ -166,7 +197,7 @@ def obstacle(pod: Object, warnings: Sequence[Object]) -> str | None:
         )
     if unplaced := conditions(pod, "False").get("PodScheduled"):
         said = unplaced.get("message", "")
-        limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
+        limits = runner_of(pod).get("resources", {}).get("limits", {})
         gpu = next((key for key in limits if "gpu" in key or "/mig-" in key), None)
         if gpu and f"Insufficient {gpu}" in said:
             return f"No GPU is free: it needs {gpus_of(pod, gpu)} of {gpu} on one node. {said}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from refine_core.cluster.connection import Cluster, NotFoundError, Object
-from refine_core.cluster.status import Status, diagnose, node_of
+from refine_core.cluster.status import Status, diagnose, node_of, runner_of
 from refine_core.cluster.workloads import Workloads, nodes_of
 from refine_core.errors import InputError, RefineError, TransientError
 from refine_core.retries import retry
@@ -104,7 +104,7 @@ def _log(cluster: Cluster, pod: Object, **options: object) -> Iterator[tuple[str
         reply = cluster.core.read_namespaced_pod_log(
             pod["metadata"]["name"],
             cluster.namespace,
-            container=pod["spec"]["containers"][0]["name"],
+            container=runner_of(pod)["name"],
             timestamps=True,
             _preload_content=False,
             _request_timeout=(10, None),

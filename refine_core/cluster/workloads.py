@@ -17,6 +17,7 @@ _NAME = "app.kubernetes.io/instance"
 _OURS = "app.kubernetes.io/name=refine-job"
 _WORKLOAD = "refine/workload"
 _POLICY = "NetworkPolicy"
+_DEADLINE = "activeDeadlineSeconds"
 _TRAINER = {"group": "trainer.kubeflow.org", "version": "v1alpha1"}
 _JOBS = {
     "PyTorchJob": {"group": "kubeflow.org", "version": "v1", "plural": "pytorchjobs"},
@@ -178,12 +179,21 @@ class Workloads:
 
     def expire(self, job: Object) -> None:
         """Have its launcher fail it and stop its pods, by a deadline that has passed."""
-        name, passed = job["metadata"]["name"], {"activeDeadlineSeconds": 1}
+        self._set_deadline(job, 1)
+
+    def restore_deadline(self, job: Object) -> None:
+        """Once it has failed. Helm's server-side apply refuses a field that another has changed."""
+        if job["spec"].get("runPolicy", job["spec"]).get(_DEADLINE) == 1:
+            own = int(job["metadata"]["annotations"]["refine/deadline-seconds"])
+            self._set_deadline(job, own)
+
+    def _set_deadline(self, job: Object, seconds: int) -> None:
+        name, deadline = job["metadata"]["name"], {_DEADLINE: seconds}
         if job["kind"] == "PyTorchJob":
-            self._call("patch", "PyTorchJob", name=name, body={"spec": {"runPolicy": passed}})
+            self._call("patch", "PyTorchJob", name=name, body={"spec": {"runPolicy": deadline}})
         else:  # A TrainJob's own deadline cannot be changed, but it fails with its Job.
             name += "-node-0" if job["kind"] == "TrainJob" else ""
-            self._call("patch", "Job", name=name, body={"spec": passed})
+            self._call("patch", "Job", name=name, body={"spec": deadline})
 
     def _delete_parts(self, job: Object, but: str = "") -> None:
         for kind in {"ConfigMap", _POLICY, *_PARTS[job["kind"]]} - {but}:

@@ -24,9 +24,11 @@ from tests.kube import (
     PLATFORM_CHART,
     as_pod,
     get,
+    helm,
     kubectl,
     pod_templates,
     render,
+    unseen,
     until,
 )
 
@@ -79,11 +81,14 @@ class Job:
             return self.get()["spec"]["runPolicy"]["activeDeadlineSeconds"]
         return get("jobs")["items"][0]["spec"]["activeDeadlineSeconds"]
 
-    def pod(self, node=0, machine="a", port=1, **status):
+    def pod(self, node=0, machine="a", port=1, sidecar=False, **status):
         pod = as_pod(json.loads(json.dumps(self._template)), name := f"p{next(NUMBERS)}")
         pod["metadata"]["labels"]["batch.kubernetes.io/job-completion-index"] = str(node)
         pod["spec"] |= {"nodeName": machine, "restartPolicy": "Never"}
         pod["spec"]["containers"][0]["ports"][0]["containerPort"] = port
+        if sidecar:  # A mesh puts its proxy first, so that it starts first.
+            same = {key: pod["spec"]["containers"][0][key] for key in ("image", "securityContext")}
+            pod["spec"]["containers"].insert(0, same | {"name": "proxy"})
         kubectl("create", "-f", "-", objects=[pod])
         report(name, **status)
         return name
@@ -94,10 +99,10 @@ def report(pod, **status):
     kubectl("patch", "pod", pod, "--subresource=status", "--type=merge", "-p", patch)
 
 
-def end(pod, code, **more):
-    own = {"name": get("pod", pod)["spec"]["containers"][0]["name"], "image": "a", "imageID": "a"}
+def end(pod, code, phase="Failed", **more):
+    own = {"name": get("pod", pod)["spec"]["containers"][-1]["name"], "image": "a", "imageID": "a"}
     own |= {"ready": False, "restartCount": 0, "state": {"terminated": {"exitCode": code, **more}}}
-    report(pod, phase="Failed", containerStatuses=[own])
+    report(pod, phase=phase, containerStatuses=[own])
 
 
 def restart(controller, job, code=175, **more):
@@ -221,6 +226,58 @@ def test_a_pod_may_wait_for_a_node_but_not_on_one(start):
     kubectl("patch", "job", job.name, "-p", '{"spec": {"activeDeadlineSeconds": 99}}')
     controller.reconcile_all()
     assert job.deadline() == 1
+
+
+def test_a_sidecar_neither_hides_the_runner_nor_holds_its_node(start):
+    controller, job = start(), Job()
+    restart(controller, job)
+    with runner(b'{"has_stored": true}') as alive:
+        pod = job.pod(sidecar=True, **alive)
+        controller.reconcile_all()
+    assert Starts.of(job.get()).count == 0
+    end(pod, 2, "Running", finishedAt=job.get()["metadata"]["creationTimestamp"])
+    controller.reconcile_all()
+    assert job.failure() is None
+    end(job.pod(sidecar=True), 2, "Running", finishedAt=LONG_AGO, message="Error: No rows.")
+    controller.reconcile_all()
+    assert "sidecar" in job.failure()
+    assert job.failure().endswith("ended with code 2. No rows.")
+
+
+@pytest.mark.parametrize("answers", [False, True])
+def test_a_failure_says_so_if_the_controller_never_reached_the_job(start, answers):
+    controller, job = start(), Job(maxRestarts=0)
+    with runner(b'{"has_stored": false}') as alive:
+        pod = job.pod(startTime=LONG_AGO, **alive)
+        if answers:
+            controller.reconcile_all()
+    controller.reconcile_all()
+    end(pod, 143)
+    controller.reconcile_all()
+    assert ("never reached" in job.failure()) is not answers
+
+
+def test_a_job_that_is_given_up_as_its_queue_evicts_it_has_failed_at_once(start):
+    controller, job = start(), Job(maxRestarts=0, queue="a")
+    kubectl("patch", "job", job.name, "-p", '{"spec": {"suspend": true}}')
+    restart(controller, job, 143)
+    assert 'refine_job_state{run="x",state="Failed"} 1.0' in metrics(controller)
+    assert job.deadline() == 1
+
+
+@pytest.mark.parametrize("launcher", ["job", "pytorchjob"])
+def test_helm_can_apply_a_job_again_that_was_given_up(start, launcher):
+    values = unseen("x", {"job": "method: sft", "launcher": launcher})
+    helm("install", "x", JOB_CHART, values)
+    controller, [job] = start(), get(f"{launcher}s")["items"]
+    kubectl("annotate", launcher, name := job["metadata"]["name"], f"{FAILURE}=Given up.")
+    controller.reconcile_all()
+    failing = {"type": "FailureTarget" if launcher == "job" else "Failed", "status": "True"}
+    patch = json.dumps({"status": {"conditions": [failing]}})
+    kubectl("patch", launcher, name, "--subresource=status", "--type=merge", "-p", patch)
+    controller.reconcile_all()
+    helm("upgrade", "x", JOB_CHART, values)
+    assert get(launcher, name)["metadata"]["annotations"][FAILURE] == "Given up."
 
 
 def test_the_metrics_follow_a_job_from_its_first_second_to_its_cancel(start):

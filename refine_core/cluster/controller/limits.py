@@ -11,6 +11,7 @@ from refine_core.cluster.status import (
     node_of,
     obstacle,
     pod_failure,
+    runners_end,
     seconds_since,
     why_ended,
 )
@@ -19,6 +20,10 @@ from refine_core.telemetry.progress import duration
 STARTS = "refine/starts"
 _KILLED = 137
 _LONGEST_CAUSE = 2000
+_UNREACHED = (
+    "The controller never reached the job's port 9400, where it learns of stored work. If the job "
+    "did store some, allow that connection in your network policies or service mesh."
+)
 
 
 class Starts(BaseModel):
@@ -33,6 +38,8 @@ class Starts(BaseModel):
     """The node whose pod `cause` is about, if it was killed. The others only lose touch with it."""
     obstacle: str = ""
     """What last kept one pod away while another ran, unless all have run since."""
+    is_reachable: bool | None = None
+    """Whether a runner has ever answered. It is None until one should have."""
 
     @classmethod
     def of(cls, job: Object) -> Self:
@@ -66,10 +73,13 @@ def verdict(
     """Why the job must fail now, if it must."""
     annotations = job["metadata"]["annotations"]
     if starts.count > int(annotations["refine/max-restarts"]):
-        return (
+        lines = [
             f"It was started {starts.count} times in a row and stored nothing new, so it was given "
-            f"up (the value maxRestarts). The last time: {starts.cause}"
-        ) + (f"\nAnother pod was held up. {starts.obstacle}" if starts.obstacle else "")
+            f"up (the value maxRestarts). The last time: {starts.cause}",
+            starts.obstacle and f"Another pod was held up. {starts.obstacle}",
+            _UNREACHED if starts.is_reachable is False else "",
+        ]
+        return "\n".join(filter(None, lines))
     limit = int(annotations["refine/start-seconds"])
     for pod in pods:
         placed = conditions(pod, "True").get("PodScheduled", {}).get("lastTransitionTime")
@@ -78,4 +88,11 @@ def verdict(
                 f"The pod {pod['metadata']['name']} had a node for {duration(limit)} and did not "
                 "start, so the job was given up (the value startSeconds). "
             ) + (obstacle(pod, warnings) or "Its image or its volumes were not ready.")
+        end = runners_end(pod) if pod["status"]["phase"] == "Running" else None
+        if end and seconds_since(end.get("finishedAt")) > limit:
+            return (
+                f"A sidecar kept a pod on its node for {duration(limit)} after the run had ended, "
+                "so the job was given up (the value startSeconds). Turn the sidecar off in the "
+                f"value podAnnotations. {why_ended(pod, end)}"
+            )
     return None

@@ -12,12 +12,19 @@ from refine_core.cluster.connection import Cluster, ForbiddenError, NotFoundErro
 from refine_core.cluster.controller.limits import STARTS, Starts, verdict
 from refine_core.cluster.controller.metrics import Collector, measure
 from refine_core.cluster.controller.pods import Pods
-from refine_core.cluster.status import FAILURE, end_condition, node_of, why_waiting
+from refine_core.cluster.status import (
+    FAILURE,
+    end_condition,
+    node_of,
+    runner_of,
+    seconds_since,
+    why_waiting,
+)
 from refine_core.cluster.workloads import Workloads, belongs_to, name_of, nodes_of
 
 logger = logging.getLogger(__name__)
 
-_ANSWER_SECONDS = 5
+_ANSWER_SECONDS, _LISTEN_SECONDS = 5, 60
 # A policy is made before its job.
 _POLICY_LEAD = timedelta(minutes=10)
 
@@ -40,6 +47,8 @@ class Reconciler:
                 with suppress(NotFoundError):  # It was cancelled just now.
                     if not end_condition(job):
                         self._reconcile(job, own, ended, warnings)
+                    elif FAILURE in job["metadata"]["annotations"]:
+                        self._workloads.restore_deadline(job)
             except Exception as error:  # One job that was edited by hand must not free the rest.
                 logger.warning(f"Cannot look after {job['metadata']['name']}: {error!r}")
         self.collector.runs = runs
@@ -65,8 +74,13 @@ class Reconciler:
             starts = Starts.of(job)
             for pod in filter(starts.is_new, ended):
                 starts.add(pod, warnings())
-            if any(_has_stored(pod) for pod in pods if starts.is_new(pod)):
-                starts = Starts(since=pods[-1]["metadata"]["creationTimestamp"])
+            for pod in filter(_can_answer, filter(starts.is_new, pods)):
+                if has_stored := _has_stored(pod):
+                    starts = Starts(since=pods[-1]["metadata"]["creationTimestamp"])
+                if has_stored is not None:
+                    starts.is_reachable = True
+                elif seconds_since(pod["status"].get("startTime")) > _LISTEN_SECONDS:
+                    starts.is_reachable = bool(starts.is_reachable)
             if running := sum(pod["status"]["phase"] == "Running" for pod in pods):
                 is_whole = running >= nodes_of(job)
                 found = "" if is_whole else why_waiting(job, pods, warnings()) or starts.obstacle
@@ -83,16 +97,17 @@ class Reconciler:
         self._workloads.expire(job)
 
 
-def _has_stored(pod: Object) -> bool:
-    """Whether this is node 0's pod, and its runner says that it has stored something new."""
-    status = pod["status"]
-    if node_of(pod) or status["phase"] != "Running" or not (address := status.get("podIP")):
-        return False
-    ports = pod["spec"]["containers"][0]["ports"]
+def _can_answer(pod: Object) -> bool:
+    return not node_of(pod) and pod["status"]["phase"] == "Running" and "podIP" in pod["status"]
+
+
+def _has_stored(pod: Object) -> bool | None:
+    """Whether its runner says that it has stored something new, or None if it does not answer."""
+    address, ports = pod["status"]["podIP"], runner_of(pod)["ports"]
     port = next(each["containerPort"] for each in ports if each.get("name") == "metrics")
     host = f"[{address}]" if ":" in address else address
     with suppress(urllib3.exceptions.HTTPError, ValueError, AttributeError):
         url = f"http://{host}:{port}/healthz"
         reply = urllib3.request("GET", url, timeout=_ANSWER_SECONDS, retries=False)
         return reply.json().get("has_stored") is True
-    return False
+    return None
