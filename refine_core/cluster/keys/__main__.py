@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -41,7 +42,8 @@ def main(settings: Settings, has_store: bool) -> None:
         # The pod is ready once this port is open, and so it stays whatever fails later.
         if issuer.step() and not is_ready:
             registry = volume_metrics(_VOLUME) if has_store else CollectorRegistry()
-            start_http_server(_METRICS_PORT, registry=registry)
+            everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+            start_http_server(_METRICS_PORT, everywhere, registry)
             is_ready = True
         namespace.wait(_PAUSE_SECONDS)
 
