@@ -24,7 +24,8 @@ affinity: {}
 priorityClassName: ""
 schedulerName: ""
 runtimeClassName: ""
-# A Kueue LocalQueue, in which the job waits until all of its pods fit.
+# A Kueue LocalQueue, in which the job waits until all of its pods fit. If its ClusterQueue does not
+# cover ephemeral-storage, request 0 of that.
 queue: ""
 # For the job's objects and its pods, such as a team's or kueue.x-k8s.io/priority-class.
 labels: {}
@@ -107,7 +108,10 @@ volumeMounts: []
 podLabels: {}
 podAnnotations: {}
 # Lets only the job's own pods reach each other. The platform's policies admit what watches them.
-networkPolicy: {enabled: true}
+networkPolicy:
+  enabled: true
+  # Who else may reach all their ports, as a NetworkPolicy's `from`: a rollout server of your own.
+  peers: []
 # An Istio sidecar would hold the pod open after the job, and come between the ranks.
 istioInjection: false
 # These two meet the `restricted` pod security standard.

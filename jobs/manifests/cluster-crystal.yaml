@@ -3,21 +3,21 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: "cluster-crystal-f59575"
+  name: "cluster-crystal-ff72c0"
   labels:
     app.kubernetes.io/instance: cluster-crystal
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-crystal-f59575
+    refine/workload: cluster-crystal-ff72c0
   # It must outlast the pods, whose ranks save together after the job is deleted.
   annotations: {helm.sh/resource-policy: keep}
 spec:
-  podSelector: {"matchLabels":{"refine/workload":"cluster-crystal-f59575"}}
+  podSelector: {"matchLabels":{"refine/workload":"cluster-crystal-ff72c0"}}
   policyTypes: [Ingress]
   ingress:
     # torch, NCCL and vLLM pick their ports as they start.
     - from:
-        - podSelector: {"matchLabels":{"refine/workload":"cluster-crystal-f59575"}}
+        - podSelector: {"matchLabels":{"refine/workload":"cluster-crystal-ff72c0"}}
     # The platform admits these too, unless its own policies are off.
     - from:
         - podSelector:
@@ -31,12 +31,12 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "cluster-crystal-f59575"
+  name: "cluster-crystal-ff72c0"
   labels:
     app.kubernetes.io/instance: cluster-crystal
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-crystal-f59575
+    refine/workload: cluster-crystal-ff72c0
   # The platform makes a key that may write there, and nowhere else.
   annotations:
     refine/output: "s3://runs/cluster-crystal"
@@ -77,12 +77,12 @@ data:
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "cluster-crystal-f59575"
+  name: "cluster-crystal-ff72c0"
   labels:
     app.kubernetes.io/instance: cluster-crystal
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-crystal-f59575
+    refine/workload: cluster-crystal-ff72c0
   annotations:
     refine/output: "s3://runs/cluster-crystal"
     refine/nodes: "1"
@@ -108,7 +108,7 @@ spec:
             app.kubernetes.io/name: refine-job
             refine/isolated: "true"
             refine/platform: refine
-            refine/workload: cluster-crystal-f59575
+            refine/workload: cluster-crystal-ff72c0
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -170,7 +170,7 @@ spec:
                 - {name: authorities, mountPath: /etc/refine-authorities}
               envFrom:
                 - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "cluster-crystal-f59575-job-keys"}
+                - secretRef: {name: "cluster-crystal-ff72c0-job-keys"}
               env:
                 - {name: "HOME", value: "/scratch"}
                 - {name: "REFINE_JOIN_SECONDS", value: "900"}
@@ -189,7 +189,7 @@ spec:
           volumes:
             - name: job
               configMap:
-                name: "cluster-crystal-f59575"
+                name: "cluster-crystal-ff72c0"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}

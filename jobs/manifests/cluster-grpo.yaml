@@ -3,21 +3,21 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: "cluster-grpo-647c4f"
+  name: "cluster-grpo-ea6a50"
   labels:
     app.kubernetes.io/instance: cluster-grpo
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-grpo-647c4f
+    refine/workload: cluster-grpo-ea6a50
   # It must outlast the pods, whose ranks save together after the job is deleted.
   annotations: {helm.sh/resource-policy: keep}
 spec:
-  podSelector: {"matchLabels":{"refine/workload":"cluster-grpo-647c4f"}}
+  podSelector: {"matchLabels":{"refine/workload":"cluster-grpo-ea6a50"}}
   policyTypes: [Ingress]
   ingress:
     # torch, NCCL and vLLM pick their ports as they start.
     - from:
-        - podSelector: {"matchLabels":{"refine/workload":"cluster-grpo-647c4f"}}
+        - podSelector: {"matchLabels":{"refine/workload":"cluster-grpo-ea6a50"}}
     # The platform admits these too, unless its own policies are off.
     - from:
         - podSelector:
@@ -31,12 +31,12 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "cluster-grpo-647c4f"
+  name: "cluster-grpo-ea6a50"
   labels:
     app.kubernetes.io/instance: cluster-grpo
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-grpo-647c4f
+    refine/workload: cluster-grpo-ea6a50
   # The platform makes a key that may write there, and nowhere else.
   annotations:
     refine/output: "s3://runs/cluster-grpo"
@@ -64,12 +64,12 @@ data:
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "cluster-grpo-647c4f"
+  name: "cluster-grpo-ea6a50"
   labels:
     app.kubernetes.io/instance: cluster-grpo
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-grpo-647c4f
+    refine/workload: cluster-grpo-ea6a50
   annotations:
     refine/output: "s3://runs/cluster-grpo"
     refine/nodes: "1"
@@ -95,7 +95,7 @@ spec:
             app.kubernetes.io/name: refine-job
             refine/isolated: "true"
             refine/platform: refine
-            refine/workload: cluster-grpo-647c4f
+            refine/workload: cluster-grpo-ea6a50
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -157,7 +157,7 @@ spec:
                 - {name: authorities, mountPath: /etc/refine-authorities}
               envFrom:
                 - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "cluster-grpo-647c4f-job-keys"}
+                - secretRef: {name: "cluster-grpo-ea6a50-job-keys"}
               env:
                 - {name: "HOME", value: "/scratch"}
                 - {name: "REFINE_JOIN_SECONDS", value: "900"}
@@ -176,7 +176,7 @@ spec:
           volumes:
             - name: job
               configMap:
-                name: "cluster-grpo-647c4f"
+                name: "cluster-grpo-ea6a50"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}

@@ -3,21 +3,21 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: "cluster-hindsight-3767c6"
+  name: "cluster-hindsight-1bb806"
   labels:
     app.kubernetes.io/instance: cluster-hindsight
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-hindsight-3767c6
+    refine/workload: cluster-hindsight-1bb806
   # It must outlast the pods, whose ranks save together after the job is deleted.
   annotations: {helm.sh/resource-policy: keep}
 spec:
-  podSelector: {"matchLabels":{"refine/workload":"cluster-hindsight-3767c6"}}
+  podSelector: {"matchLabels":{"refine/workload":"cluster-hindsight-1bb806"}}
   policyTypes: [Ingress]
   ingress:
     # torch, NCCL and vLLM pick their ports as they start.
     - from:
-        - podSelector: {"matchLabels":{"refine/workload":"cluster-hindsight-3767c6"}}
+        - podSelector: {"matchLabels":{"refine/workload":"cluster-hindsight-1bb806"}}
     # The platform admits these too, unless its own policies are off.
     - from:
         - podSelector:
@@ -31,12 +31,12 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "cluster-hindsight-3767c6"
+  name: "cluster-hindsight-1bb806"
   labels:
     app.kubernetes.io/instance: cluster-hindsight
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-hindsight-3767c6
+    refine/workload: cluster-hindsight-1bb806
   # The platform makes a key that may write there, and nowhere else.
   annotations:
     refine/output: "s3://runs/cluster-hindsight"
@@ -77,12 +77,12 @@ data:
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "cluster-hindsight-3767c6"
+  name: "cluster-hindsight-1bb806"
   labels:
     app.kubernetes.io/instance: cluster-hindsight
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-hindsight-3767c6
+    refine/workload: cluster-hindsight-1bb806
   annotations:
     refine/output: "s3://runs/cluster-hindsight"
     refine/nodes: "2"
@@ -111,7 +111,7 @@ spec:
             app.kubernetes.io/name: refine-job
             refine/isolated: "true"
             refine/platform: refine
-            refine/workload: cluster-hindsight-3767c6
+            refine/workload: cluster-hindsight-1bb806
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -173,7 +173,7 @@ spec:
                 - {name: authorities, mountPath: /etc/refine-authorities}
               envFrom:
                 - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "cluster-hindsight-3767c6-job-keys"}
+                - secretRef: {name: "cluster-hindsight-1bb806-job-keys"}
               env:
                 - {name: "HOME", value: "/scratch"}
                 - {name: "REFINE_JOIN_SECONDS", value: "900"}
@@ -189,7 +189,7 @@ spec:
                   valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
                 - name: REFINE_API_KEY_HOSTS
                   value: "refine-*,refine-*.$(POD_NAMESPACE),refine-*.$(POD_NAMESPACE).svc,refine-*.$(POD_NAMESPACE).svc.cluster.local"
-                - {name: PET_MASTER_ADDR, value: "cluster-hindsight-3767c6-worker-0"}
+                - {name: PET_MASTER_ADDR, value: "cluster-hindsight-1bb806-worker-0"}
                 - {name: PET_MASTER_PORT, value: "23456"}
                 - name: PET_NODE_RANK
                   valueFrom:
@@ -198,7 +198,7 @@ spec:
           volumes:
             - name: job
               configMap:
-                name: "cluster-hindsight-3767c6"
+                name: "cluster-hindsight-1bb806"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}

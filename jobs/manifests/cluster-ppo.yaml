@@ -3,21 +3,21 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: "cluster-ppo-99c410"
+  name: "cluster-ppo-25913a"
   labels:
     app.kubernetes.io/instance: cluster-ppo
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-ppo-99c410
+    refine/workload: cluster-ppo-25913a
   # It must outlast the pods, whose ranks save together after the job is deleted.
   annotations: {helm.sh/resource-policy: keep}
 spec:
-  podSelector: {"matchLabels":{"refine/workload":"cluster-ppo-99c410"}}
+  podSelector: {"matchLabels":{"refine/workload":"cluster-ppo-25913a"}}
   policyTypes: [Ingress]
   ingress:
     # torch, NCCL and vLLM pick their ports as they start.
     - from:
-        - podSelector: {"matchLabels":{"refine/workload":"cluster-ppo-99c410"}}
+        - podSelector: {"matchLabels":{"refine/workload":"cluster-ppo-25913a"}}
     # The platform admits these too, unless its own policies are off.
     - from:
         - podSelector:
@@ -31,12 +31,12 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "cluster-ppo-99c410"
+  name: "cluster-ppo-25913a"
   labels:
     app.kubernetes.io/instance: cluster-ppo
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-ppo-99c410
+    refine/workload: cluster-ppo-25913a
   # The platform makes a key that may write there, and nowhere else.
   annotations:
     refine/output: "s3://runs/cluster-ppo"
@@ -70,12 +70,12 @@ data:
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "cluster-ppo-99c410"
+  name: "cluster-ppo-25913a"
   labels:
     app.kubernetes.io/instance: cluster-ppo
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-ppo-99c410
+    refine/workload: cluster-ppo-25913a
   annotations:
     refine/output: "s3://runs/cluster-ppo"
     refine/nodes: "1"
@@ -101,7 +101,7 @@ spec:
             app.kubernetes.io/name: refine-job
             refine/isolated: "true"
             refine/platform: refine
-            refine/workload: cluster-ppo-99c410
+            refine/workload: cluster-ppo-25913a
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -163,7 +163,7 @@ spec:
                 - {name: authorities, mountPath: /etc/refine-authorities}
               envFrom:
                 - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "cluster-ppo-99c410-job-keys"}
+                - secretRef: {name: "cluster-ppo-25913a-job-keys"}
               env:
                 - {name: "HOME", value: "/scratch"}
                 - {name: "REFINE_JOIN_SECONDS", value: "900"}
@@ -182,7 +182,7 @@ spec:
           volumes:
             - name: job
               configMap:
-                name: "cluster-ppo-99c410"
+                name: "cluster-ppo-25913a"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}

@@ -3,21 +3,21 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: "cluster-refine-cd4f27"
+  name: "cluster-refine-4676da"
   labels:
     app.kubernetes.io/instance: cluster-refine
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-refine-cd4f27
+    refine/workload: cluster-refine-4676da
   # It must outlast the pods, whose ranks save together after the job is deleted.
   annotations: {helm.sh/resource-policy: keep}
 spec:
-  podSelector: {"matchLabels":{"refine/workload":"cluster-refine-cd4f27"}}
+  podSelector: {"matchLabels":{"refine/workload":"cluster-refine-4676da"}}
   policyTypes: [Ingress]
   ingress:
     # torch, NCCL and vLLM pick their ports as they start.
     - from:
-        - podSelector: {"matchLabels":{"refine/workload":"cluster-refine-cd4f27"}}
+        - podSelector: {"matchLabels":{"refine/workload":"cluster-refine-4676da"}}
     # The platform admits these too, unless its own policies are off.
     - from:
         - podSelector:
@@ -31,12 +31,12 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "cluster-refine-cd4f27"
+  name: "cluster-refine-4676da"
   labels:
     app.kubernetes.io/instance: cluster-refine
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-refine-cd4f27
+    refine/workload: cluster-refine-4676da
   # The platform makes a key that may write there, and nowhere else.
   annotations:
     refine/output: "s3://runs/cluster-refine"
@@ -88,12 +88,12 @@ data:
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "cluster-refine-cd4f27"
+  name: "cluster-refine-4676da"
   labels:
     app.kubernetes.io/instance: cluster-refine
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-refine-cd4f27
+    refine/workload: cluster-refine-4676da
   annotations:
     refine/output: "s3://runs/cluster-refine"
     refine/nodes: "1"
@@ -119,7 +119,7 @@ spec:
             app.kubernetes.io/name: refine-job
             refine/isolated: "true"
             refine/platform: refine
-            refine/workload: cluster-refine-cd4f27
+            refine/workload: cluster-refine-4676da
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -181,7 +181,7 @@ spec:
                 - {name: authorities, mountPath: /etc/refine-authorities}
               envFrom:
                 - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "cluster-refine-cd4f27-job-keys"}
+                - secretRef: {name: "cluster-refine-4676da-job-keys"}
               env:
                 - {name: "HOME", value: "/scratch"}
                 - {name: "REFINE_JOIN_SECONDS", value: "900"}
@@ -200,7 +200,7 @@ spec:
           volumes:
             - name: job
               configMap:
-                name: "cluster-refine-cd4f27"
+                name: "cluster-refine-4676da"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}

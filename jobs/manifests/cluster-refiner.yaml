@@ -3,21 +3,21 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: "cluster-refiner-efdf86"
+  name: "cluster-refiner-309954"
   labels:
     app.kubernetes.io/instance: cluster-refiner
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-refiner-efdf86
+    refine/workload: cluster-refiner-309954
   # It must outlast the pods, whose ranks save together after the job is deleted.
   annotations: {helm.sh/resource-policy: keep}
 spec:
-  podSelector: {"matchLabels":{"refine/workload":"cluster-refiner-efdf86"}}
+  podSelector: {"matchLabels":{"refine/workload":"cluster-refiner-309954"}}
   policyTypes: [Ingress]
   ingress:
     # torch, NCCL and vLLM pick their ports as they start.
     - from:
-        - podSelector: {"matchLabels":{"refine/workload":"cluster-refiner-efdf86"}}
+        - podSelector: {"matchLabels":{"refine/workload":"cluster-refiner-309954"}}
     # The platform admits these too, unless its own policies are off.
     - from:
         - podSelector:
@@ -31,12 +31,12 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "cluster-refiner-efdf86"
+  name: "cluster-refiner-309954"
   labels:
     app.kubernetes.io/instance: cluster-refiner
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-refiner-efdf86
+    refine/workload: cluster-refiner-309954
   # The platform makes a key that may write there, and nowhere else.
   annotations:
     refine/output: "s3://runs/cluster-refiner"
@@ -63,12 +63,12 @@ data:
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "cluster-refiner-efdf86"
+  name: "cluster-refiner-309954"
   labels:
     app.kubernetes.io/instance: cluster-refiner
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-refiner-efdf86
+    refine/workload: cluster-refiner-309954
   annotations:
     refine/output: "s3://runs/cluster-refiner"
     refine/nodes: "1"
@@ -94,7 +94,7 @@ spec:
             app.kubernetes.io/name: refine-job
             refine/isolated: "true"
             refine/platform: refine
-            refine/workload: cluster-refiner-efdf86
+            refine/workload: cluster-refiner-309954
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -156,7 +156,7 @@ spec:
                 - {name: authorities, mountPath: /etc/refine-authorities}
               envFrom:
                 - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "cluster-refiner-efdf86-job-keys"}
+                - secretRef: {name: "cluster-refiner-309954-job-keys"}
               env:
                 - {name: "HOME", value: "/scratch"}
                 - {name: "REFINE_JOIN_SECONDS", value: "900"}
@@ -175,7 +175,7 @@ spec:
           volumes:
             - name: job
               configMap:
-                name: "cluster-refiner-efdf86"
+                name: "cluster-refiner-309954"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}

@@ -3,21 +3,21 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: "cluster-sft-49c5d1"
+  name: "cluster-sft-1fd615"
   labels:
     app.kubernetes.io/instance: cluster-sft
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-sft-49c5d1
+    refine/workload: cluster-sft-1fd615
   # It must outlast the pods, whose ranks save together after the job is deleted.
   annotations: {helm.sh/resource-policy: keep}
 spec:
-  podSelector: {"matchLabels":{"refine/workload":"cluster-sft-49c5d1"}}
+  podSelector: {"matchLabels":{"refine/workload":"cluster-sft-1fd615"}}
   policyTypes: [Ingress]
   ingress:
     # torch, NCCL and vLLM pick their ports as they start.
     - from:
-        - podSelector: {"matchLabels":{"refine/workload":"cluster-sft-49c5d1"}}
+        - podSelector: {"matchLabels":{"refine/workload":"cluster-sft-1fd615"}}
     # The platform admits these too, unless its own policies are off.
     - from:
         - podSelector:
@@ -31,12 +31,12 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "cluster-sft-49c5d1"
+  name: "cluster-sft-1fd615"
   labels:
     app.kubernetes.io/instance: cluster-sft
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-sft-49c5d1
+    refine/workload: cluster-sft-1fd615
   # The platform makes a key that may write there, and nowhere else.
   annotations:
     refine/output: "s3://runs/cluster-sft"
@@ -64,12 +64,12 @@ data:
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "cluster-sft-49c5d1"
+  name: "cluster-sft-1fd615"
   labels:
     app.kubernetes.io/instance: cluster-sft
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: cluster-sft-49c5d1
+    refine/workload: cluster-sft-1fd615
   annotations:
     refine/output: "s3://runs/cluster-sft"
     refine/nodes: "1"
@@ -95,7 +95,7 @@ spec:
             app.kubernetes.io/name: refine-job
             refine/isolated: "true"
             refine/platform: refine
-            refine/workload: cluster-sft-49c5d1
+            refine/workload: cluster-sft-1fd615
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -157,7 +157,7 @@ spec:
                 - {name: authorities, mountPath: /etc/refine-authorities}
               envFrom:
                 - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "cluster-sft-49c5d1-job-keys"}
+                - secretRef: {name: "cluster-sft-1fd615-job-keys"}
               env:
                 - {name: "HOME", value: "/scratch"}
                 - {name: "REFINE_JOIN_SECONDS", value: "900"}
@@ -176,7 +176,7 @@ spec:
           volumes:
             - name: job
               configMap:
-                name: "cluster-sft-49c5d1"
+                name: "cluster-sft-1fd615"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}

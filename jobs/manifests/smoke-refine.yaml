@@ -3,21 +3,21 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: "smoke-refine-4ec9e9"
+  name: "smoke-refine-a3116f"
   labels:
     app.kubernetes.io/instance: smoke-refine
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: smoke-refine-4ec9e9
+    refine/workload: smoke-refine-a3116f
   # It must outlast the pods, whose ranks save together after the job is deleted.
   annotations: {helm.sh/resource-policy: keep}
 spec:
-  podSelector: {"matchLabels":{"refine/workload":"smoke-refine-4ec9e9"}}
+  podSelector: {"matchLabels":{"refine/workload":"smoke-refine-a3116f"}}
   policyTypes: [Ingress]
   ingress:
     # torch, NCCL and vLLM pick their ports as they start.
     - from:
-        - podSelector: {"matchLabels":{"refine/workload":"smoke-refine-4ec9e9"}}
+        - podSelector: {"matchLabels":{"refine/workload":"smoke-refine-a3116f"}}
     # The platform admits these too, unless its own policies are off.
     - from:
         - podSelector:
@@ -31,12 +31,12 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: "smoke-refine-4ec9e9"
+  name: "smoke-refine-a3116f"
   labels:
     app.kubernetes.io/instance: smoke-refine
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: smoke-refine-4ec9e9
+    refine/workload: smoke-refine-a3116f
   # The platform makes a key that may write there, and nowhere else.
   annotations:
     refine/output: "s3://runs/smoke-refine"
@@ -57,12 +57,12 @@ data:
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
-  name: "smoke-refine-4ec9e9"
+  name: "smoke-refine-a3116f"
   labels:
     app.kubernetes.io/instance: smoke-refine
     app.kubernetes.io/name: refine-job
     refine/platform: refine
-    refine/workload: smoke-refine-4ec9e9
+    refine/workload: smoke-refine-a3116f
   annotations:
     refine/output: "s3://runs/smoke-refine"
     refine/nodes: "2"
@@ -91,7 +91,7 @@ spec:
             app.kubernetes.io/name: refine-job
             refine/isolated: "true"
             refine/platform: refine
-            refine/workload: smoke-refine-4ec9e9
+            refine/workload: smoke-refine-a3116f
             sidecar.istio.io/inject: "false"
           annotations:
             kubectl.kubernetes.io/default-container: pytorch
@@ -151,7 +151,7 @@ spec:
                 - {name: authorities, mountPath: /etc/refine-authorities}
               envFrom:
                 - configMapRef: {name: "refine-store"}
-                - secretRef: {name: "smoke-refine-4ec9e9-job-keys"}
+                - secretRef: {name: "smoke-refine-a3116f-job-keys"}
               env:
                 - {name: "HOME", value: "/scratch"}
                 - {name: "REFINE_JOIN_SECONDS", value: "900"}
@@ -167,7 +167,7 @@ spec:
                   valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
                 - name: REFINE_API_KEY_HOSTS
                   value: "refine-*,refine-*.$(POD_NAMESPACE),refine-*.$(POD_NAMESPACE).svc,refine-*.$(POD_NAMESPACE).svc.cluster.local"
-                - {name: PET_MASTER_ADDR, value: "smoke-refine-4ec9e9-worker-0"}
+                - {name: PET_MASTER_ADDR, value: "smoke-refine-a3116f-worker-0"}
                 - {name: PET_MASTER_PORT, value: "23456"}
                 - name: PET_NODE_RANK
                   valueFrom:
@@ -176,7 +176,7 @@ spec:
           volumes:
             - name: job
               configMap:
-                name: "smoke-refine-4ec9e9"
+                name: "smoke-refine-a3116f"
                 items: [{key: job.yaml, path: job.yaml}]
             - name: files
               emptyDir: {}

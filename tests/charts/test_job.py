@@ -174,6 +174,7 @@ def test_several_nodes_have_no_master_so_the_operator_adds_no_init_container():
         ({"scratch": {"size": "1Ti", "storageClass": "fast"}}, "2Gi"),
         ({"resources": {"requests": {"ephemeral-storage": "9Gi"}}}, "9Gi"),
         ({"resources": {"limits": {"ephemeral-storage": "1Gi"}}}, None),
+        ({"resources": {"requests": {"ephemeral-storage": 0}}}, None),
     ],
 )
 def test_a_pod_requests_the_disk_that_its_scratch_takes(values, expected):
@@ -279,7 +280,7 @@ def test_a_rollout_server_runs_beside_the_first_node_only():
     assert variables(server)["REFINE_API_KEY"] == ""  # The trainer sends none.
     assert "each would get a rollout server" in refusal(**values, launcher="job")
     own = text.replace("grpo:", "grpo:\n  vllm_server_base_url: http://mine:8000")
-    assert "initContainers" not in str(job(job=own))
+    assert "initContainers" not in str(job(job=own, networkPolicy={"enabled": False}))
     assert "initContainers" in str(job(job=text.replace("grpo:", "ppo:")))
     assert "initContainers" in str(job(job=own.replace("mine", "localhost")))
     assert "No server is at" in refusal(job=own.replace("mine:8000", "localhost:9"))

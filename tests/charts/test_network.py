@@ -5,7 +5,16 @@ from itertools import product
 import pytest
 import yaml
 
-from tests.kube import JOB_CHART, LAUNCHERS, PLATFORM_CHART, helm, one, pod_templates, render
+from tests.kube import (
+    JOB_CHART,
+    LAUNCHERS,
+    PLATFORM_CHART,
+    helm,
+    one,
+    pod_templates,
+    render,
+    unseen,
+)
 from tests.policies import EVERY_PORT, Host, open_ports
 
 HERE = "team"
@@ -145,6 +154,19 @@ def test_a_job_without_a_policy_is_not_cut_off():
         assert open_ports(policies, pod, pod) == EVERY_PORT
         assert open_ports(policies, pod, parts["minio"]) == tcp(9000)
         assert open_ports(policies, pod, parts["teacher"]) == tcp(8000)
+
+
+def test_a_rollout_server_of_ones_own_may_call_the_job_back():
+    """It fetches the weights from a port that the first rank picks."""
+    own = {"vllm_mode": "server", "vllm_server_base_url": "http://mine:8000"}
+    values = {"job": yaml.safe_dump({"method": "grpo", "grpo": own}), "gpusPerNode": 1}
+    said = helm("template", "x", JOB_CHART, unseen("x", values), ok=False)
+    assert "Set networkPolicy.peers" in said
+    peers = [{"podSelector": {"matchLabels": {"app": "mine"}}}]
+    objects = render(JOB_CHART, networkPolicy={"peers": peers}, **values)
+    policies, [pod] = policies_in(objects + render(PLATFORM_CHART, "refine")), hosts_in(objects)
+    assert open_ports(policies, Host(HERE, {"app": "mine"}), pod) == EVERY_PORT
+    assert open_ports(policies, Host(HERE, {"app": "shop"}), pod) == set()
 
 
 def test_a_platform_without_policies_still_watches_its_jobs(jobs):

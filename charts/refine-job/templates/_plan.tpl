@@ -62,6 +62,8 @@
   {{- range $v.overrides -}}
     {{- if hasPrefix "model=" . }}{{ $model = trimPrefix "model=" . }}{{ end -}}
   {{- end -}}
+{{- else if and (eq (toString $rollouts.vllm_mode) "server") $gpus $v.networkPolicy.enabled (not $v.networkPolicy.peers) -}}
+  {{- fail (printf "The rollout server at %s calls the job back for its weights, and the job's network policy would keep it out. Set networkPolicy.peers to where it runs, such as [{podSelector: {matchLabels: {app: rollouts}}}]." $server) -}}
 {{- end -}}
 
 {{- $image := $v.image.name | default (ternary "refine-trainer" "refine" (gt $gpus 0)) -}}

@@ -184,6 +184,8 @@ env:
 {{- range $name, $amount := dict "cpu" (max 1 $gpus | toString) "memory" (max 4 (mul 8 $gpus) | printf "%dGi") "ephemeral-storage" (index . 3) -}}
   {{- if and $amount (not (or (hasKey $requests $name) (hasKey $limits $name))) }}{{ $_ := set $requests $name $amount }}{{ end -}}
 {{- end -}}
+{{- /* Kueue may never admit a job that names a resource which its queue does not cover, even as 0. */ -}}
+{{- if eq (get $requests "ephemeral-storage" | toString) "0" }}{{ $_ := unset $requests "ephemeral-storage" }}{{ end -}}
 {{- if $requests }}{{ $_ := set $resources "requests" $requests }}{{ end -}}
 {{- with index . 2 }}{{ $_ := set $limits $v.gpuResource (toString (int .)) }}{{ end -}}
 {{- with $v.rdma.resource }}{{ $_ := set $limits . (toString (int $v.rdma.count)) }}{{ end -}}

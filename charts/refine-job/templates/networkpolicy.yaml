@@ -13,6 +13,9 @@ spec:
     # torch, NCCL and vLLM pick their ports as they start.
     - from:
         - podSelector: {{ $pods }}
+        {{- range .Values.networkPolicy.peers }}
+        - {{ toJson . }}
+        {{- end }}
     # The platform admits these too, unless its own policies are off.
     - from:
         - podSelector:
