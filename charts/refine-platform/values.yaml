@@ -58,6 +58,7 @@ minio:
 issuer:
   resources:
     requests: {cpu: 20m, memory: 192Mi}
+  priorityClassName: ""
   nodeSelector: {}
   tolerations: []
 
@@ -69,10 +70,13 @@ serviceAccounts:
   job: {annotations: {}}
   server: {annotations: {}}
 
-# It fails jobs that hold GPUs in vain, and exports every job's state.
+# It fails jobs that hold GPUs in vain, and exports every job's state. `helm test` takes its
+# resources and its nodes.
 controller:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
+  # By default, these three are the store's.
+  priorityClassName: ""
   nodeSelector: {}
   tolerations: []
 
@@ -122,7 +126,8 @@ modelDefaults:
   # each GPU, 5Gi without any, and 2Gi if the claim above holds the model.
   resources:
     requests: {cpu: "1", memory: 4Gi}
-  # A Kueue LocalQueue, in which each replica waits for quota.
+  # A Kueue LocalQueue, in which each replica waits for quota. If its ClusterQueue does not cover
+  # ephemeral-storage, request 0 of that.
   queue: ""
   # For the Deployment and its pods.
   labels: {}

@@ -125,6 +125,28 @@ def test_the_store_has_a_priority_and_a_disruption_budget():
     ]
 
 
+def test_the_controller_and_the_issuer_find_room_where_the_store_does():
+    place = {"priorityClassName": "high", "nodeSelector": {"a": "b"}, "tolerations": [{"key": "a"}]}
+    objects = platform(minio=place)
+    assert place.items() <= pod(objects, "controller").items()
+    assert one(objects, "Pod")["spec"]["tolerations"] == place["tolerations"]
+    own = {"priorityClassName": "own", "nodeSelector": {"c": "d"}}
+    assert own.items() <= pod(platform(minio=place, controller=own), "controller").items()
+    assert own.items() <= pod(platform(**OUTSIDE, issuer=own), "issuer").items()
+
+
+def test_the_controller_has_no_sidecar_between_it_and_the_jobs():
+    template = one(platform(), "Deployment", "refine-controller")["spec"]["template"]
+    assert template["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"
+
+
+@pytest.mark.parametrize("values", [{"models": MODELS}, OUTSIDE], ids=["usual", "outside"])
+def test_each_container_has_the_requests_that_a_quota_demands(values):
+    for template in pod_templates(platform(**values)):
+        for container in template["spec"]["containers"]:
+            assert {"cpu", "memory"} <= container["resources"]["requests"].keys()
+
+
 @pytest.mark.parametrize("program", ["silo", "minio"])
 def test_the_store_starts_under_either_name_with_a_new_root_key(program, tmp_path):
     store = pod(platform(), "minio")["containers"][0]
@@ -181,7 +203,8 @@ def test_model_servers_share_a_cluster_and_request_their_disk():
         "model": "a/b",
         "resources": {"requests": {"cpu": 1}, "limits": {"ephemeral-storage": "9Gi"}},
     }
-    objects = platform(models=MODELS | {"shared": own | given})
+    bare = {"model": "a/b", "resources": {"requests": {"ephemeral-storage": 0}}}
+    objects = platform(models=MODELS | {"shared": own | given, "bare": bare})
     labels = {"team": "ml", "kueue.x-k8s.io/queue-name": "gpus"}
     for name, is_set in (("shared", True), ("judge", False)):
         made = one(objects, "Deployment", f"refine-{name}")
@@ -192,9 +215,9 @@ def test_model_servers_share_a_cluster_and_request_their_disk():
         )
     disks = {
         name: pod(objects, name)["containers"][0]["resources"]["requests"].get("ephemeral-storage")
-        for name in ("judge", "small", "idle", "shared")
+        for name in ("judge", "small", "idle", "shared", "bare")
     }
-    assert disks == {"judge": "80Gi", "small": "5Gi", "idle": "2Gi", "shared": None}
+    assert disks == {"judge": "80Gi", "small": "5Gi", "idle": "2Gi", "shared": None, "bare": None}
 
 
 def test_the_pod_monitor_finds_jobs_and_servers():

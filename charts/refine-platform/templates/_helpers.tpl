@@ -30,6 +30,15 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
+{{/* Takes the root context and a part's values. Gives JSON, with the store's for what they leave empty. */}}
+{{- define "platform.placement" -}}
+{{- $place := dict -}}
+{{- range $key := list "priorityClassName" "nodeSelector" "tolerations" -}}
+  {{- $_ := set $place $key (get (last $) $key | default (get (first $).Values.minio $key)) -}}
+{{- end -}}
+{{- toJson $place -}}
+{{- end -}}
+
 {{/* Takes the root context and an image. */}}
 {{- define "platform.container" -}}
 {{- $v := (first .).Values -}}

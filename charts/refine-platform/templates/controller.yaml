@@ -36,9 +36,11 @@ spec:
     metadata:
       labels: {{- include "platform.selector" $part | nindent 8 }}
         refine/platform: {{ quote .Release.Name }}
+        # It calls pods by their addresses, which a mesh may refuse.
+        sidecar.istio.io/inject: "false"
     spec:
       serviceAccountName: {{ $name }}
-      {{- include "platform.pod" (append $part $own) | nindent 6 }}
+      {{- include "platform.pod" (include "platform.placement" (list . $own) | fromJson | append $part) | nindent 6 }}
       containers:
         - name: controller
           {{- include "platform.container" (list . (include "platform.image" (list . "refine"))) | nindent 10 }}

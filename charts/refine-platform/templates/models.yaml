@@ -21,6 +21,7 @@
   {{- $disk := ternary 2 (max 5 (mul 40 $gpus)) $isCached | printf "%dGi" -}}
   {{- $_ := set $resources "requests" (set $requests "ephemeral-storage" $disk) -}}
 {{- end -}}
+{{- if eq (get $requests "ephemeral-storage" | toString) "0" }}{{ $_ := unset $requests "ephemeral-storage" }}{{ end -}}
 {{- $labels := include "platform.selector" $part | fromYaml -}}
 {{- with $own.queue }}{{ $_ := set $labels "kueue.x-k8s.io/queue-name" . }}{{ end -}}
 {{- $labels = merge $labels $own.labels -}}

@@ -10,6 +10,7 @@
 {{- end -}}
 {{- if .Values.prometheus.enabled }}{{ $_ := set $parts "prometheus" (printf "http://%s-prometheus:9090" $name) }}{{ end -}}
 {{- if .Values.grafana.enabled }}{{ $_ := set $parts "grafana" (printf "http://%s-grafana:3000" $name) }}{{ end -}}
+{{- $place := include "platform.placement" (list . .Values.controller) | fromJson -}}
 apiVersion: v1
 kind: Pod
 metadata: {{- include "platform.metadata" (list . "test") | nindent 2 }}
@@ -17,7 +18,7 @@ metadata: {{- include "platform.metadata" (list . "test") | nindent 2 }}
 spec:
   restartPolicy: Never
   serviceAccountName: "{{ $name }}-job"
-  {{- include "platform.pod" (list . "test" dict) | nindent 2 }}
+  {{- include "platform.pod" (list . "test" (omit $place "priorityClassName")) | nindent 2 }}
   containers:
     - name: test
       {{- include "platform.container" (list . (include "platform.image" (list . "refine"))) | nindent 6 }}
@@ -37,6 +38,7 @@ spec:
         - name: GRAFANA_PASSWORD
           valueFrom: {secretKeyRef: {name: {{ include "platform.grafanaSecret" . | quote }}, key: password}}
         {{- end }}
+      resources: {{ toJson .Values.controller.resources }}
       volumeMounts:
         - {name: tmp, mountPath: /tmp}
         - {name: authorities, mountPath: /etc/refine-authorities}
