@@ -17,6 +17,7 @@ import yaml
 
 from refine_core.cluster.bundle import Bundle
 from refine_core.cluster.connection import Cluster, ForbiddenError, Object, program
+from refine_core.cluster.keys.policies import fault_of
 from refine_core.cluster.platform import DEFAULT, USUAL_SETTINGS, Platform
 from refine_core.cluster.watch import status_of
 from refine_core.cluster.workloads import (
@@ -91,6 +92,7 @@ class Submission:
         self.output = output_of(self.workload)
         if request.redo and not is_s3(self.output):
             raise InputError(f"--redo cannot reach {self.output} from here. Use an s3:// output.")
+        self._check_key()
 
     def run(self, dry: bool) -> None:
         if not (self._cluster and self._platform):
@@ -131,6 +133,18 @@ class Submission:
             redo=request.redo,
         )
         return check_job(request.job, output, target, Findings(), self._as_sent())
+
+    def _check_key(self) -> None:
+        """The issuer also refuses an output that overlaps another run, which only it looks for."""
+        is_issued = self._settings.get("ownStore") == "true" and not self._value("storeSecret")
+        if not (is_issued and is_s3(self.output)):
+            return
+        runs, uploads = self._settings["runs"], self._settings["uploads"]
+        if fault := fault_of(self.output.rstrip("/"), runs, uploads):
+            raise InputError(
+                f"The platform gives no job a key for {self.output}: {fault}. Give an --output of "
+                f"its own, such as {runs}/{self._request.name}."
+            )
 
     def _services(self) -> tuple[str, ...]:
         with suppress(ForbiddenError):

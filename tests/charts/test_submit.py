@@ -208,12 +208,42 @@ def test_a_job_that_would_fail_changes_nothing(store, tmp_path):
     assert store.list("") == {}
 
 
+def test_an_output_that_would_get_no_key_is_refused(store, minio, tmp_path):
+    command = ("submit", SMOKE, "--no-check-data", "--dry-run", "--output", store.uri("runs"))
+    call(*command)  # An outside store's key is the same for all.
+    helm("upgrade", "refine", PLATFORM_CHART, {"store": {"runs": store.uri("runs")}})
+    address = json.dumps({"data": {"AWS_ENDPOINT_URL": minio.url}})  # Nothing forwards a port here.
+    kubectl("patch", "configmap", "refine-store", "-p", address)
+    keys = (
+        f"--from-literal=AWS_ACCESS_KEY_ID={KEY}",
+        f"--from-literal=AWS_SECRET_ACCESS_KEY={SECRET}",
+    )
+    kubectl("create", "secret", "generic", "refine-store", *keys)
+    assert "it holds all runs" in call(*command, code=2).stderr
+    call(*command[:-1], store.uri("runs/a/"))
+    (values := tmp_path / "values.yaml").write_text("storeSecret: aws")
+    call(*command, "--values", values)
+
+
 def test_a_platform_of_the_release_gets_no_job_that_would_wait_for_ever(store):
     without = '[{"op": "remove", "path": "/data/digests"}]'
     kubectl("patch", "configmap", "refine-platform", "--type=json", "-p", without)
     assert "from an earlier release" in refine("submit", SMOKE, code=2).stderr
     said = helm("install", "x", JOB_CHART, {"job": SMOKE.read_text()}, ok=False)
     assert "from an earlier release" in said
+
+
+def test_status_says_why_a_queue_does_not_admit_a_job(namespace):
+    values = {"job": "method: sft", "queue": "a", "launcher": "job"}
+    helm("install", "x", JOB_CHART, unseen("x", values))
+    name = get("jobs")["items"][0]["metadata"]["name"]
+    kubectl("patch", "job", name, "-p", '{"spec": {"suspend": true}}')
+    assert "quota in the queue a.\n" in call("status", "x").stdout
+    said = "pod set main: resource ephemeral-storage unavailable in ClusterQueue"
+    event = {"apiVersion": "v1", "kind": "Event", "metadata": {"name": "a"}, "type": "Warning"}
+    event["involvedObject"] = {"name": f"job-{name}-1f2e3", "namespace": namespace}
+    kubectl("create", "-f", "-", objects=[event | {"reason": "Pending", "message": said}])
+    assert f"{said}\nHave the ClusterQueue cover" in call("status", "x").stdout
 
 
 def test_a_job_that_helm_installed_is_seen_too(namespace):

@@ -26,6 +26,7 @@ metadata: {{- include "platform.metadata" (list . "platform") | nindent 2 }}
 data:
   runs: {{ trimSuffix "/" $v.store.runs | toJson }}
   uploads: {{ trimSuffix "/" $v.store.uploads | toJson }}
+  ownStore: {{ quote $v.minio.enabled }}
   registry: {{ quote $v.image.registry }}
   tag: {{ $v.image.tag | default .Chart.AppVersion | quote }}
   digests: {{ toJson $v.image.digests | quote }}
