@@ -118,13 +118,23 @@ class Workloads:
         # Trainer would refuse a TrainJob for want of its runtime.
         for each in (each for each in objects if each["kind"] != "TrainJob"):
             body = each | {"metadata": each["metadata"] | {"name": f"{each['metadata']['name']}-0"}}
-            self._call("create", each["kind"], body=body, dry_run="All", field_validation="Strict")
+            strictly = {"dry_run": "All", "field_validation": "Strict"}
+            try:
+                self._call("create", each["kind"], body=body, **strictly)
+            except ForbiddenError as error:
+                if each["kind"] != _POLICY:
+                    raise
+                raise ForbiddenError(
+                    f"{error}\nAsk for that right, or where policies are not allowed, set the "
+                    "value networkPolicy.enabled to false."
+                ) from None
 
     def create(self, objects: list[Object]) -> None:
         """The other objects come first, and then pass to the job, so that they end with it."""
         job = workload_in(objects)
         parts = [each for each in objects if each is not job]
         self._delete_parts(job)  # A submit that was killed may have left some.
+        self.delete_policy(name := job["metadata"]["name"])
         try:
             for part in parts:
                 self._call("create", part["kind"], body=part)
@@ -136,8 +146,8 @@ class Workloads:
                 self._call("create", job["kind"], body=job)
         except InputError:
             self._delete_parts(job)
+            self.delete_policy(name)
             raise
-        name = job["metadata"]["name"]
         uid = self._call("get", job["kind"], name=name)["metadata"]["uid"]
         owner = {"apiVersion": job["apiVersion"], "kind": job["kind"], "name": name, "uid": uid}
         # The policy must outlast the pods, whose ranks save together after the job is deleted.
@@ -154,7 +164,7 @@ class Workloads:
                 self.cluster.sdk.delete_job(name, delete_options=options)
             else:
                 self._call("delete", job["kind"], name=name, body=options)
-        self._delete_parts(job, but=_POLICY)
+        self._delete_parts(job)
         if any(pod["status"]["phase"] == "Running" for pod in pods):
             logger.info("Waiting for its pods to save and end.")
         grace = max((pod["spec"]["terminationGracePeriodSeconds"] for pod in pods), default=0)
@@ -170,7 +180,7 @@ class Workloads:
         return list(self._call("list", _POLICY, label_selector=selector)["items"])
 
     def delete_policy(self, name: str) -> None:
-        with suppress(NotFoundError):
+        with suppress(NotFoundError, ForbiddenError):  # Who may not delete one has made none.
             self._call("delete", _POLICY, name=name)
 
     def annotate(self, job: Object, annotations: dict[str, str]) -> None:
@@ -195,8 +205,8 @@ class Workloads:
             name += "-node-0" if job["kind"] == "TrainJob" else ""
             self._call("patch", "Job", name=name, body={"spec": deadline})
 
-    def _delete_parts(self, job: Object, but: str = "") -> None:
-        for kind in {"ConfigMap", _POLICY, *_PARTS[job["kind"]]} - {but}:
+    def _delete_parts(self, job: Object) -> None:
+        for kind in ("ConfigMap", *_PARTS[job["kind"]]):
             with suppress(NotFoundError):
                 self._call("delete", kind, name=job["metadata"]["name"])
 

@@ -99,6 +99,21 @@ def test_the_submitters_role_is_enough(store, launcher, tmp_path, monkeypatch):
     assert get(f"{launcher}s")["items"] == []
 
 
+def test_where_policies_are_not_allowed_no_right_to_them_is_needed(store, tmp_path):
+    kubectl("create", "serviceaccount", "ada")
+    off = {"networkPolicy": {"enabled": False}}
+    (file := tmp_path / "values.yaml").write_text(yaml.safe_dump(off))
+    values = off | {"submitters": [{"kind": "ServiceAccount", "name": "ada"}]}
+    helm("upgrade", "refine", PLATFORM_CHART, values, "--reuse-values")
+    assert "networkpolicies" not in str(get("roles"))  # Nobody can grant what they lack.
+    with acting_as("ada", tmp_path):
+        said = call("submit", SMOKE, "--no-check-data", code=2).stderr
+        assert "networkPolicy.enabled to false" in said
+        call("submit", SMOKE, "--no-check-data", "--values", file)
+        call("cancel", "smoke-grpo")
+    assert made() == []
+
+
 def test_where_jobs_have_a_cloud_identity_the_users_own_key_is_used(store, monkeypatch):
     values = {"store": {"secret": ""}, "serviceAccounts": {"job": {"annotations": {"role": "a"}}}}
     helm("upgrade", "refine", PLATFORM_CHART, values, "--reuse-values")

@@ -8,7 +8,9 @@ rules:
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs], verbs: [get, list, create, patch, delete]}
   - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [get, list, create, patch, delete]}
   - {apiGroups: [trainer.kubeflow.org], resources: [trainingruntimes], verbs: [get, create, patch, delete]}
+  {{- if .Values.networkPolicy.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create, patch, delete]}
+  {{- end }}
   - {apiGroups: [""], resources: [services], verbs: [get, list, create, patch, delete]}
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, update, patch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
