@@ -82,10 +82,18 @@ class Monitor:
         self._thread, self._tick = threading.get_ident(), tick_seconds()
         self._clock = time.pthread_getcpuclockid(self._thread)
         self._marks, self._effort = _marks, self._effort_so_far()
-        self._has_answered = True
+        self._has_answered, self._can_ask, self._signal = True, False, signal.SIGRTMIN + 5
+
+    @contextmanager
+    def asking(self) -> Iterator[None]:
+        """Within it, a main thread that computes must also show that it is not stuck in a call."""
         self._can_ask = threading.current_thread() is threading.main_thread()
-        if self._can_ask:
-            signal.signal(signal.SIGRTMAX, self._answer)
+        before = signal.signal(self._signal, self._answer) if self._can_ask else None
+        try:
+            yield
+        finally:
+            if self._can_ask:
+                signal.signal(self._signal, before)
 
     def has_advanced(self) -> bool:
         marks, self._marks = self._marks, _marks
@@ -107,7 +115,7 @@ class Monitor:
         has_answered = self._has_answered
         if self._can_ask:
             self._has_answered = False
-            _thread.interrupt_main(signal.SIGRTMAX)  # No real signal, so no call is cut short.
+            _thread.interrupt_main(self._signal)  # No real signal, so no call is cut short.
         return has_answered
 
     def _answer(self, *_: object) -> None:
@@ -157,6 +165,7 @@ def sending(pipe: int) -> Iterator[None]:
 
     threading.Thread(target=send, daemon=True).start()
     try:
-        yield
+        with monitor.asking():
+            yield
     finally:
         ended.set()

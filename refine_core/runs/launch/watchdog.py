@@ -1,12 +1,12 @@
 """Ending a run that stands still: one in which no process on any node gets any work done."""
 
-import faulthandler
+import ctypes
 import logging
 import os
 import signal
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from refine_core.config.environment import STALL, seconds
 from refine_core.errors import TransientError
@@ -32,7 +32,9 @@ class Watchdog:
         self.signs = 0
         """Rises with each tick in which there was a sign of life."""
         self._name, self._limit, self._tick = name, seconds(STALL), life.tick_seconds()
-        self._monitor, self._thread = life.Monitor(), threading.current_thread()
+        self._monitor, self._thread = life.Monitor(), threading.get_ident()
+        self._is_main = threading.current_thread() is threading.main_thread()
+        self._signal = signal.SIGRTMIN + 6
         self._still, self._is_launching, self._is_due = 0.0, False, False
         self._decides = True
         self._places: list[stacks.Place] = []
@@ -73,29 +75,46 @@ class Watchdog:
             f"only slow, raise {STALL}, or the chart's stallSeconds."
         )
 
-    def run(self, ended: threading.Event, has_timers: bool) -> None:
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        ended = threading.Event()
+        thread = threading.Thread(target=self._run, args=(ended,), daemon=True)
+        with handling(self._signal, self._raise_if_due), self._monitor.asking():
+            thread.start()
+            try:
+                yield
+            finally:
+                ended.set()
+                thread.join()
+
+    def _run(self, ended: threading.Event) -> None:
         heard = child.signs_heard()
         while not ended.wait(self._tick):
-            if has_timers:
-                _put_off_sigprof()
             before, heard = heard, child.signs_heard()
             if (self._monitor.has_advanced() and not self._is_relaying) or heard != before:
                 self.hear()
             self._still += self._tick * self._decides
             if self._still >= self._limit + _ENDING_SECONDS:
-                self._exit()
+                self._give_up()
+                return
             if self.has_expired and not self._is_launching and not self._places:
                 self.note(stacks.log_children() or [stacks.log_own(self._name)])
-                if self._thread is threading.main_thread():
-                    self._is_due = True
-                    signal.pthread_kill(self._thread.ident or 0, signal.SIGVTALRM)
+                self._interrupt()
 
-    def raise_if_due(self) -> None:
+    def _interrupt(self) -> None:
+        if self._is_main:
+            self._is_due = True
+            signal.pthread_kill(self._thread, self._signal)
+        else:  # This ends no wait, and so arrives only once the thread runs Python again.
+            thread, error = ctypes.c_ulong(self._thread), ctypes.py_object(_Stall)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+
+    def _raise_if_due(self) -> None:
         if self._is_due:
             self._is_due = False
             raise _Stall
 
-    def _exit(self) -> None:
+    def _give_up(self) -> None:
         """The runner is in code that heeds no signal, or a process or a node will not end."""
         try:
             self.note([] if self._places else [stacks.log_own(self._name)])
@@ -103,46 +122,16 @@ class Watchdog:
                 each.process.kill()
             print_message(logging.ERROR, str(self.error()))
         finally:
-            os._exit(TransientError.exit_code)
+            if self._is_main:  # A program that runs a job in a thread has other work too.
+                os._exit(TransientError.exit_code)
 
 
 @contextmanager
 def watching(name: str = "the runner") -> Iterator[Watchdog]:
     """Raise `TransientError` in a block that stands still."""
-    watchdog, ended = Watchdog(name), threading.Event()
-    is_main = threading.current_thread() is threading.main_thread()
-    # A profiler may have them.
-    has_timers = is_main and signal.getsignal(signal.SIGPROF) == signal.SIG_DFL
-    thread = threading.Thread(target=watchdog.run, args=(ended, has_timers), daemon=True)
+    watchdog = Watchdog(name)
     try:
-        with handling(signal.SIGVTALRM, watchdog.raise_if_due), ExitStack() as stack:
-            if has_timers:
-                stack.enter_context(_cpu_timers())
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(ended.set)
+        with watchdog.running():
             yield watchdog
     except _Stall:
         raise watchdog.error() from None
-
-
-@contextmanager
-def _cpu_timers() -> Iterator[None]:
-    """For compiled code that keeps the interpreter's lock, and so the watchdog's thread out.
-
-    Most of it heeds signals, as `re` does, and a handler lets that thread in. The rest is killed by
-    SIGPROF, which the thread puts off in each tick.
-    """
-    faulthandler.register(signal.SIGPROF, 2, chain=True)
-    _put_off_sigprof()
-    signal.setitimer(signal.ITIMER_VIRTUAL, life.tick_seconds(), life.tick_seconds())
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        faulthandler.unregister(signal.SIGPROF)
-
-
-def _put_off_sigprof() -> None:
-    signal.setitimer(signal.ITIMER_PROF, seconds(STALL) + _ENDING_SECONDS)
