@@ -14,6 +14,7 @@ from refine_core.grading.grader import Grade, Rules, grade_all
 from refine_core.grading.math import literal
 from refine_core.grading.scorers import NO_GOLD
 from refine_core.grading.trace import whole_text
+from refine_core.telemetry import life
 from refine_core.user_code.functions import UserFunction, arguments_of
 
 _GRADED_AT_ONCE = 10_000
@@ -124,7 +125,8 @@ def add_metrics(rows: Sequence[Scored], specs: Sequence[str]) -> None:
             part = [row for row in part if not row.response.fault]
             asked, texts = [row.response for row in part], [row.text for row in part]
             turns = [response.turns for response in asked]
-            values = function(arguments_of(asked, texts, turns)) if part else []
+            with life.allowance(len(part)):
+                values = function(arguments_of(asked, texts, turns)) if part else []
             for row, value in zip(part, values, strict=True):
                 row.metrics[function.name] = value
 

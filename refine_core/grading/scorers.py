@@ -20,6 +20,7 @@ from refine_core.grading.math.pool import Outcome, shared_pool
 from refine_core.grading.math.scorer import Claim, read_claim
 from refine_core.grading.reply import Reply, unfenced
 from refine_core.user_code.functions import UserFunction, arguments_of, is_own
+from refine_core.user_code.parts import call_in_parts
 
 AUTO = "auto"
 NO_GOLD = "the problem has no gold answer"
@@ -146,7 +147,7 @@ _COMPARE: dict[str | None, Callable[[Reply, str, str], Claim]] = {
 def _own_scores(responses: Sequence[Response], texts: Sequence[str], spec: str) -> list[Score]:
     function = UserFunction(spec, "scorer")
     turns = [response.turns for response in responses]
-    values = function(arguments_of(responses, texts, turns)) if responses else []
+    values = call_in_parts(function, arguments_of(responses, texts, turns))
     if odd := [value for value in values if value not in (0, 1, None)]:
         raise InputError(
             f"The scorer {spec} returned {odd[0]:g}. Return True or 1 for right, False or 0 for "

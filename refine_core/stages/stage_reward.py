@@ -17,6 +17,7 @@ from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.rollouts.rewards import Reward, Rollouts, WeightedRewards, total
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.stages.builders import Rewarded, listed_rewards
+from refine_core.telemetry import life
 from refine_core.user_code.functions import is_own, located
 
 Parts = Mapping[str, float | None]
@@ -60,7 +61,8 @@ class StageReward:
     def live(self, episodes: Sequence[Episode]) -> list[Parts]:
         """The parts that can read an environment or an episode's tokens. No model is loaded."""
         whole = [each for each in episodes if self.applies and not each.fault]
-        parts = iter(self._live.score(Rollouts.of(whole, _finished())).parts if whole else ())
+        with life.allowance(len(whole)):
+            parts = iter(self._live.score(Rollouts.of(whole, _finished())).parts if whole else ())
         return [next(parts) if whole and not each.fault else {} for each in episodes]
 
     def open(self) -> Reward:
@@ -81,10 +83,11 @@ class StageReward:
             return found
         rollouts = Rollouts.of([_episode(*answered[i], encode) for i in places], _finished())
         scores = [known[place] for place in places]
-        if isinstance(reward, WeightedRewards):
-            scores = [*reward.score(rollouts, scores).parts]
-        elif not all(parts.keys() >= reward.weights.keys() for parts in scores):
-            scores = [*reward.score(rollouts).parts]
+        with life.allowance(len(places)):
+            if isinstance(reward, WeightedRewards):
+                scores = [*reward.score(rollouts, scores).parts]
+            elif not all(parts.keys() >= reward.weights.keys() for parts in scores):
+                scores = [*reward.score(rollouts).parts]
         for place, parts, ids in zip(places, scores, rollouts.ids, strict=True):
             if total(parts, self.weights) is not None:
                 tokens = answered[place][1].tokens or len(ids)

@@ -15,7 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from refine_core.config.environment import STALL, seconds
@@ -27,6 +27,7 @@ COLLECTIVES = f"{PACKAGE}distributed.py"
 # In one tick. Both are well above what polling, heartbeats and metrics take.
 _LEAST_BYTES = 2**17
 _LEAST_SHARE_OF_A_CORE = 0.05
+_COMPLETIONS_IN_A_LIMIT = 100
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     "/site-packages/",
@@ -55,6 +56,11 @@ def own_limit(limit: float = math.inf) -> Iterator[None]:
     finally:
         _deadlines.remove(deadline)
         mark()
+
+
+def allowance(completions: int) -> AbstractContextManager[None]:
+    """For a call of the user's that gets a whole audit at once, since it may compare the rows."""
+    return own_limit(seconds(STALL) * completions / _COMPLETIONS_IN_A_LIMIT)
 
 
 @contextmanager

@@ -46,7 +46,7 @@ class UserFunction:
     """A function with the reward signature. `role` is what the user knows it as."""
 
     def __init__(self, spec: str, role: str) -> None:
-        self.name, self._role = name_of(spec), role
+        self.spec, self.name, self._role = spec, name_of(spec), role
         self._function = load_named(spec, role)
         self.has_given_nan = False
         """NaN counts as None, but is a fault where None says that it does not apply."""

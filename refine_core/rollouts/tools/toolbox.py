@@ -19,6 +19,7 @@ from refine_core.rollouts.episode import Episode
 from refine_core.rollouts.tools.calling import Call, Outcome, ToolTimeout, call_all, seeded
 from refine_core.rollouts.tools.outages import is_outage
 from refine_core.sandbox.run import require_sandbox, run_python
+from refine_core.telemetry import life
 from refine_core.user_code.functions import code_digest, is_own, load_named, located, name_of
 
 _NO_TOOLS = ("reset", "get_reward")
@@ -167,6 +168,7 @@ class Toolbox:
         except Exception as error:
             kind = TransientError if is_outage(error) else InputError
             raise kind(f"Cannot make the environment {spec}: {located(error)}") from None
+        life.mark()
         if not callable(getattr(environment, "reset", None)):
             raise InputError(f"The environment {spec} needs a method `reset(self, **row)`. Add it.")
         return environment

@@ -16,6 +16,7 @@ from refine_core.methods.refiner.tasks.feedback import MALFORMED, Feedback, Word
 from refine_core.methods.refiner.tasks.logic import Logic
 from refine_core.methods.refiner.tasks.math import Math
 from refine_core.methods.refiner.tasks.norms import Norms
+from refine_core.telemetry import life
 from refine_core.user_code.functions import load_named, located
 
 T = TypeVar("T")
@@ -154,3 +155,4 @@ class Verifier:
                 f"The task {self._name} failed ({excerpt(subject, 200)}): {located(error)}. "
                 "Correct it, and run again."
             ) from None
+        life.mark()
