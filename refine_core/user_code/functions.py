@@ -218,5 +218,10 @@ def _import_file(path: Path) -> Any:
 def located(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     is_ours = frame.filename == __file__ or frame.filename.startswith("<")
-    place = "" if is_ours else f" ({frame.filename}, line {frame.lineno})"
+    place = "" if is_ours else f" ({as_mounted(frame.filename)}, line {frame.lineno})"
     return f"{type(error).__name__}: {error}{place}"
+
+
+def as_mounted(text: str) -> str:
+    """Without the dated folder that the files of a pod's ConfigMap are links into."""
+    return re.sub(r"/\.\.\d{4}(_\d\d){5}\.\d+/", "/", text)

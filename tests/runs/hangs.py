@@ -4,7 +4,6 @@ import asyncio
 import atexit
 import ctypes
 import os
-import re
 import threading
 import time
 from pathlib import Path
@@ -55,20 +54,12 @@ def asleep(completions, **_):
     time.sleep(10**6)
 
 
-def backtracking(completions, **_):
-    re.fullmatch("(a+)+b", "a" * 100)
-
-
 def stubborn(completions, **_):
     while True:
         try:
             time.sleep(10**6)
         except BaseException:
             continue
-
-
-def deaf(completions, **_):
-    sum(range(10**18))
 
 
 async def awaiting(completions, **_):

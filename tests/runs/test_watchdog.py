@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,9 +15,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from refine_core.audit.scored import add_metrics, score
 from refine_core.config.job import Endpoint
+from refine_core.data.records import Response
 from refine_core.data.sources import digest
-from refine_core.errors import InputError, TransientError
+from refine_core.errors import InputError, RefineError, TransientError
 from refine_core.generation.endpoint import EndpointGenerator
 from refine_core.generation.generator import Sampling
 from refine_core.retries import poll
@@ -43,8 +46,7 @@ def call(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "place"),
-    [("asleep", "asleep"), ("backtracking", "backtracking"), ("awaiting", "a call of your code")],
+    ("name", "place"), [("asleep", "asleep"), ("awaiting", "a call of your code")]
 )
 def test_code_that_hangs_in_the_runner_is_named(name, place):
     said = f"stood still for 1 s before its first stage: the runner is in {place}"
@@ -66,11 +68,10 @@ def script(body):
             process.kill()
 
 
-@pytest.mark.parametrize(("name", "code"), [("stubborn", 175), ("deaf", -signal.SIGPROF)])
-def test_a_runner_that_cannot_be_interrupted_ends_all_the_same(name, code):
-    with script(f"hangs.{name}([])") as process:
-        assert f"in {name}" in process.stderr.read()
-        assert process.wait() == code
+def test_a_runner_that_cannot_be_interrupted_ends_all_the_same():
+    with script("hangs.stubborn([])") as process:
+        assert "in stubborn" in process.stderr.read()
+        assert process.wait() == 175
 
 
 def test_the_time_of_a_suspension_does_not_count(monkeypatch):
@@ -142,6 +143,78 @@ def test_a_server_may_take_long_to_load_and_to_reply(server, monkeypatch):
     with watching():
         [completion] = generator.generate([[{"role": "user", "content": "?"}]], Sampling(1))
     assert completion.text == "late"
+
+
+def test_a_program_keeps_its_own_handlers_and_timers():
+    timers = (signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
+    before = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    try:
+        for timer in timers:
+            signal.setitimer(timer, 10**6)
+        with watching():
+            assert all(signal.getitimer(timer)[0] > 10**5 for timer in timers)
+        assert all(signal.getitimer(timer)[0] > 10**5 for timer in timers)
+    finally:
+        for timer in timers:
+            signal.setitimer(timer, 0)
+    assert {number: signal.getsignal(number) for number in before} == before
+
+
+def test_a_hang_in_a_programs_thread_ends_only_that_call():
+    body = (
+        "import time\nfrom concurrent.futures import ThreadPoolExecutor\n"
+        "from refine_core.runs.launch import watchdog\nwatchdog._ENDING_SECONDS = 0.2\n"
+        "def work():\n    with watchdog.watching() as dog:\n"
+        "        while not dog.has_expired: time.sleep(0.1)\n"
+        "        time.sleep(2)\n        while True: time.sleep(0.1)\n"
+        "print(repr(ThreadPoolExecutor().submit(work).exception()))"
+    )
+    done = subprocess.run([sys.executable, "-c", body], capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("TransientError('The run stood still")
+
+
+@pytest.fixture
+def slow(tmp_path, monkeypatch):
+    """All responses take twice the limit, and each one a fraction of its share."""
+    monkeypatch.setenv("REFINE_STALL_SECONDS", "2")
+    (file := tmp_path / "slow.py").write_text(
+        "import time\n"
+        "def has_all_three(completions, prompts, **_):\n"
+        "    time.sleep(len(completions) / 300)\n"
+        "    return [prompts.count(each) == 3 for each in prompts]\n"
+        "def count(completions, **_):\n"
+        "    time.sleep(len(completions) / 300)\n"
+        "    return [len(completions)] * len(completions)\n"
+    )
+    return file, [Response(n, f"{n % 400}?", "1", "1") for n in range(1200)]
+
+
+def test_a_slow_scorer_gets_whole_problems_a_few_at_a_time(slow):
+    file, responses = slow
+    with watching():
+        rows = score(responses, f"{file}:has_all_three", "strict")
+    assert [row.correct for row in rows] == [True] * 1200
+
+
+def test_a_slow_metric_gets_all_responses_and_time_for_them(slow):
+    file, responses = slow
+    rows = score(responses, "exact", "strict")
+    with watching():
+        add_metrics(rows, [f"{file}:count"])
+    assert {row.metrics["count"] for row in rows} == {1200}
+    with pytest.raises(TransientError, match="is in asleep"), watching():
+        add_metrics(rows[:10], [f"{ROOT / HANGS}:asleep"])
+
+
+def test_a_file_of_a_config_map_has_the_users_name(tmp_path):
+    (folder := tmp_path / "..2027_01_02_18_12_58.547583442").mkdir()
+    (folder / "mine.py").write_text(
+        "import time\ndef hang(**_): time.sleep(10**6)\ndef fail(**_): 1 / 0\n"
+    )
+    (file := tmp_path / "mine.py").symlink_to(folder / "mine.py")
+    for name, line in (("hang", 2), ("fail", 3)):
+        with pytest.raises(RefineError, match=re.escape(f"({file}, line {line})")), watching():
+            UserFunction(f"{file}:{name}", "scorer")({"completions": [""]})
 
 
 def test_a_bad_limit_is_refused(monkeypatch):

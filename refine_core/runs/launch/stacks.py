@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from refine_core.runs.launch import child
 from refine_core.telemetry.life import CALLER_OF_USER_CODE, COLLECTIVES, PACKAGE, is_users
+from refine_core.user_code.functions import as_mounted
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ def _logged(name: str, dump: str) -> Place:
     if not dump:
         logger.warning(f"The run stands still, and {name} does not answer with its stack.")
         return Place(Blame.SILENT, f"{name} does not answer, as when a disk or a driver hangs")
+    dump = as_mounted(dump)
     logger.warning(f"The run stands still. The stack of {name}:\n{dump.rstrip()}")
     # The main thread is the last. Each one starts with its innermost frame.
     threads = [_within_refine(_FRAME.findall(part)) for part in reversed(dump.split("\n\n"))]
