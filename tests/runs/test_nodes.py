@@ -4,8 +4,10 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -101,6 +103,32 @@ def test_a_node_that_falls_silent_is_given_up(tmp_path):
         machines.kill([1], signal.SIGSTOP)
         assert machines.runners[0].wait() == 175
         assert "Node 1 is gone" in machines.log()
+
+
+def test_nodes_that_were_all_suspended_do_not_give_each_other_up():
+    """Node 0 goes on first, and hears nothing from the other until that has gone on too."""
+    code = (
+        "from refine_core.runs.launch.nodes import Nodes, Placement\n"
+        "with (nodes := Nodes(Placement.find())).joined():\n"
+        "    print(flush=True); input(); nodes.send('ready'); print(nodes.receive()['kind'])"
+    )
+    env = os.environ | TWO | {"PET_MASTER_PORT": str(free_port()), "REFINE_SILENCE_SECONDS": "4"}
+    start = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    nodes = [start([sys.executable, "-c", code], env=env | {"PET_NODE_RANK": n}) for n in "01"]
+    try:
+        for node in nodes:
+            node.stdout.readline()
+        for node in nodes:
+            node.send_signal(signal.SIGSTOP)
+        for node, pause in zip(nodes, (5, 0.1), strict=True):
+            time.sleep(pause)
+            node.send_signal(signal.SIGCONT)
+        for node in nodes:
+            print(file=node.stdin, flush=True)
+        assert [node.communicate()[0] for node in nodes] == ["ready\n"] * 2
+    finally:
+        for node in nodes:
+            node.kill()
 
 
 @pytest.mark.parametrize(("kills", "code", "message"), [(0, 175, "was killed"), (1, 1, "memory")])

@@ -43,8 +43,7 @@ class _Link:
         with self._sending, suppress(OSError):  # The reader reports a broken connection.
             self._socket.sendall(json.dumps(message).encode() + b"\n")
 
-    def read(self, timeout: float) -> Message | None:
-        self._socket.settimeout(timeout)
+    def read(self) -> Message | None:
         with suppress(OSError, ValueError):
             message = json.loads(self._lines.readline(_LONGEST_LINE))
             if isinstance(message, dict) and "kind" in message:
@@ -52,10 +51,13 @@ class _Link:
         return None
 
     def start_heartbeat(self, node: int, inbox: queue.Queue[Message]) -> None:
-        silence, ended = seconds(SILENCE), threading.Event()
+        tick, ended = seconds(SILENCE) / _PINGS_IN_A_SILENCE, threading.Event()
+        heard = threading.Event()
+        self._socket.settimeout(None)
 
         def listen() -> None:
-            while (message := self.read(silence)) and message["kind"] != "end":
+            while (message := self.read()) and message["kind"] != "end":
+                heard.set()
                 if message["kind"] != "ping":
                     inbox.put(message | {"node": node})
             lost = Failure(f"Node {node} is gone. Run again on all nodes.", 175, Weight.LOST)
@@ -63,16 +65,29 @@ class _Link:
             ended.set()
 
         def ping() -> None:
-            while not ended.wait(silence / _PINGS_IN_A_SILENCE):
+            while not ended.wait(tick):
                 self.send({"kind": "ping"})
 
-        for work in (listen, ping):
+        def count_silence() -> None:
+            """In ticks, so that the time for which this node was suspended does not count."""
+            silent = 0
+            while silent < _PINGS_IN_A_SILENCE and not ended.wait(tick):
+                silent = 0 if heard.is_set() else silent + 1
+                heard.clear()
+            if not ended.is_set():
+                self._hang_up()
+
+        for work in (listen, ping, count_silence):
             threading.Thread(target=work, daemon=True).start()
 
     def close(self) -> None:
+        self._hang_up()
+        self._socket.close()
+
+    def _hang_up(self) -> None:
+        """This also ends a read or a send that is under way."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
 
 
 class Nodes:
