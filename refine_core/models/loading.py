@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol, Self
 
 import torch
@@ -27,7 +28,7 @@ from refine_core.models.names import (
     check_model_name,
     has_vllm,
 )
-from refine_core.storage.hub import WEIGHTS, download_model, raise_if_outage
+from refine_core.storage.hub import WEIGHTS, download_model, limited_waits, raise_if_outage
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -206,10 +207,11 @@ def loading(
     spec: ModelSpec, kind: str = "language model", weights: Sequence[str] = ()
 ) -> Iterator[str]:
     location = check_model_name(spec.name)
-    if location not in TINY:
+    if is_on_hub := location not in TINY and not Path(location).is_dir():
         download_model(location, weights)
     try:
-        yield location
+        with limited_waits() if is_on_hub else nullcontext():
+            yield location
     except TransientError:
         raise
     except Exception as error:  # The libraries' errors here have no common base class.

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,9 +44,9 @@ def patiently(what: str, request: Callable[[], T]) -> T:
     patience = seconds(STORE_PATIENCE) if os.environ.get(STORE_PATIENCE) else 0
 
     def attempt() -> T:
-        _limit_waits()
         try:
-            return request()
+            with limited_waits():
+                return request()
         except Exception as error:  # The libraries have no common base class for their errors.
             life.mark()  # The wait for the hub has a limit of its own.
             raise_if_outage(what, error)
@@ -144,12 +145,20 @@ def _network_fault(error: BaseException) -> BaseException | None:
     return None
 
 
-def _limit_waits() -> None:
-    """The hub's client has no time-out for its API, and so would wait for ever for a silent hub."""
-    from huggingface_hub import get_session
+@contextmanager
+def limited_waits() -> Iterator[None]:
+    """The hub's client has no time-out for its API, and so would wait for ever for a silent hub.
 
-    if _set_timeout not in (hooks := get_session().event_hooks["request"]):
-        hooks.append(_set_timeout)
+    A program that calls Refine shares that client, and its own uploads may take long.
+    """
+    from huggingface_hub import constants, get_session
+
+    hooks = [] if constants.is_offline_mode() else get_session().event_hooks["request"]
+    hooks.append(_set_timeout)
+    try:
+        yield
+    finally:
+        hooks.remove(_set_timeout)
 
 
 def _set_timeout(request: Any) -> None:

@@ -147,6 +147,12 @@ def test_what_is_cached_loads_in_an_outage(hub, fault):
     assert len(read()) == 2
 
 
+def test_a_programs_own_requests_to_the_hub_get_no_time_limit_from_us(hub):
+    before = [*huggingface_hub.get_session().event_hooks["request"]]
+    load(), read()
+    assert huggingface_hub.get_session().event_hooks["request"] == before
+
+
 def test_vllm_is_started_only_once_its_weights_are_there(hub, monkeypatch):
     started = []
     monkeypatch.setattr("refine_core.models.names.find_spec", lambda _: os)
