@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 from refine_core.config.ranks import Ranks
 from refine_core.errors import RefineError
@@ -95,6 +96,9 @@ class RankGroup:
 
 
 def start_process_group(store: Any, ranks: Ranks) -> None:
+    # DeepSpeed makes groups of its own. They take torch's defaults, and not the first group's.
+    for default in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        setattr(distributed_c10d, default, _LEFT_TO_WATCHDOG)
     backend = "nccl" if device().type == "cuda" else "gloo"
     dist.init_process_group(
         backend, store=store, rank=ranks.rank, world_size=ranks.count, timeout=_LEFT_TO_WATCHDOG

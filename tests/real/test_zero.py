@@ -135,5 +135,19 @@ def test_a_checkpoint_whose_weights_were_reordered_resumes(on_two):
     torch.testing.assert_close(on_two["reordered"], on_two["zero2"]["weights"], **limits("zero2"))
 
 
+def test_deepspeeds_own_group_leaves_a_wait_to_the_watchdog():
+    """torch's own limit is 30 minutes on gloo, and 10 on NCCL."""
+    code = (
+        "import torch\nfrom refine_core.config.ranks import Ranks\n"
+        "from refine_core.training.backends.deepspeed import _start\n"
+        "group = _start(Ranks()).utils.groups._get_data_parallel_group()\n"
+        "print(group._get_backend(torch.device('cpu')).options._timeout.days)\n"
+        "print(torch.distributed.distributed_c10d._get_default_timeout('nccl').days)"
+    )
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert printed.split()[-2:] == ["20", "20"]
+
+
 def test_nothing_is_compiled(folder, on_two):
     assert not (folder / "compiled").exists()
