@@ -170,7 +170,7 @@ def test_a_hang_in_a_programs_thread_ends_only_that_call():
         "print(repr(ThreadPoolExecutor().submit(work).exception()))"
     )
     done = subprocess.run([sys.executable, "-c", body], capture_output=True, text=True, check=True)
-    assert done.stdout.startswith("TransientError('The run stood still")
+    assert re.match(r"TransientError\(.The run stood still", done.stdout)
 
 
 @pytest.fixture

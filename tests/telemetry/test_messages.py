@@ -2,7 +2,10 @@ import io
 import logging
 import os
 import re
+import subprocess
+import sys
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -10,7 +13,7 @@ from refine_core.runs.launch.child import spawned
 from refine_core.telemetry import meter
 from refine_core.telemetry.messages import LOGGER, set_up_logging
 from refine_core.telemetry.progress import Progress
-from tests.helpers import call
+from tests.helpers import ROOT, call
 
 TEXT = "[bold]100%s[/bold] {x} :smile: \t" + "long " * 100 + "\n  next"
 CHILD = """
@@ -83,6 +86,30 @@ def test_a_program_redirects_and_silences_a_child(child, capfd):
     LOGGER.setLevel(logging.WARNING)
     assert child(text="hidden") == child(text="hidden", quiet=True) == {"heavy": []}
     assert (file.getvalue(), capfd.readouterr()) == ("careful\n", ("", ""))
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_child_draws_its_bar_only_on_a_terminal(tmp_path, is_terminal):
+    (tmp_path / "counting.py").write_text(
+        "import time\nfrom refine_core.runs.launch.child import answer\n"
+        "from refine_core.telemetry.progress import Progress\n"
+        "def count():\n    print('printed')\n    with Progress('steps', 2) as progress:\n"
+        "        time.sleep(0.5); progress.advance()\n    return {}\nanswer(count)"
+    )
+    code = (
+        "from refine_core.runs.launch.child import spawned\n"
+        "with spawned('it', 'counting', {}) as child: child.process.wait()"
+    )
+    env = os.environ | {"TERM": "xterm", "PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    ours, theirs = os.openpty() if is_terminal else os.pipe()
+    assert subprocess.check_output([sys.executable, "-c", code], stderr=theirs, env=env) == b""
+    os.close(theirs)
+    shown = b""
+    with os.fdopen(ours, "rb", 0) as screen, suppress(OSError):  # A terminal ends with an error.
+        while part := screen.read(4096):
+            shown += part
+    assert b"printed" in shown and b"steps: 1/2 in " in shown
+    assert (b"\x1b[" in shown, b" left" in shown) == (is_terminal, is_terminal)
 
 
 def test_a_command_names_its_error_though_a_users_code_has_disabled_logging(tmp_path):
