@@ -121,7 +121,8 @@ class Monitor:
         has_answered = self._has_answered
         if self._can_ask:
             self._has_answered = False
-            _thread.interrupt_main(self._signal)  # No real signal, so no call is cut short.
+            # No real signal, so no call is cut short.
+            _thread.interrupt_main(self._signal)  # type: ignore[arg-type]
         return has_answered
 
     def _answer(self, *_: object) -> None:

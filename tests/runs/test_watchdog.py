@@ -1,6 +1,7 @@
 """What counts as standing still, and what as slow. The limits are seconds, the processes real."""
 
 import ctypes
+import importlib
 import itertools
 import os
 import re
@@ -22,13 +23,15 @@ from refine_core.data.sources import digest
 from refine_core.errors import InputError, RefineError, TransientError
 from refine_core.generation.endpoint import EndpointGenerator
 from refine_core.generation.generator import Sampling
+from refine_core.methods.refiner.tasks.verifier import Verifier
 from refine_core.retries import poll
 from refine_core.rollouts.tools.calling import Call, call_all
 from refine_core.runs.launch.watchdog import watching
+from refine_core.stages.stage_reward import StageReward
 from refine_core.storage.store import FolderStore
 from refine_core.telemetry import life
 from refine_core.user_code.functions import UserFunction
-from tests.helpers import ROOT, refine, sets
+from tests.helpers import ROOT, job_of, problems, refine, sets
 from tests.kube import until
 from tests.scripted_server import fault, reply
 
@@ -204,6 +207,26 @@ def test_a_slow_metric_gets_all_responses_and_time_for_them(slow):
     assert {row.metrics["count"] for row in rows} == {1200}
     with pytest.raises(TransientError, match="is in asleep"), watching():
         add_metrics(rows[:10], [f"{ROOT / HANGS}:asleep"])
+
+
+def test_so_does_a_slow_reward_in_the_audit(slow):
+    file, _ = slow
+    reward = StageReward(job_of("grpo", grpo={"rewards": [f"{file}:count"]}), "grpo")
+    answered = [(each, Response.to(each, "1")) for each in problems(1200)]
+    importlib.import_module("transformers.trainer_callback")  # As a rank has.
+    with watching():
+        parts = reward.score(reward.open(), answered, lambda _: [1], [{}] * 1200)
+    assert parts == [{"count": 1200}] * 1200
+
+
+def test_each_call_of_a_task_is_life(tmp_path):
+    (file := tmp_path / "task.py").write_text(
+        "import time\nfrom refine_core.methods.refiner.tasks.math import Math\n"
+        "class Slow(Math):\n    def show(self, question): time.sleep(0.1); return question\n"
+    )
+    verifier = Verifier(f"{file}:Slow")
+    with watching():
+        assert {verifier.show("?") for _ in range(20 * LIMIT)} == {"?"}
 
 
 def test_a_file_of_a_config_map_has_the_users_name(tmp_path):
