@@ -5,8 +5,10 @@ import json
 import os
 import subprocess
 import tarfile
+from pathlib import Path
 
 import pytest
+import yaml
 
 from tests import kube
 from tests.charts.tools import acting_as
@@ -54,7 +56,11 @@ def install(chart, **more):
     off = {"prometheus": {"enabled": False}, "grafana": {"enabled": False}}
     values = off | {"minio": {"resources": SMALL, "volume": {"size": "5Gi"}}} | more
     flags = ("--install", "--wait", f"--timeout={PATIENCE}s")
-    kube.helm("upgrade", "refine", chart, values, *flags, "-f", os.environ["REFINE_TEST_VALUES"])
+    given = yaml.safe_load(Path(os.environ["REFINE_TEST_VALUES"]).read_text())
+    known = yaml.safe_load((chart / "values.yaml").read_text())  # The release's chart has fewer.
+    for key in given.keys() & known.keys():
+        values[key] = given[key] | values[key] if key in values else given[key]
+    kube.helm("upgrade", "refine", chart, values, *flags)
 
 
 def released_secrets():
