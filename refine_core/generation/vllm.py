@@ -19,7 +19,7 @@ from refine_core.generation.loading import load_chat
 from refine_core.generation.local import Advance, TokenGenerator
 from refine_core.models.loading import ModelSpec, context_length, device, load_configs, load_model
 from refine_core.models.names import check_model_name
-from refine_core.storage.hub import VLLM_WEIGHTS, download_model
+from refine_core.storage.hub import WEIGHTS_FOR_VLLM, download_model
 from refine_core.storage.journal import Journal
 from refine_core.telemetry import meter
 
@@ -106,7 +106,7 @@ def start_llm(spec: ModelSpec, **settings: Any) -> Any:
     quieten()
     from vllm import LLM
 
-    download_model(check_model_name(spec.name), VLLM_WEIGHTS)
+    download_model(check_model_name(spec.name), WEIGHTS_FOR_VLLM)
     return LLM(**engine_settings(spec), **settings)
 
 

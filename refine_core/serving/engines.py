@@ -15,7 +15,7 @@ from refine_core.config.environment import API_KEY
 from refine_core.config.job import Engine
 from refine_core.errors import InputError, missing_extra
 from refine_core.models.names import TINY, check_engine, check_model_name, has_vllm
-from refine_core.storage.hub import VLLM_WEIGHTS, WEIGHTS, download_model
+from refine_core.storage.hub import WEIGHTS, WEIGHTS_FOR_VLLM, download_model
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Server:
 
     def _vllm(self, location: str, key: str) -> None:
         if not any(map(_OTHER_FILES.match, self.more)):
-            download_model(location, VLLM_WEIGHTS)
+            download_model(location, WEIGHTS_FOR_VLLM)
         # In the environment, the key shows in no list of processes and in no log.
         environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ, _VLLM_KEY: key}
         command = [sys.executable, "-P", "-m", "refine_core.serving.vllm_server"]

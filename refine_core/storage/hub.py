@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 """In the order in which transformers looks for them. Each may have shards and an index."""
-VLLM_WEIGHTS = ("consolidated.safetensors", *WEIGHTS)
+WEIGHTS_FOR_VLLM = ("consolidated.safetensors", *WEIGHTS)
 
 _CONFIG = "config.json"
 _INDEX = ".index.json"
