@@ -92,7 +92,8 @@ def test_every_training_and_trust_panel_has_data(platform, pair):
         assert empty_panels(url, board, started, run="another")
 
     def last(series):
-        [found] = ask_prometheus(url, "query", query=f"max(last_over_time({series}[1h]))")
+        own = series.replace("{", '{run="pair", ')
+        [found] = ask_prometheus(url, "query", query=f"max(last_over_time({own}[1h]))")
         return float(found["value"][1])
 
     report = json.loads((folder / "run/audit/report.json").read_text())["metrics"]
