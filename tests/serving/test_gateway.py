@@ -217,10 +217,12 @@ def test_the_experiment_asks_no_audited_problem(tmp_path):
 
 @pytest.mark.real
 def test_every_panel_has_data_in_prometheus(served, tmp_path):
-    target = {"targets": [served.root.removeprefix("http://")], "labels": {"server": "a"}}
-    jobs = [{"job_name": "a", "static_configs": [target]}]
     objects, address = render(PLATFORM_CHART, "refine"), f"127.0.0.1:{free_port()}"
     alerts = one(objects, "ConfigMap", "refine-prometheus")["data"]["alerts.yaml"]
+    namespace = re.search(r'namespace="(.*?)"', alerts)[1]
+    labels = {"namespace": namespace, "platform": "refine", "server": "a"}
+    target = {"targets": [served.root.removeprefix("http://")], "labels": labels}
+    jobs = [{"job_name": "a", "static_configs": [target]}]
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
     board = json.loads(
