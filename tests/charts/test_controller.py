@@ -180,19 +180,21 @@ def test_what_is_no_start_in_vain(start):
     assert job.failure()
 
 
-def test_a_pod_that_came_and_went_between_two_looks_is_counted_with_its_cause(start):
+def test_a_pod_that_came_and_went_between_two_looks_is_counted_with_its_cause(start, request):
     controller, job = start(), Job(launcher="pytorchjob", nodes=2, maxRestarts=0)
-    controller.pods.start_watching()
+    request.addfinalizer(controller.pods.start_watching().set)
 
-    def is_counted():  # The watch may not have begun yet.
-        first, second = job.pod(1), job.pod(0)
-        end(first, 137, reason="OOMKilled")
-        end(second, 175, message="Error: Node 1 is gone.")
-        kubectl("delete", "pod", first, second)
-        controller.reconcile_all()
-        return job.failure()
+    def watched():
+        return [pod["status"]["phase"] for pod in [*controller.pods._watched.values()]]
 
-    assert "ran out of memory" in until(is_counted)
+    first, second = job.pod(1), job.pod(0)
+    until(lambda: len(watched()) == 2)
+    end(first, 137, reason="OOMKilled")
+    end(second, 175, message="Error: Node 1 is gone.")
+    kubectl("delete", "pod", first, second)
+    until(lambda: watched() == ["Failed", "Failed"])
+    controller.reconcile_all()
+    assert "ran out of memory" in job.failure()
 
 
 @pytest.mark.parametrize("came", [False, True])

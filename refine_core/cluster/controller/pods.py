@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 from contextlib import closing, suppress
 
 from refine_core.cluster.connection import Cluster, Object
@@ -23,8 +22,11 @@ class Pods:
         self._watched: dict[str, Object] = {}
         """By uid, the last state of each pod that was seen before it ended."""
 
-    def start_watching(self) -> None:
-        threading.Thread(target=self._watch, daemon=True).start()
+    def start_watching(self) -> threading.Event:
+        """A watch that breaks is opened again, until the event is set."""
+        ended = threading.Event()
+        threading.Thread(target=self._watch, args=(ended,), daemon=True).start()
+        return ended
 
     def look(self) -> tuple[list[Object], list[Object]]:
         """Return the pods that exist, oldest first, and the watched ones that have ended or gone.
@@ -49,8 +51,8 @@ class Pods:
             if not has_ended(known or pod):
                 self._watched[uid] = pod
 
-    def _watch(self) -> None:
-        while True:
+    def _watch(self, ended: threading.Event) -> None:
+        while not ended.is_set():
             # `look` reports a cluster that stays away.
             with suppress(RefineError, ValueError), self._cluster.explained():
                 reply = self._cluster.core.list_namespaced_pod(
@@ -67,7 +69,7 @@ class Pods:
                     for event in map(json.loads, reply):
                         if event["type"] != "ERROR":
                             self._note(event["object"])
-            time.sleep(_PAUSE_SECONDS)
+            ended.wait(_PAUSE_SECONDS)
 
 
 def _made(pod: Object) -> str:
