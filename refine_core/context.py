@@ -34,7 +34,7 @@ class Context(Generic[J]):
 
     def model_of(self, stage: str) -> str:
         """The model that a stage exported; for `base`, the job's own."""
-        return self.job.model if stage == "base" else str(self.result_of(stage, "model"))
+        return self.job.given_models().get(stage) or str(self.result_of(stage, "model"))
 
     def journal(self, name: str) -> Journal:
         """Keeps the results of one model, which `name` stands for, until the stage is done."""

@@ -224,6 +224,14 @@ class Job(Settings):
     checkpoint: Checkpoint = Checkpoint()
     resources: Resources = Resources()
 
+    def given_models(self) -> dict[str, str]:
+        """The models that it starts from and no stage makes, by the name that an audit uses."""
+        return {"base": self.model}
+
+    def template_of(self, model: str) -> str | None:
+        """A stage's export carries its template, so only a given model needs one."""
+        return self.chat_template if model == self.model else None
+
     @model_validator(mode="after")
     def _refuse_two_backends(self) -> Self:
         if self.fsdp and self.deepspeed:

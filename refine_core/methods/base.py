@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
@@ -147,4 +147,11 @@ class Method(Generic[A]):
     starter: str | Path = "{}"
     """What `refine init` starts from: YAML, or a file of it."""
     ask: Callable[..., str | None] = ask_model
-    """Answers `refine ask`, given the context of the last stage that trained and the question."""
+    """Answers `refine ask`, given the context of its `model_stage` and the question."""
+    _: KW_ONLY
+    model_stage: str | None = None
+    """The stage that makes its final model, unless that is the last before the audit."""
+    is_policy: bool = True
+    """Whether that model writes answers, so that a pipeline trains on from it."""
+    needs_own_audit: bool = False
+    """Whether a pipeline runs its audit too, as a plain audit of that model would say little."""

@@ -106,6 +106,12 @@ def stages_of(job: Job) -> list[Stage[Any]]:
     return stages
 
 
+def model_stage(job: Job) -> str:
+    """The stage that makes the job's final model."""
+    names, given = [stage.name for stage in stages_of(job)], load_method(job.method).model_stage
+    return given if given and given in names else names[:-1][-1]
+
+
 def method_with(metrics: Iterable[str], only_own: bool = False) -> type[AuditedJob]:
     """The job class that defines most of these metrics, for a file that names no method."""
     wanted = {*map(catalog.listed_as, metrics)} - catalog.ALL.keys()

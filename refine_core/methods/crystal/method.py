@@ -161,4 +161,5 @@ def _ask(context: Context[CrystalJob], question: str) -> str:
     return answer(context.job, context.model_of("ppo"), question)
 
 
-CRYSTAL = Method(CrystalJob, _stages, Path(__file__).with_name("crystal.yaml"), _ask)
+_STARTER = Path(__file__).with_name("crystal.yaml")
+CRYSTAL = Method(CrystalJob, _stages, _STARTER, _ask, model_stage="ppo", needs_own_audit=True)

@@ -201,4 +201,5 @@ def _stages(job: RefinerJob) -> list[Stage[RefinerJob]]:
     return [*stages, stage("audit", _audit, READS, distributed=not is_served)]
 
 
-REFINER = Method(RefinerJob, _stages, Path(__file__).with_name("refiner.yaml"), ask)
+_STARTER = Path(__file__).with_name("refiner.yaml")
+REFINER = Method(RefinerJob, _stages, _STARTER, ask, model_stage="loop", needs_own_audit=True)
