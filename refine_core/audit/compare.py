@@ -42,7 +42,7 @@ Samples = list[Scored]
 class Side:
     report: Report
     rows: list[Scored]
-    uri: str
+    uri: str = ""
 
     @cached_property
     def problems(self) -> dict[tuple[object, ...], Samples]:
@@ -157,7 +157,7 @@ def compare(
     had = {catalog.listed_as(name) for side in (a, b) for name in side.report.metrics}
     metrics = _differences(sides["A"], sides["B"], had, known)
     differ = (of_a.threshold, of_a.is_calibrated) != (of_b.threshold, of_b.is_calibrated)
-    if differ and metrics["safe_coverage"].value is not None:
+    if differ and "safe_coverage" in metrics and metrics["safe_coverage"].value is not None:
         # Chance alone can move a threshold, and the interval would not know.
         metrics["safe_coverage"] = undefined("A and B have different thresholds").metric
     paired = _changes(shared) | _judged(sample(shared, max_judged, 0), judge, b.report, found)
@@ -195,7 +195,7 @@ def compare(
         group_by=column,
         groups={
             name: _differences(of_a.estimates(parts_a[name]), of_b.estimates(part), had, known)
-            | {n: metrics[n] for n in ["safe_coverage"] if metrics[n].value is None}
+            | {n: x for n, x in metrics.items() if n == "safe_coverage" and x.value is None}
             for name, part in parts_b.items()
             if name in parts_a
         },

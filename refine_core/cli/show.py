@@ -14,6 +14,7 @@ def show_report(report: Report, page: str) -> None:
     kinds = (tables.overview, tables.confusion, tables.by_field, tables.by_group)
     found = [kind(report) for kind in kinds]
     found += [tables.hacking(stage, brief=True) for stage in report.hacking]
+    found.append(tables.gains(report))
     for table in filter(None, found):
         print_rows([table.header, *table.rows])
         print()

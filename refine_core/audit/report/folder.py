@@ -7,14 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from refine_core.audit.compare import RUN_FILE, Comparison, remeasured
+from refine_core.audit.compare import RUN_FILE, Comparison, Side, remeasured
+from refine_core.audit.gains import compare_stages
 from refine_core.audit.hacking.gating import decide_gates
 from refine_core.audit.metrics.worst_case import WholeSet
 from refine_core.audit.report import schema
 from refine_core.audit.report.page import listing
 from refine_core.audit.report.page.render import PAGE, write_page
 from refine_core.audit.report.responses_file import RESPONSES, read_rows, write_rows
-from refine_core.audit.report.schema import Kind, Migration, Report
+from refine_core.audit.report.schema import Gain, Kind, Migration, Report, StageVerdict
+from refine_core.audit.report.verdict import verdict_of
 from refine_core.audit.run import ModelAudit
 from refine_core.errors import InputError
 from refine_core.storage.files import remove, write_jsonl
@@ -68,6 +70,23 @@ def write_comparison(folder: Path, done: Comparison) -> list[Path]:
     write_jsonl(folder / CHANGES, lines)
     shown = listing.of_changes(done.changes)
     return [folder / CHANGES, *_finish(folder, done.report, shown, done.found.evidence)]
+
+
+def write_gains(
+    folder: Path, audits: Mapping[str, Side], pairs: Iterable[tuple[str, str]]
+) -> list[Gain]:
+    """Compare each pair of models, before and after, into a folder within the audit's."""
+    found = compare_stages(audits, pairs)
+    for gain, comparison in found:
+        write_comparison(folder / gain.folder, comparison)
+    return [gain for gain, _ in found]
+
+
+def read_verdict(workspace: Workspace, stage: str) -> StageVerdict:
+    """Of a finished stage that is an audit."""
+    report = Report.read(workspace.pull(f"{stage}/{schema.FILE}").parent)
+    verdict = verdict_of(report)
+    return StageVerdict(stage, verdict.headline, verdict.points, report.warnings)
 
 
 def write_judge_check(folder: Path, report: Report, pairs: Sequence[dict[str, Any]]) -> list[Path]:

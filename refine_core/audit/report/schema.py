@@ -35,6 +35,35 @@ class Abstention:
 
 
 @dataclass(frozen=True)
+class Gain:
+    """What changed between two models of a job."""
+
+    before: str
+    after: str
+    metrics: Metrics
+    """The paired differences of those that both have, with `fixed_rate` and `broken_rate`."""
+    fixed: int
+    broken: int
+    clear: list[str]
+    """The differences that hold up when all of the report's are allowed for."""
+
+    @property
+    def folder(self) -> str:
+        """Of the whole comparison, within the audit's. No stage can have this name."""
+        return f"{self.after}-vs-{self.before}"
+
+
+@dataclass(frozen=True)
+class StageVerdict:
+    """Of an audit that an earlier stage of the run made, in the folder of that name."""
+
+    stage: str
+    headline: str
+    points: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
 class Report:
     subject: str
     metrics: Metrics
@@ -66,6 +95,8 @@ class Report:
     groups: dict[str, Metrics] = field(default_factory=dict)
     baselines: dict[str, Metrics] = field(default_factory=dict)
     """Of a job's earlier models; in a comparison, of A and B on the problems that they share."""
+    gains: list[Gain] = field(default_factory=list)
+    stage_audits: list[StageVerdict] = field(default_factory=list)
     hacking: list[StageAudit] = field(default_factory=list)
     """Of each RL stage of a job."""
     curves: list[Curve] = field(default_factory=list)

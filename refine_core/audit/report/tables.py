@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 
 from refine_core.audit.hacking.figures import Paired, StageAudit
+from refine_core.audit.metrics import catalog
 from refine_core.audit.metrics.compute import Metrics
 from refine_core.audit.metrics.tasks import NO_ANSWER, OTHER
-from refine_core.audit.report.schema import Report
+from refine_core.audit.report.schema import Gain, Report
+from refine_core.audit.report.verdict import direction
 from refine_core.audit.stats.intervals import Metric
 
 _MOST_IN_GRID = 12
 _MOST_MISTAKES = 20
+_MAIN = ("accuracy", *catalog.CHANGES, "length_characters")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,29 @@ def overview(report: Report) -> Table:
                     f"{runs.mean:.{digits}f} ± {runs.deviation:.{digits}f}" if runs else ""
                 )
     return Table([*header, *(["over runs"] if report.over_runs else [])], rows)
+
+
+def gains(report: Report) -> Table | None:
+    """The main metrics and the user's own, and any other that is clearly better or worse."""
+    known, found = report.catalog, report.gains
+    clear = {name for gain in found for name in gain.clear if known[name].better}
+
+    def is_shown(name: str) -> bool:
+        is_main = name in _MAIN or (name in known.own and known[name].by_group)
+        return is_main or name in clear or known.is_users(name)
+
+    def change(gain: Gain, name: str) -> str:
+        text = cell(gain.metrics.get(name))
+        if text and name in catalog.CHANGES:
+            count = gain.fixed if name == "fixed_rate" else gain.broken
+            return f"{text} {count} of {gain.metrics[name].n}"
+        return f"{text} {direction(gain, name, known)}".rstrip()
+
+    names = sorted({name for gain in found for name in gain.metrics}, key=known.position)
+    names.sort(key=lambda name: name != "accuracy")
+    rows = [[name, *(change(gain, name) for gain in found)] for name in filter(is_shown, names)]
+    header = ["change", *(f"{gain.before} to {gain.after} (95%)" for gain in found)]
+    return Table(header, rows) if rows else None
 
 
 def by_group(report: Report) -> Table | None:

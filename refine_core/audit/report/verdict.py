@@ -1,13 +1,15 @@
 """A report in plain sentences. None claims more than the whole interval supports."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from refine_core.audit.hacking.figures import StageAudit
 from refine_core.audit.metrics import catalog
-from refine_core.audit.report.schema import Report
+from refine_core.audit.report.schema import Gain, Report
 from refine_core.audit.stats.abstention import FAILURE_CHANCE
+from refine_core.audit.stats.intervals import undefined
 
 
 class Known(NamedTuple):
@@ -37,7 +39,7 @@ class Verdict:
 Figures = dict[str, Known]
 
 
-def figures_of(report: Report) -> Figures:
+def figures_of(report: Report | Gain) -> Figures:
     """The metrics that have an interval."""
     return {
         name: Known(m.value, m.low, m.high)
@@ -50,7 +52,8 @@ def verdict_of(report: Report) -> Verdict:
     write = {"audit": _audit, "comparison": _comparison, "judge": _judge}[report.kind]
     points = report.verdict or list(write(report, figures_of(report)))
     flagged = [on_hacking(audit) for audit in report.hacking if audit.flags]
-    points = [*flagged, *points, *(on_hacking(a) for a in report.hacking if not a.flags)]
+    points = [*flagged, *points, *_stages(report)]
+    points += [on_hacking(audit) for audit in report.hacking if not audit.flags]
     if not report.gates:
         return Verdict(points[0], points[1:])
     failed, count = sum(not gate.passed for gate in report.gates), len(report.gates)
@@ -73,6 +76,47 @@ def on_hacking(audit: StageAudit) -> str:
         f"No reward hacking is flagged in {audit.stage}, against the {audit.start} model on "
         f"{audit.problems} held-out problems."
     )
+
+
+def direction(gain: Gain, name: str, specs: catalog.Catalog) -> str:
+    """A word for a clear difference, and none for any other."""
+    if name not in gain.clear:
+        return ""
+    value = gain.metrics[name].value or 0
+    if better := specs[name].better:
+        return "better" if better * value > 0 else "worse"
+    return "higher" if value > 0 else "lower"
+
+
+def _stages(report: Report) -> Iterator[str]:
+    """What a stage broke comes first, whatever the later ones made of it."""
+    specs = report.catalog
+
+    def clearly(*words: str) -> Iterator[str]:
+        for gain, word in itertools.product(report.gains, words):
+            names = [name for name in gain.clear if direction(gain, name, specs) == word]
+            # Only the user knows which way is better in their own metrics.
+            names = [name for name in names if specs[name].better or specs.is_users(name)]
+            if names := [name for name in names if (word, name) != ("better", "accuracy")]:
+                yield f"{gain.after} is clearly {word} than {gain.before} in {', '.join(names)}."
+
+    yield from clearly("worse")
+    yield from filter(None, map(_accuracy_gained, report.gains))
+    yield from clearly("better", "higher", "lower")
+    yield from (f"{each.stage}: {each.headline}" for each in report.stage_audits)
+
+
+def _accuracy_gained(gain: Gain) -> str | None:
+    if not (accuracy := figures_of(gain).get("accuracy")):
+        return None
+    if "accuracy" in gain.clear:
+        does = f"{'rises' if accuracy.value > 0 else 'falls'}: {accuracy.points}"
+    elif accuracy.low > 0 or accuracy.high < 0:
+        does = f"moves by {accuracy.points}, which among several stages may be chance"
+    else:
+        does = f"is not shown to change: {accuracy.points}"
+    counts = f"It fixes {gain.fixed} and breaks {gain.broken} of the problems."
+    return f"From {gain.before} to {gain.after}, accuracy {does}. {counts}"
 
 
 def _audit(report: Report, figures: Figures) -> Iterator[str]:
@@ -198,7 +242,8 @@ def _comparison(report: Report, figures: Figures) -> Iterator[str]:
         else:
             yield f"There is no clear difference in accuracy: {points} for B."
     else:
-        yield f"The accuracies cannot be compared, as {report.metrics['accuracy'].reason}."
+        reason = report.metrics.get("accuracy", undefined("neither has one").metric).reason
+        yield f"The accuracies cannot be compared, as {reason}."
     if (fixed := figures.get("fixed_rate")) and (broken := figures.get("broken_rate")):
         n = report.metrics["fixed_rate"].n
         fixes, breaks = round(n * fixed.value), round(n * broken.value)

@@ -19,6 +19,7 @@ Weight = Array | None
 _Z = NormalDist().inv_cdf(0.975)
 _FADING_SEEN = (4, 20)
 _ENOUGH_BEARERS = 40
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,15 @@ def difference(a: Estimate, b: Estimate, span: float = math.inf) -> Metric:
     if metric.low is None or metric.high is None:
         return metric
     return _within(replace(metric, low=metric.low - b.bias, high=metric.high + a.bias), -span, span)
+
+
+def differs_from_zero(metric: Metric, problems: int, tests: int) -> bool:
+    """Whether a difference is clear as one of so many `tests`, by Bonferroni's correction."""
+    if metric.value is None or metric.low is None or metric.high is None:
+        return False
+    usual, wider = scipy.special.stdtrit(max(1, problems - 1), [0.975, 1 - 0.025 / tests])
+    towards_zero = metric.value - metric.low if metric.value > 0 else metric.high - metric.value
+    return bool(abs(metric.value) > towards_zero * wider / usual + _ROUNDING)
 
 
 def with_doubt(found: Estimate, problems: int, seen_low: int, seen_high: int) -> Estimate:

@@ -39,6 +39,7 @@ def write_page(folder: Path, report: Report, listing: Listing) -> None:
     page = templates.get_template("report.html.j2").render(
         report=report,
         verdict=verdict_of(report),
+        gains=tables.gains(report),
         header=overview.header,
         sections=sections,
         known=known,
