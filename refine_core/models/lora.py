@@ -22,7 +22,7 @@ def with_adapters(model: Any, how: Training, stage: str, on_vllm: bool) -> Any:
     warnings.filterwarnings("ignore", _HANDLED)
     key, is_seq2seq = f"{stage}.lora.target_modules", model.config.is_encoder_decoder
     inputs, output = model.get_input_embeddings(), model.get_output_embeddings()
-    task = "SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM"
+    task = "SEQ_CLS" if hasattr(model, "score") else "SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM"
     try:
         adapted = get_peft_model(model, LoraConfig(task_type=task, **how.lora.model_dump()))
     except ValueError as error:
