@@ -54,8 +54,7 @@ class ModelSpec:
 
     @classmethod
     def of(cls, job: Job, name: str, six_blocks: bool = False) -> Self:
-        """A stage's export carries the job's template, so only the base model needs it."""
-        template = job.chat_template if name == job.model else None
+        template = job.template_of(name)
         return cls(name, template, job.precision, job.trust_remote_code, six_blocks, job.engine)
 
     @property
