@@ -1,15 +1,21 @@
 """A reward model: a sequence classifier with one output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from refine_core.data.records import Message
+from refine_core.errors import InputError
+from refine_core.models.classifier import Encoded, reads_prompts_once, scores_of
 from refine_core.models.loading import ModelSpec, context_length, device, loading, whole_model
 from refine_core.models.logprobs import like_lengths
 from refine_core.storage.hub import WEIGHTS
+from refine_core.storage.journal import UNKEPT, Journal
+
+_PACK_TOKENS = 2048
 
 
 class RewardModel:
@@ -25,35 +31,72 @@ class RewardModel:
             if model.config.num_labels != 1:
                 raise ValueError(f"it has {model.config.num_labels} outputs.")
         self._model = model.to(device()).eval()
-        self._limit = min(context_length(model.config), self._tokenizer.model_max_length)
-        # A causal model scores the last token that is not this one. Without one it takes no batch.
-        self._pad = getattr(model.config.get_text_config(), "pad_token_id", None)
+        self.limit = min(context_length(model.config), self._tokenizer.model_max_length)
 
-    @torch.no_grad()
     def score(
-        self, prompts: Sequence[Sequence[Message]], replies: Sequence[str]
+        self,
+        prompts: Sequence[Sequence[Message]],
+        replies: Sequence[str],
+        title: str | None = None,
+        journal: Journal = UNKEPT,
     ) -> list[float | None]:
         """A conversation that is too long has no score, since a cut one would lose its end."""
-        every = [self._encode(*pair) for pair in zip(prompts, replies, strict=True)]
-        places = [i for i, row in enumerate(every) if len(row["input_ids"]) <= self._limit]
-        batches = like_lengths([every[place]["input_ids"] for place in places])
-        scores: list[float | None] = [None] * len(every)
-        for batch in batches if self._pad is not None else ([i] for i in range(len(places))):
-            rows = [every[places[i]] for i in batch]
-            inputs = {name: self._padded(name, [row[name] for row in rows]) for name in rows[0]}
-            for i, score in zip(batch, self._model(**inputs).logits[:, 0].tolist(), strict=True):
-                scores[places[i]] = score
-        return scores
+        every = [_encode(self._tokenizer, *pair) for pair in zip(prompts, replies, strict=True)]
+        fits = [len(row["input_ids"]) <= self.limit for row in every]
+        rows = [row for row, is_read in zip(every, fits, strict=True) if is_read]
+        scores = iter(score_rows(self._model, rows, title, journal))
+        return [next(scores) if is_read else None for is_read in fits]
 
-    def _encode(self, prompt: Sequence[Message], reply: str) -> dict[str, list[int]]:
-        tokenizer = self._tokenizer
-        if tokenizer.chat_template:
-            turns = [*prompt, {"role": "assistant", "content": reply}]
-            text = tokenizer.apply_chat_template(turns, tokenize=False)
-            return dict(tokenizer(text, add_special_tokens=False, verbose=False))
+
+def _encode(tokenizer: Any, prompt: Sequence[Message], reply: str) -> Encoded:
+    if not tokenizer.chat_template:
         request = "\n\n".join(turn["content"] for turn in prompt)
         return dict(tokenizer(request, reply, verbose=False))
+    text = render(tokenizer, prompt, reply)
+    return dict(tokenizer(text, add_special_tokens=False, verbose=False))
 
-    def _padded(self, name: str, rows: Sequence[list[int]]) -> torch.Tensor:
-        width, fill = max(map(len, rows)), self._pad if name == "input_ids" else 0
-        return torch.tensor([row + [fill] * (width - len(row)) for row in rows], device=device())
+
+def render(tokenizer: Any, prompt: Sequence[Message], reply: str) -> str:
+    """What a reward model reads, in its own training as when it pays another model."""
+    turns = [*prompt, {"role": "assistant", "content": reply}]
+    try:
+        return str(tokenizer.apply_chat_template(turns, tokenize=False))
+    except (TemplateError, TypeError) as error:
+        raise InputError(
+            f"The reward model's chat template cannot render a conversation: {error}. "
+            "Change the data's turns, or train it with another chat_template."
+        ) from None
+
+
+@torch.no_grad()
+def score_rows(
+    model: Any, rows: Sequence[Encoded], title: str | None = None, journal: Journal = UNKEPT
+) -> list[float]:
+    def compute(batch: list[int], advance: Callable[[float], None]) -> list[float]:
+        scores: list[float] = scores_of(model, [rows[i] for i in batch]).tolist()
+        advance(len(batch))
+        return scores
+
+    ids = [row["input_ids"] for row in rows]
+    if reads_prompts_once(model):
+        batches = _like_starts(ids)
+    elif getattr(model.config.get_text_config(), "pad_token_id", None) is None:
+        batches = [[i] for i in range(len(rows))]  # It could not tell where a padded row ends.
+    else:
+        batches = like_lengths(ids)
+    return journal.open([ids], title).work(batches, compute, title)
+
+
+def _like_starts(rows: Sequence[list[int]]) -> list[list[int]]:
+    """The rows' numbers in batches that keep the answers to a prompt together."""
+    batches: list[list[int]] = []
+    tokens, last = _PACK_TOKENS, list[int]()
+    for i in sorted(range(len(rows)), key=rows.__getitem__):
+        both = zip(last, rows[i], strict=False)
+        tokens += len(rows[i]) - next((t for t, (a, b) in enumerate(both) if a != b), len(last))
+        if tokens > _PACK_TOKENS or not batches:
+            batches.append([])
+            tokens = len(rows[i])
+        batches[-1].append(i)
+        last = rows[i]
+    return batches

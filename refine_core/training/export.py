@@ -14,6 +14,7 @@ from refine_core.errors import InputError, RefineError
 from refine_core.generation.chat import Chat
 from refine_core.generation.loading import load_chat
 from refine_core.models import lora
+from refine_core.models.classifier import is_classifier, load_classifier, scores_of
 from refine_core.models.labels import Labelled, continued
 from refine_core.models.loading import context_length, device, load_model
 from refine_core.models.logprobs import label_logprobs
@@ -96,8 +97,11 @@ def _reloaded_losses(setup: Setup, folder: Path) -> torch.Tensor:
     """With nothing but the folder's own weights, tokenizer and template."""
     spec = replace(setup.spec, name=str(folder), chat_template=None, six_blocks=False)
     try:
-        chat = load_chat(spec)
-        model = load_model(spec, chat, torch.float32, to_device=not _is_made_on_cpu(setup))
+        chat, to_device = load_chat(spec), not _is_made_on_cpu(setup)
+        if setup.classifies:
+            model = load_classifier(spec, torch.float32, to_device)
+        else:
+            model = load_model(spec, chat, torch.float32, to_device)
     except InputError as error:
         raise _failure(setup, f"does not load. {str(error).splitlines()[0]}") from None
     return _losses(model, _rows(chat, model.config))
@@ -113,6 +117,10 @@ def _rows(chat: Chat, config: Any) -> list[Labelled]:
 
 
 def _losses(model: Any, rows: Sequence[Labelled]) -> torch.Tensor:
+    """A classifier's scores stand in for them."""
+    if is_classifier(model):
+        whole = [{"input_ids": ids} for ids, _ in rows]
+        return scores_of(model, whole).cpu()
     return torch.tensor([-fmean(logprobs) for logprobs in label_logprobs(model, rows)])
 
 
@@ -121,7 +129,8 @@ def _compare(
 ) -> None:
     if not torch.allclose(found, expected, **limits):
         row = (found - expected).abs().argmax()
-        cause = f"has a loss of {found[row]:.4f} where the trained model has {expected[row]:.4f}."
+        what = f"{'score' if setup.classifies else 'loss'} of {found[row]:.4f}"
+        cause = f"has a {what} where the trained model has {expected[row]:.4f}."
         raise _failure(setup, cause)
 
 

@@ -16,6 +16,7 @@ from refine_core.distributed import RankGroup
 from refine_core.errors import TransientError
 from refine_core.generation.loading import load_chat
 from refine_core.generation.local import LocalGenerator
+from refine_core.models.classifier import IS_BACKENDS, load_classifier
 from refine_core.models.loading import ModelSpec, load_model
 from refine_core.models.logprobs import probe_logits
 from refine_core.models.lora import with_adapters
@@ -39,10 +40,20 @@ class Reference:
 
 
 class Setup:
-    """One rank's view of a training stage. It has a `model` only after `prepare`."""
+    """One rank's view of a training stage. It has a `model` only after `prepare`.
 
-    def __init__(self, context: Context[Any], spec: ModelSpec, settings: Training) -> None:
-        self.context, self.spec, self.settings = context, spec, settings
+    With `classifies`, that model is a sequence classifier with one output.
+    """
+
+    def __init__(
+        self, context: Context[Any], spec: ModelSpec, settings: Training, classifies: bool = False
+    ) -> None:
+        self.context, self.spec, self.settings, self.classifies = (
+            context,
+            spec,
+            settings,
+            classifies,
+        )
         self.chat, self.rank_group = load_chat(spec), RankGroup(context.ranks)
         self.chat.require_trainable()
         self.chat.add_end_token()
@@ -77,7 +88,9 @@ class Setup:
         total, warmup = sum(updates), self.settings.warmup_steps
         warmup = math.ceil(total * warmup) if warmup < 1 else sum(updates[: int(warmup)])
         self.backend.prepare(load, Schedule(total, warmup))
-        if not value_head:
+        if self.classifies:
+            setattr(self.model, IS_BACKENDS, True)
+        elif not value_head:
             with self.spec.autocast():
                 probe_logits(self.model)
 
@@ -85,7 +98,10 @@ class Setup:
         """Trained weights are fp32, since bf16 would round a small update to nothing."""
         lora = self.settings.lora
         dtype = "auto" if lora and self.spec.bf16 else torch.float32
-        model = load_model(self.spec, self.chat, dtype, to_device)
+        if self.classifies:
+            model = load_classifier(self.spec, dtype, to_device, self.context.job.seed)
+        else:
+            model = load_model(self.spec, self.chat, dtype, to_device)
         align_special_tokens(model, self.chat.tokenizer)
         set_seed(self.context.job.seed)
         if lora is None:
