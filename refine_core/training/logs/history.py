@@ -15,7 +15,8 @@ from refine_core.training.evaluation import Evaluation
 
 _STATE = "history.json"
 _NOT_AVERAGED = ("learning_rate", "grad_norm")
-_MAXIMA, _MINIMA = ("/max", "clip_ratio/high_max"), ("/min", "clip_ratio/low_min")
+_MAXIMA = ("/max", "clip_ratio/high_max", "max_reward")
+_MINIMA = ("/min", "clip_ratio/low_min", "min_reward")
 
 
 def _combined(

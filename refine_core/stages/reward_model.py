@@ -1,0 +1,152 @@
+"""Training a reward model on pairs of a better and a worse answer."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+
+from refine_core.config.reward_model import MARGIN, RewardTraining
+from refine_core.context import Context, Summary
+from refine_core.data.records import Preference
+from refine_core.errors import InputError
+from refine_core.generation.chat import Chat
+from refine_core.models.classifier import reads_prompts_once, require_scorable, up_to_score
+from refine_core.models.labels import continued
+from refine_core.models.loading import ModelSpec
+from refine_core.models.logprobs import in_fp32
+from refine_core.models.reward_model import render, score_rows
+from refine_core.stages.dry_run import DryRun
+from refine_core.stages.pairs import Ranking, by_prompt, hold_out_rankings, rankings_of
+from refine_core.stages.sft import warn_of_length
+from refine_core.telemetry.progress import Progress
+from refine_core.training.algorithms.bradley_terry import PAIRS, BradleyTerry, Pair, sides_of
+from refine_core.training.evaluation import Evaluation, Evaluator
+from refine_core.training.setup import Setup
+from refine_core.training.sources.base import Batch, BatchSource, Update, by_length, chunks
+from refine_core.training.trainer import train
+
+_TOO_LONG = "dropped_too_long"
+
+
+@dataclass(frozen=True)
+class _Prompt(Ranking):
+    """Its `pairs` are those that are not too long."""
+
+    rows: list[Pair]
+
+
+@dataclass
+class _PairSource(BatchSource[Pair]):
+    steps: int
+    batches: Sequence[Sequence[Pair]]
+    setup: Setup
+
+    def next_batch(self, step: int) -> Batch[Pair]:
+        # Neighbours share a prompt, and often an answer. With padding, like lengths save more.
+        split = chunks if reads_prompts_once(self.setup.model) else by_length
+        pairs = self.batches[step]
+        return Batch([Update(split(pairs, self.setup.micro_batch), {PAIRS: len(pairs)})])
+
+
+def train_reward_model(
+    context: Context[Any], spec: ModelSpec, records: Sequence[Preference], settings: RewardTraining
+) -> Summary:
+    """Train, and export to the stage's `model/`."""
+    require_scorable(spec)
+    setup, seed, stage = Setup(context, spec, settings, True), context.job.seed, context.stage
+    every, dropped, fix = _tokenised(records, setup.chat, settings, stage)
+    too_long = warn_of_length(stage, "pairs", Counter({_TOO_LONG: dropped}), fix)
+    kept, held = hold_out_rankings(every, settings.eval_size, seed)
+    groups, size = [each.rows for each in kept], settings.batch_size
+    setup.require_same(pairs := sum(map(len, groups)))
+    steps = settings.steps_for(pairs, size)
+    batches = chunks([*islice(_shuffled(groups, seed), steps * size)], size)
+    setup.prepare([1] * steps)
+    algorithm = BradleyTerry(settings.center_rewards_coefficient or 0.0)
+    evaluator = Evaluator(lambda _: _evaluate(setup, algorithm, held)) if held else None
+    return {
+        "prompts": len(kept),
+        "pairs": pairs,
+        "held_out": len(held),
+        **too_long,
+        **train(setup, _PairSource(steps, batches, setup), algorithm, evaluator),
+    }
+
+
+def check_rows(
+    check: DryRun, stage: str, records: Sequence[Preference], settings: RewardTraining
+) -> None:
+    """The dry run. The row that it shows has its loss on the token that is scored."""
+    require_scorable(check.spec)
+    check.chat.add_end_token()
+    some = [record for own in check.some(by_prompt(records)) for record in own]
+    prompts, dropped, _ = _tokenised(some, check.chat, settings, stage)
+    sides = [side["input_ids"] for each in prompts for side in sides_of(each.rows)]
+    key, total = f"{stage}.max_length", dropped + len(sides) // 2
+    check.share(stage, "pairs", dropped, total, "dropped", key, settings.max_length)
+    scored = (up_to_score(ids, check.chat.tokenizer.pad_token_id) for ids in sides)
+    rows = [continued(ids[:-1], ids[-1:]) for ids in scored]
+    check.sequences(stage, rows, f"Lower {key} to {check.context}.")
+    if stage in check.tokens:
+        check.tokens[stage] *= 2  # For the estimate of memory, in which a row is a pair.
+
+
+def _tokenised(
+    records: Sequence[Preference], chat: Chat, settings: RewardTraining, stage: str
+) -> tuple[list[_Prompt], int, str]:
+    """Return the prompts that keep a pair, the count of pairs that are too long, and the fix."""
+    rankings, limit = rankings_of(records), settings.max_length
+    prompts, dropped, longest = [], 0, 0
+    with Progress(f"{stage} prompts tokenised", len(rankings), is_setup=True) as progress:
+        for ranking, own in zip(rankings, by_prompt(records), strict=True):
+            texts = (render(chat.tokenizer, ranking.problem.prompt, x) for x in ranking.answers)
+            sides = [{"input_ids": chat.encode(text)} for text in texts]
+            sizes = [len(side["input_ids"]) for side in sides]
+            margins = [record.columns.get(MARGIN, 0.0) for record in own for _ in record.pairs]
+            fitting = [
+                ((a, b), Pair(sides[a], sides[b], margin))
+                for (a, b), margin in zip(ranking.pairs, margins, strict=True)
+                if max(sizes[a], sizes[b]) <= limit
+            ]
+            if fitting:
+                places, rows = zip(*fitting, strict=True)
+                prompts.append(_Prompt(ranking.problem, ranking.answers, [*places], [*rows]))
+            dropped, longest = dropped + len(margins) - len(fitting), max(longest, *sizes)
+            progress.advance()
+    fix = f"The longest has {longest} tokens; raise {stage}.max_length, now {limit}."
+    if not prompts:
+        raise InputError(f"{stage}: every pair is too long to learn from. {fix}")
+    return prompts, dropped, fix
+
+
+def _shuffled(groups: Sequence[Sequence[Pair]], seed: int) -> Iterator[Pair]:
+    """One fresh shuffle after another, in which the pairs of a prompt stay together."""
+    rng = random.Random(seed)
+    while True:
+        for group in rng.sample(groups, len(groups)):
+            yield from rng.sample(group, len(group))
+
+
+def _evaluate(setup: Setup, algorithm: BradleyTerry, held: Sequence[_Prompt]) -> Evaluation:
+    pairs = [pair for each in held for pair in each.rows]
+    with (
+        setup.inference() as model,
+        nullcontext() if setup.context.job.deepspeed else in_fp32(model),
+    ):
+        scores = setup.rank_group.split(partial(score_rows, model), sides_of(pairs))
+    loss = algorithm.terms(pairs, torch.tensor(scores), len(pairs))
+    texts = ((each, a, b) for each in held for a, b in each.pairs)
+    samples = [
+        {"id": each.problem.id, "question": each.problem.question}
+        | {"chosen": each.answers[a], "rejected": each.answers[b]}
+        | {"chosen_score": scores[i], "rejected_score": scores[len(pairs) + i]}
+        for i, (each, a, b) in enumerate(islice(texts, setup.settings.eval_samples))
+    ]
+    metrics = {name: float(x) for name, x in {"loss": loss.value, **loss.metrics}.items()}
+    return Evaluation(metrics, samples, -metrics["loss"])
