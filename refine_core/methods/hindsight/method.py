@@ -15,6 +15,7 @@ from refine_core.methods.hindsight.settings import NEEDS_CAUSAL, HindsightJob
 from refine_core.stages.audit import audit_inputs
 from refine_core.stages.base import Inputs, Stage
 from refine_core.stages.data import JobData
+from refine_core.stages.pairs import load_pairs
 from refine_core.storage import recorded
 from refine_core.storage.files import json_digest
 
@@ -32,7 +33,7 @@ def _texts(job: HindsightJob) -> tuple[list[str], list[str]]:
 
 
 def _inputs(job: HindsightJob) -> Inputs:
-    splits, readers = rows.load(job)
+    splits, readers = load_pairs(job)
     for reader in readers:
         reader.warn()
     inputs = JobData(lambda: splits).inputs() | audit_inputs(job, splits)
@@ -47,7 +48,7 @@ def _dry_run(job: HindsightJob, dry_run: "DryRun") -> None:
 
     dry_run.require_causal(NEEDS_CAUSAL)
     dry_run.require_plain()
-    check_rows(job, dry_run.some(rows.load(job)[0].train), dry_run)
+    check_rows(job, dry_run.some(load_pairs(job)[0].train), dry_run)
 
 
 def _train(context: Context[HindsightJob]) -> Summary:
@@ -58,7 +59,7 @@ def _train(context: Context[HindsightJob]) -> Summary:
     job = context.job
     if (spec := ModelSpec.of(job, job.model)).is_seq2seq:
         raise InputError(f"{job.model}: {NEEDS_CAUSAL}")
-    splits, (reader, _) = rows.load(job)
+    splits, (reader, _) = load_pairs(job)
     done = train(Setup(context, spec, job.hindsight), splits.train, _texts(job)[0])
     return {"sources": rows.counts_by_source(job, splits.train, reader), **done}
 
@@ -66,7 +67,7 @@ def _train(context: Context[HindsightJob]) -> Summary:
 def audit(context: Context[HindsightJob]) -> Summary:
     from refine_core.methods.hindsight.audit import run
 
-    return run.audit(context, rows.load(context.job)[0], _texts(context.job)[1])
+    return run.audit(context, load_pairs(context.job)[0], _texts(context.job)[1])
 
 
 def _stages(job: HindsightJob) -> list[Stage[HindsightJob]]:

@@ -3,20 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from refine_core.data.layouts.preferences import PreferenceReader
 from refine_core.data.layouts.problems import read_document
 from refine_core.data.records import Answer, Preference, Problem
-from refine_core.data.sources import (
-    Splits,
-    load_splits,
-    load_training,
-    prompt_of,
-    source_of,
-    weighted,
-)
+from refine_core.data.sources import load_training, source_of, weighted
 from refine_core.methods.hindsight.settings import GeneralText, HindsightJob
+from refine_core.stages.pairs import by_prompt, problem_of
 
 
 @dataclass(frozen=True)
@@ -26,17 +20,6 @@ class Case:
     problem: Problem
     pairs: list[tuple[Answer, Answer]]
     references: list[str]
-
-
-def opening_of(record: Preference) -> str:
-    """A dialogue gives a row for each of its replies, and all must fall on one side of a split."""
-    return next(str(turn["content"]) for turn in record.prompt if turn["role"] == "user")
-
-
-def load(job: HindsightJob) -> tuple[Splits[Preference], list[PreferenceReader]]:
-    """With the readers of data.train and of data.eval, which on the hub may have one name."""
-    of_train, of_eval = readers = [PreferenceReader(strict=True) for _ in range(2)]
-    return load_splits(job.data, of_train, job.seed, opening_of, of_eval, job.scorer), readers
 
 
 def counts_by_source(
@@ -57,18 +40,14 @@ def counts_by_source(
 
 def cases_of(records: Sequence[Preference]) -> list[Case]:
     """Comparisons of one prompt are not independent, so they count as one problem."""
-    by_prompt: dict[str, list[Preference]] = {}
-    for record in records:
-        by_prompt.setdefault(prompt_of(record), []).append(record)
     cases = []
-    for own in by_prompt.values():
+    for own in by_prompt(records):
         pairs = [pair for record in own for pair in record.pairs]
         wins = Counter(better.text for better, _ in pairs)
         wins.subtract(worse.text for _, worse in pairs)
         best = [text for text, margin in wins.items() if margin == max(wins.values())]
         given = [*dict.fromkeys(record.reference for record in own if record.reference)]
-        gold = next((record.gold for record in own if record.gold is not None), None)
-        cases.append(Case(replace(own[0].last_question(), gold=gold), pairs, given or best))
+        cases.append(Case(problem_of(own), pairs, given or best))
     return cases
 
 

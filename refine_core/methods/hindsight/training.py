@@ -16,7 +16,6 @@ from refine_core.methods.hindsight import chains
 from refine_core.methods.hindsight.chains import Chain, Comparison
 from refine_core.methods.hindsight.passages import passage
 from refine_core.methods.hindsight.phrases import phrases_for
-from refine_core.methods.hindsight.rows import opening_of
 from refine_core.methods.hindsight.settings import HindsightJob
 from refine_core.methods.hindsight.template import marking, set_marker
 from refine_core.methods.hindsight.tokens import labelled, shortened
@@ -24,6 +23,7 @@ from refine_core.models import forgetting
 from refine_core.models.forgetting import Forgetting
 from refine_core.models.loading import ModelSpec, context_length
 from refine_core.stages.dry_run import DryRun
+from refine_core.stages.pairs import opening_of
 from refine_core.stages.sft import warn_of_length
 from refine_core.stages.supervised import SamplePrompt, Validation, train_supervised
 from refine_core.telemetry.progress import Progress

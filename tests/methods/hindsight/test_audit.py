@@ -14,12 +14,13 @@ from refine_core.data.records import Answer, Preference
 from refine_core.generation.local import LocalGenerator
 from refine_core.judges.judge import Judge
 from refine_core.methods.hindsight.ask import steer
-from refine_core.methods.hindsight.audit.pairwise import Preferences, above, by_markers
+from refine_core.methods.hindsight.audit.pairwise import Preferences, by_markers
 from refine_core.methods.hindsight.audit.rouge import rouge
 from refine_core.methods.hindsight.passages import passage, perplexities
-from refine_core.methods.hindsight.rows import cases_of, load
+from refine_core.methods.hindsight.rows import cases_of
 from refine_core.methods.hindsight.settings import Feedback
 from refine_core.models import tiny
+from refine_core.stages.pairs import above, load_pairs
 from refine_core.storage.store import FolderStore
 from refine_core.storage.workspace import Workspace
 from tests.helpers import jsonl, lines, refine, report, sets
@@ -70,7 +71,7 @@ def test_a_dialogue_is_held_out_whole_with_all_its_comparisons(tmp_path):
         for later in ("", "b\n\nHuman: Why?\n\nAssistant: ")
         for k in range(3)
     ]
-    splits, _ = load(job(data={"train": str(jsonl(tmp_path / "a.jsonl", rows))}))
+    splits, _ = load_pairs(job(data={"train": str(jsonl(tmp_path / "a.jsonl", rows))}))
     trained, held = ({r.prompt[0]["content"] for r in own} for own in (splits.train, splits.eval))
     assert (len(splits.train), len(splits.eval), trained & held) == (108, 12, set())
 

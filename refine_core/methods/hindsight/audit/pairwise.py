@@ -17,13 +17,9 @@ from refine_core.methods.hindsight.tokens import labelled, shortened
 from refine_core.models.labels import IGNORED, Labelled, continued
 from refine_core.models.loading import context_length
 from refine_core.models.logprobs import label_logprobs, like_lengths, logits_of, tensors
+from refine_core.stages.pairs import above
 
 _SPARE_TOKENS = 2
-
-
-def above(better: float, worse: float) -> float:
-    """A pair's score, in which a tie counts half."""
-    return 0.5 if better == worse else float(better > worse)
 
 
 def by_markers(better: tuple[float, float], worse: tuple[float, float]) -> float:
