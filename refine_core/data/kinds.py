@@ -96,7 +96,7 @@ def _read_text(fields: Fields, number: int) -> list[Values]:
 
 # A file is of the first kind that reads it, so the narrower ones come first.
 KINDS = {
-    "preferences": Kind(PreferenceReader, _preference, "hindsight, check-judge"),
+    "preferences": Kind(PreferenceReader, _preference, "dpo, reward_model, hindsight, check-judge"),
     "responses": Kind(lambda: read_responses, _response, "grade, audit --responses"),
     "steps": Kind(
         lambda: read_steps, lambda record: _problem(record) | {"steps": record.steps}, "refiner"

@@ -5,6 +5,7 @@ Shapes: B = rows, T = positions, N = labelled tokens, V = vocabulary.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +16,14 @@ from refine_core.models.fast.chunked_logprobs import picking
 from refine_core.models.fast.layers import computed_by, for_training, is_plain
 from refine_core.models.fast.packing import Pack, can_pack
 from refine_core.models.fast.stepping import start_token
-from refine_core.models.labels import FILLER, IGNORED, Labelled
+from refine_core.models.labels import FILLER, IGNORED, Labelled, label_count
 from refine_core.models.loading import device
 from refine_core.storage.journal import UNKEPT, Journal
 
 _BATCH_TOKENS, _SOFTMAX_TOKENS = 2048, 256
+_GROUP_TOKENS = 8192
+_MOST_FILES = 1024
+"""In a journal, for one request."""
 _IS_PLAIN = "refine_has_plain_logits"
 
 
@@ -56,7 +60,7 @@ def labelled_output(
     no mask, since no label follows padding. An encoder reads what comes before the first label.
     A `mask` takes the place of the one that a causal model would make itself.
     """
-    inner = _unwrapped(model)
+    inner = unwrapped(model)
     inputs: dict[str, Any] = {"input_ids": ids_BT, "use_cache": False}
     inputs |= {} if mask is None else {"attention_mask": mask}
     wanted_BT = torch.nn.functional.pad(labels_BT[:, 1:] != IGNORED, (0, 1))
@@ -77,9 +81,19 @@ def labelled_output(
         return model(**inputs, **more)
 
 
-def _unwrapped(model: Any) -> Any:
+def unwrapped(model: Any) -> Any:
     """DDP and DeepSpeed wrap the model."""
     return getattr(model, "module", model)
+
+
+_unwrapped = unwrapped
+
+
+def has_plain_head(model: Any) -> bool:
+    """Whether its logits are the last states times the output layer's weight, and no more."""
+    layer = (inner := unwrapped(model)).get_output_embeddings()
+    is_last = getattr(inner, _IS_PLAIN, False) or can_pack(inner)
+    return bool(is_last and is_plain(layer) and layer.bias is None)
 
 
 def _packed(ids_BT: Tensor, wanted_BT: Tensor) -> tuple[dict[str, Any], Tensor]:
@@ -110,15 +124,14 @@ def score_rows(
     entropy: bool = False,
 ) -> TokenScores:
     """With `aux_loss`, a mixture of experts also gives its load-balancing loss."""
-    inner, more = _unwrapped(model), {"output_router_logits": True} if aux_loss else {}
+    inner, more = unwrapped(model), {"output_router_logits": True} if aux_loss else {}
     # A probed model is a backend's, which may keep the weights elsewhere until a pass needs them.
     place = device() if hasattr(inner, _IS_PLAIN) else inner.device
     ids_BT, labels_BT = tensors(rows, place)
     if aux_loss:  # Padding is routed too, and must not count.
         mask = padded([[1] * len(ids) for ids, _ in rows], 0).to(place)
     layer, targets_N = inner.get_output_embeddings(), labels_BT[:, 1:][labels_BT[:, 1:] != IGNORED]
-    is_last = getattr(inner, _IS_PLAIN, False) or can_pack(inner)
-    is_chunked = is_last and is_plain(layer) and layer.bias is None and len(targets_N) > 0
+    is_chunked = has_plain_head(model) and len(targets_N) > 0
     with computed_by(picking(targets_N, temperature, entropy), [layer] if is_chunked else []):
         output = labelled_output(model, ids_BT, labels_BT, mask, **more)
     found, aux = output.logits[0], output.aux_loss if aux_loss else None
@@ -237,6 +250,45 @@ def label_logprobs(
     return journal.open([rows, temperature], title).work(
         like_lengths([ids for ids, _ in rows]), compute, title
     )
+
+
+def totals(logprobs_N: Tensor, rows: Sequence[Labelled]) -> list[Tensor]:
+    """Each row's sum."""
+    return [own.sum() for own in logprobs_N.split([*map(label_count, rows)])]
+
+
+@torch.no_grad()
+def total_logprobs(
+    model: Any,
+    groups: Sequence[Sequence[Labelled]],
+    title: str | None = None,
+    journal: Journal = UNKEPT,
+) -> list[list[float]]:
+    """Return the log-probability of each row's labels as a whole, by group.
+
+    A group's rows share a pass where they can, and so on the fast path their common start.
+    """
+    pieces: list[list[tuple[int, int]]] = []
+    sizes: list[Sized] = []
+    for number, group in enumerate(groups):
+        longest = max((len(ids) for ids, _ in group), default=1)
+        for start in range(0, len(group), most := max(2, _GROUP_TOKENS // longest)):
+            pieces.append([(number, row) for row in range(len(group))[start : start + most]])
+            sizes.append(range(longest * len(pieces[-1])))
+    passes = [[place for i in own for place in pieces[i]] for own in like_lengths(sizes)]
+
+    def compute(batch: list[int], advance: Callable[[float], None]) -> Iterator[list[float]]:
+        for number in batch:
+            rows = [groups[group][row] for group, row in passes[number]]
+            found = torch.stack(totals(score_rows(model, rows).logprobs, rows)).tolist()
+            advance(1)
+            yield found
+
+    numbers, size = [*range(len(passes))], len(passes) // _MOST_FILES + 1
+    batches = [numbers[start : start + size] for start in numbers[::size]]
+    results = journal.open([groups, passes], title).work(batches, compute, title)
+    known = dict(zip(chain(*passes), chain(*results), strict=True))
+    return [[known[number, row] for row in range(len(own))] for number, own in enumerate(groups)]
 
 
 def like_lengths(rows: Sequence[Sized]) -> list[list[int]]:

@@ -85,13 +85,13 @@ def _evaluate(setup: Setup, weights: Mapping[str, float], held: Validation) -> E
             for name, rows in targets_by_name(held.rows, weights).items():
                 logprobs = setup.rank_group.split(partial(label_logprobs, model), rows)
                 losses[name] = -fmean(logprob for row in logprobs for logprob in row)
-        samples = _sample_answers(setup, held)
+        samples = sample_answers(setup, held)
     total = sum(weights[name] * loss for name, loss in losses.items())
     parts = {f"loss/{name}": loss for name, loss in losses.items() if name != REPLY}
     return Evaluation({"loss": total} | parts, samples, -total)
 
 
-def _sample_answers(setup: Setup, held: Validation) -> list[dict[str, Any]]:
+def sample_answers(setup: Setup, held: Validation) -> list[dict[str, Any]]:
     chat, limit = setup.chat, context_length(setup.model.config)
     shown = [each for each in held.prompts if len(each.ids) < limit]
     generator, greedy = setup.generator(setup.micro_batch), Sampling(held.max_tokens, 0)

@@ -48,7 +48,7 @@ def test_the_schema_takes_every_shipped_job():
 @pytest.mark.parametrize(
     "change",
     [
-        {"method": "dpo"},
+        {"method": "kto"},
         {"grpo": {}},
         {"sft": {"batch_size": 0}},
         {"sft": {"learning_rate": "fast"}},
