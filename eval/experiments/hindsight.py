@@ -1,4 +1,4 @@
-"""Chain of Hindsight beside the paper's baselines, its first version, and TRL's DPO.
+"""Chain of Hindsight beside the paper's baselines, its first version, and DPO.
 
     python -m eval.experiments.hindsight laptop --output runs/hindsight [--versus sft]...
 
@@ -80,7 +80,8 @@ def main(
 
 
 def _dpo(job: Path, output: str, learning_rate: float | None) -> None:
-    command = [sys.executable, "-m", "eval.experiments.dpo", str(job), f"--output={output}"]
+    command = [sys.executable, "-m", "eval.experiments.hindsight_dpo", str(job)]
+    command += [f"--output={output}"]
     command += [f"--learning-rate={learning_rate}"] if learning_rate else []
     if code := subprocess.run(command, stdout=sys.stderr, check=False).returncode:
         sys.exit(code)
