@@ -82,7 +82,7 @@ serverWaitSeconds: 3600
 # Delete the job this long after its end. The run stays in the store.
 ttlSecondsAfterFinished: null
 
-# For a job with `vllm_mode: server`: a vLLM server beside the first node's ranks.
+# For stages with `vllm_mode: server`: one vLLM server for all, beside the first node's ranks.
 rolloutServer:
   # Its GPUs, which that pod gets on top of its ranks'.
   gpus: 1

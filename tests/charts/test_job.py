@@ -281,7 +281,8 @@ def test_a_rollout_server_runs_beside_the_first_node_only():
     assert "each would get a rollout server" in refusal(**values, launcher="job")
     own = text.replace("grpo:", "grpo:\n  vllm_server_base_url: http://mine:8000")
     assert "initContainers" not in str(job(job=own, networkPolicy={"enabled": False}))
-    assert "initContainers" in str(job(job=text.replace("grpo:", "ppo:")))
+    for section in ("ppo:", "distill:"):
+        assert "initContainers" in str(job(job=text.replace("grpo:", section)))
     assert "initContainers" in str(job(job=own.replace("mine", "localhost")))
     assert "No server is at" in refusal(job=own.replace("mine:8000", "localhost:9"))
     assert master["containers"][0]["resources"]["requests"] == {
@@ -289,6 +290,47 @@ def test_a_rollout_server_runs_beside_the_first_node_only():
         "memory": "32Gi",
         "ephemeral-storage": "80Gi",
     }
+
+
+def pipeline(*stages):
+    return yaml.safe_dump({"model": "a/b", "stages": [*stages], "resources": {"gpus_per_node": 1}})
+
+
+SAMPLES = {"kind": "grpo", "vllm_mode": "server"}
+
+
+@pytest.mark.parametrize(
+    ("stages", "overrides", "served"),
+    [
+        ([{"kind": "sft"}, {"kind": "grpo"}], [], None),
+        ([SAMPLES, SAMPLES | {"kind": "distill"}], ["grpo.beta=0.1"], "a/b"),
+        ([{"kind": "sft"}, {"kind": "refine", "grpo": {"vllm_mode": "server"}}], [], "a/b"),
+        ([{"kind": "sft", "model": "c/d"}, SAMPLES], [], "c/d"),
+        ([{"kind": "sft", "name": "warm"}, SAMPLES], ["warm.model=c/d"], "c/d"),
+        ([{"kind": "reward_model", "model": "c/d"}, SAMPLES], ["model=e/f"], "e/f"),
+        (
+            [{"kind": "sft"}, {"kind": "dpo", "model": "c/d"}, SAMPLES | {"model": "stage:sft"}],
+            [],
+            "a/b",
+        ),
+    ],
+)
+def test_a_pipelines_rollout_server_has_the_model_that_its_stages_descend_from(
+    stages, overrides, served
+):
+    [pod] = pod_templates(job(job=pipeline(*stages), overrides=overrides))
+    servers = pod["spec"].get("initContainers", [])
+    assert [server["args"][3] for server in servers] == [served] * bool(served)
+
+
+def test_each_stage_of_a_pipeline_needs_a_rollout_server_that_suits_it():
+    other = SAMPLES | {"name": "more", "model": "c/d"}
+    assert "grpo and more descend from different" in refusal(job=pipeline(SAMPLES, other))
+    text = pipeline(SAMPLES, other | {"vllm_server_base_url": "http://mine:8000"})
+    assert "Set networkPolicy.peers" in refusal(job=text)
+    assert "initContainers" in str(job(job=text, networkPolicy={"enabled": False}))
+    for override in ("more.vllm_mode=colocate", "more={}", "stages=[]", "stages.0.model=e"):
+        assert "the chart reads" in refusal(job=text, overrides=[override])
 
 
 def test_the_platforms_key_goes_only_to_its_own_servers(monkeypatch):
@@ -338,6 +380,11 @@ def test_a_run_is_never_left_in_a_pod(own, given, expected):
         ({"job": SMOKE + "resources: {nodes: -1}"}, "resources.nodes"),
         ({"gracePeriodSeconds": 105}, "Use 110 or more"),
         ({"overrides": ["resources.nodes=2"]}, "the chart reads"),
+        ({"overrides": ["grpo.vllm_mode=server"]}, "the chart reads"),
+        ({"overrides": ["distill={vllm_mode: server}"]}, "the chart reads"),
+        ({"job": SERVED, "overrides": ["grpo={}"]}, "the chart reads"),
+        ({"job": "stages: {kind: sft}"}, "not a list of stages"),
+        ({"job": "stages: [sft]"}, "needs a `kind`"),
         ({"overrides": ["seed"]}, "overrides"),
         ({"output": "runs/a"}, "output"),
         ({"files": {"../a.py": ""}}, "within the working folder"),

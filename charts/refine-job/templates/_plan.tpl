@@ -6,11 +6,11 @@
   {{- fail (printf "The name %q cannot be part of its pods' host names. Use at most 36 small letters, digits and hyphens, with a letter first." $name) -}}
 {{- end -}}
 {{- $job := required "There is no job. Give --set-file job=FILE." $v.job | fromYaml -}}
-{{- if or (hasKey $job "Error") (not $job.method) -}}
+{{- if or (hasKey $job "Error") (not (or $job.method (hasKey $job "stages"))) -}}
   {{- fail "The value `job` is not the text of a job file. Give --set-file job=FILE, and try the file with `refine check`." -}}
 {{- end -}}
 {{- range $v.overrides -}}
-  {{- if regexMatch "^(output|resources(\\.[a-z_]+)?|checkpoint(\\.grace_seconds)?|(grpo|ppo)(\\.vllm_(mode|server_base_url))?)=" . -}}
+  {{- if regexMatch "^(output|resources(\\.[a-z_]+)?|checkpoint(\\.grace_seconds)?)=" . -}}
     {{- fail (printf "overrides: the chart reads the key of %q itself. Change it in the job file, or use the values output, nodes and gpusPerNode." .) -}}
   {{- end -}}
 {{- end -}}
@@ -45,25 +45,27 @@
   {{- end -}}
 {{- end -}}
 
-{{- $rollouts := $job.grpo | default $job.ppo | default dict -}}
-{{- $server := $rollouts.vllm_server_base_url | default "http://127.0.0.1:8000" | toString -}}
 {{- $model := "" -}}
-{{- if and (eq (toString $rollouts.vllm_mode) "server") (regexMatch "^https?://(localhost|127\\.[0-9.]+|\\[::1\\])([:/]|$)" $server) -}}
-  {{- if not (regexMatch "^http://(localhost|127\\.0\\.0\\.1):8000$" $server) -}}
-    {{- fail (printf "No server is at %s in a pod. Remove vllm_server_base_url, and the chart starts one." $server) -}}
+{{- $served := "" -}}
+{{- range (include "job.rollouts" (list $v $job) | fromJson).stages -}}
+  {{- if regexMatch "^https?://(localhost|127\\.[0-9.]+|\\[::1\\])([:/]|$)" .url -}}
+    {{- if not (regexMatch "^http://(localhost|127\\.0\\.0\\.1):8000$" .url) -}}
+      {{- fail (printf "No server is at %s in a pod. Remove vllm_server_base_url, and the chart starts one." .url) -}}
+    {{- end -}}
+    {{- if and (gt $nodes 1) (ne $v.launcher "pytorchjob") -}}
+      {{- fail (printf "Under the launcher %s all pods are alike, so each would get a rollout server. Use pytorchjob, or set vllm_server_base_url to a server of your own." $v.launcher) -}}
+    {{- end -}}
+    {{- if not $gpus -}}
+      {{- fail "The rollout server of this chart takes its weights from GPU to GPU. Set resources.gpus_per_node, or remove vllm_mode." -}}
+    {{- end -}}
+    {{- if and $model (ne $model .model) -}}
+      {{- fail (printf "The stages %s and %s descend from different models, %s and %s, and the chart's one rollout server runs only one. Remove vllm_mode from one of them, or set its vllm_server_base_url to a server of your own." $served .name $model .model) -}}
+    {{- end -}}
+    {{- $model = .model -}}
+    {{- $served = .name -}}
+  {{- else if and $gpus $v.networkPolicy.enabled (not $v.networkPolicy.peers) -}}
+    {{- fail (printf "The rollout server at %s calls the job back for its weights, and the job's network policy would keep it out. Set networkPolicy.peers to where it runs, such as [{podSelector: {matchLabels: {app: rollouts}}}]." .url) -}}
   {{- end -}}
-  {{- if and (gt $nodes 1) (ne $v.launcher "pytorchjob") -}}
-    {{- fail (printf "Under the launcher %s all pods are alike, so each would get a rollout server. Use pytorchjob, or set vllm_server_base_url to a server of your own." $v.launcher) -}}
-  {{- end -}}
-  {{- if not $gpus -}}
-    {{- fail "The rollout server of this chart takes its weights from GPU to GPU. Set resources.gpus_per_node, or remove vllm_mode." -}}
-  {{- end -}}
-  {{- $model = $job.model -}}
-  {{- range $v.overrides -}}
-    {{- if hasPrefix "model=" . }}{{ $model = trimPrefix "model=" . }}{{ end -}}
-  {{- end -}}
-{{- else if and (eq (toString $rollouts.vllm_mode) "server") $gpus $v.networkPolicy.enabled (not $v.networkPolicy.peers) -}}
-  {{- fail (printf "The rollout server at %s calls the job back for its weights, and the job's network policy would keep it out. Set networkPolicy.peers to where it runs, such as [{podSelector: {matchLabels: {app: rollouts}}}]." $server) -}}
 {{- end -}}
 
 {{- $image := $v.image.name | default (ternary "refine-trainer" "refine" (gt $gpus 0)) -}}
