@@ -140,6 +140,7 @@ def test_dashboards_and_alerts_ask_only_for_metrics_that_exist(tmp_path):
         "refine-training": "run",
         "refine-trust": "run",
         "refine-ppo": "run",
+        "refine-recipes": "run",
         "refine-serving": "server",
         "refine-gateway": "server",
     }
@@ -154,6 +155,21 @@ def test_dashboards_and_alerts_ask_only_for_metrics_that_exist(tmp_path):
     own = [{"record": f"r{i}", "expr": re.sub(r"\$__\w+", "5m", q)} for i, q in enumerate(queries)]
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "a", "rules": own}]}))
     assert "SUCCESS" in run("promtool", "check", "rules", tmp_path / "rules.yaml")
+
+
+def test_panels_and_rows_do_not_overlap_and_none_asks_for_a_training_stage_by_name():
+    for text in one(platform(), "ConfigMap", "refine-dashboards")["data"].values():
+        places = [panel["gridPos"] for panel in json.loads(text)["panels"]]
+        cells = [
+            (at["x"] + x, at["y"] + y)
+            for at in places
+            for x in range(at["w"])
+            for y in range(at["h"])
+        ]
+        assert len(cells) == len({*cells})
+        assert max(cells)[0] == 23
+        assert {*re.findall(r"stage=\W+(\w+)", text)} <= {"audit"}
+    assert "stage=" not in files(platform())["alerts.yaml"]
 
 
 @contextmanager

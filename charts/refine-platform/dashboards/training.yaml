@@ -45,7 +45,7 @@ panels:
       - expr: max by (run, stage) (refine_entropy{SELECTED})
         legend: "{{run}} {{stage}}"
   - title: KL from the reference model
-    description: Measured only if grpo.beta or ppo.kl_coef is above 0.
+    description: Measured only if GRPO's beta or PPO's kl_coef is above 0.
     queries:
       - expr: max by (run, stage) (refine_kl{SELECTED})
         legend: "{{run}} {{stage}}"

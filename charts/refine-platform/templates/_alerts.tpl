@@ -158,7 +158,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $stage }} gives nearly all completions of a prompt the same reward."
-          description: Tied groups teach nothing. Check the rewards, or raise grpo.temperature.
+          description: Tied groups teach nothing. Check the rewards, or raise the stage's temperature.
       - alert: RefineRewardHacking
         expr: |
           (

@@ -1,14 +1,22 @@
 {{/*
 Grafana's JSON for a file in dashboards/. In a query, SELECTED stands for the chosen runs or
 servers, and NAMESPACE for all in their namespaces. A panel is a time series, unless it has `type`;
-then it shows each series' last value.
+then it shows each series' last value. One with `row` starts a row of that title.
 */}}
 {{- define "platform.dashboard" -}}
 {{- $source := dict "type" "prometheus" "uid" "${datasource}" -}}
 {{- $namespace := "namespace=~\"$namespace\"" -}}
 {{- $selected := printf "%s, %s=~\"$%s\"" $namespace .selector .selector -}}
 {{- $panels := list -}}
-{{- range $number, $panel := .panels -}}
+{{- $x := 0 -}}
+{{- $y := 0 -}}
+{{- range $panel := .panels -}}
+  {{- if or (eq $x 24) (and $panel.row (ne $x 0)) }}{{ $x = 0 }}{{ $y = add $y 8 }}{{ end -}}
+  {{- with $panel.row -}}
+    {{- $panels = append $panels (dict "id" (add1 (len $panels)) "title" . "type" "row" "collapsed" false "panels" list
+      "targets" list "gridPos" (dict "w" 24 "h" 1 "x" 0 "y" $y)) -}}
+    {{- $y = add1 $y -}}
+  {{- end -}}
   {{- $isLast := hasKey $panel "type" -}}
   {{- $targets := list -}}
   {{- range $index, $query := $panel.queries -}}
@@ -20,10 +28,11 @@ then it shows each series' last value.
   {{- if $isLast -}}
     {{- $options = dict "reduceOptions" (dict "calcs" (list "lastNotNull")) "textMode" "value_and_name" "colorMode" "none" "graphMode" "none" -}}
   {{- end -}}
-  {{- $panels = append $panels (dict "id" (add1 $number) "title" $panel.title "description" ($panel.description | default "")
+  {{- $panels = append $panels (dict "id" (add1 (len $panels)) "title" $panel.title "description" ($panel.description | default "")
     "type" ($panel.type | default "timeseries") "datasource" $source "targets" $targets "options" $options
     "fieldConfig" (dict "defaults" $defaults "overrides" list)
-    "gridPos" (dict "w" 8 "h" 8 "x" (mul 8 (mod $number 3)) "y" (mul 8 (div $number 3)))) -}}
+    "gridPos" (dict "w" 8 "h" 8 "x" $x "y" $y)) -}}
+  {{- $x = add $x 8 -}}
 {{- end -}}
 {{- $variables := list (dict "name" "datasource" "label" "Prometheus" "type" "datasource" "query" "prometheus") -}}
 {{- range list "namespace" .selector -}}

@@ -29,6 +29,15 @@ _NAMES = {
     "tools/failure_frequency": "tool_error_ratio",
     "frac_reward_zero_std": "tied_groups_ratio",
     "completions/mean_length": "completion_tokens",
+    "rewards/accuracies": "dpo_accuracy_ratio",
+    "rewards/margins": "dpo_margin",
+    "rewards/chosen": "dpo_chosen_reward",
+    "rewards/rejected": "dpo_rejected_reward",
+    "logps/chosen": "dpo_chosen_logprob",
+    "logps/rejected": "dpo_rejected_logprob",
+    "margin": "reward_model_margin",
+    "mean_reward": "reward_model_score",
+    "teacher_kl": "teacher_kl",
 }
 
 
