@@ -9,8 +9,9 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
@@ -18,7 +19,9 @@ from typing import Any, Protocol
 
 from refine_core.errors import InputError, RefineError, excerpt, suggest
 from refine_core.storage.files import sha256
+from refine_core.storage.from_python import pickled_function
 from refine_core.telemetry import life
+from refine_core.user_code import pickled
 from refine_core.user_code.imports import imports_in, own_modules
 
 RewardFunction = Callable[..., Sequence[float | None]]
@@ -53,7 +56,7 @@ class UserFunction:
         parameters = inspect.signature(self._function).parameters.values()
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
             raise InputError(
-                f"The {role} {spec} is called with every column of the data. "
+                f"The {role} {shown(spec)} is called with every column of the data. "
                 f"Define it as `def {self.name}(completions, **kwargs)`."
             )
 
@@ -62,7 +65,7 @@ class UserFunction:
         try:
             values = self._function(**arguments)
             if inspect.iscoroutine(values):
-                values = event_loop().run(values)
+                values = _finished(values)
             values = [*values] if isinstance(values, Iterator) else values
         except (Exception, SystemExit) as error:  # An exit with 0 would pass for a passed gate.
             raise RefineError(f"{what} failed: {located(error)}") from None
@@ -113,6 +116,34 @@ def event_loop() -> asyncio.Runner:
     return runner
 
 
+def _finished(call: Coroutine[Any, Any, Any]) -> Any:
+    """A notebook's thread runs a loop already, and a thread can run only one."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        future = asyncio.run_coroutine_threadsafe(call, _loop_beside())
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+    return event_loop().run(call)
+
+
+@cache
+def _loop_beside() -> asyncio.AbstractEventLoop:
+    (loop := asyncio.new_event_loop()).set_default_executor(_DaemonThreads())
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit):  # The caller gets it too.
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
+    return loop
+
+
 class _DaemonThreads(ThreadPoolExecutor):
     """For `asyncio.to_thread`. A call that hangs holds up neither later calls nor the exit."""
 
@@ -139,17 +170,23 @@ def name_of(spec: str) -> str:
     return spec.rpartition(":")[2]
 
 
+def shown(spec: str) -> str:
+    """For messages. The address of a function from Python would tell its author nothing."""
+    return name_of(spec) if pickled_function(spec) else spec
+
+
 def code_file(spec: str) -> Path | None:
     module = spec.rpartition(":")[0]
     return Path(module).expanduser() if module.endswith(".py") else None
 
 
 def code_digest(specs: Sequence[str], with_imports: bool = False) -> str:
-    """The hashes of the files that they name."""
+    """The hashes of the files that they name, and of the functions that came from Python."""
     files = [*filter(None, map(code_file, specs))]
     for spec in filter(is_own, specs) if with_imports else ():
         files += imported_files(spec).values()
-    return " ".join(map(sha256, files))
+    functions = [found["digest"] for found in map(pickled_function, specs) if found]
+    return " ".join([*map(sha256, files), *functions])
 
 
 def code_folder(spec: str) -> Path:
@@ -159,6 +196,8 @@ def code_folder(spec: str) -> Path:
 
 def imported_files(spec: str) -> dict[str, Path]:
     """The user's own modules that it imports, and for `module:name` that module too."""
+    if pickled_function(spec):
+        return own_modules(pickled.load(spec).modules, code_folder(spec))
     path, module = code_file(spec), spec.rpartition(":")[0]
     names = [*(imports_in(path) if path else [module]), *_LOADED_WITH.get(_origin(spec), ())]
     return own_modules(names, code_folder(spec))
@@ -170,6 +209,8 @@ def _origin(spec: str) -> str:
 
 def load_named(spec: str, what: str) -> Any:
     """The function or class that `file.py:name` or `module:name` stands for."""
+    if pickled_function(spec):
+        return pickled.load(spec).function
     module_name, _, name = spec.rpartition(":")
     path = code_file(spec)
     if path and not path.is_file():
@@ -216,7 +257,11 @@ def _import_file(path: Path) -> Any:
 
 
 def located(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    for frame in reversed(frames):
+        if line := pickled.LINES.get(f"{frame.filename}:{frame.lineno}"):
+            return f"{type(error).__name__}: {error} (in {frame.name}, line {frame.lineno}: {line})"
+    frame = frames[-1]
     is_ours = frame.filename == __file__ or frame.filename.startswith("<")
     place = "" if is_ours else f" ({as_mounted(frame.filename)}, line {frame.lineno})"
     return f"{type(error).__name__}: {error}{place}"

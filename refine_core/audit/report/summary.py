@@ -14,7 +14,7 @@ from refine_core.audit.scored import Findings, Scored, why_unscored
 from refine_core.audit.settings import Audit
 from refine_core.data.layouts.responses import MODEL_COLUMN
 from refine_core.grading.scorers import AUTO
-from refine_core.user_code.functions import code_digest
+from refine_core.user_code.functions import code_digest, shown
 
 T = TypeVar("T")
 _TRUNCATED_WARNING_SHARE = 0.1
@@ -43,6 +43,7 @@ def summarise(
     metrics = kept(measured.metrics()) | found.metrics
     metrics = {name: metrics[name] for name in sorted(metrics, key=known.position)}
     scorers = Counter(row.grade.scorer for row in rows if row.grade.scorer)
+    names = Counter(map(shown, scorers.elements()))
     whole = WholeSet(measured, found.skipped_rows)
     return Report(
         subject,
@@ -50,8 +51,8 @@ def summarise(
         responses=len(rows),
         problems=int(measured.problem.max()) + 1,
         rules=settings.rules,
-        scorer=next(iter(scorers)) if len(scorers) == 1 else AUTO if scorers else None,
-        scorers=dict(scorers),
+        scorer=next(iter(names)) if len(names) == 1 else AUTO if names else None,
+        scorers=dict(names),
         scorer_sha256=code_digest([*scorers], with_imports=True) or None,
         skipped_rows=found.skipped_rows,
         gates=decide_gates(settings.gates, metrics, whole, found.hacking),
