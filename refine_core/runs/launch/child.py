@@ -10,11 +10,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, BinaryIO
 
-from refine_core.runs.launch.output import Output
+from refine_core.runs.launch.output import Output, is_redirected
+from refine_core.signals import shielding_children
 from refine_core.telemetry import life, messages
 
 DUMP_SIGNAL = signal.SIGURG
@@ -64,15 +65,20 @@ def spawned(
         sent = {"request": request, "parent": os.getpid(), "log": [log, level]}
         file.write(json.dumps(sent | {"signs": signs, "stacks": stacks.fileno()}).encode())
         own = [file.fileno(), stacks.fileno(), log, signs]
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(file.fileno())],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            # Standard output is for results. On a terminal, the child draws its progress bar.
-            stdout=2 if os.isatty(2) else subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=[*own, *(each for each in shared if each is not None)],
-        ) as process:
+        with ExitStack() as stack:
+            with shielding_children():
+                process = stack.enter_context(
+                    subprocess.Popen(
+                        [sys.executable, "-P", "-m", module, str(file.fileno())],
+                        env=env,
+                        stdin=subprocess.DEVNULL,
+                        # Standard output is for results. On a terminal, the child draws its bar.
+                        stdout=2 if os.isatty(2) and not is_redirected() else subprocess.PIPE,
+                        stderr=subprocess.STDOUT,
+                        pass_fds=[*own, *(each for each in shared if each is not None)],
+                    )
+                )
+                stack.callback(process.kill)
             output = Output(process.stdout)
             CHILDREN.append(child := Child(name, process, file, stacks, output))
             try:

@@ -1,6 +1,8 @@
 """A child's output goes to the runner's standard error. Its end tells why the child aborted."""
 
+import codecs
 import os
+import sys
 import threading
 from contextlib import suppress
 from functools import partial
@@ -8,6 +10,11 @@ from typing import IO
 
 _KEPT_BYTES = 2**16
 _DRAIN_SECONDS = 1
+
+
+def is_redirected() -> bool:
+    """Whether `sys.stderr` leads elsewhere than descriptor 2, as it does to a notebook's cell."""
+    return sys.stderr is not sys.__stderr__
 
 
 class Output:
@@ -24,9 +31,13 @@ class Output:
         return self._last.decode(errors="replace")
 
     def _copy(self, pipe: int) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
         with open(pipe, "rb", 0) as source:
             while part := source.read(_KEPT_BYTES):
                 self._last = (self._last + part)[-_KEPT_BYTES:]
-                with suppress(OSError):  # A child must not block on a log that is closed.
+                with suppress(OSError, ValueError):  # A child must not block on a closed log.
+                    if is_redirected():
+                        print(decoder.decode(part), end="", file=sys.stderr, flush=True)
+                        continue
                     while part:
                         part = part[os.write(2, part) :]
