@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 from refine_core.telemetry.messages import set_up_logging
 
 if TYPE_CHECKING:
-    from refine_core.api import audit_responses, grade
+    from refine_core.api.grading import audit_responses, grade
+    from refine_core.api.jobs import load_job, run_job, train
+    from refine_core.api.result import Result, load_run
     from refine_core.audit.job import AuditedJob
     from refine_core.audit.metrics.catalog import MetricSpec
     from refine_core.audit.stats.intervals import Metric
@@ -23,8 +25,6 @@ if TYPE_CHECKING:
     from refine_core.grading.grader import Grade
     from refine_core.methods.base import Method
     from refine_core.methods.refiner.tasks.base import Mistake, Task
-    from refine_core.runs.jobs.loading import load_job
-    from refine_core.runs.runner import run_job
     from refine_core.stages.audit import audit_stage
     from refine_core.stages.base import Stage
     from refine_core.stages.builders import (
@@ -53,6 +53,7 @@ __all__ = [
     "Mistake",
     "RefineError",
     "Response",
+    "Result",
     "RewardFunction",
     "RewardedGrpo",
     "RewardedPpo",
@@ -68,14 +69,18 @@ __all__ = [
     "grade",
     "grpo_stage",
     "load_job",
+    "load_run",
     "ppo_stage",
     "run_job",
     "sample_responses",
     "sft_stage",
+    "train",
 ]
 
 _MODULES = {
-    "api": ["audit_responses", "grade"],
+    "api.grading": ["audit_responses", "grade"],
+    "api.jobs": ["load_job", "run_job", "train"],
+    "api.result": ["Result", "load_run"],
     "audit.job": ["AuditedJob"],
     "audit.metrics.catalog": ["MetricSpec"],
     "audit.stats.intervals": ["Metric"],
@@ -88,8 +93,6 @@ _MODULES = {
     "grading.grader": ["Grade"],
     "methods.base": ["Method"],
     "methods.refiner.tasks.base": ["Mistake", "Task"],
-    "runs.jobs.loading": ["load_job"],
-    "runs.runner": ["run_job"],
     "stages.audit": ["audit_stage"],
     "stages.base": ["Stage"],
     "stages.builders": ["RewardedGrpo", "RewardedPpo", "grpo_stage", "ppo_stage", "sft_stage"],

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class RefineError(Exception):
@@ -21,6 +22,8 @@ class GateError(RefineError):
     """A gate failed. The model and the report are stored all the same."""
 
     exit_code = 3
+    result: Any = None
+    """From `train`, the `Result` of the run."""
 
 
 class StoppedError(RefineError):

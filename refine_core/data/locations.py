@@ -4,6 +4,7 @@ import difflib
 import random
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from refine_core.data.gym.source import gym_rows
 from refine_core.data.remarks import remark
 from refine_core.data.synthetic import arithmetic, calculator, extremes, flaws, stories
 from refine_core.errors import InputError, TransientError, suggest
+from refine_core.storage.from_python import key_of_rows
 from refine_core.storage.hub import patiently
 from refine_core.storage.mirror import is_s3, local_path
 from refine_core.storage.store import files_in
@@ -81,7 +83,15 @@ def rows_at(source: Source, split: Split | None, seed: int, limit: int | None) -
         return _folder_rows(path, source, split)
     if not path.exists():
         raise InputError(f"Cannot read {location}: there is no such file. {_nearest(path)}")
+    if key := key_of_rows(location):
+        return _given_rows(path, Origin(key, source))
     return file_rows(path, Origin(location, source))
+
+
+def _given_rows(path: Path, origin: Origin) -> Iterator[Row]:
+    """Whoever gave rows from Python knows their key and their number, and not their file."""
+    for number, row in enumerate(file_rows(path, origin), start=1):
+        yield replace(row, place=f"{origin.name}, row {number}")
 
 
 def _nearest(path: Path) -> str:

@@ -27,7 +27,7 @@ def parquet_values(stream: IO[bytes], origin: Origin) -> Iterator[dict[str, Any]
             size = min(256, 1 + _BATCH_BYTES // mean)
             for batch in file.iter_batches(size, [number], use_threads=False):
                 may_be_long = batch.nbytes > limits.ROW_CHARACTERS
-                for values in _with_doubles(batch).to_pylist():
+                for values in with_doubles(batch).to_pylist():
                     done += 1
                     if may_be_long and _characters(values) > limits.ROW_CHARACTERS:
                         raise InputError(f"{origin.name}, row {done}: {limits.TOO_LONG}")
@@ -38,7 +38,7 @@ def parquet_values(stream: IO[bytes], origin: Origin) -> Iterator[dict[str, Any]
         raise InputError(f"{origin.name} is damaged Parquet ({error}). Export it again.") from None
 
 
-def _with_doubles(batch: Any) -> Any:
+def with_doubles(batch: Any) -> Any:
     """By way of its shortest text, or a single-precision 0.1 would become 0.10000000149."""
     for number, own in enumerate(batch.schema):
         if pa.types.is_float32(own.type):

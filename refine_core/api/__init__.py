@@ -1,0 +1,1 @@
+"""The public functions, for scripts and notebooks."""
