@@ -3,11 +3,11 @@
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from multiprocessing.pool import ThreadPool
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import openai
 
@@ -35,6 +35,9 @@ _REFUSED_PROMPT_STATUS = (400, 413, 422)
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _PROBE_SECONDS = 15
 _ACCOUNT_HEADERS = ("OpenAI-Organization", "OpenAI-Project")
+_ROUNDING = 1e-3
+
+T = TypeVar("T")
 
 Turn = tuple[Prompt, Sampling, int, Sequence[Schema]]
 """A conversation so far, how to go on, the episode's number, and its tools."""
@@ -125,6 +128,67 @@ class EndpointGenerator:
         client = self._client(self._endpoint.timeout, self._endpoint.retries)
         with client, ThreadPool(self._endpoint.concurrency) as threads:
             yield from threads.imap(complete, requests)
+
+    def tokenize(self, conversations: Sequence[Prompt]) -> list[tuple[list[int], int]]:
+        """Each one's ids in vLLM's chat template, with the most tokens that the server reads."""
+        bodies = [
+            {
+                "messages": [*map(_for_server, with_call_ids(turns))],
+                "add_generation_prompt": not is_begun(turns),
+            }
+            for turns in conversations
+        ]
+        return self._post(
+            self._beside("tokenize"),
+            bodies,
+            lambda _, reply: ([*map(int, reply["tokens"])], int(reply["max_model_len"])),
+        )
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        route = self._beside("detokenize")
+        return self._post(route, [{"tokens": ids}], lambda _, reply: str(reply["prompt"]))[0]
+
+    def prompt_logprobs(self, rows: Sequence[Sequence[int]]) -> list[list[float]]:
+        """vLLM's log-probability of each token but a row's first, before any temperature."""
+
+        def read(body: Any, reply: Any) -> list[float]:
+            given = zip(body["prompt"][1:], reply["choices"][0]["prompt_logprobs"][1:], strict=True)
+            return [float(own[str(token)]["logprob"]) for token, own in given]
+
+        bodies = [{"prompt": ids, "max_tokens": 1, "prompt_logprobs": 0} for ids in rows]
+        found = self._post("/completions", bodies, read)
+        if not all(logprob < _ROUNDING for row in found for logprob in row):
+            raise InputError(
+                f"{self._endpoint.url} gave numbers that are no log-probabilities. "
+                "Start it without --logprobs-mode."
+            )
+        return found
+
+    def _beside(self, route: str) -> str:
+        """vLLM's own routes are not under /v1."""
+        return f"{str(self._endpoint.url).rstrip('/').removesuffix('/v1')}/{route}"
+
+    def _post(
+        self, route: str, bodies: Sequence[dict[str, Any]], read: Callable[[Any, Any], T]
+    ) -> list[T]:
+        """`read` gets a request with its reply."""
+
+        def ask(body: dict[str, Any]) -> T:
+            try:
+                with life.own_limit(self._endpoint.timeout):
+                    named = {"model": self._endpoint.model, **body}
+                    return read(body, client.post(route, body=named, cast_to=object))
+            except openai.APIError as error:
+                raise self._explain(error) from None
+            except (LookupError, TypeError, ValueError):
+                name = route.rpartition("/")[2]
+                raise InputError(
+                    f"{self._endpoint.url} did not answer /{name} as vLLM does."
+                ) from None
+
+        client = self._client(self._endpoint.timeout, self._endpoint.retries)
+        with client, ThreadPool(self._endpoint.concurrency) as threads:
+            return [*threads.imap(ask, bodies)]
 
     def probe(self) -> None:
         """Raise unless the server has the model. Some list none, or not all, and so are asked."""
