@@ -1,0 +1,1 @@
+"""Distillation: a student learns from a teacher's answers, or from its probabilities."""

@@ -1,0 +1,41 @@
+"""A `method: distill` job, and the metrics of its audit."""
+
+from typing import ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from refine_core.audit.job import AuditedJob
+from refine_core.audit.metrics.catalog import MetricSpec, section
+from refine_core.config.distill import Distill
+from refine_core.config.job import Endpoint
+
+_METRICS = {
+    "teacher_kl": MetricSpec(
+        "KL from the model to its teacher, in nats per token of the model's own answer",
+        -1,
+        "number",
+        by_group=True,
+        compared_as="the KL to the teacher",
+    ),
+    "teacher_loss": MetricSpec("Mean loss per token of the teacher's answer", -1, "amount"),
+    "teacher_agreement": MetricSpec(
+        "Responses with the teacher's final answer, where it gave one", 1, by_group=True
+    ),
+    "teacher_accuracy": MetricSpec("The teacher's own right answers to the same problems"),
+}
+
+
+class DistillJob(AuditedJob):
+    teacher: Endpoint = Field(description="The model to learn from.")
+    distill: Distill = Distill()
+
+    metrics: ClassVar = section("Closeness to the teacher", _METRICS)
+
+    @model_validator(mode="after")
+    def _refuse_what_a_server_cannot_tell(self) -> Self:
+        if self.teacher.url and (keys := self.distill.changed("beta", "lmbda", "temperature")):
+            raise ValueError(
+                f"distill.{keys[0]} must be 1 with a served teacher, which gives only the sampled "
+                "tokens' probabilities. Remove it, or remove teacher.url to load the teacher here."
+            )
+        return self
