@@ -1,8 +1,7 @@
 """Training a reward model on pairs of a better and a worse answer."""
 
-import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +27,14 @@ from refine_core.telemetry.progress import Progress
 from refine_core.training.algorithms.bradley_terry import PAIRS, BradleyTerry, Pair, sides_of
 from refine_core.training.evaluation import Evaluation, Evaluator
 from refine_core.training.setup import Setup
-from refine_core.training.sources.base import Batch, BatchSource, Update, by_length, chunks
+from refine_core.training.sources.base import (
+    Batch,
+    BatchSource,
+    Update,
+    by_length,
+    chunks,
+    grouped_batches,
+)
 from refine_core.training.trainer import train
 
 _TOO_LONG = "dropped_too_long"
@@ -66,7 +72,7 @@ def train_reward_model(
     groups, size = [each.rows for each in kept], settings.batch_size
     setup.require_same(pairs := sum(map(len, groups)))
     steps = settings.steps_for(pairs, size)
-    batches = chunks([*islice(_shuffled(groups, seed), steps * size)], size)
+    batches = grouped_batches(groups, steps, size, seed)
     setup.prepare([1] * steps)
     algorithm = BradleyTerry(settings.center_rewards_coefficient or 0.0)
     evaluator = Evaluator(lambda _: _evaluate(setup, algorithm, held)) if held else None
@@ -85,7 +91,9 @@ def check_rows(
     """The dry run. The row that it shows has its loss on the token that is scored."""
     require_scorable(check.spec)
     check.chat.add_end_token()
-    some = [record for own in check.some(by_prompt(records)) for record in own]
+    groups = check.some(every := by_prompt(records))
+    longest = max(every, key=lambda own: max(len(str((r.prompt, r.answers))) for r in own))
+    some = [record for own in groups + [longest] * (longest not in groups) for record in own]
     prompts, dropped, _ = _tokenised(some, check.chat, settings, stage)
     sides = [side["input_ids"] for each in prompts for side in sides_of(each.rows)]
     key, total = f"{stage}.max_length", dropped + len(sides) // 2
@@ -123,14 +131,6 @@ def _tokenised(
     if not prompts:
         raise InputError(f"{stage}: every pair is too long to learn from. {fix}")
     return prompts, dropped, fix
-
-
-def _shuffled(groups: Sequence[Sequence[Pair]], seed: int) -> Iterator[Pair]:
-    """One fresh shuffle after another, in which the pairs of a prompt stay together."""
-    rng = random.Random(seed)
-    while True:
-        for group in rng.sample(groups, len(groups)):
-            yield from rng.sample(group, len(group))
 
 
 def _evaluate(setup: Setup, algorithm: BradleyTerry, held: Sequence[_Prompt]) -> Evaluation:

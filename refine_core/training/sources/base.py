@@ -104,6 +104,17 @@ def shuffled_batches(items: Sequence[T], count: int, size: int, seed: int) -> li
     return chunks([items[row] for row in data_order(len(items), count * size, seed)], size)
 
 
+def grouped_batches(
+    groups: Sequence[Sequence[T]], count: int, size: int, seed: int
+) -> list[Sequence[T]]:
+    """One fresh shuffle after another, in which a group's items stay together, to share passes."""
+    rng, items = random.Random(seed), list[T]()
+    while len(items) < count * size:
+        for group in rng.sample(groups, len(groups)):
+            items += rng.sample(group, len(group))
+    return chunks(items[: count * size], size)
+
+
 def like_batches(
     items: Sequence[T], count: int, size: int, seed: int, length: Callable[[T], int]
 ) -> list[Sequence[T]]:
