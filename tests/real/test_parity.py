@@ -21,11 +21,18 @@ def test_every_combination_on_one_rank(tmp_path):
 
 @pytest.mark.parametrize("which", ["some", pytest.param("every", marks=pytest.mark.exhaustive)])
 def test_on_two_ranks(tmp_path, which):
+    on_two_ranks("tests.training.parity", tmp_path, which)
+    cases = TWO_RANKS[which]
+    found = [gaps(tmp_path, case, torch.load(tmp_path / f"{case}-1.pt")) for case in cases]
+    assert_small(found, cases)
+
+
+def on_two_ranks(module, *arguments):
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     shared |= {"LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.training.parity", tmp_path, which],
+            [sys.executable, "-m", module, *arguments],
             env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
         )
         for rank in "01"
@@ -35,9 +42,6 @@ def test_on_two_ranks(tmp_path, which):
     finally:
         for rank in ranks:
             rank.kill()
-    cases = TWO_RANKS[which]
-    found = [gaps(tmp_path, case, torch.load(tmp_path / f"{case}-1.pt")) for case in cases]
-    assert_small(found, cases)
 
 
 def assert_small(found, cases):

@@ -33,6 +33,8 @@ JOBS = {
         *("--stage", "hindsight"),
         *sets(f"hindsight.max_steps={STEPS}", "hindsight.max_masking=0.3", GENERAL_TEXT),
     ],
+    "dpo": ["--stage", "dpo", *sets(f"dpo.max_steps={STEPS}")],
+    "reward_model": sets(f"reward_model.max_steps={STEPS}"),
     "refine": sets(f"sft.max_steps={STEPS}", "audit.batch_size=2"),
 }
 IN_CI = {"grpo-2-zero2", "ppo-1-null"}

@@ -33,16 +33,17 @@ def _stages(job: RewardModelJob) -> list[Stage[Any]]:
         from refine_core.stages.reward_model import train_reward_model
 
         spec = model_spec(context, "base")
-        return train_reward_model(context, spec, _with_margins(job, data.splits.train), settings)
+        return train_reward_model(context, spec, with_margins(job, data.splits.train), settings)
 
     def inputs() -> Inputs:
-        _with_margins(job, data.splits.train)
+        with_margins(job, data.splits.train)
         return data.inputs()
 
     def dry_run(check: "DryRun") -> None:
         from refine_core.stages.reward_model import check_rows
 
-        check_rows(check, STAGE, _with_margins(job, data.splits.train), settings)
+        with check.faults.caught():
+            check_rows(check, STAGE, with_margins(job, data.splits.train), settings)
 
     def check_baseline(check: "DryRun") -> None:
         from refine_core.models.classifier import has_head
@@ -67,7 +68,7 @@ def _stages(job: RewardModelJob) -> list[Stage[Any]]:
     ]
 
 
-def _with_margins(job: RewardModelJob, records: Sequence[Preference]) -> list[Preference]:
+def with_margins(job: RewardModelJob, records: Sequence[Preference]) -> list[Preference]:
     """Each keeps one column: its margin, as a number. A record also holds the ignored columns."""
     ignores = {MARGIN in map(plain_name, source.ignore_columns) for source in job.data.train}
     if len(ignores) > 1:
