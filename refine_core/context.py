@@ -1,7 +1,7 @@
 """What a stage's function gets: the job, the run's storage, and its rank."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -22,15 +22,21 @@ class Context(Generic[J]):
     ranks: Ranks = Ranks()  # noqa: RUF009
     stages: Sequence[Any] = ()
     """Each `Stage` of the job."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """What the run calls each stage, where a pipeline has renamed it. `stage` is such a name."""
 
     @property
     def folder(self) -> Path:
         """Where the first rank writes the stage's results. The runner stores them at its end."""
         return self.workspace.folder / self.stage
 
+    def folder_of(self, stage: str) -> str:
+        """The key of a stage's folder in the store."""
+        return self.names.get(stage, stage)
+
     def result_of(self, stage: str, name: str) -> Path:
         """A file or folder that an earlier stage wrote, brought to this machine."""
-        return self.workspace.pull(f"{stage}/{name}")
+        return self.workspace.pull(f"{self.folder_of(stage)}/{name}")
 
     def model_of(self, stage: str) -> str:
         """The model that a stage exported; for `base`, the job's own."""

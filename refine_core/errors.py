@@ -1,7 +1,7 @@
 """One error family, split by what the caller can do about it."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,8 @@ class GateError(RefineError):
     exit_code = 3
     result: Any = None
     """From `train`, the `Result` of the run."""
+    stage = "audit"
+    """Of a run, the audit whose gate it is."""
 
 
 class StoppedError(RefineError):
@@ -60,6 +62,13 @@ class Faults:
             yield
         except (InputError, TransientError) as error:
             self.add(error)
+
+    def reworded(self, reword: Callable[[str], str]) -> "Faults":
+        faults = Faults()
+        for error in self.found:
+            error.args = (reword(str(error)),)
+            faults.add(error)
+        return faults
 
     def raise_any(self) -> None:
         if len(self.found) > 1 and any(isinstance(error, InputError) for error in self.found):

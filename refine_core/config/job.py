@@ -2,7 +2,7 @@
 
 import codecs
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -117,6 +117,9 @@ class Data(Settings):
     )
     max_train: Count | None = Field(default=None, description="Row limit, by a seeded sample.")
     max_eval: Count | None = Field(default=None, description="Row limit, by a seeded sample.")
+
+    is_audited: ClassVar[bool] = True
+    """Else no row is set aside for an audit."""
 
     @model_validator(mode="after")
     def _refuse_eval_weights(self) -> Self:

@@ -66,7 +66,7 @@ def load_splits(
     scorer: str = "auto",
 ) -> Splits[R]:
     """Rows with one value of `same`, by default their prompt, are never split."""
-    key, skipped = same or prompt_of, 0
+    key, skipped, held = same or prompt_of, 0, list[R]()
     with (faults := Faults()).caught():
         sources: Sequence[list[R]] = _load_each(
             data.train, layout, "train", seed, data.max_train, scorer
@@ -76,7 +76,7 @@ def load_splits(
             loaded = load_eval(data.eval, eval_layout or layout, seed, data.max_eval, scorer)
             held, skipped = list(loaded), loaded.skipped
     faults.raise_any()
-    if data.eval is None:
+    if data.eval is None and data.is_audited:
         everything = [record for records in sources for record in records]
         _, held = hold_out(everything, data.max_eval or len(everything), seed, key)
         if not held:

@@ -9,8 +9,10 @@ from refine_core.context import Context, J, Summary
 from refine_core.data.records import Problem
 
 if TYPE_CHECKING:
+    from refine_core.data.sources import Splits
     from refine_core.models.loading import ModelSpec
     from refine_core.rollouts.rewards import Reward
+    from refine_core.stages.calibration import CalibrationRows
     from refine_core.stages.dry_run import DryRun
 
 
@@ -24,6 +26,8 @@ class Inputs:
     graded: dict[str, Sequence[Problem]] = field(default_factory=dict)
     """By their key, the problems whose golds the grader will get."""
     learns_from_gold: bool = False
+    splits: "Splits[Any] | None" = None
+    """The job's `data`."""
 
     def __or__(self, other: "Inputs") -> "Inputs":
         return Inputs(
@@ -31,6 +35,7 @@ class Inputs:
             self.rows | other.rows,
             self.graded | other.graded,
             self.learns_from_gold or other.learns_from_gold,
+            self.splits or other.splits,
         )
 
 
@@ -71,6 +76,13 @@ class Stage(Generic[J]):
     ignores: tuple[str, ...] = ()
     """The keys below `reads` that do not change its result."""
     rl: Rl | None = None
+    calibration: "CalibrationRows | None" = None
+    """Of an audit that calibrates."""
+
+
+def is_own_audit(stage: str) -> bool:
+    """Whether it audits one entry of a pipeline. No training builds on such a stage."""
+    return stage.endswith(".audit")
 
 
 def model_spec(context: Context[Any], stage: str) -> "ModelSpec":

@@ -36,6 +36,8 @@ class Unseen:
     """Rows of data.train that no stage trained on."""
     also_trained: Callable[[], Sequence[Asked]] = tuple
     """What a stage trained on, apart from data.train."""
+    spare: Callable[[int], Sequence[Any]] | None = None
+    """In place of `CalibrationRows.spare`."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class CalibrationRows:
         held, train = self.known.held_out(context), self.data.splits.train
         aside = {*map(prompt_of, held)}
         trained = [row for row in train if prompt_of(row) not in aside] if aside else train
-        return self._unseen([*held, *self._spare()], trained)
+        return self._unseen([*held, *(self.known.spare or self.spare)(self._count)], trained)
 
     @cached_property
     def _count(self) -> int:
@@ -68,25 +70,25 @@ class CalibrationRows:
     def _given(self) -> list[Problem]:
         if not (sources := self.job.audit.calibration_data):
             return []
-        rows = self._unseen(self.data.read(sources, self._limit), self.data.splits.train, True)
+        read = self.data.read(sources, self._limit(self._count))
+        rows = self._unseen(read, self.data.splits.train, True)
         recorded.verify(CALIBRATION_DATA, lambda: digest(rows))
         return rows
 
-    @property
-    def _limit(self) -> int:
+    def _limit(self, count: int) -> int:
         """For a generated source, whose first rows are the ones that training has."""
         splits = self.data.splits
-        return len(splits.train) + len(splits.eval) + _DRAWN_TIMES * self._count
+        return len(splits.train) + len(splits.eval) + _DRAWN_TIMES * count
 
-    def _spare(self) -> list[Any]:
+    def spare(self, count: int) -> list[Any]:
         """What data.max_train leaves out, and further rows of a generated source."""
         data, splits = self.job.data, self.data.splits
         sources = [each for each in data.train if data.max_train or is_generated(each)]
         used = {*map(prompt_of, [*splits.train, *splits.eval])} if sources else set()
         with keeping_remarks():  # The first reading has made them.
-            rows = self.data.read(sources, self._limit)
+            rows = self.data.read(sources, self._limit(count))
         left = [row for row in rows if prompt_of(row) not in used]
-        return sample(left, _DRAWN_TIMES * self._count, self.job.seed)
+        return sample(left, _DRAWN_TIMES * count, self.job.seed)
 
     def _unseen(
         self, rows: Sequence[Any], trained: Sequence[Asked], is_given: bool = False
@@ -107,7 +109,8 @@ def held_out_by(
     context: Context[Any], stage: str, rows: Sequence[Conversation]
 ) -> list[Conversation]:
     """None if the stage did not say."""
-    held = {*json.loads(context.workspace.store.read(f"{stage}/{_HELD_OUT}") or "[]")}
+    stored = context.workspace.store.read(f"{context.folder_of(stage)}/{_HELD_OUT}")
+    held = {*json.loads(stored or "[]")}
     return [row for row in rows if held and json_digest(prompt_of(row)) in held]
 
 
@@ -115,7 +118,7 @@ def store_certificate(context: Context[Any], stage: str, audited: ModelAudit) ->
     """It replaces an earlier audit's, which other settings may have made."""
     from refine_core.models.loading import ModelSpec
 
-    store, key = context.workspace.store, f"{stage}/model/{CALIBRATION_FILE}"
+    store, key = context.workspace.store, f"{context.folder_of(stage)}/model/{CALIBRATION_FILE}"
     context.workspace.check_owner()
     if not audited.rule:
         return store.delete(key)

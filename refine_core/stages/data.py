@@ -90,4 +90,4 @@ class JobData(Generic[R]):
     def _inputs(self) -> Inputs:
         parts = {"data.train": self.splits.train, "data.eval": self.splits.eval}
         hashes = {key: digest(rows) for key, rows in parts.items()}
-        return Inputs(hashes, {key: len(rows) for key, rows in parts.items()})
+        return Inputs(hashes, {key: len(rows) for key, rows in parts.items()}, splits=self.splits)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from refine_core.audit.job import AuditedJob
@@ -38,7 +39,7 @@ class StageReward:
 
     @property
     def settings(self) -> Online:
-        found: Online = getattr(self.job, self.stage)
+        found: Online = attrgetter(self.stage)(self.job)
         return found
 
     @property

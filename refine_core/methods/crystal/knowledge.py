@@ -114,5 +114,5 @@ def read_silver(context: Context[Any]) -> dict[str, list[str]]:
         rows = read_jsonl(context.result_of("knowledge", _FILE))
         return {str(row["id"]): list(row["knowledge"]) for row in rows}
     except (OSError, ValueError, TypeError, KeyError):
-        stored = context.workspace.store.uri(f"knowledge/{_FILE}")
+        stored = context.workspace.store.uri(f"{context.folder_of('knowledge')}/{_FILE}")
         raise InputError(f"{stored} is missing or damaged. Use --redo knowledge.") from None

@@ -75,5 +75,5 @@ def read_traces(context: Context[Any]) -> list[Trace]:
     try:
         return [Trace(**row) for row in read_jsonl(path)]
     except (OSError, ValueError, TypeError):
-        stored = context.workspace.store.uri(f"traces/{_FILE}")
+        stored = context.workspace.store.uri(f"{context.folder_of('traces')}/{_FILE}")
         raise InputError(f"{stored} is missing or damaged. Use --redo traces.") from None

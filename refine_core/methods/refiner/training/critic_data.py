@@ -170,5 +170,5 @@ def _read(context: Context[Any], name: str, kind: type[T]) -> list[T]:
             return rows
     except (OSError, ValueError, TypeError):
         pass
-    stored = context.workspace.store.uri(f"{STAGE}/{name}")
+    stored = context.workspace.store.uri(f"{context.folder_of(STAGE)}/{name}")
     raise InputError(f"{stored} is missing or damaged. Use --redo {STAGE}.")
