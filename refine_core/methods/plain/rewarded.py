@@ -4,29 +4,32 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, model_validator
 
 from refine_core.audit.job import AuditedJob
-from refine_core.audit.metrics.catalog import MetricSpec, section
+from refine_core.audit.run import ModelAudit
 from refine_core.config.job import Sources
 from refine_core.config.tools import ToolUse
+from refine_core.context import Context
 from refine_core.data.layouts.problems import read_conversation
 from refine_core.data.records import Conversation
 from refine_core.data.sources import digest, hold_out, load_training, prompt_of, weighted
 from refine_core.methods.base import Method
-from refine_core.methods.plain.audited_reward import add_reward
 from refine_core.methods.plain.sft import ToolSft
 from refine_core.stages.audit import audit_stage
 from refine_core.stages.base import Inputs, Stage
 from refine_core.stages.builders import RewardedGrpo, RewardedPpo, grpo_stage, ppo_stage, sft_stage
 from refine_core.stages.calibration import Unseen
 from refine_core.stages.data import JobData, Rows
+from refine_core.stages.objectives import REWARD, add_reward
 from refine_core.stages.stage_reward import StageReward
 from refine_core.storage import recorded
 
-_REWARD = MetricSpec("`method: grpo` or `ppo`: mean of the job's weighted reward", 1, "number")
+if TYPE_CHECKING:
+    from refine_core.generation.local import TokenGenerator
+
 _SFT_DATA = "sft.data"
 
 
@@ -41,7 +44,7 @@ class _RewardedJob(AuditedJob):
 
     sft: WarmUp | None = Field(default=None, description="Fine-tune on conversations first.")
 
-    metrics: ClassVar = section("Training objective", {"reward": _REWARD}, "Changes")
+    metrics: ClassVar = REWARD
 
     @model_validator(mode="before")
     @classmethod
@@ -79,7 +82,10 @@ def _stages(job: _RewardedJob) -> list[Stage[Any]]:
     unseen = Unseen(
         lambda _: hold_out(data.splits.train, settings.eval_size, job.seed, prompt_of)[1], shown
     )
-    measure = partial(add_reward, reward, data)
+
+    def measure(context: Context[Any], generator: "TokenGenerator", audited: ModelAudit) -> None:
+        add_reward(reward, data.splits.eval, context, generator, audited)
+
     audit = audit_stage(job, data, names, measure=measure, live_rewards=reward.live, unseen=unseen)
     return [*stages, audit]
 
