@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
@@ -52,6 +53,16 @@ class AuditedJob(Job):
     def earlier_models(self) -> Sequence[str]:
         """The stages that audit.baselines may name."""
         return ()
+
+    def compared(self, audited: Sequence[str], stages: Sequence[str]) -> list[tuple[str, str]]:
+        """The pairs of audited models whose difference is reported. The last one is final.
+
+        `stages` lead to it. Any other model is only a rival of the final one.
+        """
+        *earlier, final = audited
+        chain = [name for name in ("base", *stages) if name in earlier]
+        rivals = [(name, final) for name in earlier if name not in chain]
+        return [*pairwise([*chain, final]), *rivals]
 
     @property
     def six_blocks(self) -> bool:

@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from refine_core.audit.abstaining.certify import SCORES
+from refine_core.audit.compare import Side
 from refine_core.audit.episodes import LiveRewards
 from refine_core.audit.job import READS, AuditedJob
 from refine_core.audit.metrics.catalog import Catalog
 from refine_core.audit.metrics.groups import group_column
 from refine_core.audit.report.curves import read_curves
-from refine_core.audit.report.folder import write_audit
+from refine_core.audit.report.folder import read_verdict, write_audit, write_gains
 from refine_core.audit.run import ModelAudit
 from refine_core.audit.scored import Scored
 from refine_core.context import Context, Summary
@@ -22,7 +23,7 @@ from refine_core.errors import InputError, excerpt
 from refine_core.generation.connect import open_model
 from refine_core.grading.grader import Grade
 from refine_core.judges.judge import Judge
-from refine_core.stages.base import Inputs, Stage
+from refine_core.stages.base import Inputs, Stage, is_own_audit
 from refine_core.stages.calibration import (
     CALIBRATION_DATA,
     CalibrationRows,
@@ -97,6 +98,7 @@ def audit_stage(
         inputs=lambda: data.inputs() | audit_inputs(job, data.splits) | calibration.inputs(),
         dry_run=lambda check: check.audit(questions_of(data.splits.eval)),
         by_content=(CALIBRATION_DATA,),
+        calibration=calibration,
     )
 
 
@@ -183,13 +185,16 @@ def report_models(
             each.found.skipped_rows = splits.skipped
             each.found.notes.extend(kept_remarks())
             reports[name] = each.report(f"{job.name} ({name} model)", job.shared_metrics)
-        final = reports.pop(last)
+        sides = {name: Side(reports[name], audited[name].rows) for name in audited}
+        gains = write_gains(context.folder, sides, job.compared([*audited], stages))
+        others = (stage.name for stage in context.stages if is_own_audit(stage.name))
+        verdicts = [read_verdict(context.workspace, name) for name in others]
+        final = replace(reports.pop(last), gains=gains, stage_audits=verdicts)
         for name, report in reports.items():
             write_audit(context.folder / name, replace(report, gates=[]), audited[name])
         before = {name: report.metrics for name, report in reports.items()}
-        final = replace(
-            final, baselines=before, curves=read_curves(context.workspace.store, stages)
-        )
+        curves = read_curves(context.workspace.store, map(context.folder_of, stages))
+        final = replace(final, baselines=before, curves=curves)
         write_audit(context.folder, final, audited[last])
     return {"problems": len(problems), "responses": len(problems) * job.audit.samples}
 
