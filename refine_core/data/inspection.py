@@ -18,7 +18,7 @@ from refine_core.data.kinds import KINDS, Values
 from refine_core.data.layouts import comparisons, dialogues
 from refine_core.data.layouts.conversations import decoded
 from refine_core.data.layouts.eval_logs import plain_rows
-from refine_core.data.locations import rows_at
+from refine_core.data.locations import Split, rows_at
 from refine_core.data.parsing import Parser
 from refine_core.data.records import CALLS, Message
 from refine_core.data.remarks import keeping_remarks
@@ -83,6 +83,12 @@ def inspect(source: Source, kind: str | None) -> Inspection:
         found.parser.conclude()
     found.parser.note_left_out()
     return found
+
+
+def kinds_of(source: Source, split: Split) -> list[str]:
+    """The kinds that read its first rows, the likeliest first."""
+    with keeping_remarks():
+        return _fitting([*islice(rows_at(source, split, 0, _TRIED_ROWS), _TRIED_ROWS)], source)
 
 
 def _fitting(rows: Sequence[Row], source: Source) -> list[str]:

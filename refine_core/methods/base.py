@@ -2,9 +2,10 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
@@ -13,6 +14,7 @@ import typer
 from refine_core.audit.abstaining.certificate import Certificate
 from refine_core.audit.job import AuditedJob
 from refine_core.audit.settings import Audit
+from refine_core.config.job import Job
 from refine_core.context import Context
 from refine_core.data.records import Problem, transcript
 from refine_core.errors import InputError, RefineError, excerpt
@@ -136,6 +138,25 @@ def _episode(generator: "TokenGenerator", problem: Problem, job: AuditedJob) -> 
     return "\n".join(f"{label}: {text}" for label, text in lines)
 
 
+def options_of(ask: Callable[..., Any]) -> dict[str, Parameter]:
+    parameters = signature(ask).parameters
+    return {name: own for name, own in parameters.items() if own.kind == own.KEYWORD_ONLY}
+
+
+def put_question(
+    ask: Callable[..., str | None],
+    method: str,
+    context: Context[Any],
+    question: str,
+    options: Mapping[str, Any],
+) -> str | None:
+    takes_any = any(own.kind == own.VAR_KEYWORD for own in signature(ask).parameters.values())
+    if not takes_any and (stray := [name for name in options if name not in options_of(ask)]):
+        flag = f"--{stray[0]}".replace("_", "-")
+        raise InputError(f"`method: {method}` has no such option. Leave out {flag}.")
+    return ask(context, question, **options)
+
+
 @dataclass(frozen=True)
 class Method(Generic[A]):
     """A training method. A package registers it under the entry point group `refine.methods`."""
@@ -155,3 +176,27 @@ class Method(Generic[A]):
     """Whether that model writes answers, so that a pipeline trains on from it."""
     needs_own_audit: bool = False
     """Whether a pipeline runs its audit too, as a plain audit of that model would say little."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a job's stages, with a job that they can be checked as before any has run."""
+
+    job: Job
+    stages: Mapping[str, Stage[Any]]
+    """As that job has them, by their names in the run."""
+    key: Callable[[str], str] = str
+    """From a key of that job to the whole job's."""
+    reworded: Callable[[str], str] = str
+    """The same for a message."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Composite(Method[A]):
+    """A method whose job lists other methods."""
+
+    job_class: Callable[[dict[str, Any]], type[Job]]
+    """The subclass of `job` that reads these values."""
+    schema_class: Callable[[], type[Job]]
+    final_stage: Callable[[A], str]
+    parts: Callable[[A], Sequence[Part]]

@@ -1,7 +1,7 @@
 """The installed methods, from the entry point group `refine.methods`. Each loads on first use."""
 
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -11,11 +11,17 @@ from refine_core.audit.job import AuditedJob
 from refine_core.audit.metrics import catalog
 from refine_core.audit.report.schema import Report
 from refine_core.config.job import Job
+from refine_core.config.training import Training
 from refine_core.errors import InputError, excerpt, suggest
-from refine_core.methods.base import Method
+from refine_core.methods.base import Composite, Method
+from refine_core.methods.base import Part as Part
+from refine_core.methods.base import options_of as options_of
+from refine_core.methods.base import put_question as put_question
 from refine_core.stages.base import Stage
 
 GROUP, _OURS = "refine.methods", "refine-core"
+PIPELINE = "pipeline"
+"""The method of a job that has `stages`."""
 _ROOT = Path(__file__).parents[2]
 
 
@@ -88,7 +94,9 @@ def all_methods(on_fault: Callable[[str], object]) -> dict[str, Method[Any]]:
 
 
 def stages_of(job: Job) -> list[Stage[Any]]:
-    stages = [*load_method(job.method).stages(job)]
+    stages = [*(method := load_method(job.method)).stages(job)]
+    if isinstance(method, Composite):  # Its parts come through here.
+        return stages
     names = [stage.name for stage in stages]
     is_sound = len({*names} - {"base"}) == len(names) and all(map(str.isidentifier, names))
     if not is_sound or names[-1:] != ["audit"]:
@@ -108,8 +116,33 @@ def stages_of(job: Job) -> list[Stage[Any]]:
 
 def model_stage(job: Job) -> str:
     """The stage that makes the job's final model."""
-    names, given = [stage.name for stage in stages_of(job)], load_method(job.method).model_stage
-    return given if given and given in names else names[:-1][-1]
+    if isinstance(method := load_method(job.method), Composite):
+        return method.final_stage(job)
+    names = [stage.name for stage in stages_of(job)]
+    return method.model_stage if method.model_stage in names else names[max(0, len(names) - 2)]
+
+
+def main_section(method: Method[Any]) -> str | None:
+    """The key of the settings with which it trains its final model."""
+    fields = method.job.model_fields.items()
+    kinds = ((key, field.annotation) for key, field in fields if isinstance(field.annotation, type))
+    keys = [key for key, kind in kinds if issubclass(kind, Training)]
+    return method.model_stage if method.model_stage in keys else next(reversed(keys), None)
+
+
+def parts_of(job: Job) -> Sequence[Part]:
+    if isinstance(method := load_method(job.method), Composite):
+        return method.parts(job)
+    return [Part(job, {stage.name: stage for stage in stages_of(job)})]
+
+
+def job_class(values: dict[str, Any]) -> type[Job]:
+    method = load_method(values["method"])
+    return method.job_class(values) if isinstance(method, Composite) else method.job
+
+
+def schema_class(method: Method[Any]) -> type[Job]:
+    return method.schema_class() if isinstance(method, Composite) else method.job
 
 
 def method_with(metrics: Iterable[str], only_own: bool = False) -> type[AuditedJob]:
@@ -119,6 +152,7 @@ def method_with(metrics: Iterable[str], only_own: bool = False) -> type[AuditedJ
     jobs += [method.job for method in own_methods().values()] if wanted else []
     if not only_own and not any(wanted <= job.metrics.keys() for job in jobs):
         jobs += [method.job for method in all_methods(lambda _: None).values()]
+    jobs.sort(key=lambda job: "stages" in job.model_fields)  # A pipeline has many methods' metrics.
     return max(jobs, key=lambda job: len(wanted & job.metrics.keys()))
 
 

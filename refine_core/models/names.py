@@ -20,10 +20,23 @@ TINY_CAUSAL, TINY_SEQ2SEQ = TINY = ("tiny:causal", "tiny:seq2seq")
 CALIBRATION_FILE = "calibration.json"
 """An audit leaves it in a model's folder. It is no part of the model's identity."""
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
+STAGE = "stage:"
+
+
+class StageModel(str):
+    """Stands for `stage:NAME`: that stage's model, or in a check the one that it starts from.
+
+    It is not hashed, since it follows from the record of its stage.
+    """
 
 
 def check_model_name(name: str) -> str:
     """Return the folder or the hub name to load. A model on S3 is downloaded."""
+    if name.startswith(STAGE):
+        raise InputError(
+            f"{name} names a stage, which only a later one under `stages:` can do. "
+            "For a finished run's model, write RUN/STAGE/model."
+        )
     folder = local_path(name)
     if (folder / "config.json").is_file():
         return str(folder)
@@ -40,8 +53,8 @@ def check_model_name(name: str) -> str:
 
 
 def folder_digest(name: str) -> str | None:
-    """The hash of a model's files, unless it comes from the hub."""
-    if not (folder := Path(check_model_name(name))).is_dir():
+    """The hash of a model's files, unless it comes from the hub or from a stage."""
+    if isinstance(name, StageModel) or not (folder := Path(check_model_name(name))).is_dir():
         return None
     files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
     hashes = (sha256(path) for path in files if path.name != CALIBRATION_FILE)
@@ -50,7 +63,7 @@ def folder_digest(name: str) -> str | None:
 
 def model_identity(endpoint: Endpoint) -> str:
     """What stored replies belong to: a folder's content, or else the model's name."""
-    return (None if endpoint.url else folder_digest(endpoint.model)) or endpoint.model
+    return (None if endpoint.url else folder_digest(str(endpoint.model))) or endpoint.model
 
 
 def has_vllm() -> bool:

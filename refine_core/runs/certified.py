@@ -5,6 +5,7 @@ from pathlib import Path
 from refine_core.audit.abstaining.certificate import REDO, Certificate
 from refine_core.audit.report.schema import Report
 from refine_core.errors import InputError
+from refine_core.methods.registry import load_method, model_stage
 from refine_core.models.names import CALIBRATION_FILE
 from refine_core.runs import record
 from refine_core.runs.record import RunRecord
@@ -38,8 +39,9 @@ def _model_of(workspace: Workspace, location: str) -> tuple[Path, str]:
         raise InputError(
             f"{location} has not finished its stage {unfinished[0]}. Run its job again."
         )
-    *_, last, audit = run.stages
-    job, report = run.stored_job(), Report.read(workspace.pull(f"{audit}/report.json").parent)
+    job, report = run.stored_job(), Report.read(workspace.pull("audit/report.json").parent)
+    if not load_method(job.method).is_policy:
+        raise InputError(f"The model of {location} scores answers, and writes none to serve.")
     if "calibrated_confidence" not in getattr(job, "shared_metrics", ()):
         raise InputError(
             f"The audit of `method: {job.method}` does not certify a single reply, so its model "
@@ -53,4 +55,4 @@ def _model_of(workspace: Workspace, location: str) -> tuple[Path, str]:
         lack = f"its audit used tools, and the gateway runs none. Set `audit.tools: []`, and {REDO}"
     else:
         lack = f"its model has no {CALIBRATION_FILE}. Audit rows that offer no tools: {REDO}"
-    return workspace.pull(f"{last}/model"), lack
+    return workspace.pull(f"{model_stage(job)}/model"), lack

@@ -14,6 +14,7 @@ from refine_core.config.job import Job
 from refine_core.errors import InputError, RefineError, excerpt
 from refine_core.judges.judge import CACHE
 from refine_core.runs.jobs.loading import parse_job
+from refine_core.runs.jobs.pipelines import by_name
 from refine_core.stages.base import Stage
 from refine_core.storage.files import encode, json_text
 from refine_core.storage.journal import JOURNALS
@@ -165,13 +166,14 @@ class RunRecord(BaseModel):
 
         if self.stages.get(stage.name, StageRecord()).state != "done":
             # A judge's replies are stored under its settings, and the model's need no judge.
-            reads = tuple(read for read in reads if read != "judge")
+            reads = tuple(read for read in reads if read.rpartition(".")[2] != "judge")
 
         def matters(key: str) -> bool:
-            is_free = key in stage.ignores or _FREE_KEYS & {key, key.rpartition(".")[2]}
+            is_free = key in stage.ignores or any(f".{key}".endswith(f".{x}") for x in _FREE_KEYS)
             return _is_read(key, reads) and not is_free
 
-        old, new = (dict(_flat(j.model_dump(mode="json"))) for j in (self.stored_job(), job))
+        dumps = (by_name(each.model_dump(mode="json")) for each in (self.stored_job(), job))
+        old, new = (dict(_flat(values)) for values in dumps)
         # A file counts by its content, so it may move.
         hashed = self.inputs.keys() & inputs.keys() & {*_BY_CONTENT, *stage.by_content}
         changed = [

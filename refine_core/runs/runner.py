@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
-from functools import partial
+from functools import partial, reduce
 from importlib.metadata import version
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from refine_core.audit.gates import enforce
 from refine_core.audit.report.folder import update_gates
-from refine_core.audit.report.schema import Report
 from refine_core.config.job import Job
 from refine_core.config.ranks import free_port
 from refine_core.context import Summary
@@ -22,6 +22,7 @@ from refine_core.errors import GateError, InputError, RefineError, StoppedError
 from refine_core.methods.registry import migrate_report, stages_of
 from refine_core.retries import poll
 from refine_core.runs import record, results
+from refine_core.runs.audit_gauges import export_audit
 from refine_core.runs.checks.checkup import check_job
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.preflight import (
@@ -30,6 +31,7 @@ from refine_core.runs.checks.preflight import (
     check_stage_names,
     location_of,
 )
+from refine_core.runs.jobs.pipelines import by_name
 from refine_core.runs.launch.failures import Failure
 from refine_core.runs.launch.launcher import launch
 from refine_core.runs.launch.nodes import Message, Nodes
@@ -40,7 +42,7 @@ from refine_core.runs.record import RunRecord, StageRecord, StoredWork
 from refine_core.runs.redo import Redo, stage_of
 from refine_core.runs.stored import open_run
 from refine_core.signals import Grace, stop_on_sigterm
-from refine_core.stages.base import Stage
+from refine_core.stages.base import Stage, is_own_audit
 from refine_core.storage.files import locked
 from refine_core.storage.journal import JOURNALS
 from refine_core.storage.workspace import Workspace
@@ -181,15 +183,6 @@ def _export_stage(
             exporter.record(name, "stage_result", value, key)
 
 
-def _export_audit(exporter: Exporter, stage: str, report: Report) -> None:
-    exporter.record(stage, "gates_failed", sum(not gate.passed for gate in report.gates))
-    exporter.record(stage, "audit_timestamp_seconds", time.time())
-    for name, metric in report.metrics.items():
-        for bound in ("value", "low", "high"):
-            if (value := getattr(metric, bound)) is not None:
-                exporter.record(stage, "audit", value, name, bound)
-
-
 def _compare_plans(nodes: Nodes, plan: dict[str, Any]) -> None:
     unheard = nodes.followers
     while unheard and (message := _next_message(nodes)):
@@ -231,12 +224,24 @@ class _Runner:
                     self._record_stage(run, stage, done_before)
                 self._workspace.store.delete(f"{stage.name}/{JOURNALS}")
                 results.tidy(self._workspace, stage.name)
+            if is_own_audit(stage.name) or stage is stages[-1]:
+                self._decide_gates(run, stage.name, only)
+
+    def _decide_gates(self, run: RunRecord, audit: str, only: str | None) -> None:
+        """One that fails in the middle of a pipeline spares it the stages that follow."""
         self._workspace.pull(record.FILE)
-        if run.stages[last := stages[-1].name].state == "done":
-            report = update_gates(self._workspace, last, run.job["audit"]["gates"], migrate_report)
-            _export_audit(self._exporter, last, report)
-            if only in (None, last):
-                enforce(report.gates)
+        if run.stages[audit].state != "done":
+            return
+        gates: Any = reduce(getitem, [*audit.split("."), "gates"], by_name(run.job))
+        report = update_gates(self._workspace, audit, gates, migrate_report)
+        export_audit(self._exporter, audit, report)
+        try:
+            enforce(report.gates if only in (None, audit) else ())
+        except GateError as error:
+            error.stage = audit
+            if is_own_audit(audit):
+                error.args = (f"{audit}: {error}\nThe run goes no further until it passes.",)
+            raise
 
     def _record_stage(self, run: RunRecord, stage: Stage[Any], done_before: int) -> None:
         workspace, name = self._workspace, stage.name

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from refine_core.runs import record
 from refine_core.runs.record import RunRecord, StageRecord
 from refine_core.runs.redo import Redo
 from refine_core.runs.results import local_work
+from refine_core.stages.base import Stage, is_own_audit
 from refine_core.storage.journal import JOURNALS
 from refine_core.storage.store import Store
 from refine_core.storage.workspace import Workspace
@@ -35,25 +36,23 @@ def kept_stages(
                 )
         return {}
     stored = RunRecord.read(workspace)
-    stored_names, kept = list(stored.stages), {}
-    replaceable = _stages_from(job, redo)
-    for position, stage in enumerate(stages):
-        name = stored_names[position] if position < len(stored_names) else None
-        if name is None or not _holds_work(workspace, name, stored.stages[name]):
+    chain = (name for name in stored.stages if not is_own_audit(name))
+    replaceable, kept = _stages_from(job, redo), dict[str, StageRecord]()
+    for stage in stages:
+        is_aside = is_own_audit(stage.name)
+        name = stage.name if is_aside else next(chain, "")
+        if name in stored.stages and _holds_work(workspace, name, stored.stages[name]):
+            changes = stored.changes(job, inputs, stage)
+            if name != stage.name:
+                changes = [f"the job now has the stage {stage.name} in its place"]
+            elif stage is stages[-1]:
+                changes += _other_audits(stages, stored, kept)
+            is_spoilt = changes or _is_gone(store, name, stored.stages[name])
+            if not (is_spoilt and stage.name in replaceable):
+                _refuse(changes, name, stage.name, store)
+                kept[name] = stored.stages[name]
+        if not (stage.name in kept or is_aside):
             break
-        changes = stored.changes(job, inputs, stage)
-        if name != stage.name:
-            changes.append(f"the job now has the stage {stage.name} in its place")
-        if stage.name in replaceable and (changes or _is_gone(store, name, stored.stages[name])):
-            break
-        if changes:
-            raise InputError(
-                f"The stage {name} in {store.uri()} was run with other settings or inputs:\n"
-                + "".join(f"  {change}\n" for change in changes)
-                + f"Pick another output, or give --redo {stage.name} to replace that stage "
-                "and those after it."
-            )
-        kept[name] = stored.stages[name]
     if redo and redo.starts_over(workspace, stored, [n for n in replaceable if n in kept]):
         return {name: stage for name, stage in kept.items() if name not in replaceable}
     if kept and not redo:
@@ -61,8 +60,29 @@ def kept_stages(
     return kept
 
 
+def _refuse(changes: Sequence[str], stored: str, stage: str, store: Store) -> None:
+    if changes:
+        raise InputError(
+            f"The stage {stored} in {store.uri()} was run with other settings or inputs:\n"
+            + "".join(f"  {change}\n" for change in changes)
+            + f"Pick another output, or give --redo {stage} to replace that stage and "
+            + ("the last audit." if is_own_audit(stage) else "those after it.")
+        )
+
+
+def _other_audits(
+    stages: Sequence[Stage[Any]], stored: RunRecord, kept: Mapping[str, StageRecord]
+) -> list[str]:
+    """The last report quotes the audits of a pipeline's entries."""
+    names = dict.fromkeys([*stored.stages, *(stage.name for stage in stages)])
+    changed = (name for name in names if is_own_audit(name) and name not in kept)
+    return [f"{name} is added, removed or replaced" for name in changed]
+
+
 def _stages_from(job: Job, redo: Redo | None) -> list[str]:
     names = [stage.name for stage in stages_of(job)]
+    if redo and redo.stage and is_own_audit(redo.stage):
+        return [redo.stage, names[-1]]
     return names[names.index(redo.stage) :] if redo and redo.stage else []
 
 
@@ -109,7 +129,8 @@ def open_run(
     stored = RunRecord.read(workspace) if store.read(record.FILE) is not None else None
     before, redone = (stored.stages, stored.redone) if stored else ({}, [])
     new_requests = [redo.request] if redo and redo.request not in redone else []
-    stale = [name for name in before | states if name not in kept and name.isidentifier()]
+    sound = (name for name in before | states if all(map(str.isidentifier, name.split("."))))
+    stale = [name for name in sound if name not in kept]
     opened = next((name for name in names if name not in kept), "")
     has_started = opened in before and before[opened].state != "pending"
     if has_started and not new_requests and not _holds_work(workspace, opened, before[opened]):

@@ -1,25 +1,25 @@
 """`refine ask`. Its options are the keyword-only parameters of the methods' own `ask`."""
 
-from collections.abc import Callable
-from inspect import Parameter, signature
+from inspect import signature
 from typing import Annotated, Any
 
 import typer
 
 from refine_core.context import Context
 from refine_core.errors import InputError
-from refine_core.methods.registry import load_method, own_methods
+from refine_core.methods.registry import (
+    load_method,
+    model_stage,
+    options_of,
+    own_methods,
+    put_question,
+)
 from refine_core.runs.record import RunRecord
+from refine_core.stages.base import is_own_audit
 from refine_core.storage.workspace import Workspace
 
-
-def _options_of(function: Callable[..., Any]) -> dict[str, Parameter]:
-    parameters = signature(function).parameters
-    return {name: own for name, own in parameters.items() if own.kind == own.KEYWORD_ONLY}
-
-
 # The options are parsed before the run is read, so another package's would mean importing it.
-_OPTIONS = {n: x for method in own_methods().values() for n, x in _options_of(method.ask).items()}
+_OPTIONS = {n: x for method in own_methods().values() for n, x in options_of(method.ask).items()}
 
 
 def ask(
@@ -32,14 +32,13 @@ def ask(
         raise InputError("The question is empty. Write it in quotes after the run's folder.")
     workspace = Workspace.at(run)
     record = RunRecord.read(workspace)
-    *training, _audit = record.stages
+    training = [name for name in [*record.stages][:-1] if not is_own_audit(name)]
     if unfinished := [name for name in training if record.stages[name].state != "done"]:
         raise InputError(f"{run} has not finished its stage {unfinished[0]}. Run its job again.")
     method = load_method((job := record.stored_job()).method)
     given = {name: value for name, value in options.items() if value != _OPTIONS[name].default}
-    if stray := [f"--{n}".replace("_", "-") for n in given if n not in _options_of(method.ask)]:
-        raise InputError(f"`method: {job.method}` has no such option. Leave out {stray[0]}.")
-    if (answer := method.ask(Context(job, workspace, training[-1]), question, **given)) is not None:
+    context = Context(job, workspace, model_stage(job))
+    if (answer := put_question(method.ask, job.method, context, question, given)) is not None:
         print(answer)
 
 

@@ -16,6 +16,7 @@ from refine_core.runs.checks.preflight import location_of
 from refine_core.runs.jobs.loading import salvage_job
 from refine_core.runs.launch.placement import Placement
 from refine_core.runs.runner import refusing, run_job
+from refine_core.stages.base import is_own_audit
 from refine_core.storage.workspace import Workspace
 
 
@@ -38,15 +39,15 @@ def run(
     assert loaded
     try:
         run_job(loaded, stage=stage, redo=redo, nproc=nproc)
-    except GateError:
-        _show(loaded)
+    except GateError as error:
+        _show(loaded, error.stage)
         raise
-    if stage in (None, "audit"):
-        _show(loaded)
+    if stage in (None, "audit") or is_own_audit(stage or ""):
+        _show(loaded, stage or "audit")
 
 
-def _show(job: Job) -> None:
+def _show(job: Job, audit: str) -> None:
     if Placement.find(1).node == 0:
         workspace = Workspace.at(location_of(job))
-        report = Report.read(workspace.folder / "audit", migrate_report)
-        show_report(report, workspace.store.uri("audit/report.html"))
+        report = Report.read(workspace.folder / audit, migrate_report)
+        show_report(report, workspace.store.uri(f"{audit}/report.html"))

@@ -11,7 +11,7 @@ from refine_core.audit.job import AuditedJob
 from refine_core.config.job import Job
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import StoppedError, TransientError
-from refine_core.methods.registry import stages_of
+from refine_core.methods.registry import Part, parts_of, stages_of
 from refine_core.runs import record
 from refine_core.runs.checks import preflight
 from refine_core.runs.checks.endpoints import check_endpoint, endpoints_to_ask
@@ -22,7 +22,7 @@ from refine_core.runs.launch.failures import Failure
 from refine_core.runs.record import RunRecord, StageRecord
 from refine_core.runs.redo import Redo
 from refine_core.runs.stored import kept_stages
-from refine_core.stages.base import Stage
+from refine_core.stages.base import Inputs, Stage
 from refine_core.storage.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -73,11 +73,8 @@ def check_job(
         found.warnings += [*of_servers.warnings, *map(str, of_servers.faults.found)]
     elif ahead:
         found.lines += [f"{key}: {n:,} rows" for key, n in (inputs.rows if inputs else {}).items()]
-        for key, problems in inputs.graded.items() if inputs else ():
-            check_golds(key, problems, job.scorer, bool(inputs and inputs.learns_from_gold), found)
-            if key == "data.eval" and target.is_here and isinstance(job, AuditedJob):
-                with faults.caught():
-                    try_functions(problems[0], job.scorer, job.audit.metrics)
+        for part in parts_of(job) if inputs else ():
+            _check_graded(part, inputs or Inputs(), target, found)
         _check_model(job, ahead, target, found)
     for line in found.lines if target.when != "now" else ():
         logger.info(line)
@@ -85,6 +82,16 @@ def check_job(
         logger.warning(warning)
     faults.raise_any()
     return checked
+
+
+def _check_graded(part: Part, inputs: Inputs, target: Target, found: Findings) -> None:
+    job = part.job
+    for key, problems in inputs.graded.items():
+        if key.partition(".")[0] in {part.key(own).partition(".")[0] for own in ("data", "audit")}:
+            check_golds(key, problems, job.scorer, inputs.learns_from_gold, found)
+        if key == part.key("data.eval") and target.is_here and isinstance(job, AuditedJob):
+            with found.faults.caught():
+                try_functions(problems[0], job.scorer, job.audit.metrics)
 
 
 def _is_unchanged(job: Job, checked: Checked, workspace: Workspace) -> bool:

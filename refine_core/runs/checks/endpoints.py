@@ -12,7 +12,7 @@ from refine_core.config.job import Endpoint, Job
 from refine_core.config.sections import sections_of
 from refine_core.errors import InputError, TransientError, suggest
 from refine_core.generation.api_keys import KeyRefusedError, check_shared_key
-from refine_core.methods.registry import stages_of
+from refine_core.methods.registry import Part, parts_of, stages_of
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.stages.base import Stage
 
@@ -22,10 +22,17 @@ _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1")
 
 def endpoints_of(job: Job, stages: Sequence[Stage[Any]]) -> dict[str, Endpoint]:
     """Those that the stages use, served or not."""
-    reads = {read for stage in stages for read in stage.reads}
-    if not getattr(job, "uses_teacher", True):
+    names = [stage.name for stage in stages]
+    found = ((part, used_by(part, names)) for part in parts_of(job))
+    return {part.key(key): own for part, used in found for key, own in used.items()}
+
+
+def used_by(part: Part, stages: Sequence[str]) -> dict[str, Endpoint]:
+    """The endpoints of these stages, by the keys of the part's own job."""
+    reads = {read for name, stage in part.stages.items() if name in stages for read in stage.reads}
+    if not getattr(part.job, "uses_teacher", True):
         reads.discard("teacher")
-    found = {key: own for key, own in sections_of(job) if isinstance(own, Endpoint)}
+    found = {key: own for key, own in sections_of(part.job) if isinstance(own, Endpoint)}
     return {key: own for key, own in found.items() if key.partition(".")[0] in reads}
 
 

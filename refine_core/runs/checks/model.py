@@ -17,10 +17,10 @@ from refine_core.errors import InputError, RefineError
 from refine_core.generation.chat import Chat
 from refine_core.generation.loading import load_chat
 from refine_core.generation.reply_format import QUESTION
-from refine_core.methods.registry import stages_of
+from refine_core.methods.registry import parts_of, stages_of
 from refine_core.models.loading import ModelSpec, empty_model
 from refine_core.rollouts.reward_specs import RewardSpec
-from refine_core.runs.checks.endpoints import endpoints_of
+from refine_core.runs.checks.endpoints import used_by
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.resources import check_gpus, check_memory
 from refine_core.stages.dry_run import DryRun
@@ -34,7 +34,18 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".ms
 def check_model(job: Job, stages: Sequence[str], target: Target, found: Findings) -> None:
     with _part(found, "the GPUs"):
         check_gpus(target)
-    _check_others(job, stages, found)
+    for part in parts_of(job):
+        if ahead := [stage.name for name, stage in part.stages.items() if name in stages]:
+            talking = [own.model for own in used_by(part, stages).values() if not own.url]
+            _check_others(part.job, ahead, talking, own := Findings())
+            _check_job(part.job, ahead, target, own)
+            found.lines += map(part.reworded, own.lines)
+            found.warnings += map(part.reworded, own.warnings)
+            for fault in own.faults.reworded(part.reworded).found:
+                found.faults.add(fault)
+
+
+def _check_job(job: Job, stages: Sequence[str], target: Target, found: Findings) -> None:
     with _part(found, "the model"), _without_weights(job, target) as own, keeping_remarks():
         spec = ModelSpec.of(own, own.model, isinstance(job, AuditedJob) and job.six_blocks)
         if job.engine == "vllm" and spec.is_seq2seq:
@@ -95,10 +106,8 @@ def _check_training(
             with_adapters(empty_model(spec), how, stage, colocates)
 
 
-def _check_others(job: Job, stages: Sequence[str], found: Findings) -> None:
+def _check_others(job: Job, stages: Sequence[str], talking: Sequence[str], found: Findings) -> None:
     """A teacher, a judge, a critic or a reward model that a later stage would load."""
-    ahead = [stage for stage in stages_of(job) if stage.name in stages]
-    talking = [own.model for own in endpoints_of(job, ahead).values() if not own.url]
     others: list[Any] = []
     for key, section in sections_of(job):
         is_marked = MODEL in getattr(type(section).model_fields.get("model"), "metadata", ())

@@ -8,13 +8,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from refine_core.audit.job import AuditedJob
+from refine_core.audit.settings import Audit
 from refine_core.config.job import CODE, Job
 from refine_core.config.sections import sections_of
 from refine_core.config.tools import ToolUse
 from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.data.formats.readers import read_text
 from refine_core.errors import Faults, InputError, missing_extra, suggest
-from refine_core.methods.registry import stages_of
+from refine_core.methods.registry import parts_of, stages_of
 from refine_core.models.names import check_engine, folder_digest
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.rollouts.tools.toolbox import check_tools
@@ -64,7 +65,8 @@ def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
         with faults.caught():
             check_engine(job.engine, job.model)
         uses = (section for _, section in sections_of(job) if isinstance(section, ToolUse))
-        if job.scorer == CODE_SCORER or any(use.needs_sandbox for use in uses):
+        scorers = [part.job.scorer for part in parts_of(job)]
+        if CODE_SCORER in scorers or any(use.needs_sandbox for use in uses):
             with faults.caught():
                 require_sandbox()
         if job.deepspeed and find_spec("deepspeed") is None:
@@ -80,12 +82,13 @@ def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
     for key, digest in file_digests(job).items():
         with faults.caught():
             hashes[key] = digest()
-    inputs = Inputs()
-    with faults.caught():
-        for stage in stages_of(job):
-            inputs |= stage.inputs()
-        if isinstance(job, AuditedJob):
-            check_hacking_gates(job, stages_of(job))
+    inputs, stages = Inputs(), {stage.name: stage for stage in stages_of(job)}
+    for part in parts_of(job):
+        with faults.caught():
+            for name in part.stages:
+                inputs |= stages[name].inputs()
+            if isinstance(part.job, AuditedJob):
+                check_hacking_gates(part.job, stages_of(part.job))
     faults.raise_any()
     return replace(inputs, hashes=inputs.hashes | hashes | import_digests(job))
 
@@ -93,13 +96,15 @@ def check_inputs(job: Job, runs_here: bool = True) -> Inputs:
 def file_digests(job: Job) -> dict[str, Callable[[], str]]:
     """How to hash the small files that any method may name, by their key."""
     found: dict[str, Callable[[], str]] = {}
-    if job.chat_template and job.chat_template != "chatml":
-        found["chat_template"] = partial(_text_digest, job.chat_template)
-    if is_own(job.scorer):
-        found["scorer"] = partial(_code_digest, [job.scorer], "scorer")
-    if isinstance(job, AuditedJob) and job.audit.metrics:
-        found["audit.metrics"] = partial(_code_digest, job.audit.metrics, "metric")
     for above, section in sections_of(job):
+        values, within = dict(section), f"{above}." * bool(above)
+        if section is job or "kind" in values:  # A pipeline's entry has these keys too.
+            if (template := values.get("chat_template")) and template != "chatml":
+                found[f"{within}chat_template"] = partial(_text_digest, template)
+            if is_own(scorer := values.get("scorer") or ""):
+                found[f"{within}scorer"] = partial(_code_digest, [scorer], "scorer")
+        if isinstance(section, Audit) and section.metrics:
+            found[f"{within}metrics"] = partial(_code_digest, section.metrics, "metric")
         for key in ("tools", "environment"):
             if isinstance(section, ToolUse) and getattr(section, key):
                 found[f"{above}.{key}"] = partial(check_tools, section, key)

@@ -12,7 +12,8 @@ from refine_core.config.job import Job, Source
 from refine_core.config.sections import Fault, Key
 from refine_core.data.formats.readers import read_text
 from refine_core.errors import Faults, InputError
-from refine_core.methods.registry import load_method, method_names
+from refine_core.methods.registry import job_class, method_names
+from refine_core.runs.jobs.pipelines import in_full, path_to
 from refine_core.runs.jobs.yaml_files import line_of, parse_yaml
 
 _MOST_ROUNDS = 8
@@ -31,41 +32,56 @@ def salvage_job(path: str | Path, overrides: Sequence[str], faults: Faults) -> J
 
     A section's rules are tested only once its keys are sound, so this takes several rounds.
     """
-    values, keys = parse_yaml(text := read_text(path), str(path)), []
+    values = parse_yaml(text := read_text(path), str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} is not a job: it needs the keys name, method, model and data.")
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        if not equals or not re.fullmatch(rf"[^.\s]+(\.[^.\s]+){{,{limits.NESTING}}}", key):
-            raise InputError(f"--set {override}: write it as key=value, such as sft.batch_size=8.")
-        values = _with(values, key.split("."), _override_value(key, value), key)
-        keys.append(key)
+    values = with_overrides(values, overrides, str(path))
+    keys = [override.partition("=")[0] for override in overrides]
     kind, root, removed = _job_class(values, str(path)), None, list[Key]()
     for _ in range(_MOST_ROUNDS):
         if isinstance(found := kind.attempt(values), Job):
             return found
         root = root or yaml.compose(text, yaml.SafeLoader)
         new = (fault for fault in found if not _follows_from(fault, removed))
-        for fault in sorted(new, key=lambda fault: line_of(root, _key_of(fault)) or 0):
+        for fault in sorted(new, key=lambda x: line_of(root, path_to(values, _key_of(x))) or 0):
             key_text = ".".join(map(str, own := _key_of(fault)))
-            line = line_of(root, own)
+            line = line_of(root, path_to(values, own))
             given = next((k for k in keys if f"{key_text}.".startswith(f"{k}.")), None)
-            place = f"--set {given}" if given else f"{path}, line {line}" if line else path
-            faults.add(InputError(f"{place}: {fault.message}"))
+            where = f"--set {given}" if given else f"{path}, line {line}" if line else path
+            faults.add(InputError(f"{where}: {fault.message}"))
+        if any(_is_outline(path_to(values, fault.key)) for fault in found):
+            break
         before = values
         for fault in found:
             own = _key_of(fault)
             # Without its address, a served model would be sought on this machine.
             own = own[:-1] if own[1:] and own[-1] in ("url", "base_url") else own
-            values = _without(values, own)
+            values = _without(values, path_to(values, own))
             removed.append(own)
         if values == before:
             break
     return None
 
 
+def with_overrides(values: dict[str, Any], overrides: Sequence[str], origin: str) -> dict[str, Any]:
+    values = in_full(values, origin)
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals or not re.fullmatch(rf"[^.\s]+(\.[^.\s]+){{,{limits.NESTING}}}", key):
+            raise InputError(f"--set {override}: write it as key=value, such as sft.batch_size=8.")
+        place = path_to(values, tuple(key.split(".")))
+        values = in_full(_with(values, place, _override_value(key, value), key), f"--set {key}")
+    return values
+
+
 def parse_job(values: dict[str, Any], origin: str) -> Job:
+    values = in_full(values, origin)
     return _job_class(values, origin).parse(values, origin)
+
+
+def _is_outline(key: Key) -> bool:
+    """Whether it says which stages a pipeline has. Without such a key, the rest makes no sense."""
+    return key[:1] == ("stages",) and key[2:] in ((), ("name",), ("kind",))
 
 
 def _job_class(values: dict[str, Any], origin: str) -> type[Job]:
@@ -73,7 +89,9 @@ def _job_class(values: dict[str, Any], origin: str) -> type[Job]:
     try:
         if values.get("method") is None:
             raise InputError(f"this key is required. Use one of: {', '.join(names)}.")
-        kind: type[Job] = load_method(values["method"]).job
+        kind = job_class(values)
+        if "stages" in values and "stages" not in kind.model_fields:
+            raise InputError("a job with `stages` names a method as the `kind` of each. Remove it.")
     except InputError as error:
         raise InputError(f"{origin}: method: {error}") from None
     return kind
@@ -115,10 +133,13 @@ def _override_value(key: str, text: str) -> Any:
     return text
 
 
-def _with(section: Any, keys: list[str], value: Any, whole_key: str) -> Any:
+def _with(section: Any, keys: Key, value: Any, whole_key: str) -> Any:
     """Return a changed copy, since a YAML alias may share one section between two keys."""
     if not keys:
         return value
+    if isinstance(first := keys[0], int):
+        changed = _with(section[first], keys[1:], value, whole_key)
+        return [changed if place == first else each for place, each in enumerate(section)]
     if isinstance(section, str) and keys[0] in Source.model_fields.keys() - {"name"}:
         section = {"path": section}
     if not isinstance(section, dict | None):

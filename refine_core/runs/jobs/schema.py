@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from refine_core.methods.registry import all_methods
+from refine_core.methods.registry import PIPELINE, all_methods, schema_class
 
 logger = logging.getLogger(__name__)
 
@@ -20,11 +20,16 @@ class _ForYaml(GenerateJsonSchema):
         return False
 
 
+def _sign_of(method: str) -> str:
+    return "stages" if method == PIPELINE else "method"
+
+
 def job_schema() -> dict[str, Any]:
     """Rules that concern several keys are beyond it, and are left to `refine check`."""
     methods = all_methods(lambda fault: logger.warning(f"The schema lacks a method, as {fault}"))
+    kinds = {name: schema_class(method) for name, method in methods.items()}
     references, shared = models_json_schema(
-        [(method.job, "validation") for method in methods.values()],
+        [(kind, "validation") for kind in kinds.values()],
         ref_template="#/definitions/{model}",
         schema_generator=_ForYaml,
     )
@@ -32,14 +37,14 @@ def job_schema() -> dict[str, Any]:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "A Refine job",
         "type": "object",
-        "required": ["method"],
+        "anyOf": [{"required": ["method"]}, {"required": ["stages"]}],
         "properties": {"method": {"enum": [*methods], "description": "The training method."}},
         "allOf": [
             {
-                "if": {"properties": {"method": {"const": name}}, "required": ["method"]},
-                "then": references[method.job, "validation"],
+                "if": {"properties": {"method": {"const": name}}, "required": [_sign_of(name)]},
+                "then": references[kind, "validation"],
             }
-            for name, method in methods.items()
+            for name, kind in kinds.items()
         ],
         "definitions": shared["$defs"],
     }

@@ -10,6 +10,7 @@ import yaml
 from refine_core.config.job import Source
 from refine_core.config.sections import Settings, section_in
 from refine_core.methods.registry import load_method
+from refine_core.runs.jobs.loading import parse_job
 from refine_core.runs.jobs.yaml_files import parse_yaml, read_yaml
 
 _OPENING = """\
@@ -35,11 +36,11 @@ _OF_SECTIONS = {
 
 
 def starter(method: str, data: Source | None) -> str:
-    kind, given = (found := load_method(method)).job, found.starter
+    given = load_method(method).starter
     own = read_yaml(given) if isinstance(given, Path) else parse_yaml(given, f"{method}'s starter")
     values: dict[str, Any] = {"name": f"my-{method}", "method": method, "model": _MODEL}
     values |= ({} if "data" in own else {"data": _DATA}) | own
-    kind.parse(values, f"{method}'s starter")
+    kind = type(parse_job(values, f"{method}'s starter"))
     if data:
         limits = {key: value for key, value in values["data"].items() if key != "eval"}
         values["data"] = limits | {"train": data.model_dump(exclude_defaults=True)}
@@ -61,6 +62,12 @@ def _lines(section: type[Settings], values: dict[str, Any], indent: str) -> Iter
         if isinstance(value, dict) and (inner := section_in(field.annotation)):
             yield f"{indent}{key}:"
             yield from _lines(inner, value, indent + "  ")
+        elif key == "stages" and "method" in values:
+            yield f"{key}:"
+            for entry in value:
+                own = section_in(section.model_fields[entry["name"]].annotation) or section
+                first, *others = _lines(own, entry, "    ")
+                yield from ("  -", first, *others)
         else:
             # In a list, a value is quoted wherever YAML needs it, and stays on one line.
             style = '"' if isinstance(value, str) and not value.isprintable() else None

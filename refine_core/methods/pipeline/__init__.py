@@ -1,0 +1,1 @@
+"""Pipelines: several methods in one job, each starting from the model before it."""
