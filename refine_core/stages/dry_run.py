@@ -40,6 +40,8 @@ class DryRun:
         """Of each training stage's longest sequence."""
         self.example = ""
         self.calls_rewards = False
+        self.may_ask_servers = True
+        """Not while one key could go to several."""
 
     def some(self, rows: Sequence[T]) -> list[T]:
         return sample(rows, SAMPLED_ROWS, self.job.seed)

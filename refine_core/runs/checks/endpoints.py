@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from refine_core.config.environment import API_KEY, SERVER_PATIENCE
 from refine_core.config.job import Endpoint, Job
 from refine_core.config.sections import sections_of
-from refine_core.errors import InputError, TransientError, suggest
+from refine_core.errors import Faults, InputError, TransientError, suggest
 from refine_core.generation.api_keys import KeyRefusedError, check_shared_key
 from refine_core.methods.registry import Part, parts_of, stages_of
 from refine_core.runs.checks.findings import Findings, Target
@@ -61,6 +61,12 @@ def endpoints_to_ask(
             for key, own in served.items()
         }
     return served
+
+
+def shares_a_key(job: Job) -> bool:
+    with (faults := Faults()).caught():
+        check_shared_key(endpoints_of(job, stages_of(job)), "")
+    return bool(faults.found)
 
 
 def check_endpoint(key: str, endpoint: Endpoint, target: Target, found: Findings) -> None:

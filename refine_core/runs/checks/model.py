@@ -20,7 +20,7 @@ from refine_core.generation.reply_format import QUESTION
 from refine_core.methods.registry import parts_of, stages_of
 from refine_core.models.loading import ModelSpec, empty_model
 from refine_core.rollouts.reward_specs import RewardSpec
-from refine_core.runs.checks.endpoints import used_by
+from refine_core.runs.checks.endpoints import shares_a_key, used_by
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.resources import check_gpus, check_memory
 from refine_core.stages.dry_run import DryRun
@@ -38,14 +38,16 @@ def check_model(job: Job, stages: Sequence[str], target: Target, found: Findings
         if ahead := [stage.name for name, stage in part.stages.items() if name in stages]:
             talking = [own.model for own in used_by(part, stages).values() if not own.url]
             _check_others(part.job, ahead, talking, own := Findings())
-            _check_job(part.job, ahead, target, own)
+            _check_job(part.job, ahead, target, own, not shares_a_key(job))
             found.lines += map(part.reworded, own.lines)
             found.warnings += map(part.reworded, own.warnings)
             for fault in own.faults.reworded(part.reworded).found:
                 found.faults.add(fault)
 
 
-def _check_job(job: Job, stages: Sequence[str], target: Target, found: Findings) -> None:
+def _check_job(
+    job: Job, stages: Sequence[str], target: Target, found: Findings, may_ask: bool
+) -> None:
     with _part(found, "the model"), _without_weights(job, target) as own, keeping_remarks():
         spec = ModelSpec.of(own, own.model, isinstance(job, AuditedJob) and job.six_blocks)
         if job.engine == "vllm" and spec.is_seq2seq:
@@ -61,7 +63,7 @@ def _check_job(job: Job, stages: Sequence[str], target: Target, found: Findings)
             cause = "has no weights. Copy its .safetensors files too."
             found.faults.add(InputError(f"The model folder {job.model} {cause}"))
         # A run calls the user's code in its first step anyway.
-        dry_run.calls_rewards = target.when != "now"
+        dry_run.calls_rewards, dry_run.may_ask_servers = target.when != "now", may_ask
         ahead = [stage for stage in stages_of(own) if stage.name in stages]
         with _part(found, "the rows"):
             for give_rows in dict.fromkeys(stage.dry_run for stage in ahead if stage.dry_run):
