@@ -147,7 +147,7 @@ class PlainJob:
     def _function(self, function: Any, key: str, name: Any) -> str:
         if not (callable(function) and str(name).isidentifier()):
             raise InputError(f"{key}: expected a function under a one-word name.")
-        survey = pickling.Survey.of(function := _described(function), key)
+        survey = pickling.Survey.of(function := _described(function, key), key)
         self._functions[entry := f"{survey.digest}:{name}"] = function, survey.modules
         self._lines |= survey.lines
         return entry
@@ -213,12 +213,15 @@ def _role(key: str) -> str:
     return f"{above.removesuffix('s')}_{last}" if last.isdigit() else last.removesuffix("s")
 
 
-def _described(function: Callable[..., Any]) -> Callable[..., Any]:
+def _described(function: Callable[..., Any], key: str) -> Callable[..., Any]:
     """A partial as the function that is left, from which a tool's schema is made."""
     if not isinstance(function, partial) or not inspect.isroutine(function.func):
         return function
     described = partial(function.func, *function.args, **function.keywords)
-    signature = inspect.signature(described)
+    try:
+        signature = inspect.signature(described)
+    except ValueError as error:
+        raise InputError(f"{key}: {error.__cause__ or error}. Correct the partial.") from None
     left = [each for each in signature.parameters.values() if each.name not in function.keywords]
     types = {each.name: each.annotation for each in left if each.annotation is not each.empty}
     vars(described).update(

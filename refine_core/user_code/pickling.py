@@ -14,7 +14,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import cloudpickle
 
@@ -33,6 +33,7 @@ _CODE = (
 _INCIDENTAL = {
     *("__file__", "__package__", "__firstlineno__", "__static_attributes__", "__slotnames__"),
     *("_cloudpickle_submodules", "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
+    "_original_object_hash",  # Of a transformers generation config.
 }
 
 _Seen = ChainMap[int, tuple[int, Any]]
@@ -53,6 +54,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     return getattr, (module, value.__name__)
         if isinstance(value, _CACHED) and not _is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, TypeVar) and not _is_importable(value):  # Without a random id.
+            make, arguments = self.dispatch_table[TypeVar](value)
+            return make, (*arguments[:-1], None)
         if (reduced := super().reducer_override(value)) is NotImplemented:
             return reduced
         if isinstance(value, FunctionType):
@@ -64,12 +68,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    """Stored runs know it by this name."""
     return functools.lru_cache(**parameters)(function)
 
 
 def _is_importable(value: Any) -> bool:
     module = sys.modules.get(name := value.__module__)
-    return name != "__main__" and getattr(module, value.__qualname__, None) is value
+    return name != "__main__" and getattr(module, value.__name__, None) is value
 
 
 def _can_be_found(module: str) -> bool:

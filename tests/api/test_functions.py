@@ -19,7 +19,7 @@ from refine_core.user_code.pickling import Survey
 
 JOB = {"name": "t", "method": "grpo", "model": "tiny:causal", "data": "builtin:arithmetic"}
 CELL = """
-import dataclasses, enum, functools, json, os.path, re
+import dataclasses, enum, functools, json, os.path, re, typing
 from random import choice
 import numpy as np
 import pydantic
@@ -38,7 +38,7 @@ class Level(enum.Enum):
     LOW = 1
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
+class Rule(typing.Generic[typing.TypeVar("T")]):
     banned: frozenset = frozenset({"w", "x", "y", "z"})
 
     def holds(self, text):

@@ -172,7 +172,7 @@ def test_a_result_gives_no_model_but_its_own(failed, tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("place", ["folder", "s3"])
 def test_a_scripts_run_goes_on_elsewhere_without_the_script(tmp_path, monkeypatch, request, place):
-    output = f"{request.getfixturevalue('bucket')}/game" if place == "s3" else tmp_path / "game"
+    output = request.getfixturevalue("bucket").uri("game") if place == "s3" else tmp_path / "game"
     (script := tmp_path / "train.py").write_text(SCRIPT)
     command = [sys.executable, script, output, template("qwen3")]
     done = subprocess.run(command, capture_output=True, text=True)
