@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -68,7 +68,8 @@ def train_reward_model(
     setup, seed, stage = Setup(context, spec, settings, True), context.job.seed, context.stage
     every, dropped, fix = _tokenised(records, setup.chat, settings, stage)
     too_long = warn_of_length(stage, "pairs", Counter({_TOO_LONG: dropped}), fix)
-    kept, held = hold_out_rankings(every, settings.eval_size, seed)
+    split = hold_out_rankings(every, settings.eval_size, seed)
+    kept, held = (cast("list[_Prompt]", part) for part in split)
     groups, size = [each.rows for each in kept], settings.batch_size
     setup.require_same(pairs := sum(map(len, groups)))
     steps = settings.steps_for(pairs, size)
