@@ -3,8 +3,9 @@
 import json
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
@@ -15,8 +16,9 @@ from refine_core.errors import InputError, RefineError, excerpt
 from refine_core.judges.judge import CACHE
 from refine_core.runs.jobs.loading import parse_job
 from refine_core.runs.jobs.pipelines import by_name
-from refine_core.stages.base import Stage
+from refine_core.stages.base import Stage, is_own_audit
 from refine_core.storage.files import encode, json_text
+from refine_core.storage.from_python import placed
 from refine_core.storage.journal import JOURNALS
 from refine_core.storage.store import Store
 from refine_core.storage.workspace import Workspace
@@ -142,7 +144,7 @@ class RunRecord(BaseModel):
         try:
             stored = json.loads(content)
             if stored["format_version"] <= FORMAT_VERSION:
-                return cls.model_validate(stored)
+                return cls.model_validate(stored | {"job": placed(stored["job"], workspace.store)})
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged. Restore it, or pick another output.") from None
         raise InputError(f"{path} was written by a newer Refine. Upgrade to open it.")
@@ -150,6 +152,16 @@ class RunRecord(BaseModel):
     def write(self, workspace: Workspace) -> None:
         workspace.check_owner()
         workspace.store.write(FILE, encode(json_text(self.model_dump(mode="json"))))
+
+    @property
+    def training_stages(self) -> list[str]:
+        return [name for name in [*self.stages][:-1] if not is_own_audit(name)]
+
+    def require_done(self, names: Iterable[str], run: str | Path) -> None:
+        if unfinished := [name for name in names if self.stages[name].state != "done"]:
+            raise InputError(
+                f"{run} has not finished its stage {unfinished[0]}. Run its job again."
+            )
 
     def stored_job(self) -> Job:
         """Keys that were added since the run was stored take their defaults."""

@@ -1,5 +1,6 @@
 """Job files and `--set` overrides."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from refine_core.audit.compare import RUN_FILE
 from refine_core.config import limits
 from refine_core.config.job import Job, Source
 from refine_core.config.sections import Fault, Key
@@ -15,6 +17,8 @@ from refine_core.errors import Faults, InputError
 from refine_core.methods.registry import job_class, method_names
 from refine_core.runs.jobs.pipelines import in_full, path_to
 from refine_core.runs.jobs.yaml_files import line_of, parse_yaml
+from refine_core.storage.from_python import placed
+from refine_core.storage.workspace import Workspace
 
 _MOST_ROUNDS = 8
 
@@ -35,6 +39,8 @@ def salvage_job(path: str | Path, overrides: Sequence[str], faults: Faults) -> J
     values = parse_yaml(text := read_text(path), str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} is not a job: it needs the keys name, method, model and data.")
+    if "format_version" in values and Path(path).name == RUN_FILE:
+        values = _stored_in(str(path), text)
     values = with_overrides(values, overrides, str(path))
     keys = [override.partition("=")[0] for override in overrides]
     kind, root, removed = _job_class(values, str(path)), None, list[Key]()
@@ -61,6 +67,15 @@ def salvage_job(path: str | Path, overrides: Sequence[str], faults: Faults) -> J
         if values == before:
             break
     return None
+
+
+def _stored_in(path: str, text: str) -> dict[str, Any]:
+    """A run's own job, with that run as its output. One from Python has no other file."""
+    store = Workspace.at(path.removesuffix(RUN_FILE) or ".").store
+    try:
+        return {**placed(json.loads(text)["job"], store), "output": store.uri()}
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged. Restore it, or give the job's file.") from None
 
 
 def with_overrides(values: dict[str, Any], overrides: Sequence[str], origin: str) -> dict[str, Any]:
