@@ -39,7 +39,11 @@ class PlainJob:
         for name in (job.get("method"), *(entry.get("kind") for entry in entries)):
             with suppress(InputError):  # The job's own check says what is wrong with it.
                 self._learn_keys(load_method(name).job)
-        if not self._data_keys - {"data"}:
+        self._sections = {
+            "data",
+            *(f"{_key_of(x, 'stages', n)}.data" for n, x in enumerate(entries)),
+        }
+        if not self._data_keys - {"data"}:  # So that a mistyped method is the only fault.
             self._learn_keys(load_method("grpo").job)
         self.values: dict[str, Any] = self._section(job, "")
         self._faults.raise_any()
@@ -95,10 +99,11 @@ class PlainJob:
 
     def _data(self, value: Any, key: str) -> Any:
         """A job's `data` is a section, of which rows alone stand for `train`."""
-        if key.rpartition(".")[2] == "data":
+        if key in self._sections:
             if _is_splits(value):
                 value = _by_split(value, key)
-            if isinstance(value, Mapping) and value.keys() & Data.model_fields.keys():
+            is_section = isinstance(value, Mapping) and "path" not in value
+            if is_section and value.keys() & Data.model_fields.keys():
                 return self._section(value, f"{key}.")
         if key == "data" and isinstance(value, Mapping) and not _is_source_or_columns(value):
             return self._section(value, "data.")
@@ -188,15 +193,21 @@ def _by_split(splits: Mapping[str, Any], key: str) -> Any:
     others = [name for name in splits if name != "train"]
     if "train" in splits and not others:
         return splits["train"]
-    if key == "data" and "train" in splits and len(others) == 1 and others[0] in _EVAL_SPLITS:
+    if "train" in splits and len(others) == 1 and others[0] in _EVAL_SPLITS:
         return {"train": splits["train"], "eval": splits[others[0]]}
-    how = "{'train': dataset['train'], 'eval': dataset[NAME]}" if key == "data" else "dataset[NAME]"
-    raise InputError(f"{key} has the splits {_listed(splits)}. Say which to use: {how}.")
+    raise InputError(
+        f"{key} has the splits {_listed(splits)}. Say which to use: "
+        "{'train': dataset['train'], 'eval': dataset[NAME]}."
+    )
 
 
 def _key_of(item: Any, above: str, place: int) -> str:
     """A pipeline's stage goes by its name, which stays when another is put before it."""
-    name = item.get("name") if above == "stages" and isinstance(item, Mapping) else None
+    name = (
+        item.get("name", item.get("kind"))
+        if above == "stages" and isinstance(item, Mapping)
+        else None
+    )
     return name if isinstance(name, str) and name else f"{above}.{place}"
 
 

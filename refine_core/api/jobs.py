@@ -35,7 +35,7 @@ def load_job(path: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()
     if not isinstance(path, Mapping):
         raise InputError(f"A job is a dict or a file's path, and not a {type(path).__name__}.")
     plain = PlainJob(path)
-    values = loading.with_overrides(plain.values, overrides) if overrides else plain.values
+    values = loading.with_overrides(plain.values, overrides, _ORIGIN)
     job = loading.parse_job(values, _ORIGIN)
     if not plain.files:
         return job
@@ -84,7 +84,7 @@ def train(
     except GateError as error:
         if check:
             error.result = load_run(location)
-            error.add_note(f"The model and the report are stored: load_run({str(location)!r}).")
+            error.add_note(f"The result is stored: load_run({str(location)!r}).")
             raise
         logger.warning(str(error))
     return load_run(location)

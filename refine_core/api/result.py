@@ -6,16 +6,20 @@ from typing import Any
 
 from jinja2 import Template
 
+from refine_core.api.rows import jsonl_of
 from refine_core.audit.gates import Outcome
 from refine_core.audit.report import schema, tables
 from refine_core.audit.report.page.render import PAGE
 from refine_core.audit.report.verdict import verdict_of
 from refine_core.audit.stats.intervals import Metric
 from refine_core.config.job import Job
-from refine_core.errors import InputError, suggest
+from refine_core.config.sections import sections_of
+from refine_core.config.tools import ToolUse
+from refine_core.errors import InputError, excerpt, suggest
 from refine_core.methods.registry import migrate_report, model_stage
 from refine_core.runs.asking import ask_apart, ask_run
 from refine_core.runs.record import RunRecord
+from refine_core.stages.base import is_own_audit
 from refine_core.storage.workspace import Workspace
 
 # Notebooks would take a user's `$` for mathematics.
@@ -30,8 +34,11 @@ _HTML = """<div class="tex2jax_ignore mathjax_ignore"><p><strong>{{ lines[0] }}<
 class Result:
     """A run's audit and its models. `train` and `load_run` make it."""
 
-    def __init__(self, workspace: Workspace, record: RunRecord, report: schema.Report) -> None:
-        self._workspace, self._record, self._report = workspace, record, report
+    def __init__(self, workspace: Workspace, record: RunRecord, stage: str | None) -> None:
+        self._workspace, self._record, self._stage = workspace, record, stage
+        self._audit = f"{stage}.audit" if stage else "audit"
+        folder = workspace.pull(f"{self._audit}/{schema.FILE}").parent
+        self._report = schema.Report.read(folder, migrate_report)
 
     @property
     def location(self) -> str:
@@ -66,13 +73,15 @@ class Result:
 
     @property
     def stages(self) -> dict[str, dict[str, Any]]:
-        """Each stage's summary, in the run's order."""
-        return {name: dict(stage.summary) for name, stage in self._record.stages.items()}
+        """The summary of each stage that is done, in the run's order."""
+        return {
+            name: dict(x.summary) for name, x in self._record.stages.items() if x.state == "done"
+        }
 
     @property
     def report(self) -> Path:
         """The audit's page."""
-        return self._pull("audit", PAGE)
+        return self._pull(self._audit, PAGE)
 
     @cached_property
     def job(self) -> Job:
@@ -82,7 +91,7 @@ class Result:
     @property
     def model(self) -> Path:
         """The final model's folder. One on S3 is downloaded."""
-        return self.model_of(model_stage(self.job))
+        return self.model_of(self._stage or model_stage(self.job))
 
     def model_of(self, stage: str) -> Path:
         if stage not in self.stages or not self._workspace.store.list(f"{stage}/model"):
@@ -118,9 +127,13 @@ class Result:
 
     def ask(self, question: str, **options: Any) -> str | None:
         """As `refine ask`, whose options it takes by name."""
-        self._require_same(model_stage(self.job))
-        has_tools = getattr(getattr(self.job, "audit", None), "has_tools", False)
-        return (ask_apart if has_tools else ask_run)(self.location, question, options)
+        if not isinstance(question, str) or not (question.strip() or options.get("row")):
+            raise InputError(f"The question is {excerpt(question)}. Give it as text.")
+        if isinstance(row := options.get("row"), dict):
+            options["row"] = jsonl_of([row], "row").decode()
+        self._require_same(self._stage or model_stage(self.job))
+        has_tools = any(isinstance(x, ToolUse) and x.has_tools for _, x in sections_of(self.job))
+        return (ask_apart if has_tools else ask_run)(self.location, question, options, self._stage)
 
     def _pull(self, stage: str, name: str) -> Path:
         self._require_same(stage)
@@ -138,7 +151,9 @@ class Result:
     def _shown(self) -> tuple[list[str], list[tables.Table]]:
         warnings = [f"Warning: {warning}" for warning in self._report.warnings]
         found = [tables.overview(self._report), tables.gains(self._report)]
-        return [*self.verdict.splitlines(), *warnings], [*filter(None, found)]
+        headline, *points = self.verdict.splitlines()
+        whose = f"{self._audit}: " * bool(self._stage)
+        return [whose + headline, *points, *warnings], [*filter(None, found)]
 
     def __repr__(self) -> str:
         lines, found = self._shown()
@@ -156,12 +171,20 @@ def _aligned(rows: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def load_run(location: str | Path) -> Result:
-    """Open a finished run, from its folder or its address on S3."""
+def load_run(location: str | Path, stage: str | None = None) -> Result:
+    """Open a finished run, from its folder or its address on S3.
+
+    With `stage`, or if such a gate has ended the run, it is of a pipeline stage's own audit.
+    """
     record = RunRecord.read(workspace := Workspace.at(location))
-    if unfinished := [name for name, stage in record.stages.items() if stage.state != "done"]:
-        raise InputError(
-            f"{location} has not finished its stage {unfinished[0]}. Run its job again."
-        )
-    folder = workspace.pull(f"audit/{schema.FILE}").parent
-    return Result(workspace, record, schema.Report.read(folder, migrate_report))
+    audited = [name.removesuffix(".audit") for name in record.stages if is_own_audit(name)]
+    if stage is not None and stage not in audited:
+        known = suggest(stage, audited) if audited else "Leave the stage out."
+        raise InputError(f"{location} has no stage {stage!r} with an audit of its own. {known}")
+    if stage is None:
+        done = (name for name in audited if record.stages[f"{name}.audit"].state == "done")
+        for result in (Result(workspace, record, name) for name in done):
+            if not result.passed:
+                return result
+    record.require_done([f"{stage}.audit"] if stage else record.stages, location)
+    return Result(workspace, record, stage)

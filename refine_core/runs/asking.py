@@ -1,40 +1,31 @@
 """Putting a question to the model that a run trained."""
 
-import json
-from collections.abc import Callable, Mapping
-from inspect import Parameter, signature
+from collections.abc import Mapping
 from typing import Any
 
 from refine_core.context import Context
-from refine_core.errors import InputError, RefineError
-from refine_core.methods.registry import load_method, model_stage
+from refine_core.errors import RefineError
+from refine_core.methods.registry import load_method, model_stage, put_question
 from refine_core.runs.launch.child import answer, spawned
 from refine_core.runs.launch.failures import Failure
 from refine_core.runs.record import RunRecord
 from refine_core.storage.workspace import Workspace
 
 
-def options_of(function: Callable[..., Any]) -> dict[str, Parameter]:
-    parameters = signature(function).parameters
-    return {name: own for name, own in parameters.items() if own.kind == own.KEYWORD_ONLY}
+def ask_run(
+    run: str, question: str, options: Mapping[str, Any], stage: str | None = None
+) -> str | None:
+    """`options` are keyword-only parameters of the method's `ask`. `stage` is a pipeline's."""
+    record = RunRecord.read(workspace := Workspace.at(run))
+    record.require_done([stage] if stage else record.training_stages, run)
+    method = load_method((job := record.stored_job()).method)
+    context = Context(job, workspace, stage or model_stage(job))
+    return put_question(method.ask, job.method, context, question, options)
 
 
-def ask_run(run: str, question: str, options: Mapping[str, Any]) -> str | None:
-    """`options` are keyword-only parameters of the method's `ask`."""
-    if not isinstance(question, str) or not (question.strip() or options.get("row")):
-        raise InputError("The question is empty. Give it as text.")
-    workspace = Workspace.at(run)
-    method = load_method((job := RunRecord.read(workspace).stored_job()).method)
-    if stray := [name for name in options if name not in options_of(method.ask)]:
-        raise InputError(f"`method: {job.method}` has no such option. Leave out {stray[0]}.")
-    if isinstance(row := options.get("row"), dict):
-        options = {**options, "row": json.dumps(row)}
-    return method.ask(Context(job, workspace, model_stage(job)), question, **options)
-
-
-def ask_apart(run: str, question: str, options: Mapping[str, Any]) -> str | None:
+def ask_apart(run: str, question: str, options: Mapping[str, Any], stage: str | None) -> str | None:
     """In a process of its own, since tools take its main thread, its loop and its random state."""
-    request = {"run": run, "question": question, "options": options}
+    request = {"run": run, "question": question, "options": options, "stage": stage}
     with spawned("the episode", __name__, request) as child:
         code, reply = child.process.wait(), child.reply()
     if "failure" in reply:

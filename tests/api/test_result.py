@@ -142,7 +142,7 @@ def test_the_model_loads_and_answers_as_the_command_does(failed):
     ids = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], return_tensors="pt")
     assert model(**ids.to(model.device)).logits.isfinite().all()
     assert f"{result.ask('Hi')}\n" == call("ask", result.location, "Hi").stdout
-    with pytest.raises(refine.InputError, match=r"no such option. Leave out rounds"):
+    with pytest.raises(refine.InputError, match=r"no such option. Leave out --rounds"):
         result.ask("Hi", rounds=2)
     with pytest.raises(refine.InputError, match=r"no model of a stage 'stf'. Did you mean 'sft'"):
         result.model_of("stf")
@@ -189,6 +189,49 @@ def test_a_scripts_run_goes_on_elsewhere_without_the_script(tmp_path, monkeypatc
     assert "reward: 1" in call("ask", output, "Play.", "--row", '{"level": 1}').stdout
     assert refine.train(first.job, redo="audit").metrics == first.metrics
     assert "grpo: already done" in call("run", f"{output}/run.json").stderr
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+def test_a_pipeline_takes_rows_and_functions_and_a_stages_gate_keeps_its_result(tmp_path):
+    def run(gates, scale, **how):
+        def length(completions, **_):
+            return [scale * len(own[-1]["content"]) for own in completions]
+
+        steps = {"batch_size": 4, "max_steps": 2}
+        pairs = [{"prompt": f"Say {n}.", "chosen": "yes", "rejected": "no"} for n in range(20)]
+        prompts = [{"prompt": f"Count to {n}.", "answer": "one"} for n in range(24)]
+        rm = {"data": {"train": pairs[4:], "eval": pairs[:4]}, "audit": {"gates": gates}}
+        rl = {"data": prompts[4:], "rewards": [length, {"model": "stage:rm"}], "eval_size": 0}
+        rl |= {"num_generations": 2, "max_completion_length": 4}
+        job = {
+            "name": "t",
+            "model": "tiny:causal",
+            "output": tmp_path,
+            "data": {"eval": prompts[:4]},
+            "stages": [
+                {"name": "rm", "kind": "reward_model"} | steps | rm,
+                {"name": "rl", "kind": "grpo"} | steps | rl,
+            ],
+            "audit": {"max_tokens": 4, "hacking": False, "max_calibration": 0},
+        }
+        return refine.train(job, **how)
+
+    with pytest.raises(refine.GateError) as caught:
+        run(["accuracy>=1"], 1)
+    early = caught.value.result
+    assert (early.passed, early.model) == (False, tmp_path / "rm/model")
+    assert repr(early).startswith("rm.audit: The gate failed.")
+    assert early.load_model()[0].config.num_labels == 1
+    result = run([], 1)
+    assert (result.passed, result.model) == (True, tmp_path / "rl/model")
+    assert isinstance(result.ask("Count."), str)
+    assert refine.load_run(tmp_path, "rm").metrics == early.metrics
+    with pytest.raises(refine.InputError, match="The stage rl in"):
+        run([], 2)
+    assert run([], 2, redo="rl").model_of("rm") == early.model
+    with pytest.raises(refine.InputError, match=r"stage rl .* has been redone"):
+        result.load_model()
 
 
 def interrupt():

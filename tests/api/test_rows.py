@@ -165,3 +165,21 @@ def test_any_key_that_takes_a_source_takes_rows():
     job = load(ROWS, method="grpo", sft={"data": ROWS[:3]}, audit={"calibration_data": ROWS[3:]})
     assert lines(job.sft.data[0].path) == ROWS[:3]
     assert lines(job.audit.calibration_data[0].path) == ROWS[3:]
+
+
+def test_a_pipelines_stages_take_rows_in_each_form():
+    both = datasets.DatasetDict(
+        train=datasets.Dataset.from_list(ROWS[:9]), test=datasets.Dataset.from_list(ROWS[9:])
+    )
+    stages = [
+        {"kind": "sft", "data": ROWS[:9]},
+        {"name": "limited", "kind": "sft", "data": {"path": ROWS[:9], "max_train": 4}},
+        {"name": "rl", "kind": "grpo", "data": both},
+    ]
+    job = load({"eval": ROWS}, method=None, stages=stages)
+    assert [lines(stage.data.train[0].path) for stage in (job.sft, job.limited, job.rl)] == [
+        ROWS[:9]
+    ] * 3
+    assert (job.limited.data.max_train, lines(job.rl.data.eval[0].path)) == (4, ROWS[9:])
+    with pytest.raises(refine.InputError, match=r"^sft\.data, row 1, field 'a'"):
+        load({"eval": ROWS}, method=None, stages=[{"kind": "sft", "data": [{"a": b""}]}])
