@@ -10,14 +10,14 @@ import pytest
 from refine_core import Response
 from refine_core.audit.compare import Side
 from refine_core.audit.metrics.catalog import Catalog
-from refine_core.audit.report.folder import read_verdict, write_audit, write_gains
+from refine_core.audit.report.folder import read_verdict, update_gates, write_audit, write_gains
 from refine_core.audit.report.schema import Report
 from refine_core.audit.report.verdict import verdict_of
 from refine_core.audit.run import ModelAudit
 from refine_core.audit.settings import Audit
 from refine_core.audit.stats import intervals
 from refine_core.cli.show import show_report
-from refine_core.methods.registry import load_method
+from refine_core.methods.registry import load_method, migrate_report
 from refine_core.storage.workspace import Workspace
 from tests.helpers import lines
 
@@ -148,14 +148,18 @@ def test_models_that_cannot_be_compared_cost_only_their_comparison(tmp_path, cap
 
 
 def test_a_stages_own_audit_is_told_and_linked(tmp_path):
-    inner = written(tmp_path / "rm.audit", {"rm": model(range(7), 10)}, verdict=["<i>So.", "And."])
+    written(tmp_path / "rm.audit", {"rm": model(range(7), 10)}, verdict=["<i>So.", "And."])
     own = read_verdict(Workspace.at(tmp_path), "rm.audit")
     report = written(tmp_path / "audit", {"rl": model([0], 9)}, stage_audits=[own])
-    assert f"rm.audit: {verdict_of(inner).headline}" in verdict_of(report).points
+    assert "rm.audit: <i>So." in verdict_of(report).points
     page = (tmp_path / "audit/report.html").read_text()
     assert '<a href="../rm.audit/report.html">' in page
     assert "<li>&lt;i&gt;So.</li>" in page
     assert "<li>And.</li>" in page
+    for stage, gates in (("rm.audit", ["accuracy>=0.1"]), ("audit", [])):
+        report = update_gates(Workspace.at(tmp_path), stage, gates, migrate_report)
+    assert "rm.audit: <i>So. Its gate accuracy>=0.1 passed." in verdict_of(report).points
+    assert "<b>passed</b>" in (tmp_path / "audit/report.html").read_text()
 
 
 def test_a_report_from_before_these_fields_opens(tmp_path):

@@ -85,8 +85,8 @@ def write_gains(
 def read_verdict(workspace: Workspace, stage: str) -> StageVerdict:
     """Of a finished stage that is an audit."""
     report = Report.read(workspace.pull(f"{stage}/{schema.FILE}").parent)
-    verdict = verdict_of(report)
-    return StageVerdict(stage, verdict.headline, verdict.points, report.warnings)
+    said = verdict_of(replace(report, gates=[]))
+    return StageVerdict(stage, [said.headline, *said.points], report.gates, report.warnings)
 
 
 def write_judge_check(folder: Path, report: Report, pairs: Sequence[dict[str, Any]]) -> list[Path]:
@@ -105,16 +105,18 @@ def store(workspace: Workspace, paths: Sequence[Path]) -> None:
 def update_gates(
     workspace: Workspace, stage: str, gates: Sequence[str], migrate: Migration
 ) -> Report:
-    """Decide a finished audit's gates anew. If they have changed, so does its report."""
+    """Decide a finished audit's gates anew. If they, or those of a stage's own audit, have changed,
+    so does its report."""
     folder = workspace.pull(stage)
     report = Report.read(folder, migrate)
-    if not (gates or report.gates):
+    earlier = [read_verdict(workspace, each.stage) for each in report.stage_audits]
+    if not (gates or report.gates) and earlier == report.stage_audits:
         return report
     rows = read_rows(folder, report.catalog)
     whole = WholeSet(remeasured(report, rows), report.skipped_rows)
     outcomes = decide_gates(gates, report.metrics, whole, report.hacking)
-    if outcomes != report.gates:
-        report = replace(report, gates=outcomes)
+    if (outcomes, earlier) != (report.gates, report.stage_audits):
+        report = replace(report, gates=outcomes, stage_audits=earlier)
         write_page(folder, report, listing.of_responses(rows, report.group_by, report.catalog))
         report.write(folder)
         workspace.check_owner()

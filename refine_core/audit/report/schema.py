@@ -58,8 +58,9 @@ class StageVerdict:
     """Of an audit that an earlier stage of the run made, in the folder of that name."""
 
     stage: str
-    headline: str
-    points: list[str]
+    findings: list[str]
+    """Its sentences, the main one first."""
+    gates: list[Outcome]
     warnings: list[str]
 
 

@@ -103,7 +103,9 @@ def _stages(report: Report) -> Iterator[str]:
     yield from clearly("worse")
     yield from filter(None, map(_accuracy_gained, report.gains))
     yield from clearly("better", "higher", "lower")
-    yield from (f"{each.stage}: {each.headline}" for each in report.stage_audits)
+    for audit in report.stage_audits:
+        gates = (f"Its gate {x.gate} {'passed' if x.passed else 'failed'}." for x in audit.gates)
+        yield " ".join([f"{audit.stage}:", audit.findings[0], *gates])
 
 
 def _accuracy_gained(gain: Gain) -> str | None:
