@@ -3,10 +3,15 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
 
 from refine_core.config.job import CODE, MODEL, Endpoint, Job, Settings, Source
 from refine_core.errors import InputError
+from refine_core.methods.pipeline.entries import Entry
+from refine_core.methods.pipeline.settings import PipelineJob
+from refine_core.models.names import STAGE
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.storage.files import sha256
 from refine_core.storage.transfer import walk
@@ -30,12 +35,12 @@ class Bundle:
 
     def __init__(self, job: Job, uploads: str, imports: bool) -> None:
         """With `imports`, the user's code is loaded, which may show further imports."""
-        self._job, self._root, self._imports = job, uploads, imports
+        self._root, self._imports = uploads, imports
         self.uploads: dict[str, str] = {}
         """The address of each local path."""
         self.files: dict[str, str] = {}
         """Text by its path in the pod."""
-        self.job: dict[str, Any] = self._moved(job)
+        self.job: dict[str, Any] = self._moved(job, type(job))
 
     def add_file(self, location: str | Path, place: Path | None = None) -> str:
         path = Path(location).expanduser()
@@ -49,9 +54,10 @@ class Bundle:
             raise InputError(f"Two of the job's files would both be {place}. Rename one.")
         return place.as_posix()
 
-    def _moved(self, value: Any) -> Any:
+    def _moved(self, value: Any, job: type[Job]) -> Any:
+        """`job` is of the method that `value` belongs to, whose sections a `model` may name."""
         if isinstance(value, list):
-            moved = [self._moved(item) for item in value]
+            moved = [self._moved(item, job) for item in value]
             for item, values in zip(value, moved, strict=True):
                 # One of several sources is known by its path, unless it has a name.
                 if isinstance(item, Source) and len(value) > 1 and not item.name:
@@ -59,7 +65,8 @@ class Bundle:
             return moved
         if not isinstance(value, Settings):
             return value
-        values = {key: self._moved(each) for key, each in value if key in value.model_fields_set}
+        job, keys = value.method.job if isinstance(value, Entry) else job, value.model_fields_set
+        values = {key: self._moved(each, job) for key, each in value if key in keys}
         if isinstance(value, Source):
             values["path"] = self._source(value.path)
         elif isinstance(value, RewardSpec):
@@ -70,18 +77,22 @@ class Bundle:
         elif isinstance(value, Job) or (isinstance(value, Endpoint) and not value.url):
             values["model"] = self._upload(value.model)
         for key, given in values.items():
-            marks = type(value).model_fields[key].metadata
+            marks = _marks_of(type(value).model_fields[key])
             if CODE in marks and isinstance(given, list):
                 what = key.removesuffix("s")
                 values[key] = [self._code(spec, what) if is_own(spec) else spec for spec in given]
             elif CODE in marks and is_own(given or ""):
                 values[key] = self._code(given, key)
-            elif MODEL in marks and given and given not in type(self._job).model_fields:
+            elif (
+                MODEL in marks
+                and given
+                and (isinstance(value, Entry) or given not in job.model_fields)
+            ):
                 values[key] = self._upload(given)  # Unless it names a stage.
         for key, names in (("chat_template", ["chatml"]), ("deepspeed", PRESETS)):
             if (given := values.get(key)) and given not in names and _is_here(given):
                 values[key] = self.add_file(given)
-        return values
+        return value.listed(values) if isinstance(value, PipelineJob) else values
 
     def _source(self, location: str) -> str:
         if location.startswith("hf://") and _is_here(location[5:].partition(":")[0]):
@@ -91,7 +102,7 @@ class Bundle:
         return self._upload(location)
 
     def _upload(self, location: str) -> str:
-        if not _is_here(location):
+        if location.startswith(STAGE) or not _is_here(location):
             return location
         path = Path(location).expanduser().absolute()
         files = [*walk(path)] if path.is_dir() else [path]
@@ -111,6 +122,12 @@ class Bundle:
             if path.is_relative_to(folder):
                 self.add_file(path, place / path.relative_to(folder))
         return f"{self.add_file(file)}:{name_of(spec)}" if file and file.is_file() else spec
+
+
+def _marks_of(field: FieldInfo) -> list[object]:
+    """Pydantic leaves those of `Marked | None` in the union."""
+    inner = (getattr(each, "__metadata__", ()) for each in get_args(field.annotation))
+    return [*field.metadata, *(mark for own in inner for mark in own)]
 
 
 def _is_here(location: str) -> bool:

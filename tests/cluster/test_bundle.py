@@ -66,6 +66,38 @@ def test_code_and_settings_go_along_with_what_they_import():
     assert sorted(made.files) == expected.split()
 
 
+def test_each_stage_of_a_pipeline_brings_its_files_and_names_of_stages_stay():
+    for folder in ("model", "data", "warmup", "stage:rm", "stage:warm"):
+        write(f"{folder}/config.json", folder)
+    reward = write("code/r.py", "def a(**_): pass") + ":a"
+    scorer = write("code/s.py", "def b(**_): pass") + ":b"
+    stages = [
+        {"name": "warm", "kind": "sft", "model": "data", "chat_template": write("t.jinja")},
+        {"name": "rm", "kind": "reward_model", "model": "stage:warm"},
+        {
+            "name": "rl",
+            "kind": "grpo",
+            "rewards": [reward, {"model": "stage:rm"}],
+            "scorer": scorer,
+        },
+        {"name": "small", "kind": "distill", "teacher": {"model": "model"}},
+        {"name": "fix", "kind": "refiner", "critic": {"model": "warmup"}},
+    ]
+    stages = [each | {"data": write(f"{each['name']}.csv", each["name"])} for each in stages]
+    values = {"name": "a", "model": "a/b", "data": {"eval": write("eval.csv")}, "stages": stages}
+    made = Bundle(parse_job(values, ""), "s3://up", imports=True)
+    sent = parse_job(made.job, "")
+    assert {*made.uploads} == {"data", "model", "eval.csv", *(x["data"] for x in stages)}
+    assert sorted(made.files) == ["code/r.py", "code/s.py", "t.jinja"]
+    assert [x.data.train[0].path for x in sent.entries] == [made.uploads[x["data"]] for x in stages]
+    assert (sent.warm.model, sent.small.teacher.model) == (
+        made.uploads["data"],
+        made.uploads["model"],
+    )
+    named = (sent.rm.model, sent.rl.rewards[1].model, sent.fix.critic.model)
+    assert named == ("stage:warm", "stage:rm", "warmup")
+
+
 def test_an_unchecked_reward_that_names_no_file_is_left_for_the_pod_to_refuse():
     made = Bundle(job_of("grpo", grpo={"rewards": "acuracy"}), "s3://up", imports=False)
     assert (made.job["grpo"]["rewards"], made.files) == ([{"function": "acuracy"}], {})

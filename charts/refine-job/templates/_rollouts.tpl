@@ -35,7 +35,8 @@ as one stage. It refuses overrides that would change these unseen.
       {{- $model = get $models (trimPrefix "stage:" $model | splitList "." | first) | default $policy -}}
     {{- end -}}
     {{- $_ := set $models $name $model -}}
-    {{- if ne (toString $entry.kind) "reward_model" }}{{ $policy = $model }}{{ end -}}
+    {{- /* REFINER with a frozen `generator` makes no policy either. */ -}}
+    {{- if not (or (eq (toString $entry.kind) "reward_model") $entry.generator) }}{{ $policy = $model }}{{ end -}}
   {{- end -}}
 
   {{- /* The keys stand in the entry itself, or in one of its sections. */ -}}
