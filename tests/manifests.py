@@ -13,7 +13,7 @@ _HEAD = """\
 def rendered():
     files = {}
     for source in [*sorted(ROOT.glob("jobs/cluster/*.yaml")), ROOT / "jobs/smoke/refine.yaml"]:
-        name = f"{source.parent.name}-{source.stem}"
+        name = f"{source.parent.name}-{source.stem}".replace("_", "-")
         values = {"job": source.read_text(), "nodes": 2 if source.parent.name == "smoke" else None}
         # Helm's versions differ in the blank lines between documents.
         parts = helm("template", name, JOB_CHART, unseen(name, values)).split("---\n")[1:]
