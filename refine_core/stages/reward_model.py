@@ -103,6 +103,8 @@ def check_rows(
     rows = [continued(ids[:-1], ids[-1:]) for ids in scored]
     check.sequences(stage, rows, f"Lower {key} to {check.context}.")
     if stage in check.tokens:
+        last = check.chat.decode(rows[0][0][-1:])
+        check.lines.append(f"{stage}: a conversation is scored at one token, its last {last!r}")
         check.tokens[stage] *= 2  # For the estimate of memory, in which a row is a pair.
 
 

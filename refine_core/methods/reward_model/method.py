@@ -104,6 +104,7 @@ def _ask(
         )
     from refine_core.models.reward_model import RewardModel
 
+    reply = [reply] if isinstance(reply, str) else reply  # From Python, one text is no list.
     model = RewardModel(model_spec(context, context.stage))
     scores = model.score([[{"role": "user", "content": question}]] * len(reply), reply)
     if None in scores:
