@@ -56,7 +56,7 @@ def gains(report: Report) -> Table | None:
         return f"{text} {direction(gain, name, known)}".rstrip()
 
     names = sorted({name for gain in found for name in gain.metrics}, key=known.position)
-    names.sort(key=lambda name: name != "accuracy")
+    names.sort(key=lambda name: (name != "accuracy", name not in catalog.CHANGES))
     rows = [[name, *(change(gain, name) for gain in found)] for name in filter(is_shown, names)]
     header = ["change", *(f"{gain.before} to {gain.after} (95%)" for gain in found)]
     return Table(header, rows) if rows else None
