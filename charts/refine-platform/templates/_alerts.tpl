@@ -124,7 +124,7 @@ groups:
         expr: {{ $failed }} and {{ $exitCode }} == 3
         labels: {severity: warning}
         annotations:
-          summary: "{{ $run }} ran to its end, but its model has failed a gate."
+          summary: "{{ $run }} has ended on a model that failed a gate."
           description: The model and its report are stored. `refine status` names the gate.
       - alert: RefineIdleGpus
         expr: |
