@@ -203,6 +203,24 @@ def test_what_a_pod_gets_runs_resumes_and_is_redone_once(store, minio, tmp_path,
     assert len(get("pytorchjobs")["items"]) == 1
 
 
+def test_a_pipeline_is_sent_with_its_stages_files_and_a_stages_own_audit_can_be_redone(
+    store, tmp_path
+):
+    kubectl("create", "service", "clusterip", "refine-judge", "--tcp=8000")
+    data = jsonl(tmp_path / "sums.jsonl", word_problems("train", 20, 0))
+    own = sets(f"rl.data={data}", "warm.judge={model: m, url: 'http://refine-jugde:8000/v1'}")
+    command = ("submit", ROOT / "jobs/smoke/pipeline.yaml", *own)
+    assert "Did you mean 'rm.audit'" in call(*command, "--redo=rm.audti", code=2).stderr
+    said = call(*command, "--redo=rm.audit").stderr
+    assert "warm.judge.url: the namespace has no Service 'refine-jugde'" in said
+    [config] = (each for each in made() if "data" in each)
+    *_, rl = yaml.safe_load(config["data"]["job.yaml"])["stages"]
+    assert rl["rewards"] == [{"model": "stage:rm"}]
+    address = rl["data"]["train"][0]["path"]
+    assert store.read(address.removeprefix(f"{store.uri()}/")) == data.read_bytes()
+    assert "rm.audit" in json.loads(store.read("runs/smoke-pipeline/run.json"))["stages"]
+
+
 def test_a_job_that_would_fail_changes_nothing(store, tmp_path):
     (typo := tmp_path / "typo.yaml").write_text("nodeSelecter: {a: b}")
     (three := tmp_path / "three.yaml").write_text("nodes: 3")

@@ -18,6 +18,7 @@ from tests.cluster.tools import (
     PATIENCE,
     SFT,
     ask_prometheus,
+    empty_queries,
     eventually,
     following,
     pods,
@@ -34,16 +35,8 @@ KILL_RUNNER = (
 
 
 def empty_panels(url, board, since, **chosen):
-    """Ask as Grafana would, and return the queries that give nothing."""
     config = get("configmap", "refine-dashboards")["data"][f"refine-{board}.json"]
-    now, empty = time.time(), []
-    chosen |= {"namespace": ".*", "__rate_interval": "10s", "__range": f"{round(now - since)}s"}
-    for target in (t for panel in json.loads(config)["panels"] for t in panel["targets"]):
-        query = re.sub(r"\$(\w+)", lambda name: chosen[name[1]], target["expr"])
-        span = {"start": since, "end": now, "step": 1} if target["range"] else {}
-        if not ask_prometheus(url, "query_range" if span else "query", query=query, **span):
-            empty.append(query)
-    return empty
+    return empty_queries(url, config, since, **chosen)
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +105,16 @@ def test_crystal_runs_on_two_pods_and_fills_its_dashboard(platform, values):
     refine("submit", job, "--name=crystal", "--launcher=job", *settings, *values(nodes=2))
     assert "Its knowledge" in refine("logs", "-f", "crystal").stdout
     assert empty_panels(url, "ppo", started, run="crystal") == []
+
+
+def test_a_pipeline_runs_and_fills_its_rows_of_the_dashboard(platform, values):
+    started, url = time.time(), platform.url("prometheus", 9090)
+    job = ROOT / "jobs/smoke/pipeline.yaml"
+    refine("submit", job, "--name=recipe", "--launcher=job", *values())
+    log = refine("logs", "-f", "recipe").stdout
+    assert "] rm.audit\n" in log
+    assert "From prefs to rl, accuracy" in log
+    assert all("teacher" in query for query in empty_panels(url, "recipes", started, run="recipe"))
 
 
 def test_the_runs_model_is_served_and_helm_test_passes(platform, pair):

@@ -1,7 +1,9 @@
 """Looking at a job on the test cluster. Each wait is for a condition, and only gives up late."""
 
+import json
 import re
 import subprocess
+import time
 from contextlib import contextmanager
 
 import urllib3
@@ -59,3 +61,15 @@ def ask_prometheus(url, route, **fields):
     reply = urllib3.request("GET", f"{url}/api/v1/{route}", fields=fields, retries=retries).json()
     assert reply["status"] == "success", reply
     return reply["data"]["result"]
+
+
+def empty_queries(url, board, since, **chosen):
+    """Ask as Grafana would, and return the queries that give nothing."""
+    now, empty = time.time(), []
+    chosen |= {"namespace": ".*", "__rate_interval": "10s", "__range": f"{round(now - since)}s"}
+    for target in (t for panel in json.loads(board)["panels"] for t in panel["targets"]):
+        query = re.sub(r"\$(\w+)", lambda name: chosen[name[1]], target["expr"])
+        span = {"start": since, "end": now, "step": 1} if target["range"] else {}
+        if not ask_prometheus(url, "query_range" if span else "query", query=query, **span):
+            empty.append(query)
+    return empty
