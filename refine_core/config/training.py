@@ -1,11 +1,11 @@
 """The `sft`, `grpo` and `ppo` sections of a job. Names are TRL's wherever TRL has the setting."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from refine_core.config.job import Count, Settings, Text, Url
+from refine_core.config.job import MODEL, Count, Settings, Text, Url
 from refine_core.errors import InputError
 
 # What makes each of these losses what it is.
@@ -15,6 +15,7 @@ _LOSS_NEEDS = {
 }
 # GSPO's ratio is a geometric mean, which stays so near 1 that the usual range would never clip.
 _GSPO_CLIP_RANGE = {"epsilon": 3e-4, "epsilon_high": 4e-4}
+ADAPTER_SHAPE = ("r", "lora_alpha", "target_modules", "use_rslora")
 
 
 class Lora(Settings):
@@ -28,6 +29,35 @@ class Lora(Settings):
     target_modules: Literal["all-linear"] | list[Text] = Field(
         default="all-linear", description="The layers that get one."
     )
+    use_rslora: bool = Field(
+        default=False, description="Divide `lora_alpha` by the root of `r`, for high ranks."
+    )
+    adapter: Annotated[Text | None, MODEL] = Field(
+        default=None,
+        description="A PEFT adapter to go on training, with its own rank, scale and layers: a "
+        "folder, s3://BUCKET/PATH or a hub name.",
+    )
+    load_in_4bit: bool = Field(
+        default=False, description="QLoRA: keep the frozen linear layers in 4 bits."
+    )
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = Field(
+        default="nf4", description="With `load_in_4bit`, the 16 values that a weight can have."
+    )
+    bnb_4bit_use_double_quant: bool = Field(
+        default=True, description="With `load_in_4bit`, also quantize the blocks' scales."
+    )
+
+    @model_validator(mode="after")
+    def _refuse_keys_without_effect(self) -> Self:
+        changed = self.model_dump(exclude_defaults=True)
+        if self.adapter and (keys := [key for key in ADAPTER_SHAPE if key in changed]):
+            raise ValueError(
+                f"{keys[0]} cannot be changed in an adapter that is trained on. Remove it, or name "
+                "the adapter as the job's `model` to train a new one on top."
+            )
+        if not self.load_in_4bit and (keys := [key for key in changed if key.startswith("bnb_")]):
+            raise ValueError(f"{keys[0]} needs load_in_4bit. Set that to true, or remove it.")
+        return self
 
 
 class Training(Settings):
@@ -52,7 +82,7 @@ class Training(Settings):
     gradient_checkpointing: bool = Field(
         default=False, description="Trade a third more time for memory."
     )
-    lora: Lora | None = Field(default=None, description="Train adapters, and merge them on export.")
+    lora: Lora | None = Field(default=None, description="Train adapters in place of all weights.")
     logging_steps: Count = Field(default=1, description="Steps between lines of metrics.jsonl.")
     eval_steps: Count = Field(
         default=50, description="Steps between evaluations; the last always has one."

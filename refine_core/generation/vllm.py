@@ -17,8 +17,14 @@ import torch
 from refine_core.generation.decoding import Decoding, Sampled, room
 from refine_core.generation.loading import load_chat
 from refine_core.generation.local import Advance, TokenGenerator
-from refine_core.models.loading import ModelSpec, context_length, device, load_configs, load_model
-from refine_core.models.names import check_model_name
+from refine_core.models.loading import (
+    ModelSpec,
+    context_length,
+    device,
+    load_configs,
+    load_model,
+    whole_location,
+)
 from refine_core.storage.hub import WEIGHTS_FOR_VLLM, download_model
 from refine_core.storage.journal import Journal
 from refine_core.telemetry import meter
@@ -94,7 +100,7 @@ class RequestGenerator(TokenGenerator):
 def engine_settings(spec: ModelSpec) -> dict[str, Any]:
     """In the job's precision, whatever dtype the model's files have."""
     return {
-        "model": check_model_name(spec.name),
+        "model": whole_location(spec),
         "dtype": spec.dtype_name,
         "generation_config": "vllm",
         "use_tqdm_on_load": False,
@@ -106,7 +112,7 @@ def start_llm(spec: ModelSpec, **settings: Any) -> Any:
     quieten()
     from vllm import LLM
 
-    download_model(check_model_name(spec.name), WEIGHTS_FOR_VLLM)
+    download_model(whole_location(spec), WEIGHTS_FOR_VLLM)
     return LLM(**engine_settings(spec), **settings)
 
 

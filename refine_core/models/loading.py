@@ -20,6 +20,7 @@ from transformers import (
 from refine_core.config.job import Engine, Job, Precision
 from refine_core.errors import InputError, TransientError
 from refine_core.models import tiny
+from refine_core.models.adapters import Adapter
 from refine_core.models.gpu_faults import require_given_gpus
 from refine_core.models.names import (
     TINY,
@@ -128,6 +129,7 @@ def load_model(
     to_device: bool = True,
 ) -> Any:
     """Load weights in `dtype`; by default in the precision to compute in."""
+    require_language_model(spec)
     dtype = dtype or (torch.bfloat16 if spec.bf16 else torch.float32)
     model: Any
     kind = AutoModelForSeq2SeqLM if spec.is_seq2seq else AutoModelForCausalLM
@@ -141,6 +143,13 @@ def load_model(
     if getattr(text := model.config.get_text_config(), "output_router_logits", False):
         text.output_router_logits = False  # Sampling would fail. Training asks for them itself.
     return (model.to(device()) if to_device else model).eval()
+
+
+def require_language_model(spec: ModelSpec, fix: str = "Name a language model.") -> None:
+    """With tied embeddings, a classifier's files would load as one."""
+    kinds = () if spec.name in TINY else spec.config.architectures or ()
+    if any(kind.endswith("ForSequenceClassification") for kind in kinds):
+        raise InputError(f"{spec.name} is a reward model, which writes no answers. {fix}")
 
 
 def whole_model(kind: Any, location: str, dtype: torch.dtype | str, trust_remote_code: bool) -> Any:
@@ -160,6 +169,16 @@ def whole_model(kind: Any, location: str, dtype: torch.dtype | str, trust_remote
     return model
 
 
+def save_weights(model: Any, folder: Path) -> None:
+    """With its configs."""
+    if not torch.cuda.is_available():  # Saving imports DeepSpeed if it is there, which would warn.
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    if model.can_generate():
+        own = model.generation_config.to_dict()
+        model.generation_config = _SavableGenerationConfig.from_dict(own)
+    model.save_pretrained(folder)
+
+
 def empty_model(spec: ModelSpec) -> Any:
     """The model's layers, with no storage behind their weights."""
     kind: Any = AutoModelForSeq2SeqLM if spec.is_seq2seq else AutoModelForCausalLM
@@ -170,6 +189,7 @@ def empty_model(spec: ModelSpec) -> Any:
 
 def load_configs(spec: ModelSpec, chat: Vocabulary) -> tuple[Any, Any]:
     """Return the config and the generation config that `load_model` would give the model."""
+    require_language_model(spec)
     return spec.config, _for_chat(generation_config_of(spec), chat)
 
 
@@ -201,13 +221,26 @@ def _for_chat(config: GenerationConfig, chat: Vocabulary) -> GenerationConfig:
     return _SavableGenerationConfig.from_dict(config.to_dict() | {"eos_token_id": kept})
 
 
+def whole_location(spec: ModelSpec) -> str:
+    """The folder or the hub name for an engine to load. An adapter is merged first."""
+    if Adapter.fetch(location := check_model_name(spec.name)) is None:
+        return location
+    with loading(spec, weights=WEIGHTS) as merged:
+        return merged
+
+
 @contextmanager
 def loading(
     spec: ModelSpec, kind: str = "language model", weights: Sequence[str] = ()
 ) -> Iterator[str]:
+    """Yield the folder or the hub name to load. For an adapter, that is the merged model's."""
     location = check_model_name(spec.name)
     if is_on_hub := location not in TINY and not Path(location).is_dir():
         download_model(location, weights)
+    if adapter := Adapter.find(location):
+        from refine_core.models.merging import merged_folder
+
+        location = str(merged_folder(adapter, spec.trust_remote_code, bool(weights)))
     try:
         with limited_waits() if is_on_hub else nullcontext():
             yield location

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from refine_core.config.job import Endpoint, Engine
 from refine_core.errors import InputError, missing_extra
+from refine_core.models.adapters import Adapter
 from refine_core.storage.files import sha256
+from refine_core.storage.hub import ADAPTER_CONFIG
 from refine_core.storage.mirror import local_path
 
 CHATML = (
@@ -38,7 +40,7 @@ def check_model_name(name: str) -> str:
             "For a finished run's model, write RUN/STAGE/model."
         )
     folder = local_path(name)
-    if (folder / "config.json").is_file():
+    if (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file():
         return str(folder)
     if folder.is_dir():
         raise InputError(
@@ -57,7 +59,9 @@ def folder_digest(name: str) -> str | None:
     if isinstance(name, StageModel) or not (folder := Path(check_model_name(name))).is_dir():
         return None
     files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
-    hashes = (sha256(path) for path in files if path.name != CALIBRATION_FILE)
+    hashes = [sha256(path) for path in files if path.name != CALIBRATION_FILE]
+    if adapter := Adapter.find(str(folder)):
+        hashes += filter(None, map(folder_digest, adapter.local_bases()))
     return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 

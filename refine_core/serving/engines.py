@@ -14,6 +14,7 @@ from typing import Any
 from refine_core.config.environment import API_KEY
 from refine_core.config.job import Engine
 from refine_core.errors import InputError, missing_extra
+from refine_core.models.adapters import Adapter
 from refine_core.models.names import TINY, check_engine, check_model_name, has_vllm
 from refine_core.storage.hub import WEIGHTS, WEIGHTS_FOR_VLLM, download_model
 
@@ -40,7 +41,11 @@ class Server:
         on_vllm = engine == "vllm" or (engine == "auto" and has_vllm())
         if not on_vllm and find_spec("uvicorn") is None:
             raise missing_extra("serve", "The engine transformers")
-        location = check_model_name(self.model)
+        if Adapter.fetch(location := check_model_name(self.model)):
+            from refine_core.models.loading import ModelSpec, whole_location
+
+            trusted = "--trust-remote-code" in self.more
+            location = whole_location(ModelSpec(location, trust_remote_code=trusted))
         (self._vllm if on_vllm else self._transformers)(location, self._announced_key())
 
     def run_abstaining(self, engine: Engine) -> None:
@@ -82,11 +87,13 @@ class Server:
         from transformers.cli.serving import server
 
         from refine_core.generation.loading import load_chat
-        from refine_core.models.loading import ModelSpec
+        from refine_core.models.loading import ModelSpec, require_language_model
         from refine_core.serving.gate import Gate
 
         spec = ModelSpec(location, trust_remote_code="--trust-remote-code" in self.more)
         load_chat(spec)  # Explains a wrong name or a missing chat template.
+        fix = "Score a reply with `refine ask RUN QUESTION --reply TEXT`, or give --engine vllm."
+        require_language_model(spec, fix)
         download_model(location, WEIGHTS)
         build = server.build_server
 

@@ -24,6 +24,8 @@ T = TypeVar("T")
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 """In the order in which transformers looks for them. Each may have shards and an index."""
 WEIGHTS_FOR_VLLM = ("consolidated.safetensors", *WEIGHTS)
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 _CONFIG = "config.json"
 _INDEX = ".index.json"
@@ -37,6 +39,11 @@ _BROKEN_OFF = re.compile(
 )
 _LASTING = re.compile("CERTIFICATE_VERIFY_FAILED|OfflineModeIsEnabled")
 _PARALLEL_FILES = 8
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether it has the form of one, and names no folder."""
+    return bool(re.fullmatch(r"\w[\w.-]*(?:/\w[\w.-]*)?", name)) and not Path(name).is_dir()
 
 
 def patiently(what: str, request: Callable[[], T]) -> T:
@@ -73,6 +80,7 @@ def raise_if_outage(what: str, error: BaseException) -> None:
 def download_model(name: str, weights: Sequence[str] = ()) -> None:
     """Put a hub model's tokenizer and configs in the cache, and the first of `weights` that it has.
 
+    Of an adapter, the weights always come too.
     transformers would take a file that it cannot reach for one that the model lacks, and vLLM
     downloads in another process. Any fault but an outage is left for them to explain.
     """
@@ -100,6 +108,8 @@ def _download_model(name: str, weights: Sequence[str]) -> None:
     except Exception:
         if cached(_CONFIG) and (not weights or _has_weights(weights, cached)):
             return
+        if cached(ADAPTER_CONFIG) and _has_weights(ADAPTER_WEIGHTS, cached):
+            return
         raise
 
     def download(file: str) -> str:
@@ -108,7 +118,9 @@ def _download_model(name: str, weights: Sequence[str]) -> None:
     listed = [each.rfilename for each in about.siblings or ()]
     with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
         [*pool.map(download, filter(_SMALL.fullmatch, listed))]
-        download(_CONFIG)  # Last, so that it stands for the others when the hub is away.
+        is_adapter = ADAPTER_CONFIG in listed and {*_first_files(WEIGHTS)}.isdisjoint(listed)
+        config, weights = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if is_adapter else (_CONFIG, weights)
+        download(config)  # Last, so that it stands for the others when the hub is away.
         if first := next((file for file in _first_files(weights) if file in listed), None):
             [*pool.map(download, _shards(download(first)))]
 

@@ -1,7 +1,11 @@
-"""Writing a stage's model, which appears only once it has loaded again with the trained loss."""
+"""Writing a stage's model, which appears only once it has loaded again with the trained loss.
 
-import os
+Adapters are merged into it, and are also kept on their own. QLoRA's go on the unquantized base.
+"""
+
+import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -16,12 +20,16 @@ from refine_core.generation.loading import load_chat
 from refine_core.models import lora
 from refine_core.models.classifier import is_classifier, load_classifier, scores_of
 from refine_core.models.labels import Labelled, continued
-from refine_core.models.loading import context_length, device, load_model
+from refine_core.models.loading import context_length, device, load_model, save_weights
 from refine_core.models.logprobs import label_logprobs
 from refine_core.models.value_head import VALUE_HEAD
-from refine_core.storage.files import new_folder
+from refine_core.storage.files import new_folder, write_json
+from refine_core.training import origin
 from refine_core.training.best import Best, trained_weights
+from refine_core.training.origin import ADAPTER, MODEL, Origin
 from refine_core.training.setup import Setup
+
+logger = logging.getLogger(__name__)
 
 # Every stage can be checked on these, whether or not it has replies to learn or rows held out.
 _EXCHANGES = (
@@ -51,14 +59,24 @@ def export_model(setup: Setup, best: Best | None) -> None:
         model = _gathered(setup)
 
     def write() -> None:
-        if sharded is not None:
+        if sharded is not None and setup.is_quantized:
+            _report_shift(setup, sharded, _losses(model.float(), rows))
+        elif sharded is not None:
             limits = _BF16 if setup.spec.bf16 else _FP32
             _compare(setup, sharded, _losses(model.float(), rows), limits)
         if best:
             best.restore(model)
         limits = _BF16_CONSTANTS if setup.spec.bf16 and setup.settings.lora else _FP32
         expected = _losses(model.float(), rows)
-        with new_folder(setup.context.folder / "model") as draft:
+        folder, workspace = setup.context.folder, setup.context.workspace
+        start = Origin.of(setup.spec.name, setup.settings.lora, workspace)
+        write_json(folder / origin.FILE, start.model_dump(mode="json"))
+        adapter = new_folder(folder / ADAPTER) if start.lora else nullcontext()
+        with new_folder(folder / MODEL) as draft, adapter as adapter_draft:
+            if hasattr(model, VALUE_HEAD):
+                delattr(model, VALUE_HEAD)
+            if adapter_draft:
+                _save_adapter(model, setup.chat, start.location(workspace.store), adapter_draft)
             _save(model, setup.chat, draft)
             model.to("meta")  # Frozen weights make room for the copy that is loaded.
             _compare(setup, expected, _reloaded_losses(setup, draft), limits)
@@ -69,7 +87,7 @@ def export_model(setup: Setup, best: Best | None) -> None:
 def _is_made_on_cpu(setup: Setup) -> bool:
     """A GPU that held shards, or a frozen model in bf16, may have no room for the whole in fp32."""
     is_narrow = bool(setup.settings.lora and setup.spec.bf16)
-    return setup.backend.is_sharded or (is_narrow and device().type != "cpu")
+    return setup.backend.is_sharded or setup.is_quantized or (is_narrow and device().type != "cpu")
 
 
 def _gathered(setup: Setup) -> Any:
@@ -82,14 +100,26 @@ def _gathered(setup: Setup) -> Any:
     return model
 
 
+def _report_shift(setup: Setup, quantized: torch.Tensor, whole: torch.Tensor) -> None:
+    logger.info(
+        f"{setup.context.stage}: the export has the adapters on the unquantized model. On three "
+        f"test exchanges, its mean {'score' if setup.classifies else 'loss'} is "
+        f"{whole.mean():.3f}, and the 4-bit model's {quantized.mean():.3f}."
+    )
+
+
+def _save_adapter(model: Any, chat: Chat, base: str, folder: Path) -> None:
+    """With the template and the end tokens of its training, which its base may lack."""
+    lora.save_adapter(model, base, folder)
+    chat.tokenizer.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
 def _save(model: Any, chat: Chat, folder: Path) -> None:
-    if hasattr(model, VALUE_HEAD):
-        delattr(model, VALUE_HEAD)
     plain = lora.merged(model) if isinstance(model, PeftModel) else model
     plain.config.use_cache = True
-    if device().type == "cpu":  # Saving imports DeepSpeed if it is installed, which would warn.
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    plain.save_pretrained(folder)
+    save_weights(plain, folder)
     chat.tokenizer.save_pretrained(folder)
 
 

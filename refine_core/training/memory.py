@@ -9,6 +9,7 @@ GB = 1e9
 _LIBRARIES = 0.9 * GB
 # Logits are computed for this many tokens at a time, in fp32, with a softmax and a gradient.
 _LOGIT_TOKENS, _LOGIT_BYTES = 256, 12
+_QUANTIZED_BYTES = 0.5 + 1 / 64  # Each block of 64 has a scale, of a byte at the least.
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Shape:
     vocabulary: int
     changes_logits: bool = False
     """Whether the model scales or caps them, so that a pass has to keep them all."""
+    quantized: int = 0
+    """The frozen weights that are kept in 4 bits."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ def estimate(shape: Shape, how: Training, machine: Machine, rows: int, tokens: i
     size = 2 if machine.bf16 else 4
     parts = [machine.ranks if machine.zero >= stage else 1 for stage in (1, 2, 3)]
     weights = size * (shape.parameters - shape.trained) + 4 * shape.trained
+    weights -= round((size - _QUANTIZED_BYTES) * shape.quantized)
     if machine.zero:
         certain = (
             0.0 if "offload_param" in machine.offloaded else size * shape.parameters / parts[2]

@@ -17,9 +17,10 @@ from refine_core.errors import TransientError
 from refine_core.generation.loading import load_chat
 from refine_core.generation.local import LocalGenerator
 from refine_core.models.classifier import IS_BACKENDS, load_classifier
-from refine_core.models.loading import ModelSpec, load_model
+from refine_core.models.loading import ModelSpec, device, load_model, whole_location
 from refine_core.models.logprobs import probe_logits
-from refine_core.models.lora import with_adapters
+from refine_core.models.lora import as_at_start, with_adapters
+from refine_core.models.quantization import in_4_bits, require_4_bits
 from refine_core.models.value_head import add_value_head
 from refine_core.training.backends.base import Schedule
 from refine_core.training.backends.choice import backend_for
@@ -35,7 +36,7 @@ class Reference:
 
     @contextmanager
     def __call__(self) -> Iterator[Any]:
-        with self.model.disable_adapter() if self.copy is None else nullcontext():
+        with as_at_start(self.model) if self.copy is None else nullcontext():
             yield self.model if self.copy is None else self.copy
 
 
@@ -48,12 +49,12 @@ class Setup:
     def __init__(
         self, context: Context[Any], spec: ModelSpec, settings: Training, classifies: bool = False
     ) -> None:
-        self.context, self.spec, self.settings, self.classifies = (
-            context,
-            spec,
-            settings,
-            classifies,
-        )
+        self.context, self.spec, self.settings = context, spec, settings
+        self.classifies = classifies
+        self.is_quantized = bool(settings.lora and settings.lora.load_in_4bit)
+        if self.is_quantized:
+            require_4_bits(context.job, context.stage)
+        whole_location(spec)  # An adapter is merged now, before ZeRO-3 shards all that loads.
         self.chat, self.rank_group = load_chat(spec), RankGroup(context.ranks)
         self.chat.require_trainable()
         self.chat.add_end_token()
@@ -76,7 +77,7 @@ class Setup:
         """Give the backend its model. `updates` has each step's count of optimiser updates."""
 
         def load(to_device: bool) -> Any:
-            model = self.load_trainable(to_device)
+            model = self.load_trainable(to_device, self.is_quantized)
             if not dropout:
                 _turn_off_dropout(model)
             if value_head:
@@ -94,15 +95,18 @@ class Setup:
             with self.spec.autocast():
                 probe_logits(self.model)
 
-    def load_trainable(self, to_device: bool) -> Any:
+    def load_trainable(self, to_device: bool, quantized: bool = False) -> Any:
         """Trained weights are fp32, since bf16 would round a small update to nothing."""
         lora = self.settings.lora
         dtype = "auto" if lora and self.spec.bf16 else torch.float32
+        to_device &= not quantized
         if self.classifies:
             model = load_classifier(self.spec, dtype, to_device, self.context.job.seed)
         else:
             model = load_model(self.spec, self.chat, dtype, to_device)
         align_special_tokens(model, self.chat.tokenizer)
+        if lora and quantized:
+            model = in_4_bits(model, lora, self.spec.bf16, device())
         set_seed(self.context.job.seed)
         if lora is None:
             return model

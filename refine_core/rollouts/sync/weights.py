@@ -19,6 +19,7 @@ from refine_core.distributed import RankGroup
 from refine_core.generation.chat import Chat
 from refine_core.generation.vllm import RequestGenerator
 from refine_core.models.loading import ModelSpec, device
+from refine_core.models.quantization import dequantized
 from refine_core.models.value_head import VALUE_HEAD
 from refine_core.storage.journal import UNKEPT
 
@@ -71,6 +72,7 @@ def stream_weights(policy: PolicyWeights, dtype: torch.dtype) -> Iterator[Block]
     }
 
     def gather(weight: Tensor) -> Tensor:
+        weight = dequantized(weight)
         is_buffer = not isinstance(weight, torch.nn.Parameter)
         return (weight if is_buffer else policy.gather(weight)).to(device())
 

@@ -10,6 +10,7 @@ import torch
 
 from refine_core.audit.job import AuditedJob
 from refine_core.config.job import MODEL, Job
+from refine_core.config.reward_model import RewardTraining
 from refine_core.config.sections import sections_of
 from refine_core.config.training import Training
 from refine_core.data.remarks import keeping_remarks
@@ -18,12 +19,14 @@ from refine_core.generation.chat import Chat
 from refine_core.generation.loading import load_chat
 from refine_core.generation.reply_format import QUESTION
 from refine_core.methods.registry import parts_of, stages_of
+from refine_core.models.classifier import empty_classifier
 from refine_core.models.loading import ModelSpec, empty_model
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.runs.checks.endpoints import shares_a_key, used_by
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.resources import check_gpus, check_memory
 from refine_core.stages.dry_run import DryRun
+from refine_core.storage.hub import ADAPTER_CONFIG
 from refine_core.storage.mirror import is_s3
 from refine_core.storage.store import inside
 from refine_core.storage.workspace import Workspace
@@ -104,8 +107,9 @@ def _check_training(
 
         may_colocate = job.engine == "vllm" or (job.engine == "auto" and target.gpus > 0)
         colocates = spec.on_vllm if target.is_here else may_colocate and not spec.is_seq2seq
+        model = (empty_classifier if isinstance(how, RewardTraining) else empty_model)(spec)
         with torch.device("meta"):
-            with_adapters(empty_model(spec), how, stage, colocates)
+            with_adapters(model, how, stage, colocates)
 
 
 def _check_others(job: Job, stages: Sequence[str], talking: Sequence[str], found: Findings) -> None:
@@ -133,6 +137,6 @@ def _without_weights(job: Job, target: Target) -> Iterator[Job]:
         for key in store.list(""):
             if not key.endswith(_WEIGHTS):
                 store.download(key, inside(Path(folder), key))
-        if not Path(folder, "config.json").is_file():
+        if not any(Path(folder, name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
             raise InputError(f"There is no model at {job.model}. In a run, use <stage>/model.")
         yield job.model_copy(update={"model": folder})

@@ -12,10 +12,12 @@ from refine_core.audit.settings import Audit
 from refine_core.config.job import CODE, Job
 from refine_core.config.sections import sections_of
 from refine_core.config.tools import ToolUse
+from refine_core.config.training import Lora
 from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.data.formats.readers import read_text
 from refine_core.errors import Faults, InputError, missing_extra, suggest
 from refine_core.methods.registry import parts_of, stages_of
+from refine_core.models.adapters import adapter_digest
 from refine_core.models.names import check_engine, folder_digest
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.rollouts.tools.toolbox import check_tools
@@ -105,6 +107,8 @@ def file_digests(job: Job) -> dict[str, Callable[[], str]]:
                 found[f"{within}scorer"] = partial(_code_digest, [scorer], "scorer")
         if isinstance(section, Audit) and section.metrics:
             found[f"{within}metrics"] = partial(_code_digest, section.metrics, "metric")
+        if isinstance(section, Lora) and section.adapter:
+            found[f"{within}adapter"] = partial(adapter_digest, section.adapter)
         for key in ("tools", "environment"):
             if isinstance(section, ToolUse) and getattr(section, key):
                 found[f"{above}.{key}"] = partial(check_tools, section, key)

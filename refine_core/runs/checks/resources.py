@@ -1,17 +1,22 @@
 """Whether the GPUs and the memory suffice."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from refine_core.config.job import Job
 from refine_core.config.training import Lora, Online, Training
 from refine_core.errors import InputError, suggest
+from refine_core.models.adapters import Adapter
 from refine_core.models.gpu_faults import require_given_gpus
 from refine_core.models.loading import ModelSpec, empty_model
+from refine_core.models.merging import shapes_in
+from refine_core.models.quantization import require_4_bits
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.training.backends.zero_config import Zero
 from refine_core.training.memory import GB, Machine, Shape, estimate
@@ -39,6 +44,8 @@ def check_memory(
     found: Findings,
 ) -> None:
     """Only what is certain to be too much is a fault. No estimate keeps a run from trying."""
+    if how.lora and how.lora.load_in_4bit:
+        require_4_bits(job, stage, target.is_here)
     shape = _shape(spec, how.lora, stage, found)
     if tokens is None:
         return None
@@ -60,9 +67,10 @@ def check_memory(
         return found.lines.append(line)
     line += f", of {room / GB:,.1f} GB {whose}"
     if needed.certain > room:
+        smaller = "lora.load_in_4bit" if how.lora and not how.lora.load_in_4bit else "lora"
         message = (
             f"{line}. Weights, gradients and the optimiser alone take {needed.certain / GB:,.1f} "
-            f"GB. Use {stage}.lora, a smaller model, or `fsdp: true` or `deepspeed: zero3` "
+            f"GB. Use {stage}.{smaller}, a smaller model, or `fsdp: true` or `deepspeed: zero3` "
             "on more GPUs."
         )
         return (
@@ -98,17 +106,39 @@ def _room(job: Job, target: Target) -> tuple[float | None, str, bool]:
 def _shape(spec: ModelSpec, lora: Lora | None, stage: str, found: Findings) -> Shape:
     model, config = empty_model(spec), spec.config.get_text_config()
     parameters = sum(weight.numel() for weight in model.parameters())
-    trained = _adapters(model, lora, stage, found) if lora else parameters
+    if lora and lora.adapter:
+        trained = _stored_adapter(Adapter.at(lora.adapter), spec, stage, found)
+    else:
+        trained = _adapters(model, lora, stage, found) if lora else parameters
     width, heads = config.hidden_size, config.num_attention_heads
     inner = getattr(config, "intermediate_size", None) or getattr(config, "d_ff", 4 * width)
     cached = (getattr(config, "num_key_value_heads", None) or heads) * (
         getattr(config, "head_dim", None) or width // heads
     )
-    total = parameters + (trained if lora else 0)
+    total = parameters + (0 if not lora else 2 * trained if lora.adapter else trained)
     changes = any(getattr(config, key, None) not in (None, 1) for key in _LOGIT_CHANGES)
+    sizes = (config.num_hidden_layers, width, inner, cached, config.vocab_size)
     return Shape(
-        total, trained, config.num_hidden_layers, width, inner, cached, config.vocab_size, changes
+        total, trained, *sizes, changes, _linear(model) if lora and lora.load_in_4bit else 0
     )
+
+
+def _linear(model: Any) -> int:
+    """The weights that bitsandbytes takes. A mixture's fused experts are not among them."""
+    layers = (x for x in model.modules() if isinstance(x, torch.nn.Linear | Conv1D))
+    return sum(x.weight.numel() for x in layers if x is not model.get_output_embeddings())
+
+
+def _stored_adapter(adapter: Adapter, spec: ModelSpec, stage: str, found: Findings) -> int:
+    """Any model of its base's shape would take it, and a copy may have any name."""
+    key, base = f"{stage}.lora.adapter", str(adapter.config.get("base_model_name_or_path"))
+    if (own := Adapter.find(spec.name)) and own.folder.samefile(adapter.folder):
+        raise InputError(f"{key} is also the `model`, and so would act twice. Set model to {base}.")
+    if Path(base).name.lower() != Path(spec.name).name.lower():
+        found.warnings.append(
+            f"{key} was trained on {base}. Make sure that the stage starts from those weights."
+        )
+    return sum(math.prod(x) for name, x in shapes_in(adapter.weights).items() if ".lora_" in name)
 
 
 def _adapters(model: Any, lora: Lora, stage: str, found: Findings) -> int:
