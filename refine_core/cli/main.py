@@ -21,6 +21,7 @@ COMMANDS = {
     "check": ("check", "Find what would fail later, without training."),
     "run": ("run", "Run a job's stages, or resume them."),
     "ask": ("ask", "Put a question to the model that a run trained."),
+    "export": ("export", "Write a run's model or adapter for others, with a card."),
     "serve": ("serve", "Serve a model over the OpenAI API."),
     "audit": ("audit", "Measure a file of responses, or a local or served model."),
     "compare": ("compare", "Report the paired differences between two audits."),

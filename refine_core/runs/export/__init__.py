@@ -1,0 +1,1 @@
+"""`refine export`: a stage's model or adapter for others to load, with a card from its audit."""
