@@ -25,6 +25,8 @@ _ROUNDING = 0.05
 """The share by which another precision may move a loss."""
 _KERNEL_NOISE = 0.01
 """The share by which a repeated run may: GPU kernels do not add up in a fixed order."""
+_QUANTIZATION = 0.25
+"""The share by which 4-bit weights may."""
 _LARGEST_GAP = 0.05
 """Between the two engines' log-probabilities in bf16, as a mean over a step's tokens."""
 _LEAST_KL = 0.02
@@ -61,6 +63,13 @@ def export_lora(on: Harness) -> Figures:
     rate = f"sft.learning_rate={3 * on.size.learning_rate}"
     on.run(_sft(on, on.folder, "sft.lora={}", rate))
     return _exported(on.folder)
+
+
+def qlora(on: Harness) -> Figures:
+    """The export has the adapters on the unquantized model, so its loss is only near."""
+    own = ["sft.lora={load_in_4bit: true}", f"sft.learning_rate={3 * on.size.learning_rate}"]
+    on.kill_and_resume(_sft(on, on.folder, *own, "checkpoint.every_steps=4"), on.folder / "sft")
+    return _exported(on.folder, _QUANTIZATION)
 
 
 def deepspeed(preset: str, killed: bool, on: Harness) -> Figures:
@@ -180,7 +189,7 @@ def _within(allowed: float, found: Sequence[float], expected: Sequence[float]) -
 
 
 @torch.no_grad()
-def _exported(run: Path) -> Figures:
+def _exported(run: Path, allowed: float = _KERNEL_NOISE) -> Figures:
     """In plain transformers on the CPU, the export must have the trainer's held-out loss."""
     folder, logged = run / "sft/model", read_jsonl(run / "sft/metrics.jsonl")
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -193,7 +202,7 @@ def _exported(run: Path) -> Figures:
         tokens += count
     trained = logged[-1]["eval_loss"]
     require(trained < 0.9 * logged[0]["loss"], "it learnt too little to tell from the base model")
-    return {"export's loss against trained": _within(_KERNEL_NOISE, [total / tokens], [trained])}
+    return {"export's loss against trained": _within(allowed, [total / tokens], [trained])}
 
 
 def _on_vllm(on: Harness, method: str) -> list[str]:
@@ -228,6 +237,7 @@ PARTS = {
         Check("kill and resume", resume),
         Check("export", export),
         Check("export with LoRA", export_lora),
+        Check("QLoRA, killed", qlora, ["bitsandbytes"]),
     ],
     "deepspeed": [
         Check("zero2", partial(deepspeed, "zero2", False), ["deepspeed"]),
