@@ -1,12 +1,11 @@
 """Options that several commands share."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file.")]
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file, or a run's run.json.")]
 Output = Annotated[
     str | None, typer.Option(help="A folder or s3://BUCKET/PATH, in place of the job's.")
 ]
