@@ -34,7 +34,7 @@ class PlainJob:
         self._functions: dict[str, tuple[Any, list[str]]] = {}
         self._lines: dict[str, str] = {}
         self._data_keys, self._code_keys = {"data"}, {"function"}
-        stages = job.get("stages")
+        stages = job.get("stages", ())
         entries = [x for x in stages if isinstance(x, Mapping)] if _is_list(stages) else []
         for name in (job.get("method"), *(entry.get("kind") for entry in entries)):
             with suppress(InputError):  # The job's own check says what is wrong with it.

@@ -162,7 +162,7 @@ class Result:
 
     def _repr_html_(self) -> str:
         lines, found = self._shown()
-        template = Template(_HTML, autoescape=True)
+        template: Template = Template(_HTML, autoescape=True)
         return template.render(lines=lines, tables=found, location=self.location)
 
 

@@ -71,7 +71,7 @@ def _rows(given: Any, key: str) -> Iterable[Any]:
 def _of_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
     """A transform and a choice of columns count. A format such as torch's would round numbers."""
     if (shown := dataset.format)["type"] == "custom":
-        return iter(dataset)
+        return (row for row in dataset)
     singles = {n for n, x in dataset.features.items() if getattr(x, "dtype", "") == "float32"}
     return (
         {name: np.float32(x) if name in singles and x else x for name, x in row.items()}

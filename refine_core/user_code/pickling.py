@@ -49,9 +49,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if value is os.environ:
             return getattr, (os, "environ")
         if isinstance(value, MethodType | BuiltinMethodType):  # A copy would ignore the run's seed.
+            name = getattr(value, "__name__", "")
             for module in map(sys.modules.get, _RANDOM):
-                if getattr(module, value.__name__, None) is value:
-                    return getattr, (module, value.__name__)
+                if getattr(module, name, None) is value:
+                    return getattr, (module, name)
         if isinstance(value, _CACHED) and not _is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, TypeVar) and not _is_importable(value):  # Without a random id.
