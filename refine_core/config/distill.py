@@ -7,8 +7,7 @@ from pydantic import Field, model_validator
 from refine_core.config.job import Count
 from refine_core.config.training import Online, Sft, Training
 
-ANSWER_KEYS = ("teacher_temperature", "drop_wrong", "max_length")
-"""What only the teacher's answers need."""
+_ANSWER_KEYS = ("teacher_temperature", "drop_wrong", "max_length")
 _ON_POLICY_KEYS = ("lmbda", "beta", "temperature", "vllm_mode")
 
 
@@ -75,7 +74,7 @@ class Distill(Online):
         if not self.is_on_policy and (keys := self.changed(*_ON_POLICY_KEYS)):
             instead = ", and set teacher_temperature" * (keys[0] == "temperature")
             raise ValueError(f"{keys[0]} is for `mode: on_policy`. Remove it{instead}.")
-        if not self.needs_answers and (keys := self.changed(*ANSWER_KEYS)):
+        if not self.needs_answers and (keys := self.changed(*_ANSWER_KEYS)):
             raise ValueError(
                 f"{keys[0]} is for the teacher's answers, and at lmbda=1 only the student writes. "
                 "Remove it, lower lmbda, or set `mode: answers`."

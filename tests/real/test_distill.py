@@ -9,8 +9,8 @@ import torch
 from eval.machines import Machines, results
 from refine_core.storage.store import FolderStore
 from tests import forking
-from tests.helpers import lines, sets
-from tests.methods.distill.tools import saved
+from tests.helpers import lines, report, sets
+from tests.methods.distill.tools import as_vllm, saved
 from tests.real.test_resume import has_checkpoint
 from tests.training.tools import ending_often
 
@@ -57,6 +57,19 @@ def test_two_ranks_train_as_one_does(tmp_path, job, backend, lora):
     two = train(tmp_path / "two", *job, "--nproc", 2, *sets(backend))
     assert min(one) > 1e-3
     torch.testing.assert_close(two, one, rtol=1e-3, atol=0)
+
+
+@exhaustive
+def test_two_ranks_share_a_served_teacher(tmp_path, job, server):
+    server.script = as_vllm(saved(tmp_path / "teacher"))
+    job = [*job, *sets("teacher.model=m", f"teacher.url={server.url}", "distill.beta=1")]
+    job += sets("audit.max_calibration=0")
+    one, two = train(tmp_path / "one", *job), train(tmp_path / "two", *job, "--nproc", 2)
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-3)
+    one, two = (report(tmp_path / name / "run/audit")["metrics"] for name in ("one", "two"))
+    for name in ("teacher_kl", "teacher_loss"):
+        assert two[name]["value"] == pytest.approx(one[name]["value"], abs=1e-3)
+    assert sum("messages" in x and "max_tokens" in x for x in server.requests) == 2 * 8
 
 
 @exhaustive

@@ -9,19 +9,25 @@ from typing import TYPE_CHECKING
 
 from refine_core.audit.run import ModelAudit
 from refine_core.audit.scored import by_id
+from refine_core.config.ranks import Ranks
 from refine_core.context import Context
 from refine_core.data.columns.code_tests import CODE_SCORER
 from refine_core.data.records import Problem
+from refine_core.errors import TransientError
+from refine_core.generation.api_keys import KeyRefusedError
 from refine_core.generation.generator import Completion, Sampling
 from refine_core.grading.grader import Grade, grade_all
 from refine_core.grading.scorers import AUTO, scorer_for
 from refine_core.methods.distill.answers import conversation, fault_of, grades_of
 from refine_core.methods.distill.settings import DistillJob
 from refine_core.stages.sampling import open_teacher
+from refine_core.storage.journal import Journal
 from refine_core.user_code.functions import is_own
 
 if TYPE_CHECKING:
+    from refine_core.generation.chat import Chat
     from refine_core.generation.local import TokenGenerator
+    from refine_core.rollouts.teacher import Teacher
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,13 @@ class Closeness:
         audited.found.explain(["teacher_accuracy"], "the scorer judges none of its answers")
         self._add_kl(generator, audited)
         generator.close()  # The teacher needs the room that vLLM took.
+        journal = generator.journal
+        if self.context.job.teacher.url:  # A server would give each rank other answers.
+            if not self.context.ranks.leads:
+                return
+            journal = replace(journal, ranks=Ranks())
         self._add_agreement(audited)
-        self._add_loss(generator, audited)
+        self._add_loss(generator, audited, journal)
 
     @cached_property
     def _asked(self) -> list[Problem]:
@@ -79,7 +90,7 @@ class Closeness:
         name = "teacher_agreement"
         audited.found.leave_out(name, causes, len(audited.rows), [name])
 
-    def _add_loss(self, generator: "TokenGenerator", audited: ModelAudit) -> None:
+    def _add_loss(self, generator: "TokenGenerator", audited: ModelAudit, journal: Journal) -> None:
         """An answer that was cut off is scored without an end token."""
         from refine_core.models.labels import label_count
         from refine_core.models.logprobs import label_logprobs
@@ -91,7 +102,7 @@ class Closeness:
             if reply.whole.strip() and label_count(row := (ids[:end], labels[:end])):
                 rows[str(problem.id)] = row
         found = label_logprobs(
-            generator.model, [*rows.values()], 1, "teacher's answers scored", generator.journal
+            generator.model, [*rows.values()], 1, "teacher's answers scored", journal
         )
         losses = {id_: -fmean(own) for id_, own in zip(rows, found, strict=True)}
         audited.found.explain(["teacher_loss"], "the teacher gave no answer")
@@ -102,10 +113,8 @@ class Closeness:
         """On an answer of its own at temperature 1: the audit's may be greedy, and is only text."""
         import torch
 
-        from refine_core.generation.chat import Seq2SeqChat
         from refine_core.models.logprobs import like_lengths
-        from refine_core.rollouts.teacher import Completed, LocalTeacher, UnfitTeacherError
-        from refine_core.stages.distill import await_teacher
+        from refine_core.rollouts.teacher import Completed, LocalTeacher
         from refine_core.training.algorithms.distill import (
             Divergence,
             ExactDivergence,
@@ -113,12 +122,8 @@ class Closeness:
         )
 
         job, chat = self.context.job, generator.chat
-        try:
-            if isinstance(chat, Seq2SeqChat):
-                return audited.found.explain(["teacher_kl"], "it needs a causal model")
-            teacher = await_teacher(job, job.teacher, chat)
-        except UnfitTeacherError as error:
-            return audited.found.explain(["teacher_kl"], error.cause)
+        if not (teacher := self._teacher(chat, audited)):
+            return
         prompts = [chat.encode(chat.render(each.prompt)) for each in self._asked]
         sampling = Sampling(job.audit.max_tokens, 1.0, seed=job.seed)
         drawn = generator.sample(prompts, sampling, "answers for teacher_kl", logprobs=False)
@@ -145,6 +150,26 @@ class Closeness:
         samples = by_id(audited.rows)
         for problem, kl in zip(self.problems, found, strict=True):
             samples[str(problem.id)][0].note(teacher_kl=kl)
+
+    def _teacher(self, student: "Chat", audited: ModelAudit) -> "Teacher | None":
+        """`mode: answers` takes any teacher, and a server may refuse vLLM's routes in any way."""
+        from refine_core.generation.chat import Seq2SeqChat
+        from refine_core.rollouts.teacher import UnfitTeacherError, teacher_of
+        from refine_core.stages.distill import await_teacher
+
+        job, cause = self.context.job, "it needs a causal model"
+        if job.distill.is_on_policy:
+            return await_teacher(job, job.teacher, student)
+        try:
+            if not isinstance(student, Seq2SeqChat):
+                return teacher_of(job, job.teacher, student)
+        except UnfitTeacherError as error:
+            cause = error.cause
+        except (KeyRefusedError, TransientError) as error:
+            if not job.teacher.url:
+                raise
+            cause = f"the server scored no tokens ({error})"
+        audited.found.explain(["teacher_kl"], cause)
         return None
 
 

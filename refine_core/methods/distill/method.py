@@ -11,7 +11,7 @@ from refine_core.context import Context, Summary
 from refine_core.data.records import Problem
 from refine_core.data.sources import hold_out, prompt_of
 from refine_core.errors import InputError, TransientError, excerpt
-from refine_core.generation.api_keys import KeyRefusedError, check_shared_key
+from refine_core.generation.api_keys import KeyRefusedError
 from refine_core.methods.base import Method
 from refine_core.methods.distill.answers import ANSWERS, conversation, kept_answers, write_answers
 from refine_core.methods.distill.audit import Closeness
@@ -127,22 +127,11 @@ class _Recipe:
             return
         check.require_causal(NEEDS_CAUSAL)
         check.sampling(_STAGE, self.rows, how)
-        # The check of the servers reports these, and the stage tries again before it trains.
-        with check.faults.caught(), suppress(TransientError, KeyRefusedError):
-            if self._may_ask_teacher:
+        teacher = self.job.teacher
+        if check.may_ask_servers if teacher.url else not is_s3(teacher.model):
+            # The check of the servers reports these, and the stage tries again before it trains.
+            with check.faults.caught(), suppress(TransientError, KeyRefusedError):
                 self._check_teacher(check)
-
-    @property
-    def _may_ask_teacher(self) -> bool:
-        """Not if it is on S3, nor with a key that may be the judge's."""
-        job = self.job
-        try:
-            check_shared_key(
-                {"teacher": job.teacher} | ({"judge": job.judge} if job.judge else {}), ""
-            )
-        except InputError:
-            return False
-        return bool(job.teacher.url) or not is_s3(job.teacher.model)
 
     def _check_teacher(self, check: "DryRun") -> None:
         from refine_core.models.loading import empty_model

@@ -15,7 +15,6 @@ _METRICS = {
         -1,
         "number",
         by_group=True,
-        compared_as="the KL to the teacher",
     ),
     "teacher_loss": MetricSpec("Mean loss per token of the teacher's answer", -1, "amount"),
     "teacher_agreement": MetricSpec(

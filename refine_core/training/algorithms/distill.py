@@ -32,8 +32,6 @@ from refine_core.training.algorithms.base import (
     with_aux_loss,
 )
 
-TEACHER_KL = "teacher_kl"
-
 
 class Divergence(Protocol):
     def __call__(
@@ -137,7 +135,7 @@ class DistillLoss:
         terms, aux_loss = self.divergence(model, rows, bool(self.aux_loss_weight))
         if not rows:
             return Loss(0 * terms.total, {})
-        metrics = {TEACHER_KL: terms.kl_N.sum() / normalizers["tokens"]}
+        metrics = {"teacher_kl": terms.kl_N.sum() / normalizers["tokens"]}
         parts = zip(rows, terms.logprobs_N.split([row.labels for row in rows]), strict=True)
         if self.logs_gap and (
             gaps := [own_T - own_T.new_tensor(row.sampled) for row, own_T in parts if row.sampled]

@@ -7,6 +7,8 @@ import torch
 from refine_core import InputError
 from refine_core.config.environment import SERVER_PATIENCE
 from refine_core.errors import TransientError
+from refine_core.generation.generator import Completion
+from refine_core.generation.local import TokenGenerator
 from refine_core.training.algorithms.distill import DistillLoss
 from tests.helpers import call, jsonl, lines, report, sets
 from tests.methods.distill.tools import as_vllm, job_for, run_stages, saved
@@ -97,9 +99,6 @@ def test_only_whole_answers_are_taught_and_the_others_counted(tmp_path, scripted
 def test_the_audit_of_any_teacher_has_agreement_and_says_why_no_kl(
     tmp_path, scripted, server, monkeypatch
 ):
-    from refine_core.generation.generator import Completion
-    from refine_core.generation.local import TokenGenerator
-
     job = job_for(*scripted, mode="answers", max_steps=1, eval_size=0)
     run_stages(tmp_path, job, "answers", "distill")
     said = {"right": "So 2.0", "wrong": "It is 2.", "open": "blue"}
@@ -116,6 +115,9 @@ def test_the_audit_of_any_teacher_has_agreement_and_says_why_no_kl(
     assert "gives no log-probabilities" in found["metrics"]["teacher_kl"]["reason"]
     assert "teacher_agreement leaves out 3 of 6" in json.dumps(found)
     assert sum("max_tokens" in each for each in server.requests) == 12
+    server.script = lambda _: fault(403)  # As a gateway may, for a route that it does not know.
+    run_stages(tmp_path, job, "audit")
+    assert "scored no tokens" in report(tmp_path / "audit")["metrics"]["teacher_kl"]["reason"]
 
 
 def test_a_teacher_whose_answers_are_all_cut_off_trains_nothing(tmp_path, server):
