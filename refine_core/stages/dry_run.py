@@ -133,8 +133,9 @@ class DryRun:
         played = [each.answering(text) for each, text in zip(started, texts, strict=True)]
         if own := [spec for spec in specs if ":" in (spec.function or "")]:
             ids, state = [*map(self.chat.encode, texts)], TrainerState(max_steps=1)
+            rewards = WeightedRewards(own)
             try:
-                WeightedRewards(own).score(Rollouts([problems[0]] * 2, texts, ids, state, played))
+                rewards.score(Rollouts([problems[0]] * 2, texts, ids, state, played))
             except RefineError as error:
                 raise InputError(
                     f"{error}\nA reward gets lists, and each completion is a list of turns: "

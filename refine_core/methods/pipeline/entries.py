@@ -10,6 +10,7 @@ from refine_core.config.job import MODEL, Data, Job, ScorerName, Settings, Text
 from refine_core.errors import InputError, excerpt
 from refine_core.methods.base import Composite, Method
 from refine_core.methods.registry import load_method, main_section
+from refine_core.models.names import STAGE
 
 _LONGEST_NAME = 40
 # What a method's rules are tried with, before the pipeline's own keys are known to be sound.
@@ -86,9 +87,10 @@ class Entry(Settings):
 
     @model_validator(mode="after")
     def _require_a_model_for_the_template(self) -> Self:
-        if self.chat_template and not self.model:
+        if self.chat_template and (self.model or STAGE).startswith(STAGE):
             raise ValueError(
-                "chat_template is for a `model` that the stage names. Give it to the whole job."
+                "chat_template is for a `model` that is no stage, as a stage's model has its own. "
+                "Give it to the whole job."
             )
         return self
 

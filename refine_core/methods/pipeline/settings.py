@@ -81,11 +81,7 @@ class PipelineJob(Outline, AuditedJob):
 
     def given_models(self) -> dict[str, str]:
         named = (each for each in self.entries if each.model and not each.model.startswith(STAGE))
-        own = {
-            f"{x.name}.base": str(x.model)
-            for x in named
-            if x.chat_template or x.model != self.model
-        }
+        own = {f"{x.name}.base": str(x.model) for x in named if x.model != self.model}
         return super().given_models() | own
 
     def template_of(self, model: str) -> str | None:
@@ -142,6 +138,19 @@ class PipelineJob(Outline, AuditedJob):
                 before = self.starts.get(before)
             found += [(before, name)] if before else []
         return found
+
+    @model_validator(mode="after")
+    def _require_one_template_for_a_model(self) -> Self:
+        for entry in (each for each in self.entries if each.model):
+            others = [x.chat_template for x in (self, *self.entries) if x.model == entry.model]
+            if entry.chat_template and {*others[:1], *filter(None, others)} != {
+                entry.chat_template
+            }:
+                raise ValueError(
+                    f"the stage {entry.name} gives {entry.model} another chat_template than it "
+                    "has where it is first named. Give the template there."
+                )
+        return self
 
     @model_validator(mode="after")
     def _audit_every_policy(self) -> Self:
