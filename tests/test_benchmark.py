@@ -1,6 +1,7 @@
 """`make bench` gives both sides the same work. How long they take is not tested."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import typer
@@ -9,11 +10,14 @@ from eval.benchmarks.speed import __main__ as bench
 from eval.benchmarks.speed import sides
 from eval.benchmarks.speed.cases import CASES, exchanges
 from refine_core.models import tiny
+from refine_core.stages import dpo
 from tests.helpers import jsonl
 from tests.training.tools import ending_often
 
 
-@pytest.mark.parametrize(("case", "tokens"), [("standard", 32 * 4), ("ppo", 8 * 4), ("sft", None)])
+@pytest.mark.parametrize(
+    ("case", "tokens"), [("standard", 32 * 4), ("ppo", 8 * 4), ("sft", None), ("dpo", None)]
+)
 def test_both_sides_train_on_as_many_tokens(tmp_path, monkeypatch, capsys, case, tokens):
     found = []
 
@@ -60,6 +64,21 @@ def test_the_figures_are_medians_of_pairs():
     ours = [{"seconds": seconds, "gb": 1} for seconds in (1, 2, 10)]
     theirs = [{"seconds": seconds, "gb": gb} for seconds, gb in ((3, 2), (8, 4), (10, 5))]
     assert bench.ratios(ours, theirs) == {"speedup": 3, "memory_ratio": 0.25}
+
+
+def test_each_step_of_dpo_is_charged_with_the_whole_pass_of_the_reference(monkeypatch):
+    clock = iter([10.0, 12.0])
+    monkeypatch.setattr(dpo, "total_logprobs", lambda: None)
+    monkeypatch.setattr(sides, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    with (watch := sides.Watch()).reference_pass(steps=3):
+        dpo.total_logprobs()
+    assert watch.seconds == {"update": 3 * 2}
+
+
+def test_dpo_takes_a_file_of_pairs(tmp_path):
+    rows = [(f"Question {i}", f"Good {i}", f"Bad {i}") for i in range(8)]
+    named = [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in rows]
+    assert exchanges(CASES["dpo"], None, str(jsonl(tmp_path / "pairs.jsonl", named))) == rows
 
 
 def test_it_takes_a_data_file_that_has_enough_rows(tmp_path, capsys):

@@ -94,7 +94,7 @@ def _settings(pairs: list[str] | None) -> dict[str, Any]:
 def main(
     cases: Annotated[list[str] | None, typer.Argument(help=f"all, {', '.join(CASES)}")] = None,
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    data: Annotated[str | None, typer.Option(help="Problems, in place of built-in ones.")] = None,
+    data: Annotated[str | None, typer.Option(help="Rows, in place of built-in ones.")] = None,
     precision: Precision = "auto",
     rounds: Annotated[int, typer.Option(min=1)] = 3,
     tuned_rounds: Annotated[int, typer.Option(min=0, help="Those with tuned TRL as well.")] = 1,

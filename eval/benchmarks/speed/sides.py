@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -75,7 +76,23 @@ class Watch(TrainerCallback):
             self.rows.append((tuple(ids[: is_labelled.index(True)]), sum(is_labelled)))
 
     @contextmanager
-    def our_steps(self, notes_rows: bool) -> Iterator[None]:
+    def reference_pass(self, steps: int) -> Iterator[None]:
+        """Each step is charged with all of it, as it would be if no pair came a second time."""
+        from refine_core.stages import dpo
+
+        score = dpo.total_logprobs
+
+        def timed(*given: Any) -> Any:
+            self._lap()
+            found = score(*given)
+            self._lap("update", steps)
+            return found
+
+        with patch.object(dpo, "total_logprobs", timed):
+            yield
+
+    @contextmanager
+    def our_steps(self, method: str) -> Iterator[None]:
         """The same laps as the callbacks take of TRL's."""
         from refine_core.training import trainer
 
@@ -87,8 +104,10 @@ class Watch(TrainerCallback):
                 self.warm_up(setup.model, optimizer)
                 optimizer.register_step_pre_hook(self.on_pre_optimizer_step)
                 optimizer.register_step_post_hook(self.on_step_end)
-            if notes_rows:
+            if method == "sft":
                 self.note_labelled(row.targets["reply"] for row in source.rows_of(step)[0])
+            if method == "dpo":
+                self.note_labelled(own.rows[n] for own, *pair in source.batches[step] for n in pair)
             self._lap()
             metrics = train_step(step, setup, source, algorithm)
             self._lap("optimiser")
@@ -97,23 +116,24 @@ class Watch(TrainerCallback):
         with patch.multiple(trainer, train_step=timed, export_model=lambda *_: None):
             yield
 
-    def _lap(self, phase: str | None = None) -> None:
+    def _lap(self, phase: str | None = None, times: int = 1) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         before, self._since = self._since, time.perf_counter()
         if phase:
-            self.seconds[phase] += self._since - before
+            self.seconds[phase] += times * (self._since - before)
 
 
 def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
     from refine_core.context import Context
-    from refine_core.data.records import Conversation, Problem
+    from refine_core.data.records import Answer, Conversation, Preference, Problem
     from refine_core.generation.generator import Sampling
     from refine_core.generation.local import LocalGenerator
     from refine_core.models.loading import ModelSpec
     from refine_core.rollouts.rewards import WeightedRewards
     from refine_core.runs.jobs.loading import parse_job
     from refine_core.stages import grpo
+    from refine_core.stages.dpo import train_dpo
     from refine_core.stages.ppo import train_ppo
     from refine_core.stages.sft import train_sft
     from refine_core.storage.workspace import Workspace
@@ -122,7 +142,7 @@ def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
     how = {"batch_size": case.rows, "max_steps": order["steps"], "eval_size": 0}
     how |= {"learning_rate": _LEARNING_RATE}
     least = 0 if case.ends else case.new_tokens
-    if case.method != "sft":
+    if case.method not in ("sft", "dpo"):
         how |= {"max_completion_length": case.new_tokens}
         how |= {"rewards": f"{alternating.__module__}:alternating"}
         how |= {"num_generations": case.samples} if case.method == "grpo" else {}
@@ -140,7 +160,8 @@ def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
         return Sampling(*given, **named)
 
     with (
-        watch.our_steps(notes_rows=case.method == "sft"),
+        watch.our_steps(case.method),
+        watch.reference_pass(order["steps"]),
         patch.object(online, "Sampling", with_least),
         watch.sampling(
             LocalGenerator, "sample", lambda a, b: zip(a[1], (s.ids for s in b), strict=True)
@@ -148,6 +169,13 @@ def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
     ):
         if case.method == "sft":
             train_sft(*given, [Conversation(i, (*_turns(*pair),)) for i, pair in pairs], settings)
+            return
+        if case.method == "dpo":
+            records = [
+                Preference(i, (_turns(question, "")[0],), (*map(Answer, answers, (0, 1)),))
+                for i, (question, *answers) in pairs
+            ]
+            train_dpo(*given, records, settings)
             return
         train: Any = grpo.train_grpo if case.method == "grpo" else train_ppo
         problems = [Problem(i, question, None) for i, (question, _) in pairs]
@@ -161,7 +189,7 @@ def run_padded(case: Case, order: Any, folder: str, watch: Watch) -> None:
 
 
 def run_trl(case: Case, order: Any, folder: str, watch: Watch) -> None:
-    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
     on_cpu = not torch.cuda.is_available()
     how: dict[str, Any] = {
@@ -181,11 +209,19 @@ def run_trl(case: Case, order: Any, folder: str, watch: Watch) -> None:
     how |= {"pad_to_multiple_of": None} if on_cpu else {}
     how |= order["settings"]
     how["gradient_accumulation_steps"] = case.rows // how["per_device_train_batch_size"]
-    turns = [_turns(*pair) for pair in order["exchanges"]]
+    turns = [_turns(question, answer) for question, answer, *_ in order["exchanges"]]
     parts: Any = {
         "model": AutoModelForCausalLM.from_pretrained(order["model"], dtype=torch.float32),
         "processing_class": AutoTokenizer.from_pretrained(order["model"]),
     }
+    if case.method == "dpo":
+        # As text, an answer ends with the end token. As a turn, it would get a line end as well.
+        render = partial(parts["processing_class"].apply_chat_template, tokenize=False)
+        prompts = [render([question], add_generation_prompt=True) for question, _ in turns]
+        _, chosen, rejected = zip(*order["exchanges"], strict=True)
+        rows = Dataset.from_dict({"prompt": prompts, "chosen": chosen, "rejected": rejected})
+        DPOTrainer(args=DPOConfig(**how), train_dataset=rows, **parts).train()
+        return
     if case.method == "sft":
         rows = Dataset.from_list([{"prompt": [q], "completion": [a]} for q, a in turns])
         how.setdefault("train_sampling_strategy", "group_by_length")
@@ -207,8 +243,8 @@ def least_operations(case: Case, order: Any, watch: Watch) -> float:
     rows, steps = watch.rows, order["steps"]
     starts = {prompt[:end] for prompt, _ in rows for end in range(1, len(prompt))}
     (body, output), written = watch.weights, sum(length for _, length in rows) / steps
-    # A backward pass costs two forward ones. PPO samples, and asks its reference.
-    passes = {"sft": 3, "grpo": 4, "ppo": 2 + 3 * _PPO_EPOCHS}[case.method]
+    # A backward pass costs two forward ones. PPO samples, and it and DPO ask a reference.
+    passes = {"sft": 3, "grpo": 4, "dpo": 4, "ppo": 2 + 3 * _PPO_EPOCHS}[case.method]
     return float(2 * passes * (body * (len(starts) + written) + output * written))
 
 
@@ -233,10 +269,11 @@ def measure(order: Any) -> dict[str, Any]:
         return train(trainer, *given)
 
     def counted(trainer: Any, model: Any, inputs: Any, *rest: Any) -> Any:
-        if case.method == "sft":
-            watch.note_labelled(
-                zip(inputs["input_ids"].tolist(), inputs["labels"].tolist(), strict=True)
-            )
+        if case.method in ("sft", "dpo"):
+            ids = inputs["input_ids"]
+            labels = inputs.get("labels")
+            labels = ids.where(inputs["completion_mask"] > 0, -100) if labels is None else labels
+            watch.note_labelled(zip(ids.tolist(), labels.tolist(), strict=True))
         return training_step(trainer, model, inputs, *rest)
 
     with (
