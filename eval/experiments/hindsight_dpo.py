@@ -67,7 +67,7 @@ def _train(context: Context[HindsightJob], learning_rate: float, beta: float) ->
         micro_batch -= 1
     shared = how.model_dump(include={*Training.model_fields, "max_length"})
     shared |= {"learning_rate": learning_rate, "beta": beta, "eval_size": 0}
-    settings = Dpo(**shared | {"per_device_train_batch_size": micro_batch})
+    settings = Dpo.model_validate(shared | {"per_device_train_batch_size": micro_batch})
     train_dpo(context, replace(spec, chat_template=str(template)), records, settings)
 
 

@@ -86,9 +86,6 @@ def unwrapped(model: Any) -> Any:
     return getattr(model, "module", model)
 
 
-_unwrapped = unwrapped
-
-
 def has_plain_head(model: Any) -> bool:
     """Whether its logits are the last states times the output layer's weight, and no more."""
     layer = (inner := unwrapped(model)).get_output_embeddings()

@@ -1,16 +1,16 @@
 """DPO: training on pairs of answers, against log-probabilities that are computed once."""
 
-import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from refine_core.config.dpo import Dpo
 from refine_core.context import Context, Summary
-from refine_core.data.records import Preference, Problem
+from refine_core.data.records import Preference
 from refine_core.errors import InputError
 from refine_core.generation.chat import Chat
 from refine_core.models.labels import Labelled, label_count
@@ -26,7 +26,7 @@ from refine_core.training.algorithms.dpo import DpoLoss, Pair, Reply, count_pair
 from refine_core.training.evaluation import Evaluation, Evaluator
 from refine_core.training.logs.history import summed
 from refine_core.training.setup import Setup
-from refine_core.training.sources.base import Batch, BatchSource, Update, chunks
+from refine_core.training.sources.base import Batch, BatchSource, Update, chunks, grouped_batches
 from refine_core.training.trainer import train
 
 if TYPE_CHECKING:
@@ -40,6 +40,10 @@ class Example:
     source: Ranking
     rows: list[Labelled]
     pairs: list[tuple[int, int]]
+
+    @property
+    def drawn(self) -> "list[Drawn]":
+        return [(self, *pair) for pair in self.pairs]
 
     @property
     def longest(self) -> int:
@@ -63,18 +67,18 @@ def train_dpo(
     too_long = warn_of_length(stage, "pairs", tokenising.counts, tokenising.fix)
     count = sum(len(each.pairs) for each in examples)
     steps = settings.steps_for(count, settings.batch_size)
-    drawn = draw(examples, steps * settings.batch_size, seed)
-    held_pairs = [(each, *pair) for each in held for pair in each.pairs]
+    batches = grouped_batches([each.drawn for each in examples], steps, settings.batch_size, seed)
+    held_pairs = [pair for each in held for pair in each.drawn]
     setup.prepare([1] * steps)
-    replies = _with_reference(setup, [*drawn, *held_pairs])
-    source = _PairSource(steps, chunks(drawn, settings.batch_size), replies, setup.micro_batch)
+    replies = _with_reference(setup, chain(*batches, held_pairs))
+    source = _PairSource(steps, batches, replies, setup.micro_batch)
     algorithm = DpoLoss(settings, aux_loss_weight(setup.model))
     shown = _shown(setup.chat, held[: settings.eval_samples])
     evaluator = Evaluator(lambda _: _evaluate(setup, algorithm, source.update(held_pairs), shown))
     return {
         "prompts": len(examples),
         "pairs": count,
-        "held_out": len(held_pairs),
+        "held_out": len(held),
         **too_long,
         **train(setup, source, algorithm, evaluator if held else None),
     }
@@ -136,20 +140,10 @@ def check_pairs(check: "DryRun", stage: str, records: Sequence[Preference], how:
 
 
 def _characters(ranking: Ranking) -> int:
-    problem: Problem = ranking.problem
-    return sum(len(turn["content"]) for turn in problem.prompt) + max(map(len, ranking.answers))
+    return len(str(ranking.problem.prompt)) + max(map(len, ranking.answers))
 
 
-def draw(examples: Sequence[Example], count: int, seed: int) -> list[Drawn]:
-    """One fresh shuffle after another. A prompt's pairs stay together, to share passes."""
-    rng, drawn = random.Random(seed), list[Drawn]()
-    while len(drawn) < count:
-        for each in rng.sample(examples, len(examples)):
-            drawn += [(each, *pair) for pair in rng.sample(each.pairs, len(each.pairs))]
-    return drawn[:count]
-
-
-def _with_reference(setup: Setup, pairs: Sequence[Drawn]) -> dict[tuple[Example, int], Reply]:
+def _with_reference(setup: Setup, pairs: Iterable[Drawn]) -> dict[tuple[Example, int], Reply]:
     """The model is still its own reference, as even a resumed stage has read no checkpoint yet."""
     used: dict[Example, dict[int, Labelled]] = {}
     for example, *places in pairs:
