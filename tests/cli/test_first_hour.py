@@ -12,7 +12,7 @@ from refine_core import load_job
 from refine_core.cli.main import COMMANDS
 from refine_core.methods.registry import own_methods
 from refine_core.runs.jobs.schema import job_schema
-from tests.helpers import REFINE, call, jsonl
+from tests.helpers import REFINE, call, jsonl, sets
 from tests.runs.test_jobs import SHIPPED
 
 SCHEMA = jsonschema.Draft7Validator(job_schema())
@@ -24,7 +24,8 @@ def test_a_starter_passes_its_check(tmp_path, method):
     SCHEMA.validate(yaml.safe_load(job.read_text()))
     assert json.loads((tmp_path / "refine-job.schema.json").read_text()) == job_schema()
     small = "tiny:seq2seq" if "t5" in load_job(job).model else "tiny:causal"
-    said = call("check", job, "--set", f"model={small}", "--output", tmp_path / "run").stderr
+    models = sets(f"model={small}", *[f"teacher.model={small}"] * (method == "distill"))
+    said = call("check", job, *models, "--output", tmp_path / "run").stderr
     assert "     loss | " in said
     assert "GB of memory" in said
     assert "Cannot check" not in said
