@@ -7,7 +7,7 @@ FROM ${BASE_IMAGE} AS requirements
 COPY pyproject.toml /
 RUN python3 -c "import tomllib; p = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \
 e = p['optional-dependencies']; \
-print(*p['dependencies'], *e['cluster'], *e['deepspeed'], *e['serve'], *e['trackers'], sep='\n')" \
+print(*p['dependencies'], *e['cluster'], *e['deepspeed'], *e['qlora'], *e['serve'], *e['trackers'], sep='\n')" \
     > /requirements.txt
 
 FROM ${BASE_IMAGE}

@@ -80,6 +80,6 @@ push-images:
 # For the base image's Python. It starts from the tested versions, and moves only what vLLM must.
 gpu-pins: setup
 	cp constraints.txt images/gpu-requirements.txt
-	$(BIN)/uv pip compile --quiet pyproject.toml --extra deepspeed --extra gym --extra serve --extra trackers --extra vllm \
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra deepspeed --extra gym --extra qlora --extra serve --extra trackers --extra vllm \
 		--python-version 3.12 --python-platform x86_64-manylinux_2_39 --no-annotate \
 		--custom-compile-command 'make gpu-pins' --output-file images/gpu-requirements.txt
