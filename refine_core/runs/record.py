@@ -187,7 +187,8 @@ class RunRecord(BaseModel):
         dumps = (by_name(each.model_dump(mode="json")) for each in (self.stored_job(), job))
         old, new = (dict(_flat(values)) for values in dumps)
         # A file counts by its content, so it may move.
-        hashed = self.inputs.keys() & inputs.keys() & {*_BY_CONTENT, *stage.by_content}
+        adapters = (key for key in inputs if key.endswith(".lora.adapter"))
+        hashed = self.inputs.keys() & inputs.keys() & {*_BY_CONTENT, *stage.by_content, *adapters}
         changed = [
             f"{key} was {excerpt(old.get(key))}, and is now {excerpt(new.get(key))}"
             for key in old | new

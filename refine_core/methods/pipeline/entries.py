@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, create_model, model_validator
 
-from refine_core.config.job import MODEL, Data, Job, ScorerName, Settings, Text
+from refine_core.config.job import CODE, MODEL, Data, Job, ScorerName, Settings, Text
 from refine_core.errors import InputError, excerpt
 from refine_core.methods.base import Composite, Method
 from refine_core.methods.registry import load_method, main_section
@@ -53,7 +53,7 @@ class TrainingData(Data):
 class Entry(Settings):
     """Each kind adds the keys of its main section, and its job's other sections."""
 
-    name: str = Field(description="Of the stage and its folder; by default its kind.")
+    name: str = Field(default="", description="Of the stage and its folder; by default its kind.")
     kind: str = Field(description="Any method.")
     model: Annotated[Text | None, MODEL] = Field(
         default=None, description="What it starts from, such as stage:NAME; else the last policy."
@@ -62,7 +62,7 @@ class Entry(Settings):
     data: Data | None = Field(
         default=None, description="Its training sources, or a whole `data` section; else the job's."
     )
-    scorer: ScorerName | None = Field(default=None, description="For its own data; else the job's.")
+    scorer: Annotated[ScorerName | None, CODE] = Field(default=None, description="For its own data; else the job's.")
 
     method: ClassVar[Method[Any]]
     section: ClassVar[str | None]
