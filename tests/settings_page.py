@@ -6,14 +6,21 @@ from typing import Literal, get_args, get_origin
 from refine_core.audit.settings import Audit
 from refine_core.config import job as config
 from refine_core.config import training
+from refine_core.config.distill import Distill
+from refine_core.config.dpo import Dpo
+from refine_core.config.reward_model import RewardTraining
 from refine_core.config.tools import ToolUse
 from refine_core.judges.settings import JudgeSettings
 from refine_core.methods.crystal import settings as crystal
+from refine_core.methods.distill.settings import DistillJob
 from refine_core.methods.hindsight import settings as hindsight
+from refine_core.methods.pipeline.entries import Entry
+from refine_core.methods.pipeline.settings import PipelineData, PipelineJob
 from refine_core.methods.plain.rewarded import WarmUp
 from refine_core.methods.plain.sft import ToolSft
 from refine_core.methods.refine import settings as refine
 from refine_core.methods.refiner import settings as refiner
+from refine_core.methods.reward_model.settings import PairAudit
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.stages.builders import Rewarded
 from tests.helpers import ROOT
@@ -40,6 +47,14 @@ SECTIONS = [
     ("Tools, in the section of `method: sft`, `grpo` or `ppo`, and in `audit`", ToolUse, None),
     ("`method: grpo` and `method: ppo` may start with an `sft`, which adds", WarmUp, ToolSft),
     ("An entry of `rewards`", RewardSpec, None),
+    ("`dpo`, beside the keys of `sft` up to `eval_samples`", Dpo, training.Training),
+    ("`reward_model`, beside the same keys", RewardTraining, training.Training),
+    ("`method: reward_model` changes in `audit`", PairAudit, Audit),
+    ("`method: distill` adds", DistillJob, config.Job),
+    ("`distill`, beside the keys that it shares with `grpo`", Distill, training.Online),
+    ("A pipeline adds", PipelineJob, config.Job),
+    ("A pipeline changes in `data`", PipelineData, config.Data),
+    ("An entry of `stages`, beside the keys of its method", Entry, None),
     ("`method: refine` adds", refine.RefineJob, config.Job),
     ("`method: refine`: `teacher`", config.Endpoint, None),
     ("`method: refine`: `traces`", refine.Traces, None),
