@@ -8,9 +8,11 @@ from typing import Any, get_args
 from pydantic.fields import FieldInfo
 
 from refine_core.config.job import CODE, MODEL, Endpoint, Job, Settings, Source
+from refine_core.config.training import Lora
 from refine_core.errors import InputError
 from refine_core.methods.pipeline.entries import Entry
 from refine_core.methods.pipeline.settings import PipelineJob
+from refine_core.models.adapters import require_reachable_base
 from refine_core.models.names import STAGE
 from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.storage.files import sha256
@@ -71,11 +73,11 @@ class Bundle:
             values["path"] = self._source(value.path)
         elif isinstance(value, RewardSpec):
             if value.model:
-                values["model"] = self._upload(value.model)
+                values["model"] = self._model(value.model)
             elif value.function and is_own(value.function):
                 values["function"] = self._code(value.function, "reward")
         elif isinstance(value, Job) or (isinstance(value, Endpoint) and not value.url):
-            values["model"] = self._upload(value.model)
+            values["model"] = self._model(value.model)
         for key, given in values.items():
             marks = _marks_of(type(value).model_fields[key])
             if CODE in marks and isinstance(given, list):
@@ -83,12 +85,11 @@ class Bundle:
                 values[key] = [self._code(spec, what) if is_own(spec) else spec for spec in given]
             elif CODE in marks and is_own(given or ""):
                 values[key] = self._code(given, key)
-            elif (
-                MODEL in marks
-                and given
-                and (isinstance(value, Entry) or given not in job.model_fields)
-            ):
-                values[key] = self._upload(given)  # Unless it names a stage.
+            elif MODEL in marks and given:
+                if isinstance(value, Lora):  # Its base is the stage's own model.
+                    values[key] = self._upload(given)
+                elif isinstance(value, Entry) or given not in job.model_fields:  # Else, a stage.
+                    values[key] = self._model(given)
         for key, names in (("chat_template", ["chatml"]), ("deepspeed", PRESETS)):
             if (given := values.get(key)) and given not in names and _is_here(given):
                 values[key] = self.add_file(given)
@@ -101,8 +102,14 @@ class Bundle:
             )
         return self._upload(location)
 
-    def _upload(self, location: str) -> str:
+    def _model(self, location: str) -> str:
         if location.startswith(STAGE) or not _is_here(location):
+            return location
+        require_reachable_base(location)
+        return self._upload(location)
+
+    def _upload(self, location: str) -> str:
+        if not _is_here(location):
             return location
         path = Path(location).expanduser().absolute()
         files = [*walk(path)] if path.is_dir() else [path]

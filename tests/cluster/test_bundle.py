@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,16 @@ def test_each_stage_of_a_pipeline_brings_its_files_and_names_of_stages_stay():
     )
     named = (sent.rm.model, sent.rl.rewards[1].model, sent.fix.critic.model)
     assert named == ("stage:warm", "stage:rm", "warmup")
+
+
+def test_an_adapter_is_refused_as_a_model_if_its_base_would_stay_behind():
+    base = Path(write("base/config.json")).parent.absolute()
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(base)}
+    write("tuned/adapter_config.json", json.dumps(config))
+    with pytest.raises(InputError, match="only this machine has"):
+        bundle(model="tuned")
+    made = bundle(model="base", sft={"lora": {"adapter": "tuned"}})
+    assert made.job["sft"]["lora"]["adapter"] == made.uploads["tuned"]
 
 
 def test_an_unchecked_reward_that_names_no_file_is_left_for_the_pod_to_refuse():
