@@ -21,6 +21,16 @@ methods.
 """
 
 
+def meaning_of(name, entry):
+    """Methods may measure one thing in different ways."""
+    users = {}
+    for key, method in own_methods().items():
+        if name in method.job.metrics:
+            users.setdefault(method.job.metrics[name].meaning, []).append(f"`{key}`")
+    said = [f"{', '.join(keys)}: {meaning}." for meaning, keys in users.items()]
+    return " ".join(said) if said[1:] else entry.meaning
+
+
 def render():
     text, sections = HEAD, {}
     own = {name: x for method in own_methods().values() for name, x in method.job.metrics.items()}
@@ -30,7 +40,7 @@ def render():
         text += f"\n## {title}\n\n| Name | Meaning | Range | Better |\n|---|---|---|---|\n"
         for name, entry in entries.items():
             better = {1: "higher", 0: "", -1: "lower"}[entry.better]
-            text += f"| `{name}` | {entry.meaning} | {RANGES[entry.kind]} | {better} |\n"
+            text += f"| `{name}` | {meaning_of(name, entry)} | {RANGES[entry.kind]} | {better} |\n"
     return text
 
 
