@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from jinja2 import Template
 
@@ -18,6 +18,8 @@ from refine_core.config.tools import ToolUse
 from refine_core.errors import InputError, excerpt, suggest
 from refine_core.methods.registry import migrate_report, model_stage
 from refine_core.runs.asking import ask_apart, ask_run
+from refine_core.runs.export.contents import Dtype
+from refine_core.runs.export.exporter import export_run
 from refine_core.runs.record import RunRecord
 from refine_core.stages.base import is_own_audit
 from refine_core.storage.workspace import Workspace
@@ -91,16 +93,10 @@ class Result:
     @property
     def model(self) -> Path:
         """The final model's folder. One on S3 is downloaded."""
-        return self.model_of(self._stage or model_stage(self.job))
+        return self.model_of(None)
 
-    def model_of(self, stage: str) -> Path:
-        if stage not in self.stages or not self._workspace.store.list(f"{stage}/model"):
-            known = [name for name in self.stages if self._workspace.store.list(f"{name}/model")]
-            raise InputError(
-                f"{self.location} has no model of a stage {stage!r}. "
-                + (suggest(stage, known) if known else "Give its job with `redo`.")
-            )
-        return self._pull(stage, "model")
+    def model_of(self, stage: str | None) -> Path:
+        return self._pull(self._with_model(stage), "model")
 
     def load_model(self, stage: str | None = None) -> tuple[Any, Any]:
         """The transformers model, on a GPU if there is one, and its tokenizer."""
@@ -113,7 +109,7 @@ class Result:
 
         from refine_core.models.loading import ModelSpec, device, loading, whole_model
 
-        spec = ModelSpec.of(self.job, str(self.model_of(stage) if stage else self.model))
+        spec = ModelSpec.of(self.job, str(self.model_of(stage)))
         trusted, names = spec.trust_remote_code, "".join(spec.config.architectures or ())
         kind: Any = AutoModelForCausalLM
         if "ForSequenceClassification" in names:
@@ -134,6 +130,39 @@ class Result:
         self._require_same(self._stage or model_stage(self.job))
         has_tools = any(isinstance(x, ToolUse) and x.has_tools for _, x in sections_of(self.job))
         return (ask_apart if has_tools else ask_run)(self.location, question, options, self._stage)
+
+    def export(
+        self,
+        output: str | Path,
+        *,
+        stage: str | None = None,
+        dtype: Dtype = "fp32",
+        adapter: bool = False,
+        base_model: str | None = None,
+    ) -> str:
+        """As `refine export`. It returns the export's folder, or its address on S3."""
+        if dtype not in get_args(Dtype):
+            raise InputError(f"dtype is {excerpt(dtype)}. {suggest(str(dtype), get_args(Dtype))}")
+        self._require_same(stage := self._with_model(stage))
+        return export_run(
+            self.location,
+            str(output),
+            stage=stage,
+            dtype=dtype,
+            adapter=adapter,
+            base_model=base_model,
+        )
+
+    def _with_model(self, stage: str | None) -> str:
+        """That stage, or else the one whose model the metrics are of."""
+        stage = stage or self._stage or model_stage(self.job)
+        if stage not in self.stages or not self._workspace.store.list(f"{stage}/model"):
+            known = [name for name in self.stages if self._workspace.store.list(f"{name}/model")]
+            raise InputError(
+                f"{self.location} has no model of a stage {stage!r}. "
+                + (suggest(stage, known) if known else "Give its job with `redo`.")
+            )
+        return stage
 
     def _pull(self, stage: str, name: str) -> Path:
         self._require_same(stage)

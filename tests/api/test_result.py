@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 
 import refine_core as refine
 from refine_core.signals import Grace, saving_on_interrupt, shielding_children
-from tests.helpers import call, template
+from tests.helpers import ROOT, call, template
 from tests.real.conftest import bucket, minio  # noqa: F401
 
 SCRIPT = '''
@@ -146,6 +147,28 @@ def test_the_model_loads_and_answers_as_the_command_does(failed):
         result.ask("Hi", rounds=2)
     with pytest.raises(refine.InputError, match=r"no model of a stage 'stf'. Did you mean 'sft'"):
         result.model_of("stf")
+
+
+@pytest.mark.real
+def test_an_export_has_the_failed_gate_on_its_card_and_nothing_of_the_program(failed, tmp_path):
+    _, result = failed
+    folder = tmp_path / "export"
+    assert result.export(folder, dtype="bf16") == str(folder)
+    assert json.loads((folder / "config.json").read_text())["dtype"] == "bfloat16"
+    card = (folder / "README.md").read_text()
+    assert "1 of 2 gates failed" in card and "from-python" not in card
+    with pytest.raises(refine.InputError, match="Did you mean 'bf16'"):
+        result.export(tmp_path / "other", dtype="bfloat16")
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+def test_the_pages_first_example_runs_also_on_two_ranks(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PET_NPROC_PER_NODE", "2")
+    example = (ROOT / "docs/python.md").read_text().split("```python")[1].split("```")[0]
+    exec(re.sub('HuggingFaceTB/[^"]+', "tiny:causal", example), {"__name__": "__main__"})
+    assert "The scorer is is_short." in capsys.readouterr().out
 
 
 @pytest.mark.real
