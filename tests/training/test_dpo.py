@@ -34,12 +34,13 @@ def pair(question, chosen, rejected):
 
 @pytest.fixture
 def reference_passes(monkeypatch):
-    """The rows of each. Training has its own name for the function."""
+    """The rows of each. Training has its own name for the function, and the export's check
+    gives it a temperature."""
     passes, score_rows = [], logprobs.score_rows
 
-    def counted(model, rows):
-        passes.append(rows)
-        return score_rows(model, rows)
+    def counted(model, rows, *temperature):
+        passes.extend([] if temperature else [rows])
+        return score_rows(model, rows, *temperature)
 
     monkeypatch.setattr(logprobs, "score_rows", counted)
     return passes
