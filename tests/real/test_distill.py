@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from eval.machines import Machines, results
-from refine_core.storage.store import FolderStore
+from refine_core.storage.s3 import S3Store
 from tests import forking
 from tests.helpers import lines, report, sets
 from tests.methods.distill.tools import as_vllm, saved
@@ -74,16 +74,17 @@ def test_two_ranks_share_a_served_teacher(tmp_path, job, server):
 
 @exhaustive
 @pytest.mark.parametrize("backend", ["fsdp=true", "deepspeed=zero3"])
-def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, job, backend):
+def test_a_killed_run_ends_as_an_unbroken_one(bucket, tmp_path, job, backend):
     job = [*job, "--nproc", 2, *sets(backend, "distill.max_steps=16", "checkpoint.every_steps=2")]
     job += sets("precision=bf16", "audit.max_calibration=0")
-    whole, broken = (FolderStore(tmp_path / name) for name in ("whole", "broken"))
+    whole, broken = (S3Store(bucket.uri(name)) for name in ("whole", "broken"))
     with Machines(tmp_path, warm=forking.shared()) as machines:
         assert machines.run(*job, "--output", whole.uri()) == [0], machines.log()
         machines.start(*job, "--output", broken.uri())
         assert machines.until(partial(has_checkpoint, broken, "distill", 4)), machines.log()
         machines.kill()
-        machines.wait()
+        assert machines.wait() == [-9]
+        machines.wipe()
         assert machines.run(*job, "--output", broken.uri()) == [0], machines.log()
         assert "distill: resuming after step" in machines.log()
     assert results(broken) == results(whole)
