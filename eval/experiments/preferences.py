@@ -1,4 +1,4 @@
-"""Human preferences from two data sets, each split once for all experiments on it."""
+"""HH-RLHF's human preferences, split once for all experiments on them."""
 
 import json
 import os
@@ -9,21 +9,12 @@ from typing import Any
 from refine_core.errors import InputError
 from refine_core.storage.files import read_jsonl
 
-_TRAINING_QUESTIONS, _TRAINING_DIALOGUES = 200, 1000
+_TRAINING_DIALOGUES = 1000
 _MOST_USER_TURNS = 2
 
 
-def write_split(folder: Path) -> tuple[Path, Path]:
-    """Of QA-Feedback: the first 200 questions to train on, and the rest to audit.
-
-    The passages are left out of the prompts, since they are two thirds of all tokens.
-    """
-    rows = [row | {"passages": []} for row in _read("qa_feedback/dev.jsonl")]
-    return _write(folder, rows[:_TRAINING_QUESTIONS], rows[_TRAINING_QUESTIONS:])
-
-
 def write_dialogues(folder: Path) -> tuple[Path, Path]:
-    """Of HH-RLHF: short dialogues, those among the first 1,000 to train on and the rest to audit.
+    """Short dialogues: those among the first 1,000 to train on and the rest to audit.
 
     One that opens as a training dialogue does is not audited.
     """

@@ -9,11 +9,10 @@ data:
   max_train: 600
   max_eval: 200
 reward_model:
-  learning_rate: 5e-5
-  batch_size: 16
-  per_device_train_batch_size: 16
+  learning_rate: 1e-4
+  batch_size: 8
+  per_device_train_batch_size: 8
   warmup_steps: 0.1
   max_length: 512
   center_rewards_coefficient: 0.01
-  eval_size: 20
-  eval_steps: 25
+  eval_steps: 100
