@@ -50,12 +50,12 @@ def merged_folder(adapter: Adapter, trusted: bool, with_weights: bool) -> Path:
     folder = scratch() / "merged" / json_digest([stamps, with_weights])[:16]
     with file_lock(folder.with_suffix(".lock")), torch.random.fork_rng(devices=[]):
         if not folder.is_dir():
-            with new_folder(folder) as draft:
+            with new_folder(folder) as draft, lora.fitting(adapter, base.name):
                 if with_weights:
                     logger.info(f"Merging the adapter {adapter.name} into {base.name}.")
                     save_weights(lora.merged(on_base(adapter, base)), draft)
                 else:
-                    _config(adapter, base).save_pretrained(draft)
+                    _without_code(_config(adapter, base), base).save_pretrained(draft)
                 _tokenizer(adapter, base).save_pretrained(draft)
                 if not adapter.classifies:
                     _generation_config(adapter, base).to_json_file(draft / "generation_config.json")
@@ -131,6 +131,15 @@ def _config(adapter: Adapter, base: ModelSpec) -> Any:
         # It scores the last token that is not this one.
         if (pad := _tokenizer(adapter, base).pad_token_id) is not None:
             text.pad_token_id = pad
+    return config
+
+
+def _without_code(config: Any, base: ModelSpec) -> Any:
+    """A model's own code is saved only with its weights, so this points to the base's."""
+    with loading(base) as location:
+        for key, name in getattr(config, "auto_map", {}).items():
+            if isinstance(name, str) and "--" not in name:
+                config.auto_map[key] = f"{location}--{name}"
     return config
 
 

@@ -12,9 +12,11 @@ from transformers.pytorch_utils import Conv1D
 from refine_core.config.job import Job
 from refine_core.config.training import Lora, Online, Training
 from refine_core.errors import InputError, suggest
+from refine_core.generation.loading import load_chat
 from refine_core.models.adapters import Adapter
 from refine_core.models.gpu_faults import require_given_gpus
 from refine_core.models.loading import ModelSpec, empty_model
+from refine_core.models.lora import fitting
 from refine_core.models.merging import shapes_in
 from refine_core.models.quantization import require_4_bits
 from refine_core.runs.checks.findings import Findings, Target
@@ -138,7 +140,16 @@ def _stored_adapter(adapter: Adapter, spec: ModelSpec, stage: str, found: Findin
         found.warnings.append(
             f"{key} was trained on {base}. Make sure that the stage starts from those weights."
         )
-    return sum(math.prod(x) for name, x in shapes_in(adapter.weights).items() if ".lora_" in name)
+    if (file := adapter.folder / "chat_template.jinja").is_file() and not spec.chat_template:
+        own_template = load_chat(spec).tokenizer.chat_template
+        if isinstance(own_template, str) and own_template.strip() not in file.read_text("utf-8"):
+            found.warnings.append(
+                f"{key} has another chat template than the model, whose own is used. To keep the "
+                f"adapter's, set chat_template to {file}."
+            )
+    with fitting(adapter, spec.name):
+        shapes = shapes_in(adapter.weights)
+    return sum(math.prod(shape) for name, shape in shapes.items() if ".lora_" in name)
 
 
 def _adapters(model: Any, lora: Lora, stage: str, found: Findings) -> int:

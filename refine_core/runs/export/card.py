@@ -80,10 +80,13 @@ class Card:
         return [f"{self._code(x.gate)}: {self._text(x.reason)}." for x in gates if not x.passed]
 
     def _undecided(self) -> list[str]:
-        """The job's gates, as far as no finished audit has decided them."""
-        report = self._trained.audits.get(AUDIT)
-        decided = {outcome.gate for outcome in report.gates} if report else set()
-        return [gate for gate in dict.fromkeys(self._job["audit"]["gates"]) if gate not in decided]
+        """The gates that no finished audit has decided."""
+        found = []
+        for name in self._trained.own_audits:
+            report = self._trained.audits[name]
+            decided = {outcome.gate for outcome in report.gates} if report else set()
+            found += [x for x in self._trained.entry(name)["audit"]["gates"] if x not in decided]
+        return [*dict.fromkeys(found)]
 
     def _alerts(self) -> Iterator[str]:
         trained = self._trained

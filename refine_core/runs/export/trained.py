@@ -7,7 +7,7 @@ from typing import Any, Self
 from refine_core.audit.report import schema
 from refine_core.audit.report.schema import Report
 from refine_core.errors import InputError, suggest
-from refine_core.methods.registry import migrate_report, model_stage
+from refine_core.methods.registry import migrate_report, model_stage, parts_of
 from refine_core.runs.record import RunRecord
 from refine_core.storage.workspace import Workspace
 from refine_core.training.origin import MODEL, Origin
@@ -108,18 +108,17 @@ class Trained:
         for audit in self.own_audits:
             if not (report := self.audits[audit]):
                 continue
-            # An entry's audit may know its stages by the names that their method gave them.
-            names = [self.stage, *self.stage.split(".")[1:] * (audit != AUDIT)]
-            folders = [f"{audit}/{name}" for name in names]
-            is_entrys = audit == f"{self.stage}.{AUDIT}"
-            if is_entrys or report.subject.endswith(tuple(f"({name} model)" for name in names)):
+            name = self.stage if audit == AUDIT else self._name_in_entry()
+            if report.subject.endswith(f"({name} model)"):
                 found.append(Tested(audit, report, False))
-            elif folder := next(filter(self._has_report, folders), None):
-                found.append(Tested(audit, self._report(folder), True))
+            elif self.workspace.store.list(f"{audit}/{name}/{schema.FILE}"):
+                found.append(Tested(audit, self._report(f"{audit}/{name}"), True))
         return sorted(found, key=lambda tested: (tested.is_baseline, tested.stage != AUDIT))
 
-    def _has_report(self, folder: str) -> bool:
-        return bool(self.workspace.store.list(f"{folder}/{schema.FILE}"))
+    def _name_in_entry(self) -> str:
+        """An entry's own audit knows the stage by the name that its method gave it."""
+        parts = parts_of(self.run.stored_job())
+        return next(part.stages[self.stage].name for part in parts if self.stage in part.stages)
 
     def _report(self, folder: str) -> Report:
         return Report.read(self.workspace.pull(f"{folder}/{schema.FILE}").parent, migrate_report)
