@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from refine_core.cluster.bundle import Bundle
 from refine_core.generation.loading import load_chat
 from refine_core.generation.vllm import engine_settings
 from refine_core.methods.registry import stages_of
-from refine_core.models.loading import ModelSpec, load_model
+from refine_core.models.loading import ModelSpec, empty_model, load_model
 from refine_core.models.names import folder_digest
 from refine_core.models.reward_model import RewardModel
 from refine_core.runs.checks.preflight import check_inputs
@@ -24,6 +25,7 @@ from tests.helpers import job_of, lines, refine
 from tests.scripted_hub import MODEL
 from tests.storage.test_hub import hub, model  # noqa: F401
 from tests.templates import model_folder
+from tests.training.test_qlora import checked
 from tests.training.test_resume import stop_after
 from tests.training.tools import grpo, on_each_step, ppo, sft, weights
 
@@ -102,14 +104,42 @@ def test_a_wrong_base_is_explained(base, first, name, cause):
         loaded(first)
 
 
+def test_a_damaged_adapter_is_explained(tmp_path, base, first):
+    stored_adapter(first, base)
+    (first / "adapter_model.safetensors").write_bytes(b"version https://git-lfs")
+    with pytest.raises(InputError, match="check that its files are whole"):
+        loaded(first)
+    with pytest.raises(InputError, match="check that its files are whole"):
+        checked(lora={"adapter": str(first)}, model=base)
+
+
+def test_the_check_warns_of_an_adapter_s_own_template(base, first):
+    stored_adapter(first, base)
+    assert not checked(lora={"adapter": str(first)}, model=base).warnings
+    (first / "chat_template.jinja").write_text("{{ messages }}")
+    [warning] = checked(lora={"adapter": str(first)}, model=base).warnings
+    assert f"set chat_template to {first}" in warning
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+def test_an_adapter_on_a_model_with_its_own_code_is_checked_and_loaded(base, first):
+    expected = stored_adapter(first, base)
+    code = "import transformers\nclass Own(transformers.LlamaForCausalLM):\n    pass\n"
+    Path(base, "own.py").write_text(code)
+    config = json.loads((path := Path(base, "config.json")).read_text())
+    path.write_text(json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}))
+    spec = ModelSpec(str(first), precision="fp32", trust_remote_code=True)
+    found = load_model(spec, load_chat(spec))
+    assert type(empty_model(spec)).__name__ == type(found).__name__ == "Own"
+    assert gap(found, expected) < 1e-4
+
+
 @pytest.mark.parametrize(
-    ("train", "penalty", "job"),
-    [
-        (grpo, {"beta": 0.1}, {}),
-        pytest.param(ppo, {"kl_coef": 0.1}, {}, marks=pytest.mark.real),
-    ],
+    ("train", "penalty"),
+    [(grpo, {"beta": 0.1}), pytest.param(ppo, {"kl_coef": 0.1}, marks=pytest.mark.real)],
 )
-def test_the_reference_keeps_the_starting_adapter(tmp_path, base, first, train, penalty, job):
+def test_the_reference_keeps_the_starting_adapter(tmp_path, base, first, train, penalty):
     expected, gaps = logits(stored_adapter(first, base)), []
 
     def compare(step, setup):
@@ -119,7 +149,7 @@ def test_the_reference_keeps_the_starting_adapter(tmp_path, base, first, train, 
 
     how = {"lora": {"adapter": str(first)}, "learning_rate": 1e-2, "max_steps": 3} | penalty
     with on_each_step(compare):
-        train(tmp_path, "mean_id", job={"model": base} | job, **how)
+        train(tmp_path, "mean_id", job={"model": base}, **how)
     assert gaps[0] == [0, 0]
     assert gaps[-1][0] > 0.01 and gaps[-1][1] == 0
     stage = tmp_path / train.__name__

@@ -3,23 +3,29 @@
 import subprocess
 import sys
 from importlib.util import find_spec
+from statistics import fmean
 
 import pytest
 import torch
 
 from refine_core import InputError
+from refine_core.generation.loading import load_chat
 from refine_core.models import quantization, tiny
-from refine_core.models.loading import ModelSpec
+from refine_core.models.loading import ModelSpec, load_model
+from refine_core.models.logprobs import label_logprobs
 from refine_core.models.quantization import dequantized
 from refine_core.rollouts.sync.weights import named_weights, stream_weights
 from refine_core.runs.checks.findings import Findings, Target
 from refine_core.runs.checks.resources import check_memory
+from refine_core.stages.calibration import held_out_by
+from refine_core.stages.data import JobData
 from tests.export.test_adapters import assert_adapter_is_the_model
 from tests.export.tools import alone, base_in_bf16, entry, gap, job_file, pipeline, trained
-from tests.helpers import job_of, lines, refine
+from tests.helpers import context_of, job_of, lines, refine
 from tests.rollouts.policies import policy_of
 from tests.training.test_resume import stop_after
 from tests.training.tools import architecture, grpo, on_each_step, ppo, sft, weights
+from tests.vllm.tools import SMOLLM
 
 SLOW = [pytest.mark.real, pytest.mark.exhaustive]
 QLORA = {"load_in_4bit": True}
@@ -100,6 +106,26 @@ def test_a_model_that_fits_a_gpu_only_in_4_bits_is_told_so(tmp_path):
     [fault] = checked(target, {}, **keys).faults.found
     assert "Use sft.lora.load_in_4bit" in str(fault)
     assert checked(target, **keys).lines
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+def test_smollm_s_export_keeps_what_it_learnt_in_4_bits(tmp_path):
+    rows = JobData.conversations(job_of("sft")).splits.train[:160]
+    how = {"learning_rate": 5e-4, "batch_size": 4, "max_steps": 12, "eval_size": 16}
+    job = {"model": SMOLLM, "precision": "bf16"}
+    in_4_bits = sft(tmp_path, rows, job, lora=QLORA, eval_samples=0, **how)["eval_loss"]
+    held, losses = held_out_by(context_of(tmp_path, "sft"), "sft", rows), []
+    for name in (SMOLLM, str(tmp_path / "sft/model")):
+        chat = load_chat(spec := ModelSpec(name, precision="fp32"))
+        labelled = [each for row in held for each in chat.labelled(row.messages)]
+        found = label_logprobs(load_model(spec, chat), labelled)
+        losses.append(-fmean(logprob for row in found for logprob in row))
+    before, exported = losses
+    print(
+        f"Held-out loss: {before:.3f} before, {in_4_bits:.3f} in 4 bits, {exported:.3f} exported."
+    )
+    assert abs(exported - in_4_bits) < 0.25 * (before - in_4_bits)
 
 
 @pytest.mark.real
