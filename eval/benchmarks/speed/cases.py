@@ -7,6 +7,7 @@ from typing import Any, Literal
 from refine_core.config.job import Source
 from refine_core.data.layouts.preferences import PreferenceReader
 from refine_core.data.layouts.problems import read_problem
+from refine_core.data.records import Preference
 from refine_core.data.sources import load_training, sample
 from refine_core.data.synthetic import arithmetic
 from refine_core.errors import InputError
@@ -80,9 +81,10 @@ def _rows_of(source: Source, case: Case) -> list[tuple[str, ...]]:
     if case.method != "dpo":
         problems = load_training(source, read_problem, 0)
         return [(p.question, p.solution or p.gold or "") for p in problems]
+    records: list[Preference] = load_training(source, PreferenceReader(strict=True), 0)
     return [
         ("\n\n".join(turn["content"] for turn in each.prompt), *(a.text for a in each.pairs[0]))
-        for each in load_training(source, PreferenceReader(strict=True), 0)
+        for each in records
     ]
 
 

@@ -80,7 +80,7 @@ class Watch(TrainerCallback):
         """Each step is charged with all of it, as it would be if no pair came a second time."""
         from refine_core.stages import dpo
 
-        score = dpo.total_logprobs
+        score = vars(dpo)["total_logprobs"]
 
         def timed(*given: Any) -> Any:
             self._lap()
