@@ -6,9 +6,11 @@ import pytest
 
 from eval.experiments import (
     crystal,
+    dpo,
     hindsight,
     hints,
     learning,
+    preferences,
     refine_vs_plain,
     refiner,
     released_models,
@@ -137,6 +139,41 @@ def test_hindsights_baselines_each_train_another_model(tmp_path, capfd, server):
     assert len(models) == 1 + len(hindsight.VARIANTS)
     flips = report(tmp_path / "versus-dpo")["metrics"]["win_flip_rate"]
     assert (flips["value"], flips["n"]) == (1, 3)
+
+
+@pytest.fixture
+def dialogues(tmp_path, monkeypatch):
+    """In HH-RLHF's place. The last one opens as the first, and every tenth is long."""
+
+    def row(n):
+        earlier = "\n\nAssistant: Go on.\n\nHuman: More" * (2 if n % 10 == 9 else n % 2)
+        prompt = f"\n\nHuman: Say {n % 40}{earlier}\n\nAssistant: "
+        return {"chosen": f"{prompt}yes", "rejected": f"{prompt}no"}
+
+    (folder := tmp_path / "hh_rlhf").mkdir()
+    jsonl(folder / "train.jsonl", map(row, range(30)))
+    jsonl(folder / "test.jsonl", map(row, range(30, 41)))
+    monkeypatch.setenv("REFINE_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(preferences, "_TRAINING_DIALOGUES", 20)
+
+
+def test_no_audited_dialogue_opens_as_a_trained_one(tmp_path, dialogues):
+    train, audited = (
+        [int(re.search(r"\d+", row["chosen"])[0]) for row in lines(path)]
+        for path in preferences.write_dialogues(tmp_path / "split")
+    )
+    assert train + audited == [n for n in range(40) if n % 10 != 9]
+    assert audited[0] == 20
+
+
+@pytest.mark.real
+@pytest.mark.exhaustive
+def test_dpos_experiment_audits_only_when_asked(tmp_path, dialogues, capfd):
+    small = ["model=tiny:causal", "dpo.max_steps=4", "dpo.warmup_steps=0"]
+    dpo.main(tmp_path / "out", small, audit=False)
+    assert not (tmp_path / "out/run/audit/report.json").exists()
+    dpo.main(tmp_path / "out", small)
+    assert re.search(r"preference_accuracy +1.000 .*\nlength_baseline", capfd.readouterr().out)
 
 
 def test_each_change_of_a_verdict_falls_to_one_part_of_the_gain():

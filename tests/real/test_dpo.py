@@ -34,7 +34,7 @@ def test_so_they_are_on_two_ranks_of_each_backend(tmp_path):
     assert_small(found, ON_RANKS)
     for case in ON_RANKS:  # Each rank has stored its own part of the reference.
         files = (tmp_path / str(case)).glob("shared/dpo/partial/reference/*/*.json")
-        assert {file.stem[-1] for file in files} == {"0", "1"}
+        assert {file.stem[-1] for file in files} == ({"0"} if case.extras else {"0", "1"})
 
 
 @pytest.mark.exhaustive

@@ -14,7 +14,7 @@ import torch
 from refine_core.config.ranks import Ranks
 from refine_core.data.records import Answer, Preference
 from refine_core.distributed import RankGroup
-from refine_core.models import tiny
+from refine_core.models import logprobs, tiny
 from refine_core.models.loading import ModelSpec
 from refine_core.stages.dpo import train_dpo
 from refine_core.training import trainer
@@ -170,5 +170,7 @@ if __name__ == "__main__":
     group = RankGroup(Ranks(int(os.environ["RANK"]), 2, 2))
     with patch("refine_core.training.setup.RankGroup", lambda _: group):
         for each in ON_RANKS:
+            # With LoRA the reference has one pass, and so the second rank has none.
+            logprobs._BATCH_TOKENS = 9999 if each.extras else 300
             place = Path(sys.argv[1], str(each), str(group.ranks.rank))
             torch.save(record(place, each, group.ranks), place / "found.pt")
