@@ -235,8 +235,9 @@ class _Runner:
         gates: Any = reduce(getitem, [*audit.split("."), "gates"], by_name(run.job))
         report = update_gates(self._workspace, audit, gates, migrate_report)
         export_audit(self._exporter, audit, report)
+        names = [*run.stages]
         try:
-            enforce(report.gates if only in (None, audit) else ())
+            enforce(report.gates if audit in names[: names.index(only or names[-1]) + 1] else ())
         except GateError as error:
             error.stage = audit
             if is_own_audit(audit):

@@ -48,7 +48,8 @@ def kept_stages(
             elif stage is stages[-1]:
                 changes += _other_audits(stages, stored, kept)
             is_spoilt = changes or _is_gone(store, name, stored.stages[name])
-            if not (is_spoilt and stage.name in replaceable):
+            # One --redo names one stage, and a change may spoil the audits of several.
+            if not (is_spoilt and (stage.name in replaceable or (redo and is_aside))):
                 _refuse(changes, name, stage.name, store)
                 kept[name] = stored.stages[name]
         if not (stage.name in kept or is_aside):

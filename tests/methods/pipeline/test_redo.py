@@ -107,4 +107,18 @@ def test_a_failed_gate_of_a_stage_spares_those_after_it(run):
     with pytest.raises(GateError, match=r"rm\.audit: The gate ece<=0\.1 failed") as raised:
         run("rm.audit.gates=[ece<=0.1]")
     assert (run.taken, raised.value.stage) == (ALL[:3], "rm.audit")
+    with pytest.raises(GateError):
+        run("rm.audit.gates=[ece<=0.1]", stage="rl")
+    assert run("rm.audit.gates=[ece<=0.1]", stage="rm") == []
     assert run() == ALL[3:]
+
+
+def test_one_redo_replaces_every_audit_that_a_change_spoils(run):
+    run()
+    assert run("rm.audit.max_error=0.3", "rl.beta=0.1", redo="rl") == ALL[2:]
+
+
+def test_an_audit_that_takes_rows_from_training_is_named_as_the_cause(run):
+    run()
+    with pytest.raises(InputError, match="was none, and is now a tenth, for an audit that has no"):
+        run("warm.audit={}")
