@@ -68,7 +68,7 @@ class StageReward:
 
     def open(self) -> Reward:
         """This loads the reward models."""
-        return self.own or listed_rewards(self.job, self.stage, self.settings)
+        return self.own or listed_rewards(self._as_trained, self.stage, self.settings)
 
     def score(
         self,
@@ -97,6 +97,12 @@ class StageReward:
         return found
 
     @property
+    def _as_trained(self) -> AuditedJob:
+        """In a pipeline, the stage's entry may have a scorer of its own."""
+        own = getattr(getattr(self.job, self.stage.partition(".")[0]), "scorer", None)
+        return self.job.model_copy(update={"scorer": own}) if own else self.job
+
+    @property
     def _listed(self) -> Sequence[RewardSpec]:
         settings = self.settings
         return settings.rewards if isinstance(settings, Rewarded) and not self.own else ()
@@ -108,7 +114,7 @@ class StageReward:
         how = self.settings
         name = Toolbox(how).reward_name if isinstance(how, ToolUse) and how.environment else None
         functions = [spec for spec in self._listed if is_own(spec.function or "")]
-        return WeightedRewards(functions, self.job, name)
+        return WeightedRewards(functions, self._as_trained, name)
 
 
 def guarded(score: Callable[..., list[Parts]], *given: Any) -> list[Parts]:
