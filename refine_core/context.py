@@ -1,6 +1,6 @@
 """What a stage's function gets: the job, the run's storage, and its rank."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -24,6 +24,8 @@ class Context(Generic[J]):
     """Each `Stage` of the job."""
     names: Mapping[str, str] = field(default_factory=dict)
     """What the run calls each stage, where a pipeline has renamed it. `stage` is such a name."""
+    trained_before: Callable[[], Sequence[Any]] = tuple
+    """In a pipeline, the rows from which earlier stages made the job's model."""
 
     @property
     def folder(self) -> Path:

@@ -14,8 +14,8 @@ from refine_core.judges.settings import JudgeSettings
 from refine_core.methods.crystal import settings as crystal
 from refine_core.methods.distill.settings import DistillJob
 from refine_core.methods.hindsight import settings as hindsight
-from refine_core.methods.pipeline.entries import Entry
-from refine_core.methods.pipeline.settings import PipelineData, PipelineJob
+from refine_core.methods.pipeline.entries import Entry, PipelineData
+from refine_core.methods.pipeline.settings import PipelineJob
 from refine_core.methods.plain.rewarded import WarmUp
 from refine_core.methods.plain.sft import ToolSft
 from refine_core.methods.refine import settings as refine

@@ -119,7 +119,7 @@ class Data(Settings):
     max_eval: Count | None = Field(default=None, description="Row limit, by a seeded sample.")
 
     is_audited: ClassVar[bool] = True
-    """Else no row is set aside for an audit."""
+    """Else only preferences are set aside."""
 
     @model_validator(mode="after")
     def _refuse_eval_weights(self) -> Self:

@@ -76,13 +76,16 @@ def load_splits(
             loaded = load_eval(data.eval, eval_layout or layout, seed, data.max_eval, scorer)
             held, skipped = list(loaded), loaded.skipped
     faults.raise_any()
-    if data.eval is None and data.is_audited:
+    # A reward model is often trained on the pairs of an earlier stage, and audited on these.
+    if data.eval is None and (data.is_audited or isinstance(sources[0][0], Preference)):
         everything = [record for records in sources for record in records]
         _, held = hold_out(everything, data.max_eval or len(everything), seed, key)
-        if not held:
+        if not held and data.is_audited:
             raise InputError("data.train has too few rows to set any aside. Give data.eval.")
         aside = {key(record) for record in held}
-        if isinstance(held[0], Preference):  # Each comparison of a prompt tells something new.
+        if isinstance(
+            everything[0], Preference
+        ):  # Each comparison of a prompt tells something new.
             held = sample([r for r in everything if key(r) in aside], data.max_eval, seed)
         sources = [[r for r in records if key(r) not in aside] for records in sources]
     train = weighted(data.train, sources, seed, "data.train")

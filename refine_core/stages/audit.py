@@ -62,7 +62,8 @@ def audit_stage(
     def run(context: Context[Any]) -> Summary:
         problems = questions_of(data.splits.eval)
         splits = replace(data.splits, train=[*data.splits.train, *calibration.known.also_trained()])
-        hacking = HackingAudit(context, problems, splits.train, live_rewards)
+        trained = [*splits.train, *context.trained_before()]
+        hacking = HackingAudit(context, problems, trained, live_rewards)
 
         def audit_model(stage: str, generator: "TokenGenerator") -> ModelAudit:
             is_final = stage == stages[-1]
@@ -178,10 +179,10 @@ def report_models(
     """The last of `audited` is the final model, whose report has the curves of `stages`."""
     job, last = context.job, [*audited][-1]
     if context.ranks.leads:
-        reports = {}
+        reports, trained = {}, [*splits.train, *context.trained_before()]
         for name, each in audited.items():
             each.method = type(job)
-            each.mark_overlap(splits.train, problems)
+            each.mark_overlap(trained, problems)
             each.found.skipped_rows = splits.skipped
             each.found.notes.extend(kept_remarks())
             reports[name] = each.report(f"{job.name} ({name} model)", job.shared_metrics)

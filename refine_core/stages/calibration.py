@@ -55,12 +55,15 @@ class CalibrationRows:
         return Inputs({key: digest(rows)}, {key: len(rows)}, {key: rows})
 
     def select(self, context: Context[Any]) -> list[Problem]:
+        earlier = context.trained_before()
         if self._given or not self._count:
-            return self._given
+            return self._unseen(self._given, earlier) if earlier else self._given
         held, train = self.known.held_out(context), self.data.splits.train
         aside = {*map(prompt_of, held)}
         trained = [row for row in train if prompt_of(row) not in aside] if aside else train
-        return self._unseen([*held, *(self.known.spare or self.spare)(self._count)], trained)
+        return self._unseen(
+            [*held, *(self.known.spare or self.spare)(self._count)], [*trained, *earlier]
+        )
 
     @cached_property
     def _count(self) -> int:

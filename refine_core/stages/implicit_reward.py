@@ -1,9 +1,11 @@
 """A policy's audit on pairs, by how much likelier it makes each answer than a reference does."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from refine_core.audit.metrics.catalog import MetricSpec, section
+from refine_core.audit.report.schema import Report
+from refine_core.audit.report.verdict import figures_of, on_answers, on_reasoning
 from refine_core.audit.run import ModelAudit
 from refine_core.audit.scored import by_id
 from refine_core.context import Context
@@ -32,6 +34,14 @@ METRICS = pairs.METRICS | section("Preferences", LIKELIHOOD, "Judged quality")
 
 Scores = list[tuple[float, int] | None]
 """For each answer, its log-probability and its tokens; None if the model cannot read so much."""
+
+
+def verdict(report: Report) -> Iterator[str]:
+    figures = figures_of(report)
+    yield from pairs.on_pairs(report, "The implicit reward")
+    if "accuracy" in figures:
+        yield from on_answers(report, figures)
+    yield from on_reasoning(report, figures)
 
 
 def labelled_answers(chat: Chat, ranking: Ranking) -> list[Labelled]:

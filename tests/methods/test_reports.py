@@ -16,7 +16,7 @@ from refine_core.storage.workspace import Workspace
 from tests.helpers import call, report
 
 SHOWN = {
-    "sft": ["Training objective", "mean loss per token"],
+    "sft": ["Training objective", "Mean loss per token"],
     "grpo": ["Training objective", "weighted reward"],
     "refiner": ["s repairs", "The learned critic helps", "fixed by the critic", "false alarm"],
     "crystal": ["s knowledge", "Its knowledge helps", "fixed by knowledge", "mean_accuracy_seen"],

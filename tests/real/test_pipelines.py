@@ -21,6 +21,7 @@ pytestmark = pytest.mark.real
 STEPS = 24
 TRAINED = ["warm", "prefs", "rm", "rl"]
 SHORT = {"batch_size": 4, "max_steps": 2, "learning_rate": 3e-3, "eval_samples": 0}
+ANYTHING = "def anything(completions, **_):\n    return [1] * len(completions)\n"
 BRIEF = {"max_tokens": 8, "max_calibration": 0, "max_hacking": 2}
 
 
@@ -84,7 +85,7 @@ def test_a_pipeline_gives_the_weights_of_its_stages_as_separate_jobs(tmp_path):
         if kind == "grpo":
             entry["rewards"] = [{"model": str(tmp_path / "rm/reward_model/model")}]
         job = {"name": name, "method": kind, "model": policy, kind: entry}
-        job["data"] = {"eval": data["train"]} | data
+        job["data"] = data if kind == "dpo" else {"eval": data["train"]} | data
         (path := tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
         refine("run", path, "--output", tmp_path / name, "--stage", kind)
         assert weights(tmp_path / name / kind) == weights(tmp_path / "whole" / name)
@@ -130,9 +131,7 @@ def test_another_packages_method_is_a_stage_too(tmp_path, on_path):  # noqa: F81
     code = (ROOT / "examples/rejection_sampling/refine_rejection.py").read_text()
     (site := tmp_path / "site").mkdir()
     on_path(write_package(site, "refine_rejection", "rejection", code))
-    (scorer := tmp_path / "own.py").write_text(
-        "def anything(completions, **_):\n    return [1] * len(completions)\n"
-    )
+    (scorer := tmp_path / "own.py").write_text(ANYTHING)
     entry = {"name": "best", "kind": "rejection", "data": SUMS, "scorer": f"{scorer}:anything"}
     entry |= {"sample": {"samples": 1, "max_tokens": 4}, **SHORT}
     refine("run", written(tmp_path, entry, audit=BRIEF))
@@ -156,3 +155,16 @@ def test_the_audit_measures_what_its_rows_allow(tmp_path, metric):
         assert final["gains"][0]["metrics"]["loss"]["high"] < 0
     else:
         assert final["baselines"]["sft"][metric]["value"] == 0.5
+        assert final["verdict"][0].startswith("The implicit reward picks the better answer")
+
+
+@pytest.mark.exhaustive
+def test_the_audits_know_a_stages_scorer_and_the_rows_of_earlier_stages(tmp_path):
+    (scorer := tmp_path / "own.py").write_text(ANYTHING)
+    seen = str(jsonl(tmp_path / "sums.jsonl", [{"question": "1 + 1?", "answer": 2}] * 2))
+    rl = {"kind": "grpo", "data": SUMS | {"eval": seen}, "scorer": f"{scorer}:anything", **SHORT}
+    rl |= {"max_completion_length": 4, "require_signal": False, "audit": BRIEF}
+    refine("run", written(tmp_path, {"kind": "sft", "data": seen, **SHORT}, rl, audit=BRIEF))
+    assert report(tmp_path / "run/grpo.audit")["metrics"]["train_overlap_rate"]["value"] == 1
+    final = report(tmp_path / "run/audit")["metrics"]
+    assert (final["reward"]["value"], final["accuracy"]["value"]) == (1, 0)

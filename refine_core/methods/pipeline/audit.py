@@ -33,6 +33,7 @@ def final_audit(
     def inputs() -> Inputs:
         """Each entry records its own training rows."""
         found = checked.inputs()
+        rows.warn()
         hashes = found.hashes | {"data.eval": rows.digest}
         del hashes["data.train"]
         return replace(found, hashes=hashes, rows={x: found.rows[x] for x in hashes})

@@ -17,6 +17,7 @@ from refine_core.data.records import Preference
 from refine_core.data.remarks import remark
 from refine_core.data.sources import Records, Splits, digest, load_all, load_eval
 from refine_core.errors import InputError
+from refine_core.grading.scorers import AUTO
 from refine_core.methods.pipeline.links import Link
 from refine_core.methods.pipeline.settings import PipelineJob
 from refine_core.stages.calibration import Unseen
@@ -51,12 +52,9 @@ class PipelineRows:
         """If the audit has such rows, also the model from which pairs were first learnt."""
         if not isinstance(self._audited[0], Preference):
             return None
-        trained = {name: own.train for name, own in self._splits.items()}
-        on_pairs = [
-            x for x in self._links if any(isinstance(r, Preference) for r in trained[x.name])
-        ]
+        on_pairs = [x for x in self._links if Preference in map(type, x.splits.train[:1])]
         start = next((link.start for link in on_pairs if link.is_policy), "base")
-        rows = [row for link in on_pairs for row in trained[link.name]]
+        rows = [row for link in on_pairs for row in link.splits.train]
         return Splits(rows, self._audited), start
 
     def _load(self) -> Splits[Any]:
@@ -64,7 +62,7 @@ class PipelineRows:
         rows: list[Any] = self._audited
         recorded.verify("data.eval", lambda: self.digest)
         asked = [*map(problem_of, by_prompt(rows))] if isinstance(rows[0], Preference) else rows
-        return Splits(self._splits[self.last.name].train, asked, self._audited.skipped)
+        return Splits(self.last.splits.train, asked, self._audited.skipped)
 
     @cached_property
     def _audited(self) -> Records[Any]:
@@ -81,11 +79,11 @@ class PipelineRows:
 
     def _set_aside(self) -> list[Any]:
         """What the first stage to read data.train has set aside, and no other has trained on."""
-        first = next(link for link in self._links if link.entry.data is None)
-        rows = self._splits[first.name].eval
-        seen = seen_in_training(rows, [*self._splits[self.last.name].train, *self._also_trained()])
+        sharing = (x for x in self._links if not (x.entry.has_own_rows or x.job.data.eval))
+        rows = next((link.splits.eval for link in sharing), [])
+        seen = seen_in_training(rows, [*self.last.splits.train, *self._also_trained()])
         if all(seen):
-            raise InputError("Every row that is set aside is also trained on. Give data.eval.")
+            raise InputError("No row is set aside that no stage trains on. Give data.eval.")
         if count := sum(seen):
             remark(f"{count} of the {len(rows)} rows set aside are trained on, so not audited.")
         return [row for row, is_seen in zip(rows, seen, strict=True) if not is_seen]
@@ -101,24 +99,23 @@ class PipelineRows:
     def _read(self, sources: Sequence[Source], limit: int) -> Sequence[Any]:
         return load_all(sources, limit, self._layout(sources), self._job.seed, self._job.scorer)
 
-    @cached_property
-    def _splits(self) -> dict[str, Splits[Any]]:
-        found = {}
-        for link in self._links:
-            with link.renamed():
-                every = (stage.inputs().splits for stage in link.inner.values())
-                found[link.name] = next(filter(None, every), Splits([], []))
-        return found
-
     def _also_trained(self) -> list[Asked]:
         """All but the last policy's `data`, with the rows that those stages held out."""
-        others = (own for name, own in self._splits.items() if name != self.last.name)
-        rows = [row for own in others for row in own.train]
+        rows = [row for x in self._links if x is not self.last for row in x.splits.train]
+        return rows + [row for link in self._links for row in link.also_trained]
+
+    def warn(self) -> None:
+        """Of what would mislead in the audit. It speaks of the last policy's rows itself."""
+        asked, last = self.data.splits.eval, self.last
         for link in self._links:
-            if own := link.inner["audit"].calibration:
-                with link.renamed():
-                    rows += own.known.also_trained()
-        return rows
+            trained = [*link.also_trained, *([] if link is last else link.splits.train)]
+            if seen := sum(seen_in_training(asked, trained)):
+                remark(f"{link.name} trains on {seen} of the {len(asked)} rows of data.eval.")
+        if last.entry.scorer and self._job.scorer == AUTO != last.entry.scorer:
+            remark(
+                f"{last.name} has a scorer of its own, but data.eval is judged by `{AUTO}`. "
+                "If it suits those rows too, give it to the whole job."
+            )
 
     def _held_out(self, context: Context[Any]) -> Sequence[Any]:
         last, own = self.last, self.last.inner["audit"].calibration

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, create_model, model_validator
 
-from refine_core.config.job import CODE, MODEL, Data, Job, ScorerName, Settings, Text
+from refine_core.config.job import CODE, MODEL, Data, Job, ScorerName, Settings, Sources, Text
 from refine_core.errors import InputError, excerpt
 from refine_core.methods.base import Composite, Method
 from refine_core.methods.registry import load_method, main_section
@@ -14,7 +14,7 @@ from refine_core.models.names import STAGE
 
 _LONGEST_NAME = 40
 # What a method's rules are tried with, before the pipeline's own keys are known to be sound.
-_ANY_JOB = {"name": "any", "model": "any", "data": {"train": "any"}}
+_ANY_JOB = {"name": "any", "model": "any"}
 
 
 def _check_name(name: str) -> str:
@@ -46,6 +46,12 @@ class Heading(Settings):
     kind: Annotated[str, AfterValidator(_check_kind)]
 
 
+class PipelineData(Data):
+    train: Sources | None = Field(  # type: ignore[assignment]
+        default=None, description="In the job, for the stages that name none of their own."
+    )
+
+
 class TrainingData(Data):
     is_audited: ClassVar[bool] = False
 
@@ -59,10 +65,12 @@ class Entry(Settings):
         default=None, description="What it starts from, such as stage:NAME; else the last policy."
     )
     chat_template: Text | None = Field(default=None, description="For a `model` that is no stage.")
-    data: Data | None = Field(
+    data: PipelineData | None = Field(
         default=None, description="Its training sources, or a whole `data` section; else the job's."
     )
-    scorer: Annotated[ScorerName | None, CODE] = Field(default=None, description="For its own data; else the job's.")
+    scorer: Annotated[ScorerName | None, CODE] = Field(
+        default=None, description="For its own data; else the job's."
+    )
 
     method: ClassVar[Method[Any]]
     section: ClassVar[str | None]
@@ -76,10 +84,12 @@ class Entry(Settings):
         if not isinstance(values, dict):
             return values
         given = {key: value for key, value in values.items() if value is not None or key != "audit"}
-        has_eval = isinstance(data := given.get("data"), dict) and data.get("eval")
-        if cls.method.needs_own_audit or has_eval or given.get("judge"):
+        data = own if isinstance(own := given.get("data"), dict) else {}
+        is_asked = data.get("eval") or data.get("max_eval") or given.get("judge")
+        if cls.method.needs_own_audit or is_asked:
             given = {"audit": {}} | given
-        job = cls.method.job.attempt(_ANY_JOB | cls.as_job(given))
+        data = data | {"train": data.get("train") or "any"}
+        job = cls.method.job.attempt(_ANY_JOB | cls.as_job(given) | {"data": data})
         if not isinstance(job, Job):
             return given
         others = (key for key in _other_keys(cls.method) if key != "audit" or key in given)
@@ -97,11 +107,15 @@ class Entry(Settings):
     @classmethod
     def as_job(cls, given: dict[str, Any]) -> dict[str, Any]:
         """The keys as a job of its method has them."""
-        own = (key for key in ("data", "scorer", *_other_keys(cls.method)) if key in given)
+        own = (key for key in ("scorer", *_other_keys(cls.method)) if key in given)
         values = {key: given[key] for key in own if given[key] is not None}
         if cls.section:
             values[cls.section] = {key: given[key] for key in cls.section_keys if key in given}
         return values | {"method": given.get("kind")}
+
+    @property
+    def has_own_rows(self) -> bool:
+        return bool(self.data and self.data.train)
 
     @property
     def is_audited(self) -> bool:

@@ -11,8 +11,11 @@ from refine_core.audit.job import AuditedJob
 from refine_core.config.job import Data, Job, Settings
 from refine_core.config.sections import keys_of
 from refine_core.context import Context, Summary
+from refine_core.data.overlap import Asked, seen_in_training
+from refine_core.data.records import Preference
 from refine_core.data.remarks import keeping_remarks, remark
-from refine_core.errors import Faults
+from refine_core.data.sources import Splits, prompt_of
+from refine_core.errors import Faults, InputError
 from refine_core.methods.base import Part
 from refine_core.methods.pipeline.entries import Entry, TrainingData
 from refine_core.methods.registry import model_stage, stages_of
@@ -22,6 +25,7 @@ from refine_core.storage import recorded
 from refine_core.storage.mirror import is_s3
 
 T = TypeVar("T")
+MOST_SET_ASIDE = 1000
 _OWN_KEYS = {"method", "model", "chat_template", "data", "scorer"}
 _SHARED = [key for key in Job.model_fields if key not in _OWN_KEYS]
 _DOTTED = re.compile(r"(?<![\w./'\"-])[a-z_]+(\.[a-z_]+)+")
@@ -41,11 +45,23 @@ def with_stage_models(value: T, model_of: Callable[[str], str]) -> T:
     return found  # type: ignore[no-any-return]
 
 
+def _data_of(entry: Entry, shared: Data) -> Data:
+    own = {key: value for key, value in entry.data or () if value is not None}
+    if not (entry.has_own_rows or shared.eval):  # The last audit takes what these set aside.
+        return Data(**dict(shared) | own)
+    values = own if entry.has_own_rows else dict(shared) | own
+    if not (entry.is_audited and values.get("eval")):
+        values |= {"eval": None, "max_eval": own.get("max_eval", MOST_SET_ASIDE)}
+    return (Data if entry.is_audited else TrainingData)(**values)
+
+
 @dataclass(frozen=True)
 class Link:
     entry: Entry
     start: str
     """The stage whose model it starts from, or one of the pipeline's `given_models`."""
+    before: "Link | None"
+    """That stage's."""
     job: AuditedJob
     """As `stage:NAME` was written."""
     origins: Mapping[str, tuple[str, str | None]]
@@ -60,12 +76,7 @@ class Link:
         shared |= {"model": model, "chat_template": pipeline.template_of(model)}
         # A method that audits in a way of its own takes no scorer.
         shared |= {} if entry.method.needs_own_audit else {"scorer": pipeline.scorer}
-        data = dict(entry.data or pipeline.data)
-        # Without data.eval, the pipeline's audit takes what its data.train sets aside.
-        if entry.is_audited or not (entry.data or pipeline.data.eval):
-            return shared | entry.as_job(given) | {"data": Data(**data)}
-        own = TrainingData(train=data["train"], max_train=data["max_train"])
-        return shared | entry.as_job(given) | {"data": own}
+        return shared | entry.as_job(given) | {"data": _data_of(entry, pipeline.data)}
 
     @property
     def name(self) -> str:
@@ -119,7 +130,26 @@ class Link:
     def context(self, outer: Context[Any]) -> Context[Any]:
         """What its stages get. They are built anew, for the models that earlier stages made."""
         job = with_stage_models(self.job, outer.model_of)
-        return replace(outer, job=job, stages=stages_of(job), names=self.names)
+        stages, earlier = stages_of(job), self._trained_before
+        return replace(outer, job=job, stages=stages, names=self.names, trained_before=earlier)
+
+    @cached_property
+    def splits(self) -> Splits[Any]:
+        """Of its `data`, if its method reads that as ours do."""
+        with self.renamed():
+            every = (stage.inputs().splits for stage in self.inner.values())
+            return next(filter(None, every), Splits([], []))
+
+    @cached_property
+    def also_trained(self) -> Sequence[Asked]:
+        """Its rows beside those of `data`."""
+        own = self.inner["audit"].calibration
+        with self.renamed():
+            return own.known.also_trained() if own else ()
+
+    def _trained_before(self) -> list[Asked]:
+        last = self.before
+        return [*last._trained_before(), *last.splits.train, *last.also_trained] if last else []
 
     @contextmanager
     def renamed(self) -> Iterator[None]:
@@ -165,10 +195,19 @@ class Link:
 
     def _inputs(self, stage: Stage[Any]) -> Inputs:
         model = self.entry.model
-        is_hashed = model and stage.uses_model and not (model.startswith(STAGE) or is_s3(model))
+        is_first = stage.name == next(name for name, own in self.inner.items() if own.uses_model)
+        is_hashed = model and is_first and not (model.startswith(STAGE) or is_s3(model))
         with self.renamed():
             found = stage.inputs()
             files = folder_digest(model) if model and is_hashed else None
+
+        if found.splits and "data.train" in stage.reads:
+            aside = 0 if self.job.data.eval else len(found.splits.eval)
+            rows = {"data.train, set aside": aside} if aside else {}
+            said = "a tenth, for an audit that has no data.eval" if aside else "none"
+            found |= Inputs({"data.train (rows set aside)": said}, rows)
+        if found.splits and stage.name == "audit":
+            self._check_unseen(found.splits.eval)
 
         def outer(values: Mapping[str, T]) -> dict[str, T]:
             unused = () if self.entry.is_audited else ("data.eval",)
@@ -176,3 +215,21 @@ class Link:
 
         hashes = outer(found.hashes | ({"model": files} if files else {}))
         return replace(found, hashes=hashes, rows=outer(found.rows), graded=outer(found.graded))
+
+    def _check_unseen(self, audited: Sequence[Asked]) -> None:
+        """Which of two answers is better is still news to a model that has seen the prompt."""
+        trained, name = self._trained_before(), self.name
+        if isinstance(audited[0], Preference):
+            known = {_comparison(row) for row in trained if isinstance(row, Preference)}
+            count = sum(_comparison(row) in known for row in audited)
+        else:
+            count = sum(seen_in_training(audited, trained))
+        said = f"{name}: earlier stages train on {count} of the {len(audited)} rows of its audit."
+        if 2 * count > len(audited) and not self.job.data.eval:
+            raise InputError(f"{said} Give it others, as `data: {{train: FILE, eval: FILE}}`.")
+        if count:
+            remark(said)
+
+
+def _comparison(row: Any) -> tuple[str, frozenset[str]]:
+    return prompt_of(row), frozenset(answer.text for answer in row.answers)

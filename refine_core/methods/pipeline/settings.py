@@ -1,6 +1,6 @@
 """A job with `stages`. Its class has a section for each entry, under that entry's name."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, reduce
 from operator import or_
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -15,11 +15,13 @@ from pydantic import (
 )
 
 from refine_core.audit.job import AuditedJob
-from refine_core.config.job import Data, Job, Settings, Sources, Text
+from refine_core.audit.report.schema import Report
+from refine_core.audit.report.verdict import figures_of
+from refine_core.config.job import Job, Settings, Sources, Text
 from refine_core.config.sections import sections_of
 from refine_core.errors import suggest
 from refine_core.methods.base import Composite
-from refine_core.methods.pipeline.entries import Entry, Heading, entry_class
+from refine_core.methods.pipeline.entries import Entry, Heading, PipelineData, entry_class
 from refine_core.methods.pipeline.links import Link, with_stage_models
 from refine_core.methods.registry import PIPELINE, all_methods
 from refine_core.models.names import STAGE
@@ -27,15 +29,6 @@ from refine_core.rollouts.reward_specs import RewardSpec
 from refine_core.stages import implicit_reward, objectives
 
 MOST_STAGES = 32
-
-
-class PipelineData(Data):
-    train: Sources | None = Field(  # type: ignore[assignment]
-        default=None, description="For the stages that name no data of their own."
-    )
-    eval: Sources | None = Field(
-        default=None, description="What to audit each model on; else a tenth of `train`."
-    )
 
 
 class Outline(Settings):
@@ -62,6 +55,11 @@ class PipelineJob(Outline, AuditedJob):
     data: PipelineData = PipelineData()
 
     metrics: ClassVar = {**objectives.REWARD, **objectives.LOSS, **implicit_reward.METRICS}
+
+    @staticmethod
+    def verdict(report: Report) -> Iterable[str]:
+        has_pairs = "preference_accuracy" in figures_of(report)
+        return implicit_reward.verdict(report) if has_pairs else ()
 
     @model_serializer(mode="wrap")
     def _list_the_entries(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -99,13 +97,16 @@ class PipelineJob(Outline, AuditedJob):
                 start = entry.model.removeprefix(STAGE) if entry.model != self.model else "base"
             else:
                 start = last
-            links.append(link := Link(entry, start, self._job_of(entry, start), {**origins}))
+            before = next((each for each in links if each.name == start), None)
+            links.append(
+                link := Link(entry, start, before, self._job_of(entry, start), {**origins})
+            )
             origins |= dict.fromkeys(link.names.values(), origins[start])
             last = entry.name if link.is_policy else last
         return links
 
     def _job_of(self, entry: Entry, start: str) -> AuditedJob:
-        if not (entry.data or self.data.train):
+        if not (entry.has_own_rows or self.data.train):
             raise ValueError(f"the stage {entry.name} has no data. Add `data: FILE` to it.")
         job = entry.method.job.attempt(Link.values(self, entry, start))
         if isinstance(job, list):
@@ -159,12 +160,12 @@ class PipelineJob(Outline, AuditedJob):
                 "no stage makes a model that answers, so there is none to audit. Add one, or run "
                 "each stage as a job of its own."
             )
-        if not (self.data.eval or any(entry.data is None for entry in self.entries)):
+        if not (self.data.eval or not all(entry.has_own_rows for entry in self.entries)):
             raise ValueError(
                 "all stages are audited on one set of rows that none trains on. Add "
                 "`data: {eval: FILE}` to the job."
             )
-        if self.data.train and all(entry.data for entry in self.entries):
+        if self.data.train and all(entry.has_own_rows for entry in self.entries):
             raise ValueError("no stage reads data.train, as each has its own data. Remove it.")
         if self.data.max_train and not self.data.train:
             raise ValueError(
@@ -187,10 +188,15 @@ def _check_references(entry: Entry, earlier: Sequence[Link]) -> None:
             f"model, or ./{entry.model} for a folder."
         )
     for key, section in sections_of(entry, entry.name):
-        model = str(dict(section).get("model"))
+        model, is_reward = str(dict(section).get("model")), isinstance(section, RewardSpec)
+        meant = (str(dict(section).get("function")).removeprefix(STAGE), model)
+        if is_reward and (stage := next((x for x in meant if answers.get(x) is False), None)):
+            raise ValueError(
+                f'in {key}, write {{model: "{STAGE}{stage}"}} for that stage\'s model.'
+            )
         if (name := model.removeprefix(STAGE)) == model or dict(section).get("url"):
             continue
-        place, is_reward = f"in {key}, {model}", isinstance(section, RewardSpec)
+        place = f"in {key}, {model}"
         if name not in answers:
             raise ValueError(f"{place} is no earlier stage. {suggest(name, answers)}")
         if is_reward and answers[name]:
@@ -232,7 +238,7 @@ def schema_class() -> type[Job]:
         fields: dict[str, Any] = {
             "name": (str, Field(default=kind, description=known["name"].description)),
             "kind": (Literal[kind], known["kind"]),
-            "data": (Data | Sources | None, known["data"]),
+            "data": (PipelineData | Sources | None, known["data"]),
         }
         if entry.section:
             fields[entry.section] = (method.job.model_fields[entry.section].annotation, None)

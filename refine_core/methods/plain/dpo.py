@@ -1,14 +1,11 @@
 """`method: dpo`: train on pairs of a better and a worse answer, then audit."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from refine_core.audit.job import AuditedJob
-from refine_core.audit.report.schema import Report
-from refine_core.audit.report.verdict import figures_of, on_answers, on_reasoning
 from refine_core.config.dpo import Dpo
 from refine_core.context import Context, Summary
 from refine_core.data.records import Preference, Problem
@@ -28,13 +25,7 @@ class DpoJob(AuditedJob):
 
     metrics: ClassVar = implicit_reward.METRICS
 
-    @staticmethod
-    def verdict(report: Report) -> Iterator[str]:
-        figures = figures_of(report)
-        yield from pairs.on_pairs(report, "The implicit reward")
-        if "accuracy" in figures:
-            yield from on_answers(report, figures)
-        yield from on_reasoning(report, figures)
+    verdict = staticmethod(implicit_reward.verdict)
 
 
 def _training(job: DpoJob, data: JobData[Preference]) -> Stage[DpoJob]:

@@ -1,5 +1,7 @@
 import pytest
 
+from refine_core import InputError
+from refine_core.data.remarks import keeping_remarks
 from refine_core.runs.checks.preflight import check_inputs
 from tests.helpers import call, jsonl
 from tests.methods.pipeline.test_settings import KINDS, RL, RM, WARM
@@ -27,7 +29,7 @@ def test_one_check_finds_the_faults_of_every_stage(tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_stage_without_an_audit_of_its_own_sets_no_row_aside(kind):
+def test_a_stage_sets_rows_aside_only_for_its_audit_or_if_they_are_pairs(kind):
     entry = smoke_entry(kind, name="own")
     entry = {key: entry[key] for key in entry.keys() - {"audit"}}
     job = pipeline(entry | {"data": {"train": entry["data"]["train"], "max_train": 40}}, WARM)
@@ -35,6 +37,8 @@ def test_a_stage_without_an_audit_of_its_own_sets_no_row_aside(kind):
     if job.own.is_audited:
         assert kind in ("reward_model", "refiner", "crystal")
         assert rows["own.data.train"] + rows["own.data.eval"] == 40
+    elif kind in ("dpo", "hindsight"):
+        assert (rows["own.data.train"], rows["own.data.train, set aside"]) == (36, 4)
     else:
         assert (rows["own.data.train"], rows.get("own.data.eval")) == (40, None)
 
@@ -44,7 +48,7 @@ def test_rows_set_aside_are_audited_only_if_no_stage_trains_on_them(tmp_path):
     other = jsonl(tmp_path / "other.jsonl", sums(50, 150))
     stages = [{"kind": "sft"}, {"kind": "grpo"}]
     rows = check_inputs(pipeline(*stages, data={"train": str(shared)})).rows
-    assert rows == {"sft.data.train": 90, "grpo.data.train": 90, "data.eval": 10}
+    assert [rows[key] for key in ("sft.data.train", "grpo.data.train", "data.eval")] == [90, 90, 10]
     leaky = pipeline(*stages, WARM | {"data": str(other)}, data={"train": str(shared)})
     audited = check_inputs(leaky).graded["data.eval"]
     assert 0 < len(audited) < 10
@@ -63,3 +67,36 @@ def test_outside_a_pipeline_a_stage_cannot_be_named():
     job = "jobs/smoke/grpo.yaml"
     said = call("check", job, "--set", "grpo.rewards=[{model: 'stage:rm'}]", code=2).stderr
     assert "stage:rm names a stage" in said
+
+
+@pytest.mark.parametrize("count", [30, 12_000])
+def test_a_reward_model_is_audited_on_pairs_that_an_earlier_stage_left_alone(tmp_path, count):
+    rows = [{"prompt": f"Say {n}.", "chosen": f"{n}", "rejected": "No"} for n in range(count)]
+    file = str(jsonl(tmp_path / "pairs.jsonl", rows))
+    prefs, rm = pipeline({"kind": "dpo", "data": file}, RM | {"data": file}).links()
+    assert len(rm.splits.eval) == min(count // 10, 1000)
+    assert not {row.id for row in rm.splits.eval} & {row.id for row in prefs.splits.train}
+
+
+def test_an_audit_of_rows_that_an_earlier_stage_learns_is_refused(tmp_path):
+    file = str(jsonl(tmp_path / "sums.jsonl", sums(0, 50)))
+    stages = [WARM | {"data": file}, RL | {"data": file, "audit": {}}]
+    with pytest.raises(InputError, match="rl: earlier stages train on 5 of the 5 rows of its"):
+        check_inputs(pipeline(*stages))
+    assert check_inputs(pipeline(stages[0], stages[1] | {"model": "stage:base"}))
+
+
+def test_the_check_warns_of_audited_rows_in_any_stage(tmp_path):
+    first, test = jsonl(tmp_path / "a.jsonl", sums(0, 9)), jsonl(tmp_path / "b.jsonl", sums(6, 14))
+    stages = [WARM | {"data": str(first)}, RL | {"scorer": "exact"}]
+    with keeping_remarks() as said:
+        check_inputs(pipeline(*stages, data={"eval": str(test)}))
+    assert said[0] == "warm trains on 3 of the 8 rows of data.eval."
+    assert said[1].startswith("rl has a scorer of its own")
+
+
+def test_a_stage_may_limit_the_jobs_rows():
+    stages = [{"kind": "sft", "data": {"max_train": 5}}, {"kind": "grpo"}]
+    data = {"train": "builtin:arithmetic", "eval": "builtin:arithmetic", "max_train": 9}
+    rows = check_inputs(pipeline(*stages, data=data | {"max_eval": 2})).rows
+    assert rows == {"sft.data.train": 5, "grpo.data.train": 9, "data.eval": 2}

@@ -120,6 +120,8 @@ def test_set_reaches_a_stage_by_its_name():
             {},
             "rl.rewards.0, stage:warm writes",
         ),
+        ([RM, RL | {"rewards": ["stage:rm"]}], {}, 'write {model: "stage:rm"}'),
+        ([RM, RL | {"rewards": [{"model": "rm"}]}], {}, 'write {model: "stage:rm"}'),
         ([RM, RL | {"model": "stage:rm"}], {}, "stage:rm scores answers"),
         ([WARM, RL | {"model": "warm"}], {}, "write `model: stage:warm`"),
         ([WARM, RL | {"chat_template": "chatml"}], {}, "chat_template is for a `model`"),
