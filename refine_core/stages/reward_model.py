@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -18,7 +17,6 @@ from refine_core.generation.chat import Chat
 from refine_core.models.classifier import reads_prompts_once, require_scorable, up_to_score
 from refine_core.models.labels import continued
 from refine_core.models.loading import ModelSpec
-from refine_core.models.logprobs import in_fp32
 from refine_core.models.reward_model import render, score_rows
 from refine_core.stages.dry_run import DryRun
 from refine_core.stages.pairs import Ranking, by_prompt, hold_out_rankings, rankings_of
@@ -137,11 +135,9 @@ def _tokenised(
 
 
 def _evaluate(setup: Setup, algorithm: BradleyTerry, held: Sequence[_Prompt]) -> Evaluation:
+    """In the job's precision, as a reward is. Weights that are rounded to bf16 move a score."""
     pairs = [pair for each in held for pair in each.rows]
-    with (
-        setup.inference() as model,
-        nullcontext() if setup.context.job.deepspeed else in_fp32(model),
-    ):
+    with setup.inference() as model:
         scores = setup.rank_group.split(partial(score_rows, model), sides_of(pairs))
     loss = algorithm.terms(pairs, torch.tensor(scores), len(pairs))
     texts = ((each, a, b) for each in held for a, b in each.pairs)
