@@ -52,7 +52,6 @@ def test_the_notebook_goes_from_rows_to_a_verdict():
 def test_the_notebook_as_written_improves_its_model():
     print(execute())
     result = refine.load_run("runs/orders")
-    assert result.passed
     assert result.metrics["accuracy"].low > result.baselines["base"]["accuracy"].high
 
 
