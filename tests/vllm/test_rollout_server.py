@@ -67,6 +67,24 @@ def test_it_draws_what_a_colocated_engine_does_also_after_a_resume(
     assert max(gaps(served)) < LARGEST_GAP
 
 
+def test_stages_in_turn_each_send_all_of_their_own_start(url, model, tmp_path):
+    """The second trains only adapters, on a model that the server has never had."""
+    train("grpo", tmp_path / "first", model, max_steps=2, learning_rate=5e-2, **at(url))
+    start, how = str(tmp_path / "first/grpo/model"), {"reward": "mean_id", "lora": {"r": 4}}
+    assert max(gaps(train("ppo", tmp_path / "second", start, **how, **at(url)))) < LARGEST_GAP
+    assert max(gaps(train("grpo", tmp_path / "third", model, **how, **at(url)))) < LARGEST_GAP
+
+
+@pytest.mark.parametrize("change", [{"num_hidden_layers": 1}, {"tie_word_embeddings": False}])
+def test_a_stage_whose_model_no_longer_fits_the_server_is_refused(url, model, tmp_path, change):
+    def changed(own):
+        own.config.update(change)
+        return own
+
+    with pytest.raises(InputError, match=f"has {next(iter(change))}=.* do not fit"):
+        sample(opened(model, tmp_path, change=changed, **at(url))[1])
+
+
 def test_a_folder_that_it_cannot_see_is_an_error_and_does_it_no_harm(url, model, tmp_path):
     _, engine = opened(model, tmp_path, **at(url))
     before, call = sample(engine), client.RolloutServer._call

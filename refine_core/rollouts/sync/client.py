@@ -10,6 +10,7 @@ from typing import Any
 import requests
 import torch
 from safetensors.torch import save
+from transformers import AutoConfig
 
 from refine_core.config.job import Endpoint
 from refine_core.config.ranks import free_port
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 # Each holds a socket, and a process may often have no more than 1,024 open files.
 _MOST_REQUESTS = 512
 _CONNECT_SECONDS, _ANSWER_SECONDS = 10, 1800
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
 
 Layout = list[tuple[str, str, list[int]]]
 """Each weight's name, dtype and shape, which a server must know before NCCL brings the first."""
@@ -41,7 +43,9 @@ class RolloutServer:
     So a restart, or another run's weights, cannot pass for ours.
     """
 
-    def __init__(self, url: str, scratch: Path) -> None:
+    def __init__(self, url: str, scratch: Path, config: Any) -> None:
+        """`config` is the policy's."""
+        self._config = config
         self._url, self._folder = url.rstrip("/"), scratch.absolute() / "weights"
         self._label: str | None = None
         self._model = "unknown"
@@ -82,6 +86,7 @@ class RolloutServer:
                 "Start it with --logprobs-mode processed_logprobs."
             )
         served = self._call("GET", "v1/models")["data"][0]
+        self._check_architecture(served["root"])
         self._model, self._max_length = served["id"], served["max_model_len"]
         self._dtype = getattr(torch, config["model_config"]["dtype"].removeprefix("torch."))
         if self._label:
@@ -99,6 +104,30 @@ class RolloutServer:
                 self._nccl = VLLMClient(self._url, group_port=free_port())
                 self._nccl.init_communicator(device())
         logger.info(f"Weights reach {self._url} {'over NCCL' if self._nccl else 'from disk'}.")
+
+    def _check_architecture(self, model: str) -> None:
+        """A server outlives a stage, and would pass over the weights that it has no place for.
+
+        It tells only its model's name, so this needs that model's config on this machine.
+        """
+        try:
+            served = AutoConfig.from_pretrained(
+                model, local_files_only=True, trust_remote_code=False
+            )
+        except (OSError, ValueError):
+            return
+        # Without its vision tower a model has another type, whose text config may not tell of ties.
+        ties = ["tie_word_embeddings"] * (served.model_type == self._config.model_type)
+        for name in [*_SIZES, *ties]:
+            theirs, ours = (
+                getattr(x.get_text_config(), name, None) for x in (served, self._config)
+            )
+            if theirs != ours:
+                raise InputError(
+                    f"The model on {self._url} has {name}={theirs}, and this stage's has {ours}, "
+                    "so its weights do not fit. Start a server on the model that the stage starts "
+                    "from, or set the stage's vllm_mode to colocate."
+                )
 
     def _load_from_disk(self, blocks: Iterator[Block]) -> None:
         """In a folder with a new name, so that an older one on the server's machine is no match."""

@@ -26,7 +26,7 @@ from refine_core.rollouts.sync.weights import (
 class ServerGenerator(PolicyGenerator):
     def __init__(self, policy: PolicyWeights, chat: Chat, url: str, scratch: Path) -> None:
         super().__init__(policy, chat)
-        self._server = RolloutServer(url, scratch)
+        self._server = RolloutServer(url, scratch, policy.model.config)
         self._version: int | None = None
         self._layouts: dict[torch.dtype, Layout] = {}
 
