@@ -15,5 +15,5 @@ _QUESTION = "Ann has 7 bags of 6 beads. How many beads in all?"
 
 def demo(output: Output = "runs/demo", overrides: Overrides = None, redo: Redo = None) -> None:
     """Train and audit a small model on built-in problems, with no server or account."""
-    run(JOB, output, overrides, redo=redo)
+    run(str(JOB), output, overrides, redo=redo)
     logger.info(f"Try: {shlex.join(['refine', 'ask', str(output), _QUESTION])}")
