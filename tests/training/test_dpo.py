@@ -13,7 +13,9 @@ from refine_core.stages.dpo import train_dpo
 from refine_core.stages.implicit_reward import labelled_answers
 from refine_core.stages.pairs import rankings_of
 from refine_core.training.algorithms.dpo import pair_losses
+from tests.export.tools import stored_adapter
 from tests.helpers import context_of, job_of, lines
+from tests.templates import model_folder
 from tests.training.dpo_parity import Case, preferences, record, repeat_with_trl
 from tests.training.test_resume import JOB, Killed, history, stop_after
 from tests.training.tools import weights
@@ -64,6 +66,16 @@ def test_it_starts_at_its_reference_and_learns_what_holds_for_unseen_prompts(tmp
     assert (done["pairs"], done["held_out"], done["eval_rewards/accuracies"]) == (36, 4, 1)
     assert done["eval_loss"] < first["loss"] - 0.01
     assert lines(tmp_path / "dpo/samples.jsonl")[0]["reference"].startswith("yes")
+
+
+def test_an_adapter_that_is_trained_on_belongs_to_the_reference(tmp_path):
+    model = stored_adapter(first := tmp_path / "first", base := model_folder(tmp_path / "base"))
+    row, lora = pair("Say it.", "yes", "no"), {"adapter": str(first)}
+    dpo(tmp_path, [row], {"model": str(base)}, max_steps=1, lora=lora)
+    chosen, _ = labelled_answers(load_chat(ModelSpec(str(base))), *rankings_of([row]))
+    [line], [expected] = history(tmp_path / "dpo"), logprobs.label_logprobs(model, [chosen])
+    found = line["logps/chosen"], line["rewards/chosen"]
+    assert found == pytest.approx((sum(expected), 0), abs=1e-5)
 
 
 def test_the_size_of_a_pass_changes_no_figure(tmp_path):
