@@ -142,8 +142,11 @@ class PipelineJob(Outline, AuditedJob):
 
     @model_validator(mode="after")
     def _require_one_template_for_a_model(self) -> Self:
+        named = [(each.model, each.chat_template) for each in self.entries]
         for entry in (each for each in self.entries if each.model):
-            others = [x.chat_template for x in (self, *self.entries) if x.model == entry.model]
+            others = [
+                x for name, x in [(self.model, self.chat_template), *named] if name == entry.model
+            ]
             if entry.chat_template and {*others[:1], *filter(None, others)} != {
                 entry.chat_template
             }:
@@ -243,5 +246,5 @@ def schema_class() -> type[Job]:
         if entry.section:
             fields[entry.section] = (method.job.model_fields[entry.section].annotation, None)
         kinds.append(create_model(f"{kind}_stage", __base__=entry, **fields))
-    stages: Any = Annotated[list[reduce(or_, kinds)], PipelineJob.model_fields["stages"]]  # type: ignore[misc,valid-type]
+    stages: Any = Annotated[list[reduce(or_, kinds)], PipelineJob.model_fields["stages"]]  # type: ignore[misc]
     return create_model("Pipeline", __base__=PipelineJob, stages=(stages, ...))
