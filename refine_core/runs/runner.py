@@ -60,13 +60,7 @@ _LOOK_EVERY_SECONDS = 5
 def run_job(
     job: Job, *, stage: str | None = None, redo: str | None = None, nproc: int | None = None
 ) -> Path:
-    """Run the job's stages or resume them, and return the run's folder.
-
-    `stage` runs only that one. `redo` replaces that stage and those after it, and resumes when it
-    is given again; as `STAGE:LABEL`, it starts over once for each label. `nproc` is the number of
-    ranks on this machine. For an output on S3, the folder is a local copy with run.json and, once
-    it is done, the audit. A failed gate raises `GateError`, after all is stored.
-    """
+    """What the public `run_job` does with a job that is loaded."""
     with stop_on_sigterm(), exporting(job.name) as exporter:
         with _failure_scraped(exporter), watching():
             check_stage_names(job, stage, stage_of(redo))

@@ -44,7 +44,8 @@ def kept_stages(
         if name in stored.stages and _holds_work(workspace, name, stored.stages[name]):
             changes = stored.changes(job, inputs, stage)
             if name != stage.name:
-                changes = [f"the job now has the stage {stage.name} in its place"]
+                changes = [change for change in changes if change.startswith("method ")]
+                changes.append(f"the job now has the stage {stage.name} in its place")
             elif stage is stages[-1]:
                 changes += _other_audits(stages, stored, kept)
             is_spoilt = changes or _is_gone(store, name, stored.stages[name])
