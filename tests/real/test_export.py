@@ -73,8 +73,9 @@ def test_each_form_loads_by_its_card_in_plain_transformers_and_peft(tmp_path, ba
     sizes = {form: sum(x.stat().st_size for x in (tmp_path / form).iterdir()) for form in FORMS}
     print(f"The largest logit is {expected.abs().max():.1f}. Gaps: {gaps}. Bytes: {sizes}.")
     assert max(gaps["fp32"], gaps["adapter"], gaps["by its config"]) < 1e-4
-    assert found["bf16"].dtype == torch.bfloat16
-    assert gaps["bf16"] < gaps["base"] / 3
+    assert gaps["base"] > 0.1
+    rounded = logits(load(merged, dtype=torch.bfloat16))
+    torch.testing.assert_close(found["bf16"], rounded, rtol=0, atol=0)
     assert card_of(tmp_path / "adapter")[0].get("base_model") == base
 
 

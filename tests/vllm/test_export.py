@@ -44,7 +44,7 @@ def test_the_bf16_model_and_the_adapter_on_its_base_answer_as_the_run_s_model(
     from vllm.lora.request import LoRARequest
 
     base = name or model
-    merged = load(two_stages(tmp_path, base, learning_rate=3e-4 if name else 1e-2))
+    merged = load(two_stages(tmp_path, base, learning_rate=3e-3 if name else 1e-2))
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "adapter")
     small = {"max_model_len": 128, "gpu_memory_utilization": 0.2, "enforce_eager": True}
     with engines():
