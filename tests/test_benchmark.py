@@ -75,6 +75,19 @@ def test_each_step_of_dpo_is_charged_with_the_whole_pass_of_the_reference(monkey
     assert watch.seconds == {"update": 3 * 2}
 
 
+def test_trl_gets_its_pairs_by_length_as_we_do(tmp_path, monkeypatch):
+    widths = []
+
+    def read(trainer):
+        widths.extend(batch["input_ids"].shape[1] for batch in trainer.get_train_dataloader())
+
+    monkeypatch.setattr(sides.Trainer, "train", read)
+    order = {"model": ending_often(tmp_path), "steps": 1, "precision": "fp32", "settings": {}}
+    order["exchanges"] = [("Why?", "a", "b" * size) for size in (2, 102) * 4]
+    sides.run_trl(CASES["dpo"], order, str(tmp_path), sides.Watch())
+    assert widths == [widths[0], widths[0] + 100]
+
+
 def test_dpo_takes_a_file_of_pairs(tmp_path):
     rows = [(f"Question {i}", f"Good {i}", f"Bad {i}") for i in range(8)]
     named = [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in rows]

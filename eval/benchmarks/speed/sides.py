@@ -218,8 +218,15 @@ def run_trl(case: Case, order: Any, folder: str, watch: Watch) -> None:
         # As text, an answer ends with the end token. As a turn, it would get a line end as well.
         render = partial(parts["processing_class"].apply_chat_template, tokenize=False)
         prompts = [render([question], add_generation_prompt=True) for question, _ in turns]
-        _, chosen, rejected = zip(*order["exchanges"], strict=True)
-        rows = Dataset.from_dict({"prompt": prompts, "chosen": chosen, "rejected": rejected})
+        pairs = [
+            {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+            for prompt, (_, chosen, rejected) in zip(prompts, order["exchanges"], strict=True)
+        ]
+        # The rows are one step. As on our side, pairs of like length share a pass.
+        encode, sides = parts["processing_class"].encode, ("chosen", "rejected")
+        pairs.sort(key=lambda pair: max(len(encode(pair["prompt"] + pair[x])) for x in sides))
+        how.setdefault("train_sampling_strategy", "sequential")
+        rows = Dataset.from_list(pairs)
         DPOTrainer(args=DPOConfig(**how), train_dataset=rows, **parts).train()
         return
     if case.method == "sft":
