@@ -1,6 +1,8 @@
 """A policy's audit on pairs, by how much likelier it makes each answer than a reference does."""
 
+import gc
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from refine_core.audit.metrics.catalog import MetricSpec, section
@@ -51,27 +53,30 @@ def labelled_answers(chat: Chat, ranking: Ranking) -> list[Labelled]:
     return [chat.labelled([*prompt, reply], tools)[0] for reply in replies]
 
 
-def measure_pairs(context: Context[Any], splits: Splits[Preference], reference: str) -> Measure:
-    """Return what adds `METRICS` to any model's audit of `asked_once`'s problems.
+def measure_pairs(
+    context: Context[Any], splits: Splits[Preference], reference: str, final: str
+) -> Measure:
+    """Return what adds `METRICS` to the audit of `final` or a baseline on `asked_once`'s problems.
 
-    All ranks call it before they open that model, since it loads that of the stage `reference`.
+    All ranks call it before they open a model, since it loads each in turn, and `reference` too.
     """
-    from refine_core.generation.local import LocalGenerator
-    from refine_core.models.loading import ModelSpec
+    import torch
 
     rankings, longer = pairs.rankings_of(splits.eval), pairs.longer_wins(splits.train)
-    spec = ModelSpec.of(context.job, context.model_of(reference))
-    # If that model is audited too, it finds these results in its journal.
-    before = _scores(LocalGenerator.load(spec, 1, context.journal(reference)), rankings)
+    scores = {}  # By the key of the model's journal, which its generator has too.
+    for stage in dict.fromkeys([reference, *context.job.audit.baselines, final]):
+        scores[context.journal(stage).key] = _scores(context, stage, rankings)
+        gc.collect()
+        torch.cuda.empty_cache()
+    before = scores[context.journal(reference).key]
 
     def measure(_: Context[Any], generator: "TokenGenerator", audited: ModelAudit) -> None:
-        after, samples = _scores(generator, rankings), by_id(audited.rows)
+        after, samples = scores[generator.journal.key], by_id(audited.rows)
         rewards = [
             [new[0] - old[0] if new and old else None for new, old in zip(*both, strict=True)]
             for both in zip(after, before, strict=True)
         ]
-        audited.found.explain(METRICS, "every pair is too long for the model")
-        pairs.note_pairs(audited, rankings, rewards, longer)
+        pairs.note_pairs(audited, rankings, rewards, longer, METRICS)
         audited.found.notes.append(
             f"An answer's reward is its log-probability less that under the {reference} model. "
             "A tie counts half, so that model itself gets 0.5."
@@ -83,9 +88,14 @@ def measure_pairs(context: Context[Any], splits: Splits[Preference], reference: 
     return measure
 
 
-def _scores(generator: "TokenGenerator", rankings: Sequence[Ranking]) -> list[Scores]:
+def _scores(context: Context[Any], stage: str, rankings: Sequence[Ranking]) -> list[Scores]:
+    """In fp32, since rounding to bf16 moves a log-probability by more than a small update does."""
+    from refine_core.generation.local import LocalGenerator
+    from refine_core.models.loading import ModelSpec
     from refine_core.models.logprobs import total_logprobs
 
+    spec = replace(ModelSpec.of(context.job, context.model_of(stage)), precision="fp32")
+    generator = LocalGenerator.load(spec, 1, context.journal(stage))
     groups: list[dict[int, Labelled]] = []
     with Progress(None, len(rankings), is_setup=True) as progress:
         for ranking in rankings:
@@ -93,7 +103,8 @@ def _scores(generator: "TokenGenerator", rankings: Sequence[Ranking]) -> list[Sc
             groups.append({n: row for n, row in rows if len(row[0]) <= generator.context})
             progress.advance()
     given = [[*group.values()] for group in groups]
-    scored = total_logprobs(generator.model, given, "passes over the pairs", generator.journal)
+    title = f"passes of {stage} over the pairs"
+    scored = total_logprobs(generator.model, given, title, generator.journal)
     found = []
     for ranking, group, logprobs in zip(rankings, groups, scored, strict=True):
         known = {n: (x, label_count(group[n])) for n, x in zip(group, logprobs, strict=True)}

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from refine_core.audit.metrics.catalog import MetricSpec, section
+from refine_core.audit.metrics.catalog import MetricSpec, Specs, section
 from refine_core.audit.report.schema import Report
 from refine_core.audit.report.verdict import figures_of
 from refine_core.audit.run import ModelAudit
@@ -159,14 +159,18 @@ def note_pairs(
     rankings: Sequence[Ranking],
     rewards: Sequence[Sequence[float | None]],
     longer: bool,
+    metrics: Specs = METRICS,
 ) -> None:
-    """Add `METRICS` to an audit of the rankings' problems. Each one's first sample carries them."""
+    """Add `METRICS` to an audit of the rankings' problems. Each one's first sample carries them.
+
+    `metrics` also has any others that are missing when no pair can be read.
+    """
     samples, found, left_out = by_id(audited.rows), audited.found, 0
     for ranking, own in zip(rankings, rewards, strict=True):
         samples[str(ranking.problem.id)][0].note(**pair_scores(ranking, own, longer))
         left_out += sum(own[a] is None or own[b] is None for a, b in ranking.pairs)
     total = sum(len(ranking.pairs) for ranking in rankings)
-    found.explain(METRICS, "every pair is too long for the model")
+    found.explain(metrics, "every pair is too long for the model")
     found.notes.append(
         f"The preference accuracy counts each of {len(rankings)} prompts once, over {total} pairs. "
         f"Its baseline picks the answer with {'more' if longer else 'fewer'} characters, which is "

@@ -59,6 +59,19 @@ def test_the_audit_ranks_by_the_gain_over_the_start_beside_the_length_baseline(t
     assert any("1 of 5 pairs are left out" in warning for warning in found["warnings"])
 
 
+def test_the_audit_sees_an_update_that_bf16_would_round_away(tmp_path):
+    data = {"train": str(jsonl(tmp_path / "train.jsonl", rows(range(8))))}
+    data |= {"eval": str(jsonl(tmp_path / "eval.jsonl", rows(range(100, 116))))}
+    how = {"learning_rate": 1e-7, "batch_size": 4, "eval_size": 0}
+    keys = {"data": data, "dpo": how, "audit": {"max_tokens": 1}, "precision": "bf16"}
+    context = context_of(tmp_path, "dpo", **keys)
+    training, audit = stages_of(context.job)
+    training.run(context)
+    (tmp_path / "audit").mkdir()
+    audit.run(replace(context, stage="audit"))
+    assert report(tmp_path / "audit")["metrics"]["preference_accuracy"]["value"] == 1
+
+
 def check(tmp_path, *keys, code=0):
     return call("check", SMOKE, "--output", tmp_path / "run", *sets(*keys), code=code).stderr
 

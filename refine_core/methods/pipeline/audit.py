@@ -27,7 +27,8 @@ def final_audit(
     def run(context: Context[PipelineJob]) -> Summary:
         """It is built anew, with the reward models and the judge that stages have made."""
         context = replace(context, job=with_stage_models(job, context.model_of))
-        on_pairs = rows.preferences and implicit_reward.measure_pairs(context, *rows.preferences)
+        pairs = rows.preferences
+        on_pairs = pairs and implicit_reward.measure_pairs(context, *pairs, rows.last.name)
         return _stage(context.job, rows, before, on_pairs).run(context)
 
     def inputs() -> Inputs:

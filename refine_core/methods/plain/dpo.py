@@ -53,7 +53,7 @@ def _audit(job: DpoJob, data: JobData[Preference]) -> Stage[Any]:
     audit = partial(audit_stage, job, pairs.asked_once(data), ["dpo"], unseen=Unseen(held_out))
 
     def run(context: Context[DpoJob]) -> Summary:
-        measure = implicit_reward.measure_pairs(context, data.splits, "base")
+        measure = implicit_reward.measure_pairs(context, data.splits, "base", "dpo")
         return audit(measure=measure).run(context)
 
     return replace(audit(), run=run)
