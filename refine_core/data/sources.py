@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
@@ -35,6 +36,8 @@ T = TypeVar("T")
 R = TypeVar("R", Steps, Problem, Conversation, Choices, Preference)
 
 SOURCE_COLUMN = "source"
+_LONG_DIALOGUE, _LARGE_GROUP = 10, 100
+"""In prompts. A group up to the first size may always be set aside; up to the second, a fifth."""
 
 
 @dataclass(frozen=True)
@@ -79,13 +82,18 @@ def load_splits(
     # A reward model is often trained on the pairs of an earlier stage, and audited on these.
     if data.eval is None and (data.is_audited or isinstance(sources[0][0], Preference)):
         everything = [record for records in sources for record in records]
-        _, held = hold_out(everything, data.max_eval or len(everything), seed, key)
+        prompt = prompt_of if isinstance(everything[0], Preference) else None
+        _, held = hold_out(everything, data.max_eval or len(everything), seed, key, prompt)
         if not held and data.is_audited:
-            raise InputError("data.train has too few rows to set any aside. Give data.eval.")
+            cause = "has too few rows to set any aside"
+            if prompt and len({*map(prompt, everything)}) > 1:
+                cause = (
+                    "has no rows to set aside: too many open with the same user turn, and "
+                    "dialogues that open alike are never split"
+                )
+            raise InputError(f"data.train {cause}. Give data.eval.")
         aside = {key(record) for record in held}
-        if isinstance(
-            everything[0], Preference
-        ):  # Each comparison of a prompt tells something new.
+        if prompt:  # Each comparison of a prompt tells something new.
             held = sample([r for r in everything if key(r) in aside], data.max_eval, seed)
         sources = [[r for r in records if key(r) not in aside] for records in sources]
     train = weighted(data.train, sources, seed, "data.train")
@@ -179,14 +187,35 @@ def shuffled(items: Sequence[T], seed: int) -> list[T]:
 
 
 def hold_out(
-    items: Sequence[T], limit: int, seed: int, key: Callable[[T], object]
+    items: Sequence[T],
+    limit: int,
+    seed: int,
+    key: Callable[[T], object],
+    prompt: Callable[[T], object] | None = None,
 ) -> tuple[list[T], list[T]]:
-    """Set aside a tenth of the keys, at most `limit`. No copy of a held item stays behind."""
+    """Set aside a tenth of the keys, at most `limit`. No copy of a held item stays behind.
+
+    Give `prompt` if a key can have several. One that has far too many then gives way to another.
+    """
     distinct = {key(item): item for item in items}
     count = min(limit, max(1, len(distinct) // 10), max(0, len(distinct) - 1))
     held = sample(list(distinct.values()), count, seed)
+    if prompt and (large := _too_large(items, limit, key, prompt)):
+        passed = large | {*map(key, held)}
+        held = [item for item in held if key(item) not in large]
+        held += sample([x for k, x in distinct.items() if k not in passed], count - len(held), seed)
     aside = {key(item) for item in held}
     return [item for item in items if key(item) not in aside], held
+
+
+def _too_large(
+    items: Sequence[T], limit: int, key: Callable[[T], object], prompt: Callable[[T], object]
+) -> set[object]:
+    """The keys whose prompts alone are far more than `limit`, or twice a tenth of all."""
+    sizes = Counter(own for own, _ in {(key(item), prompt(item)) for item in items})
+    near_limit = max(_LARGE_GROUP, 4 * limit, min(sizes.values(), default=0))
+    most = max(_LONG_DIALOGUE, min(near_limit, sizes.total() // 5))
+    return {own for own, size in sizes.items() if size > most}
 
 
 def digest(records: Sequence[Problem | Conversation | Choices | Preference]) -> str:

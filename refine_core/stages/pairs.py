@@ -130,7 +130,9 @@ def hold_out_rankings(
     rankings: Sequence[Ranking], limit: int, seed: int
 ) -> tuple[list[Ranking], list[Ranking]]:
     """Set aside a tenth of the dialogues, at most `limit`, each with all of its prompts."""
-    kept, held = hold_out(rankings, limit, seed, lambda each: opening_of(each.problem))
+    kept, held = hold_out(
+        rankings, limit, seed, lambda x: opening_of(x.problem), lambda x: prompt_of(x.problem)
+    )
     aside = {opening_of(each.problem) for each in held}
     return kept, [each for each in rankings if opening_of(each.problem) in aside]
 

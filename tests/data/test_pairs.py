@@ -6,6 +6,8 @@ from refine_core.audit.job import AuditedJob
 from refine_core.audit.run import ModelAudit
 from refine_core.audit.settings import Audit
 from refine_core.data.records import Answer, Preference, Response
+from refine_core.data.sources import hold_out
+from refine_core.errors import InputError
 from refine_core.stages import pairs
 
 
@@ -80,3 +82,39 @@ def test_the_audit_asks_each_prompt_once_and_hashes_every_row(tmp_path):
     once = pairs.asked_once(data)
     assert (len(data.splits.eval), len(once.splits.eval)) == (4, 2)
     assert once.inputs() == data.inputs()
+
+
+def dialogues(*sizes):
+    """For each size, so many that open alike."""
+    turns = [(f"Hi {n}", "Hello", f"Q{i}") for n, size in enumerate(sizes) for i in range(size)]
+    return [record(n, ("a", 0), ("b", 1), turns=own) for n, own in enumerate(turns)]
+
+
+def splits_of(tmp_path, records, seed=0):
+    sides = {side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")}
+    rows = [{"prompt": each.prompt} | sides for each in records]
+    (path := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    job = PairsJob(name="x", method="x", model="m", seed=seed, data={"train": str(path)})
+    return pairs.preference_data(job).splits
+
+
+@pytest.mark.parametrize(("sizes", "count"), [((200, *[1] * 9), 1), ((150, *[2] * 400), 64)])
+def test_a_common_opening_is_never_held_out(sizes, count):
+    rankings = pairs.rankings_of(dialogues(*sizes))
+    for seed in range(20):
+        kept, held = pairs.hold_out_rankings(rankings, 32, seed)
+        assert (len(kept), len(held)) == (sum(sizes) - count, count)
+
+
+def test_a_common_opening_is_not_set_aside_for_the_audit(tmp_path):
+    splits = splits_of(tmp_path, dialogues(200, *[1] * 9), seed=2)
+    assert (len(splits.train), len(splits.eval)) == (208, 1)
+    with pytest.raises(InputError, match="too many open with the same user turn"):
+        splits_of(tmp_path, dialogues(30))
+
+
+def test_groups_of_usual_sizes_are_drawn_as_any_keys_are():
+    rankings = pairs.rankings_of(dialogues(30, *[1, 2, 8] * 20))
+    for seed in range(20):
+        kept, _ = hold_out(rankings, 4, seed, lambda each: pairs.opening_of(each.problem))
+        assert pairs.hold_out_rankings(rankings, 4, seed)[0] == kept

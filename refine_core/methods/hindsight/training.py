@@ -9,7 +9,7 @@ from typing import Any
 
 from refine_core.context import Summary
 from refine_core.data.records import Message, Preference
-from refine_core.data.sources import hold_out
+from refine_core.data.sources import hold_out, prompt_of
 from refine_core.errors import InputError
 from refine_core.generation.chat import Chat
 from refine_core.methods.hindsight import chains
@@ -108,7 +108,13 @@ def divide(
     limit = min(how.max_length, context_length(spec.config))
     every, counts = _make_examples(job, chat, records, limit, "hindsight rows tokenised")
     too_long = warn_of_length("hindsight", "comparisons", counts, _fix(limit))
-    kept, held = hold_out(every, how.eval_size, job.seed, lambda e: opening_of(e.comparison.source))
+    kept, held = hold_out(
+        every,
+        how.eval_size,
+        job.seed,
+        lambda e: opening_of(e.comparison.source),
+        lambda e: prompt_of(e.comparison.source),
+    )
     return kept, held, {"comparisons": len(kept), "held_out": len(every) - len(kept), **too_long}
 
 
