@@ -1,5 +1,6 @@
 """Training a reward model on pairs of a better and a worse answer."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from refine_core.context import Context, Summary
 from refine_core.data.records import Preference
 from refine_core.errors import InputError
 from refine_core.generation.chat import Chat
+from refine_core.generation.generator import split_reasoning
 from refine_core.models.classifier import reads_prompts_once, require_scorable, up_to_score
 from refine_core.models.labels import continued
 from refine_core.models.loading import ModelSpec
@@ -35,12 +37,20 @@ from refine_core.training.sources.base import (
 )
 from refine_core.training.trainer import train
 
-_TOO_LONG = "dropped_too_long"
+logger = logging.getLogger(__name__)
+
+_TOO_LONG, _ALIKE, _UNREAD = "dropped_too_long", "dropped_same_tokens", "reasoning_removed"
+_BLIND = {
+    _UNREAD: "the chat template removes the reasoning of {count} answers{of}, so the model "
+    "cannot judge it",
+    _ALIKE: "{count} pairs{of} are left out, as the chat template makes their two sides the same",
+}
+_KEEPING = "Set chat_template to one that keeps all of an answer, such as chatml."
 
 
 @dataclass(frozen=True)
 class _Prompt(Ranking):
-    """Its `pairs` are those that are not too long."""
+    """Its `pairs` are those that are not too long, and whose sides differ as tokens."""
 
     rows: list[Pair]
 
@@ -64,8 +74,10 @@ def train_reward_model(
     """Train, and export to the stage's `model/`."""
     require_scorable(spec)
     setup, seed, stage = Setup(context, spec, settings, True), context.job.seed, context.stage
-    every, dropped, fix = _tokenised(records, setup.chat, settings, stage)
-    too_long = warn_of_length(stage, "pairs", Counter({_TOO_LONG: dropped}), fix)
+    every, counts, fix = _tokenised(records, setup.chat, settings, stage)
+    warn_of_length(stage, "pairs", Counter({_TOO_LONG: counts[_TOO_LONG]}), fix)
+    for warning in _on_template(stage, counts):
+        logger.warning(warning)
     split = hold_out_rankings(every, settings.eval_size, seed)
     kept, held = (cast("list[_Prompt]", part) for part in split)
     groups, size = [each.rows for each in kept], settings.batch_size
@@ -79,7 +91,7 @@ def train_reward_model(
         "prompts": len(kept),
         "pairs": pairs,
         "held_out": len(held),
-        **too_long,
+        **+counts,
         **train(setup, _PairSource(steps, batches, setup), algorithm, evaluator),
     }
 
@@ -93,10 +105,12 @@ def check_rows(
     groups = check.some(every := by_prompt(records))
     longest = max(every, key=lambda own: max(len(str((r.prompt, r.answers))) for r in own))
     some = [record for own in groups + [longest] * (longest not in groups) for record in own]
-    prompts, dropped, _ = _tokenised(some, check.chat, settings, stage)
+    prompts, counts, _ = _tokenised(some, check.chat, settings, stage)
+    if stage in check.open:
+        check.warnings += _on_template(stage, counts, " checked")
     sides = [side["input_ids"] for each in prompts for side in sides_of(each.rows)]
-    key, total = f"{stage}.max_length", dropped + len(sides) // 2
-    check.share(stage, "pairs", dropped, total, "dropped", key, settings.max_length)
+    key, total = f"{stage}.max_length", counts[_TOO_LONG] + counts[_ALIKE] + len(sides) // 2
+    check.share(stage, "pairs", counts[_TOO_LONG], total, "dropped", key, settings.max_length)
     scored = (up_to_score(ids, check.chat.tokenizer.pad_token_id) for ids in sides)
     rows = [continued(ids[:-1], ids[-1:]) for ids in scored]
     check.sequences(stage, rows, f"Lower {key} to {check.context}.")
@@ -106,32 +120,55 @@ def check_rows(
         check.tokens[stage] *= 2  # For the estimate of memory, in which a row is a pair.
 
 
+def _on_template(stage: str, counts: Counter[str], of: str = "") -> list[str]:
+    found = (
+        text.format(count=counts[name], of=of) for name, text in _BLIND.items() if counts[name]
+    )
+    return [f"{stage}: {text}. {_KEEPING}" for text in found]
+
+
+def _loses_reasoning(answer: str, rendered: str) -> bool:
+    reasoning = split_reasoning(answer)[1]
+    return reasoning is not None and reasoning not in rendered
+
+
 def _tokenised(
     records: Sequence[Preference], chat: Chat, settings: RewardTraining, stage: str
-) -> tuple[list[_Prompt], int, str]:
-    """Return the prompts that keep a pair, the count of pairs that are too long, and the fix."""
+) -> tuple[list[_Prompt], Counter[str], str]:
+    """Return the prompts that keep a pair, the counts of what is lost, and the fix for length."""
     rankings, limit = rankings_of(records), settings.max_length
-    prompts, dropped, longest = [], 0, 0
+    prompts, counts, longest = [], Counter[str](), 0
     with Progress(f"{stage} prompts tokenised", len(rankings), is_setup=True) as progress:
         for ranking, own in zip(rankings, by_prompt(records), strict=True):
-            texts = (render(chat.tokenizer, ranking.problem.prompt, x) for x in ranking.answers)
+            texts = [render(chat.tokenizer, ranking.problem.prompt, x) for x in ranking.answers]
+            counts[_UNREAD] += sum(map(_loses_reasoning, ranking.answers, texts))
             sides = [{"input_ids": chat.encode(text)} for text in texts]
             sizes = [len(side["input_ids"]) for side in sides]
             margins = [record.columns.get(MARGIN, 0.0) for record in own for _ in record.pairs]
-            fitting = [
-                ((a, b), Pair(sides[a], sides[b], margin))
-                for (a, b), margin in zip(ranking.pairs, margins, strict=True)
-                if max(sizes[a], sizes[b]) <= limit
-            ]
+            fitting = []
+            for (a, b), margin in zip(ranking.pairs, margins, strict=True):
+                if sides[a] == sides[b]:
+                    counts[_ALIKE] += 1
+                elif max(sizes[a], sizes[b]) > limit:
+                    counts[_TOO_LONG] += 1
+                else:
+                    fitting.append(((a, b), Pair(sides[a], sides[b], margin)))
             if fitting:
                 places, rows = zip(*fitting, strict=True)
                 prompts.append(_Prompt(ranking.problem, ranking.answers, [*places], [*rows]))
-            dropped, longest = dropped + len(margins) - len(fitting), max(longest, *sizes)
+            longest = max(longest, *sizes)
             progress.advance()
     fix = f"The longest has {longest} tokens; raise {stage}.max_length, now {limit}."
+    if not prompts and counts[_TOO_LONG]:
+        which = "pair whose sides differ" if counts[_ALIKE] else "pair"
+        raise InputError(f"{stage}: every {which} is too long to learn from. {fix}")
     if not prompts:
-        raise InputError(f"{stage}: every pair is too long to learn from. {fix}")
-    return prompts, dropped, fix
+        how = "removes the reasoning, which " * bool(counts[_UNREAD])
+        raise InputError(
+            f"{stage}: the chat template {how}makes the two sides of every pair the same. "
+            + _KEEPING
+        )
+    return prompts, counts, fix
 
 
 def _evaluate(setup: Setup, algorithm: BradleyTerry, held: Sequence[_Prompt]) -> Evaluation:

@@ -11,10 +11,11 @@ from refine_core.models import lora, tiny
 from refine_core.models.classifier import load_classifier, scores_of
 from refine_core.models.loading import ModelSpec
 from refine_core.models.reward_model import RewardModel
-from tests.helpers import lines
+from tests.helpers import call, jsonl, lines, sets
 from tests.training import test_rewards
 from tests.training.parity import Case, base_model
 from tests.training.reward_parity import RANKED, gaps, reward_model
+from tests.training.test_dpo import pair
 from tests.training.test_resume import JOB, history, stop_after
 from tests.training.tools import on_each_step, weights
 
@@ -137,3 +138,23 @@ def test_a_model_that_cannot_become_a_reward_model_is_refused(tmp_path):
             reward_model(tmp_path, job={"model": str(tmp_path / name)})
     with pytest.raises(InputError, match="is not a causal model"):
         reward_model(tmp_path, job={"model": "tiny:seq2seq"})
+
+
+def test_pairs_that_the_template_makes_alike_are_counted_or_refused(tmp_path):
+    strips = ENDS_IN_PAD.replace("m['content']", "m['content'].split('</think>')[-1]")
+    (template := tmp_path / "own.jinja").write_text(strips)
+    texts = [
+        (f"Q{n}", "<think>sound</think>4", f"<think>wild</think>{4 + n // 2}") for n in range(3)
+    ]
+    rows, job = [pair(*each) for each in texts], {"chat_template": str(template)}
+    with pytest.raises(
+        InputError, match="removes the reasoning, which makes the two sides of every"
+    ):
+        reward_model(tmp_path, rows[:2], job)
+    found = reward_model(tmp_path, rows, job, max_steps=1, eval_size=0)
+    assert (found["pairs"], found["dropped_same_tokens"], found["reasoning_removed"]) == (1, 2, 6)
+    named = [dict(zip(("prompt", "chosen", "rejected"), each, strict=True)) for each in texts]
+    keys = sets(f"data.train={jsonl(tmp_path / 'a.jsonl', named)}", f"chat_template={template}")
+    said = call("check", "jobs/smoke/reward_model.yaml", "--output", tmp_path / "run", *keys).stderr
+    assert "removes the reasoning of 6 answers checked" in said
+    assert "2 pairs checked are left out" in said
