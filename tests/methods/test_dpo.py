@@ -3,12 +3,16 @@
 from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 
+from refine_core.audit.metrics.catalog import Catalog
+from refine_core.audit.metrics.compute import estimate
 from refine_core.generation.local import LocalGenerator
 from refine_core.methods.registry import stages_of
 from refine_core.models.loading import ModelSpec
+from refine_core.stages.implicit_reward import METRICS
 from tests.helpers import call, context_of, jsonl, lines, report, sets
 
 SMOKE = "jobs/smoke/dpo.yaml"
@@ -94,3 +98,9 @@ def test_the_check_shows_the_loss_mask_and_the_share_of_long_pairs(tmp_path):
 def test_the_check_refuses(tmp_path, given, keys, message):
     train = jsonl(tmp_path / "a.jsonl", given)
     assert message in check(tmp_path, f"data.train={train}", *keys, code=2)
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_a_few_prompts_that_agree_leave_doubt(name):
+    found = estimate(name, np.ones(8), np.arange(8), "", known=Catalog(METRICS)).metric
+    assert found.low < 0.9 < found.value

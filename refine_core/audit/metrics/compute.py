@@ -32,7 +32,11 @@ _NO_SCORE = "no response states a confidence with its scale, as `Confidence: X/1
 _NO_BLOCKS = "no response has the blocks to cite"
 CALIBRATION = ("auroc", "brier", "brier_constant", "ece")
 CALIBRATED = ("calibrated_auroc", "calibrated_brier", "calibrated_ece")
-_SHARES_OF_PAIRS = ("preference_accuracy", "length_baseline_accuracy")
+_SHARES_OF_PAIRS = (
+    "preference_accuracy",
+    "preference_accuracy_likelihood",
+    "length_baseline_accuracy",
+)
 _UPSTREAM_MOST_TOKENS = 31_000
 
 
