@@ -13,6 +13,7 @@ from refine_core.context import Summary
 from refine_core.distributed import Interrupted
 from refine_core.errors import RefineError
 from refine_core.signals import handling
+from refine_core.storage.journal import JOURNALS
 from refine_core.telemetry import meter
 from refine_core.training.algorithms.base import Algorithm
 from refine_core.training.best import Best
@@ -131,14 +132,16 @@ class _Run:
         self.logger.write(evaluation)
 
     def report_divergence(self) -> NoReturn:
-        stage, saved = self._setup.context.stage, self.checkpoints.saved
+        context = self._setup.context
+        stage, saved = context.stage, self.checkpoints.saved
         meter.record("nonfinite_loss", 1)
         self.checkpoints.saver.settle()
+        holds_work = saved or context.workspace.store.list(f"{stage}/{JOURNALS}")
         raise RefineError(
             f"{stage}: the loss or its gradient at step {self.logger.step + 1} is not a number. "
             f"Lower {stage}.learning_rate, or set precision to fp32"
-            + (f", and give --redo {stage}. " if saved else ".")
-            + (f"The checkpoint of step {saved} is intact." if saved else "")
+            + (f", and give --redo {stage}." if holds_work else ".")
+            + (f" The checkpoint of step {saved} is intact." if saved else "")
         ) from None
 
     def summary(self) -> Summary:

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from refine_core import InputError
+from refine_core import InputError, RefineError
 from refine_core.config.dpo import Dpo
 from refine_core.data.records import Answer, Preference
 from refine_core.generation.loading import load_chat
@@ -207,3 +207,8 @@ def test_discopop_stays_finite_for_a_pair_that_is_far_wrong():
 def test_settings_that_cannot_work_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         job_of("dpo", dpo=settings)
+
+
+def test_the_advice_after_a_divergence_allows_for_the_stored_reference(tmp_path):
+    with pytest.raises(RefineError, match=r"not a number.*and give --redo dpo\.$"):
+        dpo(tmp_path, ROWS[:4], learning_rate=1e30, max_steps=4, eval_size=0)
