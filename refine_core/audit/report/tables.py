@@ -7,7 +7,7 @@ from refine_core.audit.metrics import catalog
 from refine_core.audit.metrics.compute import Metrics
 from refine_core.audit.metrics.tasks import NO_ANSWER, OTHER
 from refine_core.audit.report.schema import Gain, Report
-from refine_core.audit.report.verdict import direction
+from refine_core.audit.report.verdict import Known, direction
 from refine_core.audit.stats.intervals import Metric
 
 _MOST_IN_GRID = 12
@@ -137,10 +137,9 @@ def cell(metric: Metric | None) -> str:
     if metric.value is None:
         return "undefined"
     digits = _digits(max(abs(metric.value), abs(metric.high or 0)))
-    value = f"{metric.value:z.{digits}f}"
-    if metric.low is None:
-        return value
-    return f"{value} [{metric.low:z.{digits}f}, {metric.high:z.{digits}f}]"
+    if metric.low is None or metric.high is None:
+        return f"{metric.value:z.{digits}f}"
+    return "{} [{}, {}]".format(*Known(metric.value, metric.low, metric.high).numbers(digits))
 
 
 def _by_reason(metrics: Metrics) -> list[tuple[list[str], str]]:

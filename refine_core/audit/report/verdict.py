@@ -20,6 +20,11 @@ class Known(NamedTuple):
     def __str__(self) -> str:
         return f"{_percent(self.value)} ({_percent(self.low)} to {_percent(self.high)})"
 
+    def numbers(self, digits: int = 3) -> list[str]:
+        """A value that is clearly not 0, but would be shown so, gets two significant digits."""
+        is_lost = not round(self.value, digits) and (self.low > 0 or self.high < 0)
+        return [f"{x:z.2g}" if is_lost else f"{x:z.{digits}f}" for x in self]
+
     @property
     def points(self) -> str:
         return "{:+z.1f} points ({:+z.1f} to {:+z.1f})".format(*(100 * x for x in self))

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from refine_core import InputError
+from refine_core.audit.report.tables import cell
+from refine_core.audit.stats.intervals import Metric
 from refine_core.config.environment import SERVER_PATIENCE
 from refine_core.errors import TransientError
 from refine_core.generation.generator import Completion
@@ -54,6 +56,12 @@ def test_the_student_comes_closer_and_a_comparison_pairs_it(tmp_path, teacher):
     )
     assert change["value"] == pytest.approx(after["value"] - before["value"])
     assert change["high"] < 0 < after["value"]
+    assert f"KL to the teacher is {after['value']:.3f}" in report(tmp_path / "audit")["verdict"][0]
+
+
+def test_a_small_but_clear_difference_is_not_shown_as_zero():
+    assert cell(Metric(-0.00012, -0.00021, -0.00003, 8)) == "-0.00012 [-0.00021, -3e-05]"
+    assert cell(Metric(-0.00012, -0.004, 0.004, 8)) == "0.000 [-0.004, 0.004]"
 
 
 @pytest.mark.parametrize("more", [{}, {"lora": {}, "lmbda": 0.4, "beta": 0.5, "drop_wrong": False}])
