@@ -50,6 +50,9 @@ class ExactDivergence:
         self._teacher, self._model = teacher, model
         self._beta, self._temperature = beta, temperature
         self._weight_VD: Tensor | None = None
+        # FSDP2 and ZeRO-3 free a layer's weight after the pass.
+        head = unwrapped(model).get_output_embeddings().weight
+        self._is_sharded = hasattr(model, "unshard") or hasattr(head, "ds_id")
         probe_logits(model)
 
     def __call__(
@@ -89,8 +92,8 @@ class ExactDivergence:
     @torch.no_grad()
     def _logits(self, rows: Sequence[Labelled]) -> Logits:
         def pass_on(layer: Any, states_1ND: Tensor) -> Tensor:
-            if self._weight_VD is None:  # A sharded model frees its own after the pass.
-                self._weight_VD = layer.weight.to(computing_type(layer), copy=True)
+            if self._weight_VD is None:
+                self._weight_VD = layer.weight.to(computing_type(layer), copy=self._is_sharded)
             return states_1ND
 
         with computed_by(pass_on, _plain_head(self._model)):
