@@ -143,6 +143,13 @@ def longer_wins(train: Sequence[Preference]) -> bool:
     return sum(shares) >= len(shares) / 2
 
 
+def on_baseline(longer: bool) -> str:
+    return (
+        f"The length baseline picks the answer with {'more' if longer else 'fewer'} characters, "
+        "which is more often right on the training rows."
+    )
+
+
 def pair_scores(
     ranking: Ranking, rewards: Sequence[float | None], longer: bool
 ) -> dict[str, float | None]:
@@ -175,8 +182,7 @@ def note_pairs(
     found.explain(metrics, "every pair is too long for the model")
     found.notes.append(
         f"The preference accuracy counts each of {len(rankings)} prompts once, over {total} pairs. "
-        f"Its baseline picks the answer with {'more' if longer else 'fewer'} characters, which is "
-        "more often right on the training rows."
+        + on_baseline(longer)
     )
     if left_out:
         found.warnings.append(

@@ -20,7 +20,14 @@ from refine_core.grading.grader import Grade
 from refine_core.methods.reward_model.metrics import LENGTH, METRICS
 from refine_core.methods.reward_model.settings import STAGE, RewardModelJob
 from refine_core.stages.audit import report_models
-from refine_core.stages.pairs import Ranking, above, longer_wins, pair_scores, rankings_of
+from refine_core.stages.pairs import (
+    Ranking,
+    above,
+    longer_wins,
+    on_baseline,
+    pair_scores,
+    rankings_of,
+)
 from refine_core.telemetry import meter
 
 Rewards = Sequence[float | None]
@@ -68,8 +75,7 @@ def audit_scores(
     found.notes.append(
         f"A response is the model's pick in one of {len(rows)} pairs, and each of {len(rankings)} "
         "prompts counts once. Its confidence is the sigmoid of the margin between the two scores. "
-        f"The length baseline picks the answer with {'more' if longer else 'fewer'} characters, "
-        "which is more often right on the training rows."
+        + on_baseline(longer)
     )
     return ModelAudit(rows, settings, found=found)
 
