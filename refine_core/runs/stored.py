@@ -2,13 +2,15 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from refine_core.config.job import Job
 from refine_core.errors import InputError
 from refine_core.methods.registry import stages_of
+from refine_core.models.adapters import Adapter
 from refine_core.runs import record
 from refine_core.runs.record import RunRecord, StageRecord
 from refine_core.runs.redo import Redo
@@ -141,7 +143,8 @@ def open_run(
         states[opened] = StageRecord(**history)
     run = RunRecord.new(job, inputs, states)
     run.redone = redone + new_requests
-    for text in _texts(run.job):
+    deletes = any(store.list(name) for name in stale)
+    for text in _read_by(run.job) if deletes else ():
         for name in stale:
             if _is_within(text, store.uri(name)):
                 raise InputError(
@@ -166,9 +169,17 @@ def _is_within(text: str, place: str) -> bool:
     return "://" in place and text.startswith(f"{place}/")
 
 
-def _texts(value: Any) -> list[str]:
-    """Every text in a job, each of which may be a path."""
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return [text for item in items for text in _texts(item)]
-    return [value] if isinstance(value, str) else []
+def _read_by(value: Any, is_model: bool = False) -> Iterator[str]:
+    """Every text in a job, each of which may be a path, and what its adapters lie on."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _read_by(item, key in ("model", "adapter"))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _read_by(item, is_model)
+    elif isinstance(value, str):
+        yield value
+        with suppress(InputError, OSError):  # A served model's name may be any text.
+            if is_model and (adapter := Adapter.find(value)):
+                yield adapter.base
+                yield from (each.base for each in adapter.down_to_base(Adapter.find))

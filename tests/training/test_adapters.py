@@ -17,8 +17,12 @@ from refine_core.models.loading import ModelSpec, empty_model, load_model
 from refine_core.models.names import folder_digest
 from refine_core.models.reward_model import RewardModel
 from refine_core.runs.checks.preflight import check_inputs
+from refine_core.runs.jobs.loading import load_job
 from refine_core.runs.record import RunRecord
+from refine_core.runs.redo import Redo
+from refine_core.runs.stored import open_run
 from refine_core.storage.hub import download_model
+from refine_core.storage.workspace import Workspace
 from refine_core.training.setup import Reference
 from tests.export.tools import alone, gap, job_file, load, logits, stored_adapter, trained
 from tests.helpers import job_of, lines, refine
@@ -102,6 +106,17 @@ def test_a_wrong_base_is_explained(base, first, name, cause):
     rename_base(first, name(first))
     with pytest.raises(InputError, match=cause):
         loaded(first)
+
+
+@pytest.mark.parametrize("name", ["first", "second"])
+def test_a_redo_never_deletes_what_the_job_s_adapter_lies_on(tmp_path, first, name):
+    run = trained(tmp_path / "run", alone(lora=None))
+    stored_adapter(first, run / "sft/model")
+    rename_base(shutil.copytree(first, tmp_path / "second"), first)
+    job = load_job(job_file(tmp_path, alone(model=tmp_path / name)))
+    with pytest.raises(InputError, match=r"would delete .*sft/model"):
+        open_run(job, {}, Workspace.at(run), Redo.of("sft", job), None)
+    assert (run / "sft/model/config.json").is_file()
 
 
 def test_a_damaged_adapter_is_explained(tmp_path, base, first):
