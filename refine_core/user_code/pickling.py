@@ -29,10 +29,12 @@ _CODE = (
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags", "co_code", "co_consts"),
     *("co_names", "co_varnames", "co_freevars", "co_cellvars", "co_exceptiontable"),
 )
+_ENCLOSING = "__pydantic_parent_namespace__"
+"""Every local of the function that defined a pydantic class, used or not."""
 # These say where code was written, or what the process has done before, and not what it does.
 _INCIDENTAL = {
     *("__file__", "__package__", "__firstlineno__", "__static_attributes__", "__slotnames__"),
-    *("_cloudpickle_submodules", "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
+    *("_cloudpickle_submodules", _ENCLOSING, "__pydantic_setattr_handlers__"),
     "_original_object_hash",  # Of a transformers generation config.
 }
 
@@ -63,6 +65,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, FunctionType):
             reduced[2][1]["__globals__"] |= _named_in_annotations(value)
         elif len(reduced) > 2:
+            if _ENCLOSING in reduced[2][0]:
+                reduced[2][0][_ENCLOSING] = None
             # With its tracking id, loading the class here would replace the original's methods.
             return reduced[0], (*reduced[1][:-2], None, None), *reduced[2:]
         return reduced

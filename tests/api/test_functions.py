@@ -293,3 +293,17 @@ def test_a_dict_takes_overrides_and_stays_as_it_was():
     assert loaded.grpo.max_steps == 3
     assert loaded.grpo.rewards[0].function.startswith(str(Path("there").absolute()))
     assert job == JOB | {"grpo": {"rewards": [len]}}
+
+
+def test_a_pydantic_class_leaves_the_locals_around_it_behind():
+    source = """
+import pydantic, threading
+def make():
+    unused, locks = "no part of it", [threading.Lock()]
+    class Answer(pydantic.BaseModel):
+        x: int
+    return lambda completions, **_: [Answer(x=x).x for x in completions]
+"""
+    assert load_named(spec_of(cell(source)["make"]()), "")(["3"]) == [3]
+    [file] = Path("runs/t/from-python").glob("*.functions")
+    assert b"no part of it" not in file.read_bytes().partition(b"\n")[2]
