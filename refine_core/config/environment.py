@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+from collections.abc import Collection
 from pathlib import Path
 
 from refine_core.errors import InputError
@@ -23,6 +25,8 @@ _DEFAULTS = {STORE_PATIENCE: 300.0, LEASE: 30.0, JOIN: 900.0, SILENCE: 60.0, LAS
 _DEFAULTS[SERVER_PATIENCE] = 240.0  # For a rollout server. Others are waited for only if it is set.
 _DEFAULTS[SANDBOX_TIME] = 10.0
 _DEFAULTS[STALL] = 1800.0
+_SECRET_NAME = re.compile(r"KEY$|KEY_ID$|TOKEN$|SECRET|PASSWORD")
+_SHORTEST_SECRET = 8
 
 
 def seconds(name: str, default: float | None = None) -> float:
@@ -57,3 +61,12 @@ def scratch() -> Path:
     if folder := os.environ.get("REFINE_SCRATCH"):
         return Path(folder).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "refine"
+
+
+def secrets(named: Collection[str] = ()) -> dict[str, str]:
+    """The variables that look like keys, and the `named` ones. A short value could be any word."""
+    return {
+        name: value.strip()
+        for name, value in os.environ.items()
+        if (name in named or _SECRET_NAME.search(name)) and len(value.strip()) >= _SHORTEST_SECRET
+    }

@@ -18,12 +18,11 @@ from typing import Any, Self, TypeVar
 
 import cloudpickle
 
+from refine_core.config.environment import secrets
 from refine_core.errors import InputError
 
 _CACHED = type(functools.cache(len))
 _RANDOM = ("random", "numpy.random")
-_SECRET = re.compile("(KEY|TOKEN|SECRET|PASSWORD)$")
-_SHORTEST_SECRET = 8
 _ATOMS = (type(None), bool, int, float, complex, str)
 _CODE = (
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags", "co_code", "co_consts"),
@@ -95,8 +94,30 @@ def _named_in_annotations(function: FunctionType) -> dict[str, Any]:
 
 
 def dumps(value: Any) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()
+    """The pickle itself is searched too, as it has what a survey passes over."""
+    try:
+        _Pickler(file := io.BytesIO()).dump(value)
+        _Secrets().refuse(content := file.getvalue())
+    except Exception as error:  # As in a survey.
+        raise InputError(f"A function cannot be sent to the stages' processes: {error}") from None
+    return content
+
+
+class _Secrets:
+    def __init__(self) -> None:
+        self._names = {
+            value.encode(encoding, "surrogatepass"): name
+            for name, value in secrets().items()
+            for encoding in ("utf-8", "utf-32-le")  # The second is NumPy's.
+        }
+
+    def refuse(self, content: bytes) -> None:
+        for secret, name in self._names.items():
+            if secret in content:
+                raise ValueError(
+                    f"that holds the value of {name}, which would be stored with the run. "
+                    f"Read os.environ[{name!r}] inside the function."
+                )
 
 
 @dataclass(frozen=True)
@@ -128,11 +149,7 @@ class _Walk:
     def __init__(self) -> None:
         self.modules, self.lines = set[str](), dict[str, str]()
         self._pickler, self._names = _Pickler(io.BytesIO()), list[str]()
-        self._secrets = {
-            name: value
-            for name, value in os.environ.items()
-            if _SECRET.search(name) and len(value) >= _SHORTEST_SECRET
-        }
+        self._secrets = _Secrets()
 
     @property
     def place(self) -> str:
@@ -144,13 +161,13 @@ class _Walk:
         total = hashlib.sha256()
         for part in self._parts(value, seen):
             content = part if isinstance(part, bytes) else part.encode(errors="surrogatepass")
+            self._secrets.refuse(content)
             total.update(b"%d " % len(content) + content)
         return total.hexdigest()
 
     def _parts(self, value: Any, seen: _Seen) -> Iterator[str | bytes]:
         yield (kind := type(value)).__name__
         if kind is str:
-            self._refuse_secrets(value)
             # pydantic names a class by its address.
             yield re.sub(r":(\d{7,19})\b", lambda x: ":" if int(x[1]) in seen else x[0], value)
         elif kind is bytes or kind in _ATOMS:
@@ -233,7 +250,7 @@ class _Walk:
     def _note(self, code: CodeType) -> None:
         for *_, number in code.co_lines():
             if number and (line := linecache.getline(code.co_filename, number).strip()):
-                self._refuse_secrets(line)
+                self._secrets.refuse(line.encode(errors="surrogatepass"))
                 self.lines[f"{code.co_filename}:{number}"] = line
         module = ""
         for step in dis.get_instructions(code):
@@ -241,11 +258,3 @@ class _Walk:
                 self.modules.add(module := step.argval)
             elif step.opname == "IMPORT_FROM":
                 self.modules.add(f"{module}.{step.argval}")
-
-    def _refuse_secrets(self, text: str) -> None:
-        for name, secret in self._secrets.items():
-            if secret in text:
-                raise ValueError(
-                    f"that holds the value of {name}, which would be stored with the run. "
-                    f"Read os.environ[{name!r}] inside the function."
-                )

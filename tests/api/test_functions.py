@@ -307,3 +307,15 @@ def make():
     assert load_named(spec_of(cell(source)["make"]()), "")(["3"]) == [3]
     [file] = Path("runs/t/from-python").glob("*.functions")
     assert b"no part of it" not in file.read_bytes().partition(b"\n")[2]
+
+
+@pytest.mark.parametrize("name", ["MY_KEY", "AWS_ACCESS_KEY_ID", "SECRET_FOR_JUDGE"])
+@pytest.mark.parametrize(
+    "form", [str.encode, lambda x: bytearray(x.encode()), np.array, lambda x: {"__file__": x}]
+)
+def test_a_secret_is_refused_in_any_form(monkeypatch, name, form):
+    monkeypatch.setenv(name, "made-up-value\n")
+    held = form("made-up-value")
+    with pytest.raises(refine.InputError, match=f"holds the value of {name}"):
+        spec_of(lambda completions, **_: [held])
+    assert not Path("runs").exists()

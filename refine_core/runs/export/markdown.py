@@ -1,16 +1,13 @@
 """Users' text on a public page: it stays text, and loses addresses, keys and private paths."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from refine_core.config.environment import API_KEY
+from refine_core.config.environment import secrets
 
 HIDDEN = "(hidden)"
-_SECRET_NAME = re.compile(r"KEY$|KEY_ID$|TOKEN$|SECRET|PASSWORD")
-_SHORTEST_SECRET = 8
 _PRIVATE = re.compile(
     r"\b(?!s3:|hf:)[a-zA-Z][\w+.-]*://[^\s'\"]*[\w/=]"
     r"|\b(\d{1,3}(\.\d{1,3}){3}|localhost)\b(:\d+)?"
@@ -26,11 +23,7 @@ class Markdown:
 
     def __init__(self, job: dict[str, Any]) -> None:
         texts = [*_texts(job)]
-        named = {API_KEY, *(text for key, text in texts if key == "api_key_env")}
-        secrets = [
-            x for name, x in os.environ.items() if name in named or _SECRET_NAME.search(name)
-        ]
-        self._secrets = [x.strip() for x in secrets if len(x.strip()) >= _SHORTEST_SECRET]
+        self._secrets = secrets([text for key, text in texts if key == "api_key_env"]).values()
         hosts = {urlsplit(text).hostname for key, text in texts if key.endswith("url")}
         # A bare word, such as `judge`, is a server's name only beside a port.
         ends = {host: r"(:\d+)?\b" if "." in host else r":\d+" for host in hosts if host}
