@@ -24,7 +24,17 @@ from refine_core.runs.stored import open_run
 from refine_core.storage.hub import download_model
 from refine_core.storage.workspace import Workspace
 from refine_core.training.setup import Reference
-from tests.export.tools import alone, gap, job_file, load, logits, stored_adapter, trained
+from tests.export.tools import (
+    alone,
+    entry,
+    gap,
+    job_file,
+    load,
+    logits,
+    pipeline,
+    stored_adapter,
+    trained,
+)
 from tests.helpers import job_of, lines, refine
 from tests.scripted_hub import MODEL
 from tests.storage.test_hub import hub, model  # noqa: F401
@@ -117,6 +127,22 @@ def test_a_redo_never_deletes_what_the_job_s_adapter_lies_on(tmp_path, first, na
     with pytest.raises(InputError, match=r"would delete .*sft/model"):
         open_run(job, {}, Workspace.at(run), Redo.of("sft", job), None)
     assert (run / "sft/model/config.json").is_file()
+
+
+@pytest.fixture(scope="module")
+def two_stages(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("two") / "run", pipeline(entry("warm"), entry("next")))
+
+
+def test_the_check_tells_the_stages_models_apart(two_stages, first):
+    copy = shutil.copytree(two_stages / "next/adapter", first)
+    for adapter in (two_stages / "next/adapter", copy):
+        with pytest.raises(InputError, match=r"act twice. Set model to .*warm/model"):
+            checked(lora={"adapter": str(adapter)}, model=str(two_stages / "next/model"))
+    lora, base = {"adapter": str(copy)}, two_stages / "next/../warm/model"
+    assert not checked(lora=lora, model=str(base)).warnings
+    [warning] = checked(lora=lora, model=str(model_folder(first.parent / "model"))).warnings
+    assert "was trained on" in warning
 
 
 def test_a_damaged_adapter_is_explained(tmp_path, base, first):

@@ -13,15 +13,20 @@ from refine_core.config.job import Job
 from refine_core.config.training import Lora, Online, Training
 from refine_core.errors import InputError, suggest
 from refine_core.generation.loading import load_chat
-from refine_core.models.adapters import Adapter
+from refine_core.models.adapters import Adapter, adapter_digest
 from refine_core.models.gpu_faults import require_given_gpus
 from refine_core.models.loading import ModelSpec, empty_model
 from refine_core.models.lora import fitting
 from refine_core.models.merging import shapes_in
 from refine_core.models.quantization import require_4_bits
 from refine_core.runs.checks.findings import Findings, Target
+from refine_core.storage.hub import is_hub_name
+from refine_core.storage.mirror import is_s3
+from refine_core.storage.workspace import Workspace
 from refine_core.training.backends.zero_config import Zero
 from refine_core.training.memory import GB, Machine, Shape, estimate
+from refine_core.training.origin import ADAPTER, MODEL
+from refine_core.training.origin import FILE as ORIGIN
 
 _ASSUMED_GPU = 80 * GB
 _OFFLOADS = ("offload_optimizer", "offload_param")
@@ -134,9 +139,13 @@ def _linear(model: Any) -> int:
 def _stored_adapter(adapter: Adapter, spec: ModelSpec, stage: str, found: Findings) -> int:
     """Any model of its base's shape would take it, and a copy may have any name."""
     key, base = f"{stage}.lora.adapter", str(adapter.config.get("base_model_name_or_path"))
-    if (own := Adapter.find(spec.name)) and own.folder.samefile(adapter.folder):
-        raise InputError(f"{key} is also the `model`, and so would act twice. Set model to {base}.")
-    if Path(base).name.lower() != Path(spec.name).name.lower():
+    with suppress(InputError):
+        base = adapter.base
+    if any(adapter_digest(x) == adapter_digest(adapter.name) for x in _adapters_in(spec.name)):
+        raise InputError(
+            f"{key} is already part of the `model`, and so would act twice. Set model to {base}."
+        )
+    if not _look_alike(base, spec.name):
         found.warnings.append(
             f"{key} was trained on {base}. Make sure that the stage starts from those weights."
         )
@@ -150,6 +159,28 @@ def _stored_adapter(adapter: Adapter, spec: ModelSpec, stage: str, found: Findin
     with fitting(adapter, spec.name):
         shapes = shapes_in(adapter.weights)
     return sum(math.prod(shape) for name, shape in shapes.items() if ".lora_" in name)
+
+
+def _adapters_in(model: str) -> list[str]:
+    """Those that it consists of, or the one that its stage merged into it."""
+    if own := Adapter.find(model):
+        return [each.name for each in own.down_to_base(Adapter.find)]
+    stage, _, last = _place(model).rpartition("/")
+    if is_hub_name(model) or last != MODEL:
+        return []
+    store = Workspace.at(stage).store
+    return [store.uri(ADAPTER)] if store.list(ORIGIN) and store.list(ADAPTER) else []
+
+
+def _look_alike(first: str, second: str) -> bool:
+    """A hub model's download keeps its name, but every stage's folder is called `model`."""
+    if is_hub_name(first) or is_hub_name(second):
+        return Path(first).name.lower() == Path(second).name.lower() != MODEL or first == second
+    return _place(first) == _place(second)
+
+
+def _place(name: str) -> str:
+    return name.rstrip("/") if is_s3(name) else str(Path(name).expanduser().resolve())
 
 
 def _adapters(model: Any, lora: Lora, stage: str, found: Findings) -> int:
