@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
@@ -175,15 +176,21 @@ def _is_columns(value: Any) -> bool:
 
 def _is_source_or_columns(value: Mapping[Any, Any]) -> bool:
     """Any other dict is a section, whose check names a mistyped key."""
-    holds_rows = any(_is_list(x) and x and isinstance(x[0], Mapping) for x in value.values())
-    return _is_source(value) or (_is_columns(value) and not holds_rows)
+    return "path" in value or (_is_columns(value) and not all(map(_holds_rows, value.values())))
+
+
+def _holds_rows(value: Any) -> bool:
+    if _is_list(value):
+        return bool(value) and isinstance(value[0], Mapping)
+    return is_table(value) or _is_splits(value) or _is_columns(value)
 
 
 def _is_source(item: Any) -> bool:
     """As opposed to a row, which may have a column `path` too, or be a list of turns."""
     if isinstance(item, Mapping):
-        is_path = isinstance(item.get("path"), str | PurePath)
-        return "path" in item and (not is_path or item.keys() <= Source.model_fields.keys())
+        others = item.keys() - Source.model_fields.keys()
+        typos = (get_close_matches(str(key), Source.model_fields, cutoff=0.8) for key in others)
+        return "path" in item and (not others or (_holds_rows(item["path"]) and all(typos)))
     if _is_list(item):
         return all(isinstance(row, Mapping) and "role" not in row for row in item)
     return isinstance(item, str | PurePath | Source) or is_table(item)

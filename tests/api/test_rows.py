@@ -84,8 +84,12 @@ def test_several_sources_keep_their_options_and_do_not_depend_on_the_output():
     assert splits(load(data, output=Path("elsewhere"))) == found
 
 
-def test_a_row_may_have_a_column_named_path():
-    assert stored([row | {"path": "a.py"} for row in ROWS])[0] == ROWS[0] | {"path": "a.py"}
+@pytest.mark.parametrize("name", ["path", "meta"])
+@pytest.mark.parametrize("value", ["a.py", None, ["A", "B"], {"a": 1}, [{"a": 1}]], ids=str)
+def test_a_column_may_be_named_path_and_may_hold_dicts(name, value):
+    rows = [row | {name: value} for row in ROWS]
+    for given in (rows, COLUMNS | {name: [value] * len(ROWS)}):
+        assert stored(given) == lines(load(given).data.train[0].path) == rows
 
 
 def test_a_bad_row_gets_a_files_message_under_its_key_and_number():
