@@ -33,6 +33,7 @@ class PlainJob:
         self.files: dict[str, bytes] = {}
         self._faults = Faults()
         self._functions: dict[str, tuple[Any, list[str]]] = {}
+        self._given: dict[str, Any] = {}
         self._lines: dict[str, str] = {}
         self._data_keys, self._code_keys = {"data"}, {"function"}
         stages = job.get("stages", ())
@@ -153,8 +154,11 @@ class PlainJob:
     def _function(self, function: Any, key: str, name: Any) -> str:
         if not (callable(function) and str(name).isidentifier()):
             raise InputError(f"{key}: expected a function under a one-word name.")
-        survey = pickling.Survey.of(function := _described(function, key), key)
-        self._functions[entry := f"{survey.digest}:{name}"] = function, survey.modules
+        survey = pickling.Survey.of(described := _described(function, key), key)
+        # Two that start out equal must not become one, as each may keep a state.
+        if self._given.setdefault(entry := f"{survey.digest}:{name}", function) is not function:
+            entry = f"{json_digest([survey.digest, key])[: len(survey.digest)]}:{name}"
+        self._functions[entry] = described, survey.modules
         self._lines |= survey.lines
         return entry
 

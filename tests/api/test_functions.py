@@ -319,3 +319,16 @@ def test_a_secret_is_refused_in_any_form(monkeypatch, name, form):
     with pytest.raises(refine.InputError, match=f"holds the value of {name}"):
         spec_of(lambda completions, **_: [held])
     assert not Path("runs").exists()
+
+
+def test_equal_objects_stay_apart_and_one_object_stays_one():
+    class Count:
+        calls = 0
+
+        def __call__(self, completions, **_):
+            self.calls += 1
+            return self.calls
+
+    given = {"a": (first := Count()), "b": Count(), "c": first, "d": Count()}
+    rewards = load(rewards=[{"function": x, "name": n} for n, x in given.items()]).grpo.rewards
+    assert [load_named(each.function, "")([]) for each in rewards] == [1, 1, 2, 1]
