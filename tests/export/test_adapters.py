@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from refine_core.models import tiny
+from refine_core.models.loading import ModelSpec, whole_location
 from tests.export.tools import (
     adapter_config,
     alone,
@@ -72,6 +73,13 @@ def test_a_stage_s_adapter_gives_its_merged_logits(tmp_path, method, base, lora,
     job = alone(method, base(tmp_path / "base"), lora, precision=precision)
     out = assert_adapter_is_the_model(trained(tmp_path / "run", job), method)
     assert ("untie them" in card_of(out)[1]) == (base is tied)
+
+
+def test_an_adapter_with_its_base_inside_may_move(tmp_path):
+    export(run := trained(tmp_path / "run", alone()), tmp_path / "out", "--adapter")
+    moved = (tmp_path / "out").rename(tmp_path / "moved")
+    assert not any(str(tmp_path).encode() in x.read_bytes() for x in moved.rglob("*.*"))
+    assert gap(load(whole_location(ModelSpec(str(moved)))), load(run / "sft/model")) < 1e-4
 
 
 def test_an_adapter_brings_the_end_token_that_training_added(tmp_path):

@@ -83,7 +83,7 @@ def load(folder, **how):
 
 def on_its_base(adapter):
     config = adapter_config(adapter)
-    base = config["base_model_name_or_path"]
+    base = Path(adapter, config["base_model_name_or_path"])
     if config["task_type"] == "SEQ_CLS":
         pad = transformers.AutoTokenizer.from_pretrained(adapter).pad_token_id
         how = {"num_labels": 1, "pad_token_id": pad, "dtype": torch.float32}

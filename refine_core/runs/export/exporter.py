@@ -47,7 +47,7 @@ def export_run(
     with new_export(output, trained.workspace) as folder:
         where, stored = Workspace.at(output).store.uri(), store.list(key)
         model = trained.workspace.pull(key)
-        contents = _write(trained, model, folder, where, dtype, adapter, base_model)
+        contents = _write(trained, model, folder, dtype, adapter, base_model)
         write_text(folder / card.FILE, Card(trained, contents).render())
         if store.list(key) != stored:
             raise RefineError(f"{store.uri(key)} changed during the export. Run it again.")
@@ -68,7 +68,6 @@ def _write(
     trained: Trained,
     model: Path,
     folder: Path,
-    where: str,
     dtype: Dtype,
     adapter: bool,
     base_model: str | None,
@@ -92,7 +91,7 @@ def _write(
 
     spec = ModelSpec(str(model), trust_remote_code=trusted)
     if adapter:
-        written = weights.write_adapter(trained, spec, folder, where, dtype, base_model)
+        written = weights.write_adapter(trained, spec, folder, dtype, base_model)
         return replace(contents, adapter=written)
     weights.write_in_bf16(spec, folder)
     return contents

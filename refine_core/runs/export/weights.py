@@ -34,7 +34,7 @@ def write_in_bf16(model: ModelSpec, folder: Path) -> None:
 
 
 def write_adapter(
-    trained: Trained, model: ModelSpec, folder: Path, output: str, dtype: Dtype, named: str | None
+    trained: Trained, model: ModelSpec, folder: Path, dtype: Dtype, named: str | None
 ) -> Adapted:
     """Write one adapter that reaches as far back as it can. `named` renames its base."""
     adapters, base = _chain(trained)
@@ -46,7 +46,7 @@ def write_adapter(
     to_load = base.name
     if base.name in TINY:
         to_load = str(write_tiny(base.name, folder / BASE))
-        base = replace(base, name=BASE if is_s3(output) else f"{output}/{BASE}", is_included=True)
+        base = replace(base, name=BASE, is_included=True)
     elif not base.is_on_hub:
         logger.warning(
             f"The adapter names its base as {base.name}, which others may not have. If they have "
