@@ -1,5 +1,6 @@
 """A finished run. Opening one reads only JSON, and so runs none of its code."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
@@ -19,7 +20,7 @@ from refine_core.errors import InputError, excerpt, suggest
 from refine_core.methods.registry import migrate_report, model_stage
 from refine_core.runs.asking import ask_apart, ask_run
 from refine_core.runs.export.contents import Dtype
-from refine_core.runs.export.exporter import export_run
+from refine_core.runs.export.exporter import export_run, require_trust
 from refine_core.runs.record import RunRecord
 from refine_core.stages.base import is_own_audit
 from refine_core.storage.workspace import Workspace
@@ -98,8 +99,11 @@ class Result:
     def model_of(self, stage: str | None) -> Path:
         return self._pull(self._with_model(stage), "model")
 
-    def load_model(self, stage: str | None = None) -> tuple[Any, Any]:
+    def load_model(
+        self, stage: str | None = None, *, trust_remote_code: bool = False
+    ) -> tuple[Any, Any]:
         """The transformers model, on a GPU if there is one, and its tokenizer."""
+        require_trust(self._record, self.location, trust_remote_code)
         from transformers import (
             AutoModelForCausalLM,
             AutoModelForSeq2SeqLM,
@@ -110,6 +114,7 @@ class Result:
         from refine_core.models.loading import ModelSpec, device, loading, whole_model
 
         spec = ModelSpec.of(self.job, str(self.model_of(stage)))
+        spec = replace(spec, trust_remote_code=trust_remote_code)
         trusted, names = spec.trust_remote_code, "".join(spec.config.architectures or ())
         kind: Any = AutoModelForCausalLM
         if "ForSequenceClassification" in names:
@@ -139,6 +144,7 @@ class Result:
         dtype: Dtype = "fp32",
         adapter: bool = False,
         base_model: str | None = None,
+        trust_remote_code: bool = False,
     ) -> str:
         """As `refine export`. It returns the export's folder, or its address on S3."""
         if dtype not in get_args(Dtype):
@@ -151,6 +157,7 @@ class Result:
             dtype=dtype,
             adapter=adapter,
             base_model=base_model,
+            trust_remote_code=trust_remote_code,
         )
 
     def _with_model(self, stage: str | None) -> str:

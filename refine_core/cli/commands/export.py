@@ -27,6 +27,19 @@ def export(
             metavar="MODEL", help="With --adapter, the name by which others can load its base."
         ),
     ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run code that ships with the model.")
+    ] = False,
 ) -> None:
     """Write a model or a PEFT adapter for others to load, with a card from its audit."""
-    print(export_run(run, output, stage=stage, dtype=dtype, adapter=adapter, base_model=base_model))
+    print(
+        export_run(
+            run,
+            output,
+            stage=stage,
+            dtype=dtype,
+            adapter=adapter,
+            base_model=base_model,
+            trust_remote_code=trust_remote_code,
+        )
+    )

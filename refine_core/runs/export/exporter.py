@@ -18,6 +18,7 @@ from refine_core.runs.export.card import Card
 from refine_core.runs.export.contents import Contents, Dtype, Task
 from refine_core.runs.export.output import new_export
 from refine_core.runs.export.trained import Trained
+from refine_core.runs.record import RunRecord
 from refine_core.storage.files import write_text
 from refine_core.storage.store import files_in
 from refine_core.storage.workspace import Workspace
@@ -36,6 +37,7 @@ def export_run(
     dtype: Dtype = "fp32",
     adapter: bool = False,
     base_model: str | None = None,
+    trust_remote_code: bool = False,
 ) -> str:
     """Export a stage's model, by default the job's final one, and return where it is."""
     if base_model and not adapter:
@@ -44,15 +46,27 @@ def export_run(
     store, key = trained.workspace.store, f"{trained.stage}/{MODEL}"
     if adapter:
         _require_adapter(trained)
+    if adapter or dtype != "fp32":
+        require_trust(trained.run, run, trust_remote_code)
     with new_export(output, trained.workspace) as folder:
         where, stored = Workspace.at(output).store.uri(), store.list(key)
         model = trained.workspace.pull(key)
-        contents = _write(trained, model, folder, dtype, adapter, base_model)
+        contents = _write(trained, model, folder, dtype, adapter, base_model, trust_remote_code)
         write_text(folder / card.FILE, Card(trained, contents).render())
         if store.list(key) != stored:
             raise RefineError(f"{store.uri(key)} changed during the export. Run it again.")
     _tell(trained, contents)
     return where
+
+
+def require_trust(run: RunRecord, location: str, is_trusted: bool) -> None:
+    """Before its model is loaded. Whoever wrote run.json cannot consent for the caller."""
+    if run.job.get("trust_remote_code") and not is_trusted:
+        raise InputError(
+            f"The job of {location} has trust_remote_code, so loading its model may run code that "
+            "came with it. If you trust the run, give --trust-remote-code, or in Python "
+            "trust_remote_code=True."
+        )
 
 
 def _require_adapter(trained: Trained) -> None:
@@ -71,9 +85,10 @@ def _write(
     dtype: Dtype,
     adapter: bool,
     base_model: str | None,
+    trusted: bool,
 ) -> Contents:
-    config, trusted = _config(model), bool(trained.run.job.get("trust_remote_code"))
-    contents = Contents(_task(config), dtype, trusted and "auto_map" in config)
+    config, has_code = _config(model), bool(trained.run.job.get("trust_remote_code"))
+    contents = Contents(_task(config), dtype, has_code and "auto_map" in config)
     is_copy = dtype == "fp32" and not adapter
     if (model / CALIBRATION_FILE).exists():
         is_kept = is_copy and trained.tests and Certificate.read(model)
