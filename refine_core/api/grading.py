@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from refine_core.api.arguments import path_text
 from refine_core.audit.report import folder
 from refine_core.audit.run import ModelAudit
 from refine_core.audit.settings import Audit
@@ -35,7 +36,7 @@ def audit_responses(
     if not rows:
         raise InputError("There are no responses to audit.")
     check_samples(rows, [f"response {number}" for number in range(1, len(rows) + 1)])
-    workspace = None if output is None else folder.open_output(output, "audit")
+    workspace = None if output is None else folder.open_output(path_text("output", output), "audit")
     audited = ModelAudit.of(rows, Audit(), scorer=scorer)
     report = audited.report("responses")
     if workspace:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path, PurePath
 from typing import Any
 
+from refine_core.api.arguments import override_list, ranks, require_stage
 from refine_core.api.dicts import PlainJob
 from refine_core.api.result import Result, load_run
 from refine_core.config.job import Job
@@ -30,6 +31,7 @@ def load_job(path: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()
 
     A dict's rows and functions are written to the job's output.
     """
+    overrides = override_list(overrides)
     if isinstance(path, str | PurePath):
         return loading.load_job(path, overrides)
     if not isinstance(path, Mapping):
@@ -61,7 +63,9 @@ def run_job(
     ranks on this machine. For an output on S3, the folder is a local copy with run.json and, once
     it is done, the audit. A failed gate raises `GateError`, after all is stored.
     """
-    loaded = _loaded(job)
+    require_stage("stage", stage)
+    require_stage("redo", redo)
+    nproc, loaded = ranks(nproc), _loaded(job)
     try:
         with saving_on_interrupt():
             return runner.run_job(loaded, stage=stage, redo=redo, nproc=nproc)

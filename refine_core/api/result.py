@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from jinja2 import Template
 
+from refine_core.api.arguments import path_text, require_stage
 from refine_core.api.rows import jsonl_of
 from refine_core.audit.gates import Outcome
 from refine_core.audit.report import schema, tables
@@ -143,7 +144,7 @@ class Result:
         stage: str | None = None,
         dtype: Dtype = "fp32",
         adapter: bool = False,
-        base_model: str | None = None,
+        base_model: str | Path | None = None,
         trust_remote_code: bool = False,
     ) -> str:
         """As `refine export`. It returns the export's folder, or its address on S3."""
@@ -152,16 +153,17 @@ class Result:
         self._require_same(stage := self._with_model(stage))
         return export_run(
             self.location,
-            str(output),
+            path_text("output", output),
             stage=stage,
             dtype=dtype,
             adapter=adapter,
-            base_model=base_model,
+            base_model=None if base_model is None else path_text("base_model", base_model),
             trust_remote_code=trust_remote_code,
         )
 
     def _with_model(self, stage: str | None) -> str:
         """That stage, or else the one whose model the metrics are of."""
+        require_stage("stage", stage)
         stage = stage or self._stage or model_stage(self.job)
         if stage not in self.stages or not self._workspace.store.list(f"{stage}/model"):
             known = [name for name in self.stages if self._workspace.store.list(f"{name}/model")]
@@ -212,7 +214,8 @@ def load_run(location: str | Path, stage: str | None = None) -> Result:
 
     With `stage`, or if such a gate has ended the run, it is of a pipeline stage's own audit.
     """
-    record = RunRecord.read(workspace := Workspace.at(location))
+    require_stage("stage", stage)
+    record = RunRecord.read(workspace := Workspace.at(path_text("location", location)))
     audited = [name.removesuffix(".audit") for name in record.stages if is_own_audit(name)]
     if stage is not None and stage not in audited:
         known = suggest(stage, audited) if audited else "Leave the stage out."
