@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from refine_core.errors import InputError, excerpt
-from refine_core.storage.files import json_digest, sha256
+from refine_core.storage.files import json_digest, sha256, write_json
 from refine_core.storage.hub import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -17,6 +17,7 @@ from refine_core.storage.hub import (
 )
 from refine_core.storage.mirror import is_s3, local_path
 
+_BASE_NOTE = "base_weights.json"
 CLASSIFIES = "SEQ_CLS"
 HEADS = frozenset({"score", "classifier"})
 """What PEFT adds to a classifier's `modules_to_save`."""
@@ -106,6 +107,21 @@ class Adapter:
         odd += [key for key in _VARIANTS if self.config.get(key)]
         return f"{odd[0]}={excerpt(self.config[odd[0]])}" if odd else None
 
+    def require_same_base(self) -> None:
+        """A redo puts other weights under the same name. To name another base is a choice."""
+        if not (file := self.folder / _BASE_NOTE).is_file():
+            return
+        try:
+            noted = dict(json.loads(file.read_bytes())).get(self.base)
+        except (ValueError, TypeError):
+            raise InputError(f"The {_BASE_NOTE} of {self.name} is damaged. Restore it.") from None
+        if noted and noted != _weights_digest(local_path(self.base)):
+            raise InputError(
+                f"The adapter {self.name} was trained on other weights than those now in "
+                f"{self.base}. Restore that model, or set base_model_name_or_path in the adapter's "
+                f"{ADAPTER_CONFIG} to a copy of it."
+            )
+
     def local_bases(self) -> list[str]:
         """Its base, if that has files that could change."""
         self.down_to_base(self.find)
@@ -122,6 +138,15 @@ class Adapter:
                 )
             found.append(below)
         return found
+
+
+def note_base(adapter: Path, base: str, weights: Path) -> None:
+    """For a base that is a stage's model, whose files are in `weights`."""
+    write_json(adapter / _BASE_NOTE, {base: _weights_digest(weights)})
+
+
+def _weights_digest(folder: Path) -> str:
+    return json_digest([sha256(file) for file in sorted(folder.glob("*.safetensors"))])
 
 
 def adapter_digest(name: str) -> str:

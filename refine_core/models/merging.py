@@ -50,6 +50,7 @@ def merged_folder(adapter: Adapter, trusted: bool, with_weights: bool) -> Path:
     folder = scratch() / "merged" / json_digest([stamps, with_weights])[:16]
     with file_lock(folder.with_suffix(".lock")), torch.random.fork_rng(devices=[]):
         if not folder.is_dir():
+            adapter.require_same_base()
             with new_folder(folder) as draft, lora.fitting(adapter, base.name):
                 if with_weights:
                     logger.info(f"Merging the adapter {adapter.name} into {base.name}.")

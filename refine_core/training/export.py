@@ -18,6 +18,7 @@ from refine_core.errors import InputError, RefineError
 from refine_core.generation.chat import Chat
 from refine_core.generation.loading import load_chat
 from refine_core.models import lora
+from refine_core.models.adapters import note_base
 from refine_core.models.classifier import is_classifier, load_classifier, scores_of
 from refine_core.models.labels import Labelled, continued
 from refine_core.models.loading import context_length, device, load_model, save_weights
@@ -77,6 +78,8 @@ def export_model(setup: Setup, best: Best | None) -> None:
                 delattr(model, VALUE_HEAD)
             if adapter_draft:
                 _save_adapter(model, setup.chat, start.location(workspace.store), adapter_draft)
+                if start.stage:
+                    note_base(adapter_draft, start.location(workspace.store), Path(setup.spec.name))
             _save(model, setup.chat, draft)
             model.to("meta")  # Frozen weights make room for the copy that is loaded.
             _compare(setup, expected, _reloaded_losses(setup, draft), limits)

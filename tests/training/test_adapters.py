@@ -27,6 +27,7 @@ from refine_core.training.setup import Reference
 from tests.export.tools import (
     alone,
     entry,
+    export,
     gap,
     job_file,
     load,
@@ -143,6 +144,22 @@ def test_the_check_tells_the_stages_models_apart(two_stages, first):
     assert not checked(lora=lora, model=str(base)).warnings
     [warning] = checked(lora=lora, model=str(model_folder(first.parent / "model"))).warnings
     assert "was trained on" in warning
+
+
+def test_an_adapter_notices_that_its_base_was_redone(tmp_path, first):
+    run = trained(tmp_path / "run", pipeline(entry("warm", lora=None), entry("next")))
+    shutil.copytree(run / "next/adapter", first)
+    export(run, exported := tmp_path / "out", "--adapter")
+    assert gap(loaded(first), load(run / "next/model")) < 1e-4
+    kept = shutil.copytree(base := run / "warm/model", tmp_path / "kept")
+    shutil.copy(run / "next/model/model.safetensors", base)
+    for adapter in (first, exported):
+        with pytest.raises(InputError, match="was trained on other weights"):
+            loaded(adapter)
+    with pytest.raises(InputError, match="was trained on other weights"):
+        checked(lora={"adapter": str(first)}, model=str(base))
+    rename_base(first, kept)
+    assert gap(loaded(first), load(run / "next/model")) < 1e-4
 
 
 def test_a_damaged_adapter_is_explained(tmp_path, base, first):

@@ -145,7 +145,9 @@ def _stored_adapter(adapter: Adapter, spec: ModelSpec, stage: str, found: Findin
         raise InputError(
             f"{key} is already part of the `model`, and so would act twice. Set model to {base}."
         )
-    if not _look_alike(base, spec.name):
+    if _place(base) == _place(spec.name):
+        adapter.require_same_base()
+    elif not _look_alike(base, spec.name):
         found.warnings.append(
             f"{key} was trained on {base}. Make sure that the stage starts from those weights."
         )
@@ -174,9 +176,8 @@ def _adapters_in(model: str) -> list[str]:
 
 def _look_alike(first: str, second: str) -> bool:
     """A hub model's download keeps its name, but every stage's folder is called `model`."""
-    if is_hub_name(first) or is_hub_name(second):
-        return Path(first).name.lower() == Path(second).name.lower() != MODEL or first == second
-    return _place(first) == _place(second)
+    is_on_hub = is_hub_name(first) or is_hub_name(second)
+    return is_on_hub and Path(first).name.lower() == Path(second).name.lower() != MODEL
 
 
 def _place(name: str) -> str:

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from refine_core.errors import InputError, RefineError
 from refine_core.models import lora
-from refine_core.models.adapters import Adapter
+from refine_core.models.adapters import Adapter, note_base
 from refine_core.models.loading import ModelSpec, loading, save_weights, whole_model
 from refine_core.models.merging import kind_of, on_base, write_tiny
 from refine_core.models.names import TINY, check_model_name
@@ -18,7 +18,7 @@ from refine_core.models.stacking import stacked, why_not_stackable
 from refine_core.runs.export.contents import BASE, Adapted, Base, Dtype
 from refine_core.runs.export.trained import Trained
 from refine_core.storage.hub import is_hub_name
-from refine_core.storage.mirror import is_s3
+from refine_core.storage.mirror import is_s3, local_path
 from refine_core.training.origin import ADAPTER
 
 logger = logging.getLogger(__name__)
@@ -55,6 +55,8 @@ def write_adapter(
     lora.write_adapter(config, weights, base.name, folder)
     on = ModelSpec(to_load, trust_remote_code=model.trust_remote_code)
     gap, unties, tokens = _check(Adapter.at(str(folder)), on, model)
+    if base.stage and not named:
+        note_base(folder, base.name, local_path(base.name))
     if dtype == "bf16":
         lora.write_adapter(config, {k: x.bfloat16() for k, x in weights.items()}, base.name, folder)
     rank = max([config["r"], *(config.get("rank_pattern") or {}).values()])
