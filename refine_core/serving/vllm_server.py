@@ -39,6 +39,7 @@ def main() -> None:
     from vllm import envs
     from vllm.entrypoints.cli.main import main as vllm_main
     from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     arguments = make_arg_parser(FlexibleArgumentParser(prog="vllm serve")).parse_args(sys.argv[1:])
@@ -50,6 +51,9 @@ def main() -> None:
         )
         sys.exit(InputError.exit_code)
     middleware = f"--middleware={__spec__.name}.{RequireKey.__name__}"
+    if arguments.dtype == "auto" and current_platform.is_cpu():
+        # Its own first choice. For a reward model it would take float16, which fails there.
+        sys.argv.append(f"--dtype={str(current_platform.supported_dtypes[0]).split('.')[-1]}")
     sys.argv = ["vllm", "serve", *sys.argv[1:], middleware]
     vllm_main()
 
