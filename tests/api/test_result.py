@@ -262,7 +262,15 @@ def interrupt():
     time.sleep(0)
 
 
-def test_the_first_interrupt_asks_for_a_stop_and_the_second_is_one():
+@pytest.fixture
+def interruptible():
+    """A shell starts a background command with interrupts ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_the_first_interrupt_asks_for_a_stop_and_the_second_is_one(interruptible):
     grace, reached = Grace(600, lambda: None), []
     with pytest.raises(KeyboardInterrupt), saving_on_interrupt(), grace.running():
         interrupt()
@@ -273,7 +281,7 @@ def test_the_first_interrupt_asks_for_a_stop_and_the_second_is_one():
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_an_interrupt_spares_children_only_where_it_saves():
+def test_an_interrupt_spares_children_only_where_it_saves(interruptible):
     def status():
         program = "import os, signal; signal.signal(2, signal.SIG_DFL); os.kill(os.getpid(), 2)"
         with shielding_children():

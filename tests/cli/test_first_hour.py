@@ -26,7 +26,7 @@ def test_a_starter_passes_its_check(tmp_path, method):
     small = "tiny:seq2seq" if "t5" in load_job(job).model else "tiny:causal"
     models = sets(f"model={small}", *[f"teacher.model={small}"] * (method == "distill"))
     said = call("check", job, *models, "--output", tmp_path / "run").stderr
-    assert "     loss | " in said
+    assert ("  no loss | " if method == "reward_model" else "     loss | ") in said
     assert "GB of memory" in said
     assert "Cannot check" not in said
     assert "is there already" in call("init", method, "--output", job, code=2).stderr

@@ -34,7 +34,10 @@ class StandIn(BaseHTTPRequestHandler):
             server.label = body.get("new_version", server.label)
         choice = {"token_ids": [7], "logprobs": {"token_logprobs": [-1.0]}}
         answer = {"weight_version": server.label, "vllm_config": server.config}
-        answer |= {"data": [{"id": "m", "max_model_len": 99}], "success": server.resets}
+        answer |= {
+            "data": [{"id": "m", "root": "m", "max_model_len": 99}],
+            "success": server.resets,
+        }
         answer |= {"choices": [choice | {"weight_versions": [{"version": server.label}]}]}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")

@@ -47,9 +47,10 @@ def test_every_method_checks_its_data_and_only_the_audit_needs_the_evaluation_se
     run = RunRecord.new(job, check_inputs(job).hashes, {})
     stages = stages_of(job)
     *_, training, audit = (run.inputs_up_to(stage.name, stages) for stage in stages)
-    assert ("data.train" in training, "data.eval" in training) == (True, False)
+    rows = "rl.data.train" if method == "pipeline" else "data.train"
+    assert (rows in training, "data.eval" in training) == (True, False)
     with recorded.expecting(audit):
         check_inputs(job)
-    for key in ("data.train", "data.eval"):
+    for key in (rows, "data.eval"):
         with recorded.expecting(audit | {key: "0"}), pytest.raises(InputError, match=key):
             check_inputs(job)
