@@ -82,18 +82,19 @@ def load_splits(
     # A reward model is often trained on the pairs of an earlier stage, and audited on these.
     if data.eval is None and (data.is_audited or isinstance(sources[0][0], Preference)):
         everything = [record for records in sources for record in records]
-        prompt = prompt_of if isinstance(everything[0], Preference) else None
+        of_pairs: bool = isinstance(everything[0], Preference)
+        prompt: Callable[[R], str] | None = prompt_of if of_pairs else None
         _, held = hold_out(everything, data.max_eval or len(everything), seed, key, prompt)
         if not held and data.is_audited:
             cause = "has too few rows to set any aside"
-            if prompt and len({*map(prompt, everything)}) > 1:
+            if of_pairs and len({prompt_of(record) for record in everything}) > 1:
                 cause = (
                     "has no rows to set aside: too many open with the same user turn, and "
                     "dialogues that open alike are never split"
                 )
             raise InputError(f"data.train {cause}. Give data.eval.")
         aside = {key(record) for record in held}
-        if prompt:  # Each comparison of a prompt tells something new.
+        if of_pairs:  # Each comparison of a prompt tells something new.
             held = sample([r for r in everything if key(r) in aside], data.max_eval, seed)
         sources = [[r for r in records if key(r) not in aside] for records in sources]
     train = weighted(data.train, sources, seed, "data.train")
