@@ -19,6 +19,7 @@ from refine_core.generation.decoding import Sampled
 from refine_core.generation.endpoint import EndpointGenerator
 from refine_core.generation.vllm import Request
 from refine_core.models.loading import device
+from refine_core.models.quantization import bitsandbytes
 from refine_core.rollouts.sync.weights import (
     Block,
     named_weights,
@@ -98,6 +99,7 @@ class RolloutServer:
             self._nccl = None
         backend = (config["weight_transfer_config"] or {}).get("backend")
         if backend == "nccl" and device().type == "cuda":
+            bitsandbytes()  # TRL imports it here.
             from trl.generation.vllm_client import VLLMClient
 
             with self._faults():
