@@ -30,6 +30,7 @@ LIKELIHOOD = {
         1,
         "fraction",
         compared_as="how often the better answer is the likelier one",
+        of_pairs=True,
     )
 }
 METRICS = pairs.METRICS | section("Preferences", LIKELIHOOD, "Judged quality")

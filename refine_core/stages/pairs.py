@@ -25,11 +25,13 @@ _PAIRS = {
         "fraction",
         by_group=True,
         flag_low="prefers the worse answer",
+        of_pairs=True,
     ),
     "length_baseline_accuracy": MetricSpec(
         "The same, if length decides in the direction that is more often right in training",
         kind="fraction",
         by_group=True,
+        of_pairs=True,
     ),
     "preference_accuracy_over_length": MetricSpec(
         "The first of these two minus the second", 1, "signed"

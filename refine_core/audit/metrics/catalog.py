@@ -41,6 +41,8 @@ class MetricSpec:
     """It opens a comparison's verdict, as "In ..., B differs by"."""
     of_responses: bool = True
     """If not, it is measured on something else, and no comparison has it."""
+    of_pairs: bool = False
+    """Whether a fraction is the share of a problem's pairs, so that equal values leave doubt."""
     mean_of: str | None = None
     """Makes it the unweighted mean of that metric over the data sets."""
     where: tuple[str, float] | None = None

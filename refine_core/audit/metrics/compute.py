@@ -32,11 +32,6 @@ _NO_SCORE = "no response states a confidence with its scale, as `Confidence: X/1
 _NO_BLOCKS = "no response has the blocks to cite"
 CALIBRATION = ("auroc", "brier", "brier_constant", "ece")
 CALIBRATED = ("calibrated_auroc", "calibrated_brier", "calibrated_ece")
-_SHARES_OF_PAIRS = (
-    "preference_accuracy",
-    "preference_accuracy_likelihood",
-    "length_baseline_accuracy",
-)
 _UPSTREAM_MOST_TOKENS = 31_000
 
 
@@ -79,7 +74,7 @@ def estimate(
     x, problem, kind = x[counts], problem[counts], kind or kind_of(name, x, known)
     weight = None if is_of_problems(name) else among(weight, counts)
     if name in ("mean_confidence", "calibrated_confidence", "field_accuracy") or (
-        kind == "fraction" and (known.is_users(name) or name in _SHARES_OF_PAIRS)
+        kind == "fraction" and (known.is_users(name) or known[name].of_pairs)
     ):
         return intervals.mean_with_doubt(x, problem, weight)
     if kind == "share":
