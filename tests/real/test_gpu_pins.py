@@ -13,7 +13,8 @@ pytestmark = pytest.mark.real
 
 def test_the_pins_resolve_and_are_complete():
     command = [sys.executable, "-m", "uv", "pip", "compile", "-q", "pyproject.toml", "-c", GPU_PINS]
-    command += [f"--extra={name}" for name in ("deepspeed", "gym", "serve", "trackers", "vllm")]
+    extras = re.findall(r"--extra (\w+)", (ROOT / "Makefile").read_text())  # Of `make gpu-pins`.
+    command += [f"--extra={name}" for name in extras]
     command += ["--no-annotate", "--python-version=3.12", "--python-platform=x86_64-manylinux_2_39"]
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True)
     assert pins(done.stdout) == pins(GPU_PINS.read_text())
