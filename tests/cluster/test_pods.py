@@ -53,7 +53,7 @@ def pair(platform, tmp_path_factory):
     flags += ["--set=env.OMP_NUM_THREADS=1", "--set-json", f"resources={json.dumps(SMALL)}"]
     run("helm", "install", "pair", JOB_CHART, *flags)
     url = platform.url("prometheus", 9090)
-    with following("pair", folder / "log") as wait:
+    with following("pair", folder / "log") as wait, following("pair", folder / "node-1", 1):
         wait("[3/5] sft")
         saved = 'refine_checkpoint_step{stage="sft"} > 0'
         eventually(lambda: ask_prometheus(url, "query", query=saved))
@@ -75,7 +75,7 @@ def test_a_job_resumes_and_finishes_after_a_pod_is_deleted(pair):
         ("done", n) for n in (1, 1, 2, 1, 1)
     ]
     assert refine("status", "pair").stdout.startswith("pair: Succeeded\n")
-    assert "Node 1: joining" in refine("logs", "pair", "--node", 1).stdout
+    assert (folder / "node-1").read_text().count("Node 1: joining") >= 2
 
 
 def test_every_training_and_trust_panel_has_data(platform, pair):
@@ -221,11 +221,11 @@ def test_a_pytorchjobs_own_templates_run_lose_a_pod_and_resume_after_a_cancel(va
     assert [row["step"] for row in lines(tmp_path / "metrics.jsonl")] == [*range(1, 41)]
 
 
-def test_a_trainjobs_own_job_runs_as_jobset_would_make_it(values):
+def test_a_trainjobs_own_job_runs_as_jobset_would_make_it(values, tmp_path):
     refine("submit", SFT, "--name=set", "--launcher=trainjob", *values(nodes=2))
-    with Operator():
+    with Operator(), following("set", tmp_path / "node-1", 1) as wait:
+        wait("sft: running")
         assert "Report: s3://runs/set/audit/report.html" in refine("logs", "-f", "set").stdout
-    assert "sft: running" in refine("logs", "set", "--node", 1).stdout
 
 
 @pytest.mark.parametrize(

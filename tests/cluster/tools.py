@@ -21,10 +21,11 @@ def eventually(look):
 
 
 @contextmanager
-def following(name, path):
+def following(name, path, node=0):
     """Gives a function that waits for a line in the job's log, or else for its exit code."""
+    command = [*REFINE, "logs", "-f", name, f"--node={node}"]
     with path.open("w") as log:
-        process = subprocess.Popen([*REFINE, "logs", "-f", name], stdout=log, stderr=log)
+        process = subprocess.Popen(command, stdout=log, stderr=log)
 
     def wait(text=None, times=1):
         def is_there():
