@@ -37,7 +37,8 @@ _LIBRARIES = (
 )
 
 _marks = 0
-_deadlines: list[float] = []
+_waits: list[tuple[float, float]] = []
+"""The start and the deadline of each."""
 _polls: list[None] = []
 
 
@@ -50,11 +51,12 @@ def mark() -> None:
 @contextmanager
 def own_limit(limit: float = math.inf) -> Iterator[None]:
     """For a wait that ends by itself, after `limit` seconds if that is known."""
-    _deadlines.append(deadline := time.monotonic() + limit)
+    start = time.monotonic()
+    _waits.append(wait := (start, start + limit))
     try:
         yield
     finally:
-        _deadlines.remove(deadline)
+        _waits.remove(wait)
         mark()
 
 
@@ -86,7 +88,7 @@ class Monitor:
 
     def __init__(self) -> None:
         self._thread, self._tick = threading.get_ident(), tick_seconds()
-        self._clock = time.pthread_getcpuclockid(self._thread)
+        self._clock, self._since = time.pthread_getcpuclockid(self._thread), time.monotonic()
         self._marks, self._effort = _marks, self._effort_so_far()
         self._has_answered, self._can_ask, self._signal = True, False, signal.SIGRTMIN + 5
 
@@ -104,7 +106,7 @@ class Monitor:
     def has_advanced(self) -> bool:
         marks, self._marks = self._marks, _marks
         before, self._effort = self._effort, self._effort_so_far()
-        if marks != self._marks or max(_deadlines, default=0) > time.monotonic():
+        if marks != self._marks or self._is_waiting():
             return True
         has_moved_bytes = self._effort[0] - before[0] >= _LEAST_BYTES
         has_computed = self._effort[1] - before[1] >= _LEAST_SHARE_OF_A_CORE * self._tick
@@ -115,6 +117,10 @@ class Monitor:
         if not _is_own_work(files):
             return False
         return has_moved_bytes or _is_torch_on_cpu(files[0]) or self._has_run_python()
+
+    def _is_waiting(self) -> bool:
+        """An older wait is a request that an earlier run in this process has abandoned."""
+        return any(self._since <= start and time.monotonic() < end for start, end in [*_waits])
 
     def _has_run_python(self) -> bool:
         """Since it was last asked. A rank that waits for its GPU or for NCCL spins in one call."""

@@ -138,6 +138,11 @@ def test_a_wait_is_life_only_within_its_own_limit():
         time.sleep(10**6)
 
 
+def test_a_wait_that_an_earlier_run_left_behind_is_no_life():
+    with life.own_limit(), pytest.raises(TransientError), watching():
+        time.sleep(20 * LIMIT)
+
+
 def test_a_server_may_take_long_to_load_and_to_reply(server, monkeypatch):
     monkeypatch.setenv("REFINE_SERVER_WAIT_SECONDS", "600")
     server.get_faults = [fault(503)] * 5  # With the pauses between them, three seconds.
