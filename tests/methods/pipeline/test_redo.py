@@ -49,7 +49,7 @@ def run(tmp_path, monkeypatch):
         ("rm.model=stage:base", "rm", ALL[1:]),
         ("rm.audit.max_error=0.3", "rm.audit", ["rm.audit", "audit"]),
         ("rl.beta=0.1", "rl", ["rl", "audit"]),
-        ("rl.tools=[python]", "rl", ["rl", "audit"]),
+        ("rl.tools=[jobs/laptop/tools.py:calculator]", "rl", ["rl", "audit"]),
         ("rl.kind=ppo", "rl", ["rl", "audit"]),
         ("data.max_eval=3", "audit", ["audit"]),
     ],
