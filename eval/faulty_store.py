@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal, Self
 from urllib.parse import unquote
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 
 KEY, SECRET = "tester", "not-to-be-logged"
 
@@ -25,7 +25,7 @@ _BUSY = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: c
 
 class Minio:
     def __init__(self, folder: Path, scheme: str = "http", **env: str) -> None:
-        self._folder, self.port, self._env = folder, free_port(), env
+        self._folder, self.port, self._env = folder, reserve_port(), env
         self.url = f"{scheme}://{_HOST}:{self.port}"
 
     def __enter__(self) -> Self:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from eval.warm import Process, Warm
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.storage.store import Store
 
 ROOT = Path(__file__).parents[1]
@@ -42,7 +42,7 @@ class Machines:
 
     def start(self, *arguments: object) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        self.runners, port = [], free_port()
+        self.runners, port = [], reserve_port()
         for node, scratch in enumerate(self.scratches):
             own = {"REFINE_SCRATCH": scratch, "OMP_NUM_THREADS": 1, "PET_NODE_RANK": node}
             own |= {"PET_NNODES": len(self.scratches), "PET_MASTER_ADDR": "127.0.0.1"}

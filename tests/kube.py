@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from tests.helpers import ROOT
 
 JOB_CHART, PLATFORM_CHART = ROOT / "charts/refine-job", ROOT / "charts/refine-platform"
@@ -119,7 +119,7 @@ class ApiServer:
     def __enter__(self):
         folder, token = self._folder, secrets.token_hex(16)
         key, certificate = folder / "key.pem", folder / "cert.pem"
-        etcd, peers, port = (f"http://127.0.0.1:{free_port()}" for _ in range(3))
+        etcd, peers, port = (f"http://127.0.0.1:{reserve_port()}" for _ in range(3))
         address = port.replace("http", "https")
         request = (
             "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"

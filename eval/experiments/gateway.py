@@ -27,7 +27,7 @@ from refine_core.audit.stats.intervals import share
 from refine_core.cli.rows import print_rows
 from refine_core.config.environment import API_KEY
 from refine_core.config.job import Engine, Source
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.data.layouts.problems import read_problem
 from refine_core.data.records import Problem, Response
 from refine_core.data.sources import load_eval, load_responses, sample
@@ -75,7 +75,7 @@ def new_problems(run: str, count: int, seed: int) -> list[Problem]:
 
 @contextmanager
 def gateway(run: str, engine: Engine) -> Iterator[openai.OpenAI]:
-    port, key = free_port(), secrets.token_hex()
+    port, key = reserve_port(), secrets.token_hex()
     command = [sys.executable, "-m", "refine_core", "serve", run, "--abstain"]
     command += [f"--name={_NAME}", f"--port={port}", f"--engine={engine}"]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, timeout=1800)

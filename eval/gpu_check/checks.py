@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from eval.gpu_check.harness import ROOT, Check, Figures, Harness, require
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.generation.loading import load_chat
 from refine_core.models.labels import IGNORED
 from refine_core.models.loading import ModelSpec
@@ -125,7 +125,7 @@ def vllm_deepspeed(on: Harness) -> Figures:
 
 def vllm_server(on: Harness) -> Figures:
     """NCCL needs a GPU at each end. With fewer, the weights go by disk."""
-    port, gpus = free_port(), torch.cuda.device_count()
+    port, gpus = reserve_port(), torch.cuda.device_count()
     serve = ["-m", "refine_core", "serve", str(on.model(on.size.causal)), f"--port={port}", "--"]
     serve += ["--logprobs-mode=processed_logprobs", "--max-model-len=1024"]
     serve += ["--gpu-memory-utilization=0.3"]

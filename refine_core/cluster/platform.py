@@ -13,7 +13,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from refine_core.cluster.connection import Cluster, NotFoundError, program
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.errors import InputError, TransientError
 from refine_core.retries import poll
 
@@ -66,7 +66,7 @@ class Platform:
 @contextmanager
 def forwarded(namespace: str, service: str, remote: int) -> Iterator[int]:
     """kubectl ends when one connection breaks, so it is started again for as long as needed."""
-    port, ended = free_port(), threading.Event()
+    port, ended = reserve_port(), threading.Event()
     command = [program("kubectl", f"reach {service}, which is only inside the cluster")]
     command += ["port-forward", f"--namespace={namespace}", "--address=127.0.0.1"]
     command += [
@@ -112,4 +112,5 @@ def forwarded(namespace: str, service: str, remote: int) -> Iterator[int]:
 
 def _is_listening(port: int) -> bool:
     with socket.socket() as probe:
+        probe.settimeout(1)  # Not every system refuses a client of a port that is only reserved.
         return probe.connect_ex(("127.0.0.1", port)) == 0

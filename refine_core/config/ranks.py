@@ -31,7 +31,18 @@ class Ranks:
         return items[self.rank :: self.count]
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])
+def reserve_port() -> int:
+    """Return a port for a server that is yet to start. It stays bound until this process ends.
+
+    The kernel then gives it to nobody who asks for any port, however long the start takes. The
+    server can still listen on it if it sets SO_REUSEADDR, as those of torch, vLLM and Go do.
+    """
+    both = socket.has_dualstack_ipv6()
+    holder = socket.socket(socket.AF_INET6 if both else socket.AF_INET)
+    if both:
+        holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    port: int = holder.getsockname()[1]
+    holder.detach()
+    return port

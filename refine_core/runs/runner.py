@@ -15,7 +15,7 @@ from typing import Any
 from refine_core.audit.gates import enforce
 from refine_core.audit.report.folder import update_gates
 from refine_core.config.job import Job
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.context import Summary
 from refine_core.data.remarks import keeping_remarks
 from refine_core.errors import GateError, InputError, RefineError, StoppedError
@@ -277,7 +277,7 @@ class _Runner:
         if (summary := results.unpublished(workspace, stage.name)) is not None:
             logger.info(f"{stage.name}: finished on this machine before, and only to be uploaded")
             return summary
-        port = free_port() if stage.distributed and self._nodes.place.ranks > 1 else 0
+        port = reserve_port() if stage.distributed and self._nodes.place.ranks > 1 else 0
         inputs = run.inputs_up_to(stage.name, self._stages)
         order = Order(
             stage.name, run.job, workspace.store.uri(), token, workspace.claim, port, inputs

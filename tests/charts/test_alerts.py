@@ -12,7 +12,7 @@ import urllib3
 import yaml
 
 from refine_core.cluster.controller.metrics import JOBS
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.telemetry.catalog import CATALOG, GATEWAY, PREFIX
 from tests.helpers import ROOT
 from tests.kube import PLATFORM_CHART, helm, one, program, render, run, until
@@ -177,7 +177,7 @@ def prometheus(objects, folder, pods=()):
     """Start it with the chart's arguments and rules. `pods` stand in for what it would discover."""
     config = yaml.safe_load(files(objects)["prometheus.yaml"])
     del (scraping := config["scrape_configs"][0])["kubernetes_sd_configs"]
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserve_port()}"
     scraping["static_configs"] = [{"targets": [address], "labels": pod} for pod in pods]
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
     (folder / "alerts.yaml").write_text(files(objects)["alerts.yaml"])

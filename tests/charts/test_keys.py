@@ -16,7 +16,7 @@ from refine_core.cluster.keys.issuer import Issuer, Settings
 from refine_core.cluster.keys.namespace import Namespace
 from refine_core.cluster.keys.policies import fault_of
 from refine_core.cluster.keys.users import Users
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.errors import InputError
 from refine_core.storage.credentials import KEY, REFUSAL, SECRET
 from refine_core.storage.s3 import S3Store
@@ -253,7 +253,7 @@ def test_secrets_are_kept_and_copies_follow_their_sources(site):
 
 def test_the_store_restarts_with_a_new_root_key_while_the_api_server_is_away(site, tmp_path):
     def start_without_a_cluster():
-        return site.start(server=f"https://127.0.0.1:{free_port()}")
+        return site.start(server=f"https://127.0.0.1:{reserve_port()}")
 
     helm("install", "refine", PLATFORM_CHART, {})
     assert not start_without_a_cluster().step()

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from refine_core.cluster.platform import USUAL_SETTINGS
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.data.synthetic.arithmetic import word_problems
 from tests.charts.tools import acting_as
 from tests.helpers import ROOT, call, jsonl, refine, sets
@@ -299,7 +299,7 @@ def test_a_job_that_helm_installed_is_seen_too(namespace):
 )
 def test_a_cluster_that_cannot_be_used(namespace, change, code, message):
     path = Path(os.environ["KUBECONFIG"])
-    path.write_text(path.read_text().replace(change[0], change[1].format(port=free_port())))
+    path.write_text(path.read_text().replace(change[0], change[1].format(port=reserve_port())))
     assert message in refine("status", code=code).stderr
 
 

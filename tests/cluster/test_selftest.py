@@ -1,9 +1,9 @@
 from refine_core.cluster import selftest
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 
 
 def test_every_part_is_tried_and_a_fault_fails_the_test(server, capsys):
-    absent = f"http://127.0.0.1:{free_port()}"
+    absent = f"http://127.0.0.1:{reserve_port()}"
     parts = {"stores": ["s3://runs"], "models": {server.url: "m"}, "prometheus": absent}
     assert selftest.main(parts) == 1
     store, model, prometheus = capsys.readouterr().out.splitlines()

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from refine_core.config.ranks import Ranks, free_port
+from refine_core.config.ranks import Ranks, reserve_port
 from refine_core.distributed import RankGroup
 from refine_core.errors import InputError
 from refine_core.training.backends.fsdp import Fsdp
@@ -69,7 +69,7 @@ def folder(tmp_path_factory):
         backend = case.backend(Replicated, ALONE)
         case.train(backend, range(STOP))
         save(backend, folder / name / "one")
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port()), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", __name__, folder]
     ranks = [subprocess.Popen([*command, rank], env=os.environ | env, cwd=ROOT) for rank in "01"]
     try:

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from tests.training.parity import EVERY, TWO_RANKS, gaps
 
 pytestmark = pytest.mark.real
@@ -28,7 +28,7 @@ def test_on_two_ranks(tmp_path, which):
 
 
 def on_two_ranks(module, *arguments):
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port()), "WORLD_SIZE": "2"}
     shared |= {"LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
         subprocess.Popen(

@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from refine_core import grade
+from refine_core.config.ranks import reserve_port
 from refine_core.data.synthetic.arithmetic import word_problems
 from tests.helpers import ROOT, call, jsonl, lines, refine, report, sets
 
@@ -27,9 +28,7 @@ def served():
 
 @contextmanager
 def serving(model):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = reserve_port()
     program = Path(sys.executable).with_name("transformers")
     options = f"--host 127.0.0.1 --port {port} --device cpu --dtype float32"
     command = [program, "serve", model, *options.split()]

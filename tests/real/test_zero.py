@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from eval.machines import ROOT
-from refine_core.config.ranks import Ranks, free_port
+from refine_core.config.ranks import Ranks, reserve_port
 from refine_core.distributed import RankGroup
 from refine_core.models.loading import ModelSpec
 from refine_core.training.backends.replicated import Replicated
@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 
 
 def launch(folder, ranks, start):
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": reserve_port(), "WORLD_SIZE": ranks}
     shared |= {"OMP_NUM_THREADS": 1, "TORCH_EXTENSIONS_DIR": folder / "compiled"}
     running = []
     for rank in range(ranks):

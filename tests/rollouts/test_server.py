@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.distributed import Interrupted
 from refine_core.errors import InputError, RefineError, TransientError
 from refine_core.generation.generator import Sampling
@@ -128,7 +128,7 @@ def test_raw_probabilities_and_a_kept_cache_are_refused(server, tmp_path):
 def test_a_server_that_is_away_is_a_passing_fault(server, tmp_path, monkeypatch):
     monkeypatch.setenv("REFINE_SERVER_WAIT_SECONDS", "0.000001")
     with pytest.raises(TransientError, match="gave no answer"):
-        sample(on(free_port(), tmp_path)[1], 0)
+        sample(on(reserve_port(), tmp_path)[1], 0)
 
 
 def test_a_server_and_the_engine_transformers_exclude_each_other(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.data.synthetic.arithmetic import word_problems
 from refine_core.models import tiny
 from tests.helpers import call, jsonl, refine
@@ -364,7 +364,7 @@ def test_a_server_must_answer_and_have_the_model(server):
     server.script = lambda _: fault(503)
     assert "gave no answer" in check(teacher(server.url), code=175)
     assert "2 problems" not in check(SFT + "judge: {model: ./x, url: 'localhost:1'}")
-    assert "gave no answer" in check(teacher(f"http://127.0.0.1:{free_port()}/v1"), code=175)
+    assert "gave no answer" in check(teacher(f"http://127.0.0.1:{reserve_port()}/v1"), code=175)
 
 
 def test_a_server_that_lists_no_model_is_asked_for_a_token(server):
@@ -384,4 +384,4 @@ def test_a_service_is_left_to_the_pod_and_a_run_elsewhere_refuses_it(monkeypatch
 
 def test_a_pod_does_not_fail_over_a_server_that_is_still_loading(monkeypatch):
     monkeypatch.setenv("REFINE_SERVER_WAIT_SECONDS", "1")
-    assert "not up yet" in check(teacher(f"http://127.0.0.1:{free_port()}/v1"), code=0)
+    assert "not up yet" in check(teacher(f"http://127.0.0.1:{reserve_port()}/v1"), code=0)

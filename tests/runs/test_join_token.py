@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import pytest
 
 from refine_core import TransientError
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.runs.launch import handshake
 from refine_core.runs.launch.nodes import JOIN_TOKEN, Nodes
 from refine_core.runs.launch.placement import Placement
@@ -103,7 +103,7 @@ def test_the_token_is_not_sent_and_what_is_sent_works_only_once(lead):
 
 
 def test_both_nodes_name_the_variable_when_their_tokens_differ(monkeypatch, caplog):
-    port = free_port()
+    port = reserve_port()
     monkeypatch.setenv(JOIN_TOKEN, TOKEN.decode())
     program = (
         "from refine_core.runs.launch.nodes import Nodes, Placement\n"

@@ -15,7 +15,7 @@ import torch
 
 from eval.machines import Machines
 from refine_core import InputError, TransientError, load_job, run_job
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.runs.launch import workers
 from refine_core.runs.launch.diagnosis import explain
 from refine_core.runs.launch.nodes import Nodes
@@ -54,7 +54,7 @@ def test_the_place_is_read_from_the_environment(monkeypatch, variables, expected
     ("node", "message"), [(0, "Node 1 did not join"), (1, "Cannot reach node")]
 )
 def test_a_node_that_stays_alone_gives_up(tmp_path, monkeypatch, node, message):
-    own = {"PET_NODE_RANK": node, "PET_MASTER_PORT": free_port(), "REFINE_JOIN_SECONDS": 0.3}
+    own = {"PET_NODE_RANK": node, "PET_MASTER_PORT": reserve_port(), "REFINE_JOIN_SECONDS": 0.3}
     for name, value in (TWO | own).items():
         monkeypatch.setenv(name, str(value))
     with pytest.raises(TransientError, match=message):
@@ -83,7 +83,7 @@ def start_node(node, port, folder, *more):
     ],
 )
 def test_nodes_that_do_not_fit_together_all_say_so(tmp_path, change, message):
-    port = free_port()
+    port = reserve_port()
     lead = start_node(0, port, tmp_path / "a")
     assert "Waiting for 1 more" in lead.stderr.readline()
     while True:  # A stranger at the port, such as a health check, does no harm.
@@ -112,7 +112,7 @@ def test_nodes_that_were_all_suspended_do_not_give_each_other_up():
         "with (nodes := Nodes(Placement.find())).joined():\n"
         "    print(flush=True); input(); nodes.send('ready'); print(nodes.receive()['kind'])"
     )
-    env = os.environ | TWO | {"PET_MASTER_PORT": str(free_port()), "REFINE_SILENCE_SECONDS": "4"}
+    env = os.environ | TWO | {"PET_MASTER_PORT": str(reserve_port()), "REFINE_SILENCE_SECONDS": "4"}
     start = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     nodes = [start([sys.executable, "-c", code], env=env | {"PET_NODE_RANK": n}) for n in "01"]
     try:

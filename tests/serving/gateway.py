@@ -12,7 +12,7 @@ import pytest
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.runs.certified import certified_model
 from tests.helpers import REFINE, lines, report
 from tests.kube import until
@@ -54,7 +54,7 @@ class Served:
 
 @contextmanager
 def abstaining(run, log, *arguments, wait=True):
-    port = free_port()
+    port = reserve_port()
     command = [*REFINE, "serve", run, "--abstain", "--name=mine", f"--port={port}", *arguments]
     own = os.environ | {"REFINE_API_KEY": "secret"}
     with log.open("wb") as file, subprocess.Popen(command, env=own, stdout=file, stderr=file) as it:

@@ -20,7 +20,7 @@ import yaml
 
 from eval.experiments import gateway as experiment
 from refine_core.audit.abstaining.certificate import Certificate, Decision
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.data.records import Problem
 from refine_core.data.synthetic.arithmetic import word_problems
 from refine_core.generation.generator import Completion
@@ -189,7 +189,7 @@ def test_what_keeps_it_from_starting(served, run, tmp_path):
     def said(where, *more):
         return call("serve", where, "--abstain", "--engine=transformers", *more, code=2).stderr
 
-    port, free = served.root.rpartition(":")[2], f"--port={free_port()}"
+    port, free = served.root.rpartition(":")[2], f"--port={reserve_port()}"
     assert "Give another --host or --port" in said(run, f"--port={port}")
     assert "Leave out '--dtype=bfloat16'" in said(run, free, "--", "--dtype=bfloat16")
     assert "cannot be 0" in said(run, free, "--", "--max-num-seqs=0")
@@ -217,7 +217,7 @@ def test_the_experiment_asks_no_audited_problem(tmp_path):
 
 @pytest.mark.real
 def test_every_panel_has_data_in_prometheus(served, tmp_path):
-    objects, address = render(PLATFORM_CHART, "refine"), f"127.0.0.1:{free_port()}"
+    objects, address = render(PLATFORM_CHART, "refine"), f"127.0.0.1:{reserve_port()}"
     alerts = one(objects, "ConfigMap", "refine-prometheus")["data"]["alerts.yaml"]
     namespace = re.search(r'namespace="(.*?)"', alerts)[1]
     labels = {"namespace": namespace, "platform": "refine", "server": "a"}
@@ -284,7 +284,7 @@ def in_process(run, batch_size=4, **changes):
     certificate = replace(certificate, asking=replace(certificate.asking, **changes))
     spec, own = (
         ModelSpec(location, precision="fp32"),
-        Served(f"http://127.0.0.1:{(port := free_port())}"),
+        Served(f"http://127.0.0.1:{(port := reserve_port())}"),
     )
 
     async def serve():

@@ -7,7 +7,7 @@ import urllib3
 from transformers.cli.serving.server import build_server
 
 from refine_core.config.job import Endpoint
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.errors import InputError, TransientError
 from refine_core.generation.endpoint import EndpointGenerator
 from refine_core.generation.generator import Sampling
@@ -28,7 +28,7 @@ def test_a_client_waits_for_the_server_which_wants_its_key_and_name(tmp_path, mo
         part.save_pretrained(tmp_path)
     monkeypatch.setenv("REFINE_API_KEY", "secret")
     monkeypatch.setenv("REFINE_SERVER_WAIT_SECONDS", "300")
-    root = f"http://127.0.0.1:{(port := free_port())}"
+    root = f"http://127.0.0.1:{(port := reserve_port())}"
     command = [*REFINE, "serve", tmp_path, "--name=mine", f"--port={port}", "--engine=transformers"]
     with subprocess.Popen([*command, "--", "--log-level=warning"]) as server:
         try:
@@ -57,7 +57,7 @@ def test_a_client_waits_for_the_server_which_wants_its_key_and_name(tmp_path, mo
 def test_the_wait_for_a_server_has_an_end(monkeypatch, capsys):
     monkeypatch.setenv("REFINE_SERVER_WAIT_SECONDS", "0.3")
     with pytest.raises(TransientError, match="gave no answer"):
-        ask(f"http://127.0.0.1:{free_port()}/v1")
+        ask(f"http://127.0.0.1:{reserve_port()}/v1")
     assert "Waiting up to" in capsys.readouterr().err
 
 

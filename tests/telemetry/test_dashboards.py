@@ -6,7 +6,7 @@ import time
 import pytest
 import yaml
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from tests.cluster.tools import ask_prometheus, empty_queries
 from tests.helpers import lines, refine, report
 from tests.kube import PLATFORM_CHART, one, program, render
@@ -16,13 +16,13 @@ pytestmark = [pytest.mark.real, pytest.mark.exhaustive]
 
 @pytest.fixture
 def prometheus(tmp_path, monkeypatch):
-    monkeypatch.setenv("REFINE_METRICS_PORT", str(port := free_port()))
+    monkeypatch.setenv("REFINE_METRICS_PORT", str(port := reserve_port()))
     monkeypatch.setenv("REFINE_LAST_SCRAPE_SECONDS", "600")
     target = {"targets": [f"127.0.0.1:{port}"], "labels": {"namespace": "team", "pod": "a"}}
     jobs = [{"job_name": "a", "static_configs": [target]}]
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserve_port()}"
     command = [program("prometheus"), f"--web.listen-address={address}"]
     with subprocess.Popen(command, cwd=tmp_path) as process:
         try:

@@ -11,7 +11,7 @@ import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
 from refine_core import TransientError, load_job, run_job
-from refine_core.config.ranks import Ranks, free_port
+from refine_core.config.ranks import Ranks, reserve_port
 from refine_core.runs.record import StoredWork
 from refine_core.storage.store import FolderStore
 from refine_core.telemetry import exporter as module
@@ -26,7 +26,7 @@ QUICK = sets("grpo.max_steps=2", "grpo.rewards=tests.training.rewards_for_tests:
 
 @pytest.fixture
 def port(monkeypatch):
-    monkeypatch.setenv("REFINE_METRICS_PORT", str(port := free_port()))
+    monkeypatch.setenv("REFINE_METRICS_PORT", str(port := reserve_port()))
     return port
 
 
@@ -190,7 +190,7 @@ def test_a_job_shorter_than_the_scrape_interval_leaves_its_last_step(port, tmp_p
     target = {"job_name": "a", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
     config = {"global": {"scrape_interval": "25s"}, "scrape_configs": [target]}
     (tmp_path / "config.yaml").write_text(json.dumps(config))
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserve_port()}"
     command = [
         program("prometheus"),
         "--config.file=config.yaml",

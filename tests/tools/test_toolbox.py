@@ -14,7 +14,7 @@ from unittest.mock import patch
 import pytest
 
 from refine_core import InputError
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.config.tools import ToolUse
 from refine_core.data.records import Problem
 from refine_core.generation.tool_calls import call_of
@@ -171,9 +171,9 @@ def test_async_calls_run_side_by_side():
 
 def test_a_service_that_is_down_or_busy_is_not_the_models_fault(server):
     port, server.get_faults = int(server.url.split(":")[2][:-3]), [fault(503), fault(404)]
-    calls = [call_of("act", {"how": "", "port": own}) for own in (free_port(), port, port)]
+    calls = [call_of("act", {"how": "", "port": own}) for own in (reserve_port(), port, port)]
     calls.append(call_of("act", {"how": "finds no host"}))
-    calls.append(call_of("act", {"how": "openai", "port": free_port()}))
+    calls.append(call_of("act", {"how": "openai", "port": reserve_port()}))
     results, episodes = answered(toolbox("act"), *calls)
     assert [bool(each.fault) for each in episodes] == [True, True, False, True, True]
     assert "404" in results[2]

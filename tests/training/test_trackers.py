@@ -8,7 +8,7 @@ import time
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from tests.helpers import REFINE, ROOT, lines, refine, sets
 
 pytestmark = pytest.mark.real
@@ -66,7 +66,7 @@ def test_each_tracker_has_the_logs_numbers_in_one_run_across_a_stop(tmp_path):
 
 
 def test_a_tracker_that_is_down_stops_no_training(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{reserve_port()}")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     said = refine(*command(tmp_path / "run", "report_to=mlflow")).stderr
     assert "Warning: report_to: mlflow has failed" in said

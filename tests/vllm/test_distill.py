@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from refine_core.config.job import Endpoint
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.generation.chat import Chat
 from refine_core.models import tiny
 from refine_core.models.loading import ModelSpec
@@ -22,7 +22,7 @@ def test_a_served_teacher_scores_as_a_local_one_and_teaches(model, tmp_path):
     chat, asked = Chat(tiny.tokenizer()), [{"role": "user", "content": "Hi"}]
     rows = [Completed(asked, [1, 2], ids) for ids in ([5, 200, 130, 257], [5, 200, 7], [9] * 2000)]
     local = LocalTeacher(chat, ModelSpec(folder, precision="fp32"))
-    with serving(folder, free_port(), tmp_path / "log") as root:
+    with serving(folder, reserve_port(), tmp_path / "log") as root:
         endpoint = {"model": "mine", "url": f"{root}/v1"}
         served = ServedTeacher(chat, Endpoint(**endpoint)).pair(rows)
         assert [x.teacher for x in served[:2]] == [x.teacher for x in local.pair(rows[:2])]

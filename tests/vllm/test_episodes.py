@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from tests.helpers import call, lines
 from tests.tools import players
 from tests.tools.players import GAMES, checked_trajectories, without_times
@@ -24,7 +24,7 @@ def caller(tmp_path_factory):
 def url(caller, tmp_path_factory):
     flags = PROCESSED, "--enable-auto-tool-choice", "--tool-call-parser=hermes"
     log = tmp_path_factory.mktemp("server") / "log"
-    with serving(caller, free_port(), log, *flags, VLLM_SERVER_DEV_MODE="1") as root:
+    with serving(caller, reserve_port(), log, *flags, VLLM_SERVER_DEV_MODE="1") as root:
         yield root
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.errors import InputError, TransientError
 from refine_core.generation.generator import Sampling
 from refine_core.rollouts.sync import client
@@ -30,7 +30,7 @@ def sample(engine, version=0):
 def url(model, tmp_path_factory):
     """As the chart starts it."""
     log = tmp_path_factory.mktemp("server") / "log"
-    with serving(model, free_port(), log, PROCESSED, NCCL, VLLM_SERVER_DEV_MODE="1") as root:
+    with serving(model, reserve_port(), log, PROCESSED, NCCL, VLLM_SERVER_DEV_MODE="1") as root:
         yield root
 
 
@@ -122,7 +122,7 @@ def test_the_first_of_two_ranks_sends_and_asks_for_both(url, model, tmp_path, sh
 
 @pytest.mark.exhaustive
 def test_a_restart_is_noticed_and_an_ordinary_server_takes_no_weights(model, tmp_path):
-    port, log = free_port(), tmp_path / "log"
+    port, log = reserve_port(), tmp_path / "log"
     with serving(model, port, log, PROCESSED, VLLM_SERVER_DEV_MODE="1") as url:
         _, engine = opened(model, tmp_path, change=moved, **at(url))
         first = sample(engine)

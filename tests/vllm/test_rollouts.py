@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.distributed import RankGroup
 from refine_core.errors import StoppedError
 from refine_core.generation.generator import Sampling
@@ -61,10 +61,10 @@ def test_a_resumed_run_logs_what_an_unbroken_one_does(model, tmp_path, method, l
 
 
 def test_a_version_is_sent_once_and_whole_to_an_engine_on_its_own_port(model, tmp_path):
-    port, stream = free_port(), colocated.stream_weights
+    port, stream = reserve_port(), colocated.stream_weights
     with (
         engines(),
-        mock.patch.object(colocated, "free_port", lambda: port),
+        mock.patch.object(colocated, "reserve_port", lambda: port),
         mock.patch.object(colocated, "stream_weights", wraps=stream) as sent,
     ):
         _, engine = opened(model, tmp_path)

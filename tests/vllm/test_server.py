@@ -8,7 +8,7 @@ import pytest
 import urllib3
 
 from refine_core.config.job import Endpoint
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.errors import InputError
 from refine_core.generation.connect import connect
 from refine_core.generation.generator import Sampling
@@ -26,7 +26,9 @@ def served(model, tmp_path_factory):
     """With the development routes, as a rollout server has them."""
     log = tmp_path_factory.mktemp("server") / "log"
     own = {"REFINE_API_KEY": "secret", "VLLM_SERVER_DEV_MODE": "1"}
-    with serving(model, free_port(), log, '--allowed-origins=["http://localhost"]', **own) as root:
+    with serving(
+        model, reserve_port(), log, '--allowed-origins=["http://localhost"]', **own
+    ) as root:
         yield SimpleNamespace(root=root, log=log)
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import save
 from transformers import AutoConfig
 
 from refine_core.config.job import Endpoint
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.errors import InputError, RefineError, TransientError, excerpt
 from refine_core.generation.decoding import Sampled
 from refine_core.generation.endpoint import EndpointGenerator
@@ -103,7 +103,7 @@ class RolloutServer:
             from trl.generation.vllm_client import VLLMClient
 
             with self._faults():
-                self._nccl = VLLMClient(self._url, group_port=free_port())
+                self._nccl = VLLMClient(self._url, group_port=reserve_port())
                 self._nccl.init_communicator(device())
         logger.info(f"Weights reach {self._url} {'over NCCL' if self._nccl else 'from disk'}.")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from refine_core.config.ranks import free_port
+from refine_core.config.ranks import reserve_port
 from refine_core.config.training import Online
 from refine_core.generation.chat import Chat
 from refine_core.generation.decoding import Sampled
@@ -39,7 +39,7 @@ class ColocatedGenerator(PolicyGenerator):
         place = {"RANK": ranks.rank, "LOCAL_RANK": ranks.local, "WORLD_SIZE": ranks.count}
         os.environ.update({name: str(value) for name, value in place.items()})
         os.environ.setdefault("MASTER_ADDR", "localhost")
-        os.environ.setdefault("MASTER_PORT", str(free_port()))
+        os.environ.setdefault("MASTER_PORT", str(reserve_port()))
         # New weights are then written in place, and one that is missing is an error.
         os.environ.setdefault("VLLM_RELOAD_MODE", "direct")
         rows = settings.batch_size // ranks.count
