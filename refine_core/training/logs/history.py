@@ -5,10 +5,14 @@ import math
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from torch import Tensor
+
+from refine_core.models.transfer import to_lists
 from refine_core.storage.files import encode, json_line, new_file, read_jsonl
 from refine_core.training.checkpoints.store import LOGS
 from refine_core.training.evaluation import Evaluation
@@ -26,11 +30,14 @@ def _combined(
 
 
 def summed(parts: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """One update's figures from those of its passes: the sum, or the extreme of extremes."""
-    found = defaultdict(list)
-    for part in parts:
-        for name, value in part.items():
-            found[name].append(float(value))
+    """One update's figures from those of its passes: the sum, or the extreme of extremes.
+
+    It waits for the device once, however many of them are tensors.
+    """
+    figures, found = [pair for part in parts for pair in part.items()], defaultdict(list)
+    read = chain(*to_lists([value for _, value in figures if isinstance(value, Tensor)]))
+    for name, value in figures:
+        found[name].append(next(read) if isinstance(value, Tensor) else float(value))
     return {name: _combined(name, values, sum) for name, values in found.items()}
 
 
