@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from refine_core.errors import InputError
-from refine_core.models import tiny
+from refine_core.models import tiny, transfer
 from refine_core.models.fast.layers import computed_by, for_training
 from refine_core.models.fast.packing import Pack, can_pack
 from refine_core.models.loading import ModelSpec, device, loading
@@ -111,13 +111,14 @@ def scores_of(model: Any, rows: Sequence[Encoded]) -> Tensor:
             name: padded([row[name] for row in rows], (name == "input_ids" and pad) or 0)
             for name in rows[0]
         }
+        inputs = {name: transfer.to_device(x, place) for name, x in inputs.items()}
         more = {"use_cache": False} if is_classifier(inner) else {}
         with computed_by(_in_fp32, heads):
-            output = model(**{name: x.to(place) for name, x in inputs.items()}, **more)
+            output = model(**inputs, **more)
         scores_R: Tensor = output.logits[:, 0].float()
         return scores_R
     pack = Pack([up_to_score(row["input_ids"], pad) for row in rows], place)
-    places_R = torch.tensor([places[-1] for places in pack.places], device=place)
+    places_R = transfer.indices_on([places[-1] for places in pack.places], place)
 
     def at_places(head: Any, states_1TH: Tensor) -> Tensor:
         """Every position gets all the scores, so they come out wherever the model pools."""

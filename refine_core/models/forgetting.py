@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.masking_utils import create_masks_for_generate
 
 from refine_core.errors import InputError
+from refine_core.models.transfer import to_device
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def attention_mask(
     for seen_TT, own, length in zip(seen_BTT, drawn, lengths, strict=True):
         if own:
             seen_TT[:length, :length] = own.visible(length)
-    return mask_for(model, seen_BTT.to(device))
+    return mask_for(model, to_device(seen_BTT, device))
 
 
 def mask_for(model: Any, seen_BTT: Tensor) -> Any:

@@ -5,7 +5,7 @@ Shapes: B = rows, T = positions, N = labelled tokens, V = vocabulary.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from refine_core.models.fast.packing import Pack, can_pack
 from refine_core.models.fast.stepping import start_token
 from refine_core.models.labels import FILLER, IGNORED, Labelled, label_count
 from refine_core.models.loading import device
+from refine_core.models.transfer import indices_on, to_device
 from refine_core.storage.journal import UNKEPT, Journal
 
 _BATCH_TOKENS, _SOFTMAX_TOKENS = 2048, 256
@@ -52,25 +53,22 @@ def in_fp32(model: Any) -> Iterator[None]:
 
 
 def labelled_output(
-    model: Any, ids_BT: Tensor, labels_BT: Tensor, mask: Any = None, **more: Any
+    model: Any, rows: Sequence[Labelled], place: torch.device, mask: Any = None, **more: Any
 ) -> Any:
-    """Run the model on rows that are padded on the right, and keep what predicts each label.
+    """Run the model on the rows, on the device `place`, and keep what predicts each label.
 
-    Only those positions reach the output layer, in row order, as one sequence. A causal model needs
-    no mask, since no label follows padding. An encoder reads what comes before the first label.
-    A `mask` takes the place of the one that a causal model would make itself.
+    Only those positions reach the output layer, in row order, as one sequence. Rows that are not
+    packed are padded on the right, where a causal model needs no mask, since no label follows
+    padding. A `mask` takes the place of the one that such a model would make itself. An encoder
+    reads what comes before the first label.
     """
     inner = unwrapped(model)
-    inputs: dict[str, Any] = {"input_ids": ids_BT, "use_cache": False}
-    inputs |= {} if mask is None else {"attention_mask": mask}
-    wanted_BT = torch.nn.functional.pad(labels_BT[:, 1:] != IGNORED, (0, 1))
-    if inner.config.is_encoder_decoder:
-        parts, wanted_BT = _split(ids_BT, labels_BT != IGNORED, start_token(inner))
-        inputs |= parts
-    if mask is None and can_pack(inner) and wanted_BT.any():
-        inputs, places_N = _packed(ids_BT, wanted_BT)
+    wanted = [[t for t, label in enumerate(labels[1:]) if label != IGNORED] for _, labels in rows]
+    if mask is None and can_pack(inner) and any(wanted):
+        inputs, places_N = _packed(rows, wanted, place)
     else:
-        places_N = wanted_BT.flatten().nonzero()[:, 0]
+        inputs, places_N = _padded(inner, rows, place)
+        inputs = ({} if mask is None else {"attention_mask": mask}) | inputs
 
     def keep(_: Any, given: tuple[Tensor]) -> Tensor:
         # Rows may share a place. Unlike indexing, this adds their gradients in a fixed order.
@@ -93,15 +91,36 @@ def has_plain_head(model: Any) -> bool:
     return bool(is_last and is_plain(layer) and layer.bias is None)
 
 
-def _packed(ids_BT: Tensor, wanted_BT: Tensor) -> tuple[dict[str, Any], Tensor]:
+def _packed(
+    rows: Sequence[Labelled], wanted: list[list[int]], place: torch.device
+) -> tuple[dict[str, Any], Tensor]:
     """A row is read only as far as its last wanted position."""
-    wanted = [[t for t, is_wanted in enumerate(row) if is_wanted] for row in wanted_BT.tolist()]
-    rows = [
-        ids[: max(own, default=-1) + 1] for ids, own in zip(ids_BT.tolist(), wanted, strict=True)
-    ]
-    pack = Pack(rows, ids_BT.device)
+    read = [ids[: max(own, default=-1) + 1] for (ids, _), own in zip(rows, wanted, strict=True)]
+    pack = Pack(read, place)
     places = [row[t] for row, own in zip(pack.places, wanted, strict=True) for t in own]
-    return pack.inputs(), ids_BT.new_tensor(places)
+    return pack.inputs(), indices_on(places, place)
+
+
+def _padded(
+    model: Any, rows: Sequence[Labelled], place: torch.device
+) -> tuple[dict[str, Any], Tensor]:
+    ids_BT, labels_BT = tensors(rows)
+    if model.config.is_encoder_decoder:
+        parts, wanted_BT = _split(ids_BT, labels_BT != IGNORED, start_token(model))
+    else:
+        parts = {"input_ids": ids_BT}
+        wanted_BT = torch.nn.functional.pad(labels_BT[:, 1:] != IGNORED, (0, 1))
+    inputs = {name: to_device(part.contiguous(), place) for name, part in parts.items()}
+    return {**inputs, "use_cache": False}, to_device(wanted_BT.flatten().nonzero()[:, 0], place)
+
+
+def targets_of(rows: Sequence[Labelled], place: torch.device) -> Tensor:
+    """The labels that `labelled_output` predicts, in its order."""
+    return indices_on([x for _, labels in rows for x in labels[1:] if x != IGNORED], place)
+
+
+def padding_mask(rows: Sequence[Labelled], place: torch.device) -> Tensor:
+    return to_device(padded([[1] * len(ids) for ids, _ in rows], 0), place)
 
 
 class TokenScores(NamedTuple):
@@ -124,13 +143,12 @@ def score_rows(
     inner, more = unwrapped(model), {"output_router_logits": True} if aux_loss else {}
     # A probed model is a backend's, which may keep the weights elsewhere until a pass needs them.
     place = device() if hasattr(inner, _IS_PLAIN) else inner.device
-    ids_BT, labels_BT = tensors(rows, place)
     if aux_loss:  # Padding is routed too, and must not count.
-        mask = padded([[1] * len(ids) for ids, _ in rows], 0).to(place)
-    layer, targets_N = inner.get_output_embeddings(), labels_BT[:, 1:][labels_BT[:, 1:] != IGNORED]
+        mask = padding_mask(rows, place)
+    layer, targets_N = inner.get_output_embeddings(), targets_of(rows, place)
     is_chunked = has_plain_head(model) and len(targets_N) > 0
     with computed_by(picking(targets_N, temperature, entropy), [layer] if is_chunked else []):
-        output = labelled_output(model, ids_BT, labels_BT, mask, **more)
+        output = labelled_output(model, rows, place, mask, **more)
     found, aux = output.logits[0], output.aux_loss if aux_loss else None
     if not is_chunked:  # A part's softmax is made again in the backward pass, and so is not kept.
         parts = zip(found.split(_SOFTMAX_TOKENS), targets_N.split(_SOFTMAX_TOKENS), strict=True)
@@ -165,7 +183,7 @@ def probe_logits(model: Any) -> None:
     found = False
     if not (model.config.is_encoder_decoder or can_pack(model)):
         with model.get_output_embeddings().register_forward_hook(replace):
-            output = labelled_output(model, *tensors([FILLER], device()))
+            output = labelled_output(model, [FILLER], device())
         found = len(given) == 1 and torch.equal(output.logits.float(), given[0].float())
     setattr(model, _IS_PLAIN, found)
 
@@ -180,25 +198,22 @@ def aux_loss_weight(model: Any) -> float:
     return float(getattr(config, "router_aux_loss_coef", 0) or 0) if has_router else 0.0
 
 
-def labelled_logits(model: Any, ids_BT: Tensor, labels_BT: Tensor) -> Tensor:
-    logits_NV: Tensor = labelled_output(model, ids_BT, labels_BT).logits[0]
-    return logits_NV
-
-
-def logits_of(model: Any, ids_BT: Tensor, labels_BT: Tensor, tokens: list[int]) -> Tensor:
-    """The `labelled_logits` of a few tokens, in fp32. In bf16, those above 16 are 0.125 apart."""
+def logits_of(model: Any, rows: Sequence[Labelled], tokens: list[int]) -> Tensor:
+    """A few tokens' logits at each label, in fp32. In bf16, those above 16 are 0.125 apart."""
+    chosen = indices_on(tokens, model.device)
 
     def in_fp32(layer: Any, inputs: Any, output: Tensor) -> Tensor:
         if type(layer) is torch.nn.Linear:
-            bias = None if layer.bias is None else layer.bias[tokens].float()
+            bias = None if layer.bias is None else layer.bias[chosen].float()
             output = output.float()
             with torch.autocast(output.device.type, enabled=False):
-                weight = layer.weight[tokens].float()
-                output[..., tokens] = torch.nn.functional.linear(inputs[0].float(), weight, bias)
+                weight = layer.weight[chosen].float()
+                output[..., chosen] = torch.nn.functional.linear(inputs[0].float(), weight, bias)
         return output
 
     with model.get_output_embeddings().register_forward_hook(in_fp32):
-        return labelled_logits(model, ids_BT, labels_BT)[:, tokens]
+        logits_NV: Tensor = labelled_output(model, rows, model.device).logits[0]
+    return logits_NV[:, chosen]
 
 
 def _split(ids_BT: Tensor, labelled_BT: Tensor, start: int) -> tuple[dict[str, Tensor], Tensor]:
@@ -206,8 +221,8 @@ def _split(ids_BT: Tensor, labelled_BT: Tensor, start: int) -> tuple[dict[str, T
         labelled_BT.int().argmax(1, keepdim=True),
         labelled_BT.sum(1, keepdim=True),
     )
-    source_T = torch.arange(int(read_B1.max()), device=ids_BT.device)
-    target_T = torch.arange(int(written_B1.max()), device=ids_BT.device)
+    source_T = torch.arange(int(read_B1.max()))
+    target_T = torch.arange(int(written_B1.max()))
     before_BT = ids_BT.gather(1, (read_B1 + target_T - 1).clamp(0, ids_BT.shape[1] - 1))
     before_BT[:, 0] = start
     inputs = {
@@ -218,9 +233,10 @@ def _split(ids_BT: Tensor, labelled_BT: Tensor, start: int) -> tuple[dict[str, T
     return inputs, target_T < written_B1
 
 
-def tensors(rows: Sequence[Labelled], device: torch.device) -> tuple[Tensor, Tensor]:
+def tensors(rows: Sequence[Labelled]) -> tuple[Tensor, Tensor]:
+    """The ids and the labels, padded on the right, on the host."""
     ids, labels = zip(*rows, strict=True)
-    return padded(ids, 0).to(device), padded(labels, IGNORED).to(device)
+    return padded(ids, 0), padded(labels, IGNORED)
 
 
 def padded(rows: Sequence[list[int]], value: int) -> Tensor:
@@ -239,10 +255,10 @@ def label_logprobs(
     """Return, for each row, the log-probability of each of its labels."""
 
     def compute(batch: list[int], advance: Callable[[float], None]) -> list[list[float]]:
-        logprobs_N = score_rows(model, [rows[i] for i in batch], temperature).logprobs
+        found = iter(score_rows(model, [rows[i] for i in batch], temperature).logprobs.tolist())
         advance(len(batch))
         counts = [sum(label != IGNORED for label in rows[i][1][1:]) for i in batch]
-        return [part.tolist() for part in logprobs_N.split(counts)]
+        return [[*islice(found, count)] for count in counts]
 
     return journal.open([rows, temperature], title).work(
         like_lengths([ids for ids, _ in rows]), compute, title

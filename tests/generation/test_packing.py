@@ -47,7 +47,8 @@ def assert_greedy_is_generates(model):
 def assert_scores_are_the_plain_models(model):
     rng = random.Random(0)
     rows = [continued(p, rng.choices(range(1, 3), k=rng.choice([1, 3, 12]))) for p in PROMPTS]
-    ids, labels = tensors(rows := [*rows, rows[0], continued(START, [])], model.device)
+    rows += [rows[0], continued(START, [])]
+    ids, labels = (x.to(model.device) for x in tensors(rows))
     wanted = labels[:, 1:] != -100
     logits, targets = model(ids).logits[:, :-1][wanted], labels[:, 1:][wanted]
     plain = (logits / 0.7).log_softmax(1).gather(1, targets[:, None])[:, 0]

@@ -12,7 +12,7 @@ from refine_core.config.training import Sft
 from refine_core.generation.decoding import Decoding, decode
 from refine_core.models.labels import continued
 from refine_core.models.loading import ModelSpec
-from refine_core.models.logprobs import labelled_output, score_rows, tensors
+from refine_core.models.logprobs import labelled_output, score_rows
 from refine_core.models.value_head import add_value_head
 from refine_core.training.backends.base import Schedule
 from tests.training.tools import architecture
@@ -87,7 +87,7 @@ class Case:
         if not self.value_head:
             scores = score_rows(model, [row], aux_loss=self.kind == "mixtral")
             return -scores.logprobs.sum() + (scores.aux_loss or 0)
-        output = labelled_output(model, *tensors([row], torch.device("cpu")))
+        output = labelled_output(model, [row], torch.device("cpu"))
         return (output.value - 1).square().sum() + output.logits.float().logsumexp(-1).sum()
 
     def train(self, backend, steps):
@@ -99,8 +99,8 @@ class Case:
             with torch.no_grad(), backend.spec.autocast():
                 sampled = self._sample(backend)
                 with model.disable_adapter() if self.lora else torch.no_grad():
-                    row = tensors(rows_of(step)[:1], torch.device("cpu"))
-                    logits = labelled_output(reference.eval(), *row).logits
+                    row = rows_of(step)[:1]
+                    logits = labelled_output(reference.eval(), row, torch.device("cpu")).logits
             model.train()
             for row in backend.accumulate(ranks.share_of(rows_of(step))):
                 with backend.spec.autocast():

@@ -16,7 +16,7 @@ from refine_core.methods.crystal import formulas
 from refine_core.methods.crystal.formulas import Decision, Rule, Scores
 from refine_core.methods.crystal.prompts import Prompts
 from refine_core.models.labels import continued
-from refine_core.models.logprobs import label_logprobs, like_lengths, logits_of, tensors
+from refine_core.models.logprobs import label_logprobs, like_lengths, logits_of
 from refine_core.storage.journal import UNKEPT, Journal
 
 
@@ -38,8 +38,8 @@ def score_choices(
     if all(len(ids) == 1 for ids in letters) and len({*map(tuple, letters)}) == len(letters):
 
         def compute(batch: list[int], advance: Callable[[float], None]) -> list[list[float]]:
-            rows = tensors([continued(inputs[i], letters[0]) for i in batch], model.device)
-            logits = logits_of(model, *rows, [ids[0] for ids in letters]).tolist()
+            rows = [continued(inputs[i], letters[0]) for i in batch]
+            logits = logits_of(model, rows, [ids[0] for ids in letters]).tolist()
             advance(len(batch))
             return [own[: sizes[i]] for i, own in zip(batch, logits, strict=True)]
 

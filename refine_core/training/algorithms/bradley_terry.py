@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid
 
 from refine_core.models.classifier import Encoded, scores_of
 from refine_core.models.labels import FILLER
+from refine_core.models.transfer import tensor_like
 from refine_core.training.algorithms.base import Loss
 
 PAIRS = "pairs"
@@ -45,7 +46,7 @@ class BradleyTerry:
     def terms(self, pairs: Sequence[Pair], scores: Tensor, total: int) -> Loss:
         """`scores` are those of `sides_of(pairs)`, which are some of `total` pairs."""
         chosen_P, rejected_P = scores.chunk(2)
-        lead_P, wanted_P = chosen_P - rejected_P, scores.new_tensor([p.margin for p in pairs])
+        lead_P, wanted_P = chosen_P - rejected_P, tensor_like([p.margin for p in pairs], scores)
         centring_P = self.center_rewards_coefficient * (chosen_P + rejected_P) ** 2
         metrics = {
             "accuracy": (lead_P > 0).sum() / total,

@@ -13,17 +13,18 @@ from torch import Tensor
 
 from refine_core.models.fast.chunked_divergence import Comparison, Logits, Terms
 from refine_core.models.fast.layers import computed_by, computing_type
-from refine_core.models.labels import FILLER, IGNORED, Labelled
+from refine_core.models.labels import FILLER, Labelled
 from refine_core.models.loading import device
 from refine_core.models.logprobs import (
     has_plain_head,
     labelled_output,
-    padded,
+    padding_mask,
     probe_logits,
     score_rows,
-    tensors,
+    targets_of,
     unwrapped,
 )
+from refine_core.models.transfer import indices_on, tensor_like
 from refine_core.rollouts.teacher import Paired, Teacher
 from refine_core.training.algorithms.base import (
     LOGPROB_GAP,
@@ -60,10 +61,11 @@ class ExactDivergence:
     ) -> tuple[Terms, Tensor | None]:
         teachers = self._logits([row.teacher for row in rows] or [FILLER])
         swapped = self._teacher.swapped
+        ends, others = indices_on([[*swapped], [*swapped.values()]], device())
 
         def logits_of(chunk: slice) -> Tensor:
             logits_CV = teachers.of(chunk, self._teacher.vocabulary)
-            logits_CV[:, [*swapped]] = logits_CV[:, [*swapped.values()]]
+            logits_CV[:, ends] = logits_CV[:, others]
             return logits_CV
 
         def compare_states(layer: Any, states_1ND: Tensor) -> Tensor:
@@ -71,16 +73,13 @@ class ExactDivergence:
             return found[0].total.view(1, 1, 1)
 
         own = [row.student for row in rows] or [FILLER]
-        ids_BT, labels_BT = tensors(own, device())
-        compare = Comparison(
-            logits_of, labels_BT[labels_BT != IGNORED], self._beta, self._temperature
-        )
+        compare = Comparison(logits_of, targets_of(own, device()), self._beta, self._temperature)
         found, mask, more = list[Terms](), None, {}
         if aux_loss:  # Padding is routed too, and must not count.
-            mask = padded([[1] * len(ids) for ids, _ in own], 0).to(ids_BT)
+            mask = padding_mask(own, device())
             more = {"output_router_logits": True}
         with computed_by(compare_states, _plain_head(model)):
-            output = labelled_output(model, ids_BT, labels_BT, mask, **more)
+            output = labelled_output(model, own, device(), mask, **more)
         # A backend's hooks are on the model's output, so the gradient must pass through that.
         terms = (
             found[0]._replace(total=output.logits.sum())
@@ -97,7 +96,7 @@ class ExactDivergence:
             return states_1ND
 
         with computed_by(pass_on, _plain_head(self._model)):
-            states_ND = labelled_output(self._model, *tensors(rows, device())).logits[0]
+            states_ND = labelled_output(self._model, rows, device()).logits[0]
         weight_VD = self._weight_VD
         return Logits(states_ND if weight_VD is None else states_ND.to(weight_VD), weight_VD)
 
@@ -118,9 +117,9 @@ class SampledDivergence:
     ) -> tuple[Terms, Tensor | None]:
         scores = score_rows(model, [row.student for row in rows] or [FILLER], aux_loss=aux_loss)
         own_N = scores.logprobs.detach()
-        kl_N = own_N - own_N.new_tensor([x for row in rows for x in row.logprobs] or [0])
+        kl_N = own_N - tensor_like([x for row in rows for x in row.logprobs] or [0], own_N)
         if self.corrects_sampler and rows:
-            gaps_N = own_N - own_N.new_tensor([x for row in rows for x in row.sampled])
+            gaps_N = own_N - tensor_like([x for row in rows for x in row.sampled], own_N)
             kl_N = kl_N * gaps_N.exp().clamp(max=MAX_IMPORTANCE_RATIO)
         # The ratio is 1, and brings the gradient of the token's probability.
         total = (kl_N * (scores.logprobs - own_N).exp()).sum()
@@ -140,10 +139,9 @@ class DistillLoss:
             return Loss(0 * terms.total, {})
         metrics = {"teacher_kl": terms.kl_N.sum() / normalizers["tokens"]}
         parts = zip(rows, terms.logprobs_N.split([row.labels for row in rows]), strict=True)
-        if self.logs_gap and (
-            gaps := [own_T - own_T.new_tensor(row.sampled) for row, own_T in parts if row.sampled]
-        ):
-            gaps_N = torch.cat(gaps).abs()
+        if self.logs_gap and (sampled := [x for row in rows for x in row.sampled]):
+            own_N = torch.cat([own_T for row, own_T in parts if row.sampled])
+            gaps_N = (own_N - tensor_like(sampled, own_N)).abs()
             metrics[f"{LOGPROB_GAP}/mean"] = gaps_N.sum() / normalizers["sampled_tokens"]
             metrics[f"{LOGPROB_GAP}/max"] = gaps_N.max()
         loss = Loss(terms.total / normalizers["tokens"], metrics)

@@ -15,6 +15,7 @@ from torch.nn.functional import logsigmoid
 from refine_core.config.dpo import Dpo, LossType
 from refine_core.models.labels import FILLER, Labelled, label_count
 from refine_core.models.logprobs import score_rows, totals
+from refine_core.models.transfer import tensor_like
 from refine_core.training.algorithms.base import Loss, with_aux_loss
 
 
@@ -98,8 +99,9 @@ class DpoLoss:
         logps = dict(zip(replies, totals(scores.logprobs, labelled), strict=True))
         hits = dict(zip(replies, totals(scores.is_likeliest, labelled), strict=True))
         logps_P2 = torch.stack([logps[reply] for reply in sides]).view(-1, 2)
-        ratios_P2 = logps_P2 - logps_P2.new_tensor([x.reference for x in sides]).view(-1, 2)
-        lengths_P2 = logps_P2.new_tensor([label_count(x.labelled) for x in sides]).view(-1, 2)
+        known = [[x.reference for x in sides], [label_count(x.labelled) for x in sides]]
+        references_P2, lengths_P2 = tensor_like(known, logps_P2).view(2, -1, 2)
+        ratios_P2 = logps_P2 - references_P2
         pairs, tokens, how = normalizers["pairs"], normalizers["chosen"], self.settings
         value = logps_P2.new_zeros(())
         for kind, weight in how.losses:

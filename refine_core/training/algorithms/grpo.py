@@ -16,6 +16,7 @@ from torch import Tensor
 from refine_core.config.training import Grpo
 from refine_core.models.labels import FILLER
 from refine_core.models.logprobs import score_rows
+from refine_core.models.transfer import to_device
 from refine_core.rollouts.trajectory import Trajectory
 from refine_core.training.algorithms.base import (
     LOGPROB_GAP,
@@ -125,12 +126,10 @@ class GrpoLoss:
         new_N, lengths = scores.logprobs, [len(row.trajectory.logprobs) for row in rows]
 
         def per_token(values: Sequence[Any]) -> Tensor:
-            return torch.cat(
-                [
-                    torch.as_tensor(x).to(new_N).expand(n)
-                    for x, n in zip(values, lengths, strict=True)
-                ]
-            )
+            """From each row's number, or numbers. Those on the host go over in one copy."""
+            pairs = zip(values, lengths, strict=True)
+            parts = [torch.as_tensor(x, dtype=new_N.dtype).expand(n) for x, n in pairs]
+            return to_device(torch.cat(parts), new_N.device)
 
         for row, new_T in zip(rows, new_N.detach().split(lengths), strict=True):
             row.old_T = new_T if row.old_T is None else row.old_T

@@ -5,6 +5,7 @@ Shapes: T = one completion's tokens, N = those of many, V = vocabulary.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 from refine_core.config.training import Ppo
 from refine_core.models.labels import FILLER, IGNORED, Labelled, label_count
 from refine_core.models.loading import device
-from refine_core.models.logprobs import labelled_output, tensors
+from refine_core.models.logprobs import labelled_output
+from refine_core.models.transfer import indices_on, to_device, to_lists
 from refine_core.rollouts.trajectory import Trajectory
 from refine_core.training.algorithms import ppo_maths as maths
 from refine_core.training.algorithms.base import LOGPROB_GAP, MAX_IMPORTANCE_RATIO, Loss
@@ -96,12 +98,14 @@ class Policy:
 
     def logprobs(self, logits_NV: Tensor, rows: Sequence[Labelled]) -> Tensor:
         replies = [[label for label in labels if label != IGNORED] for _, labels in rows]
-        targets_N = torch.tensor([t for reply in replies for t in reply], device=logits_NV.device)
+        targets_N = indices_on([*chain(*replies)], logits_NV.device)
         logits_NV = logits_NV.float() / self.temperature
         if self.min_tokens:
             places = enumerate(place for reply in replies for place in range(len(reply)))
             early = [[token] for token, place in places if place < self.min_tokens]
-            logits_NV[torch.tensor(early), torch.tensor(self.ends)] = -torch.inf
+            early_N1, ends = (indices_on(x, logits_NV.device) for x in (early, self.ends))
+            # A plain number would be copied to the device, with a wait.
+            logits_NV[early_N1, ends] = logits_NV.new_full((), -torch.inf)
         return -torch.nn.functional.cross_entropy(logits_NV, targets_N, reduction="none")
 
     @torch.no_grad()
@@ -109,16 +113,16 @@ class Policy:
         self, model: Any, rows: Sequence[Labelled], at_once: int
     ) -> list[tuple[list[float], list[float]]]:
         """Return each row's log-probabilities and, if the model has a head, its values."""
-        order, found = sorted(range(len(rows)), key=lambda i: len(rows[i][0])), {}
+        order, parts = sorted(range(len(rows)), key=lambda i: len(rows[i][0])), []
         for batch in (order[start : start + at_once] for start in range(0, len(rows), at_once)):
-            part = [rows[i] for i in batch]
-            output = labelled_output(model, *tensors(part, device()))
-            logprobs = self.logprobs(output.logits[0], part).tolist()
-            values = output.value[0].tolist() if hasattr(output, "value") else []
-            end = 0
-            for i in batch:
-                start, end = end, end + label_count(rows[i])
-                found[i] = logprobs[start:end], values[start:end]
+            output = labelled_output(model, part := [rows[i] for i in batch], device())
+            logprobs_N = self.logprobs(output.logits[0], part)
+            parts += [logprobs_N, output.value[0] if hasattr(output, "value") else logprobs_N[:0]]
+        read, found = to_lists(parts), {}
+        logprobs, values = chain(*read[::2]), chain(*read[1::2])
+        for i in order:
+            count = label_count(rows[i])
+            found[i] = [*islice(logprobs, count)], [*islice(values, count)]
         return [found[i] for i in range(len(rows))]
 
 
@@ -134,7 +138,7 @@ class PpoLoss:
         named = targets_by_name(rows, normalizers)
         sampled = named.pop(SAMPLED, [])
         taught = [sequence for own in named.values() for sequence in own]
-        output = labelled_output(model, *tensors(sampled + taught or [FILLER], device()))
+        output = labelled_output(model, sampled + taught or [FILLER], device())
         logits_NV, values_N, end = output.logits[0], output.value[0], sum(map(label_count, sampled))
         parts = []
         if sampled:
@@ -154,9 +158,8 @@ class PpoLoss:
         self, new_N: Tensor, values_N: Tensor, rows: Sequence[PpoRow], tokens: int
     ) -> Loss:
         how, past = self.how, [row.experience for row in rows if row.experience]
-        old_N, old_values_N, advantages_N, returns_N = (
-            torch.cat(column).to(new_N.device) for column in zip(*past, strict=True)
-        )
+        columns = torch.stack([torch.cat(column) for column in zip(*past, strict=True)])
+        old_N, old_values_N, advantages_N, returns_N = to_device(columns, new_N.device)
         ratio_N = (change_N := new_N - old_N).exp()
         policy_N = maths.policy_losses(ratio_N, advantages_N, how.cliprange)
         value_N = maths.value_losses(values_N, old_values_N, returns_N, how.cliprange_value)

@@ -16,7 +16,7 @@ from refine_core.methods.hindsight.template import is_marked, marking
 from refine_core.methods.hindsight.tokens import labelled, shortened
 from refine_core.models.labels import IGNORED, Labelled, continued
 from refine_core.models.loading import context_length
-from refine_core.models.logprobs import label_logprobs, like_lengths, logits_of, tensors
+from refine_core.models.logprobs import label_logprobs, like_lengths, logits_of
 from refine_core.stages.pairs import above
 
 _SPARE_TOKENS = 2
@@ -109,8 +109,7 @@ class Preferences:
 
         @torch.no_grad()
         def compute(batch: list[int], advance: Callable[[float], None]) -> list[float]:
-            given = tensors([rows[i] for i in batch], model.device)
-            logits_N2 = logits_of(model, *given, [first, second])
+            logits_N2 = logits_of(model, [rows[i] for i in batch], [first, second])
             advance(len(batch))
             return (logits_N2[:, 0] - logits_N2[:, 1]).tolist()
 
