@@ -8,15 +8,19 @@ Shapes: H = heads, T = positions, D = a head's width.
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from refine_core.models.fast import varlen
+from refine_core.models.transfer import indices_on
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +102,8 @@ class Pack:
         positions: list[int] = []
         last: Sequence[int] = ()
         places: list[int] = []
-        for i in sorted(range(len(rows)), key=lambda i: tuple(rows[i])):
+        self._order = sorted(range(len(rows)), key=lambda i: tuple(rows[i]))
+        for i in self._order:
             pairs = zip(last, row := rows[i], strict=False)
             shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
             places = [*places[:shared], *range(len(ids), len(ids) + len(row) - shared)]
@@ -107,8 +112,7 @@ class Pack:
             self._shared.append(shared)
             self._added.append(len(row) - shared)
             self.places[i], last = places, row
-        self._ids_1T = torch.tensor([ids], device=device)
-        self._positions_1T = torch.tensor([positions], device=device)
+        self._ids_1T, self._positions_1T = indices_on([[ids], [positions]], device)
 
     def inputs(self, attend: Attend | None = None) -> dict[str, Any]:
         return inputs_for(attend or self.attend, self._ids_1T, self._positions_1T)
@@ -116,9 +120,17 @@ class Pack:
     def attend(
         self, _: Any, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None
     ) -> Tensor:
+        if varlen.has_kernel(query, key, value, dropout):
+            return self._varlen_rows.attend(query, key, value, scale)
         rows = zip(query.split(self._added, 2), self._rows(key), self._rows(value), strict=True)
-        outputs = [_causal(*row, dropout, scale).transpose(1, 2) for row in rows if row[0].shape[2]]
-        return torch.cat(outputs, 1)
+        outputs = [causal_attention(*row, dropout, scale) for row in rows if row[0].shape[2]]
+        return torch.cat([output.transpose(1, 2) for output in outputs], 1)
+
+    @cached_property
+    def _varlen_rows(self) -> varlen.VarlenRows:
+        rows = zip(self._order, self._added, strict=True)
+        places = [self.places[i] for i, added in rows if added]
+        return varlen.VarlenRows(places, [*filter(None, self._added)], self._ids_1T.device)
 
     def _rows(self, packed_1HTD: Tensor) -> Iterator[Tensor]:
         row_1HTD = packed_1HTD
@@ -126,17 +138,34 @@ class Pack:
             yield (row_1HTD := torch.cat([row_1HTD[:, :, :shared], added], 2) if shared else added)
 
 
-def _causal(
+def causal_attention(
     query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None
 ) -> Tensor:
-    """The queries are those of the last keys."""
-    (_, heads, own, _), (_, key_heads, whole, _) = query.shape, key.shape
-    if query.is_cpu and query.dtype == torch.bfloat16 and whole <= _SHORT_ROW:
+    """From BHTD to BHTD. The queries are those of the last keys."""
+    attend = _causal_on_gpu if query.is_cuda else _causal_on_cpu
+    return attend(query, key, value, dropout, scale)
+
+
+def _causal_on_gpu(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None
+) -> Tensor:
+    """The bias holds no mask. It tells the kernel where the diagonal is."""
+    if (group := query.shape[1] // key.shape[1]) > 1:  # The fp32 kernel takes no grouped heads.
+        key, value = (x.repeat_interleave(group, 1) for x in (key, value))
+    bias = causal_lower_right(query.shape[2], key.shape[2])
+    return scaled_dot_product_attention(query, key, value, bias, dropout_p=dropout, scale=scale)
+
+
+def _causal_on_cpu(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None
+) -> Tensor:
+    """Its kernel's diagonal always starts at the first key, so a long shared start needs a mask."""
+    own, whole = query.shape[2], key.shape[2]
+    if query.dtype == torch.bfloat16 and whole <= _SHORT_ROW:
         with torch.autocast("cpu", enabled=False):
-            return _causal(query.float(), key.float(), value.float(), dropout, scale).to(query)
-    if key.is_cuda and heads != key_heads:  # Its efficient kernel takes no grouped heads.
-        key, value = (x.repeat_interleave(heads // key_heads, 1) for x in (key, value))
-    how: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": not key.is_cuda}
+            output = _causal_on_cpu(query.float(), key.float(), value.float(), dropout, scale)
+        return output.to(query)
+    how: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": True}
     if (shared := whole - own) * _FEW_SHARED <= own:
         # Without a mask the kernel skips the future, which saves more than a few idle queries cost.
         query = pad(query, (0, 0, shared, 0)) if shared else query
