@@ -1,4 +1,4 @@
-"""The checks, in parts. They use only the `refine` command and what a run stores."""
+"""The checks, in parts. Those here use only the `refine` command and what a run stores."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from eval.gpu_check import probes
 from eval.gpu_check.harness import ROOT, Check, Figures, Harness, require
 from refine_core.config.ranks import reserve_port
 from refine_core.generation.loading import load_chat
@@ -230,6 +231,7 @@ _TRAINERS = ("sft", "grpo", "ppo")
 _METHODS = sorted({job.stem for job in ROOT.glob("jobs/smoke/*.yaml")} - {*_TRAINERS})
 
 PARTS = {
+    "gpu-path": probes.checks(),
     "trainers": _smoke_jobs(_TRAINERS),
     "methods": _smoke_jobs(_METHODS),
     "training": [

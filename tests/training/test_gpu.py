@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from eval.gpu_check import attention, steps
+from eval.gpu_check.models import REAL, TINY
 from eval.machines import Machines
 from refine_core.config.ranks import Ranks
 from refine_core.models import tiny
@@ -14,6 +16,7 @@ from tests.generation.test_packing import (
 )
 from tests.helpers import lines, refine, sets
 from tests.kube import until
+from tests.test_gpu_path import NOT_WAITING, WAITING, assert_waits_are_counted
 from tests.training.parity import SOME, gaps
 from tests.training.tools import REWARDS, architecture, grpo, ppo, sft, weights
 
@@ -107,6 +110,22 @@ def test_a_packed_model_is_as_right_on_cuda(kind):
 
 def test_in_bf16_the_packed_path_is_near_fp32_on_cuda():
     assert_bf16_is_near_fp32(architecture("llama", **FITTING["llama"]).cuda())
+
+
+@pytest.mark.parametrize("size", [TINY, REAL], ids=lambda size: size.name)
+def test_both_kinds_of_packed_attention_are_right_on_cuda(size):
+    assert attention.in_one_call(size.causal)["largest gap"] < 2e-2
+    assert attention.row_by_row(size.causal)["largest gap"] < 1e-4
+
+
+@pytest.mark.parametrize("name", WAITING | NOT_WAITING)
+def test_cuda_waits_where_the_count_on_a_cpu_says_that_it_would(name):
+    assert_waits_are_counted(name)
+
+
+def test_an_update_and_a_scoring_wait_only_for_their_results_on_cuda(tmp_path):
+    assert steps.update_waits(tmp_path) == {"most waits in an update": 2}
+    assert steps.scoring_waits(tmp_path) == {"most waits": 1}
 
 
 @pytest.mark.parametrize("case", SOME, ids=str)
