@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eval.gpu_check import attention, steps
+from eval.gpu_check import attention, sampling, steps
 from eval.gpu_check.harness import Check, CheckFailedError, Figures, Harness, require
 from eval.gpu_check.models import REAL, TINY, Size
 from refine_core.errors import excerpt
@@ -36,6 +36,7 @@ def probes(size: Size) -> list[Probe]:
         Probe("SFT is packed", steps.packed_sft),
         Probe("waits in an update", steps.update_waits),
         Probe("waits in scoring", steps.scoring_waits),
+        Probe("waits in sampling", lambda _: sampling.sampling_waits()),
     ]
     # DeepSpeed must be the one to start the process group, which FSDP2 then uses too.
     for backend in ("plain", "zero2", "zero3", "zero3_offload", "fsdp"):
