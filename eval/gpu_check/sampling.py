@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 
@@ -9,9 +10,10 @@ from eval.gpu_check.harness import Figures, require
 from eval.gpu_check.models import TINY
 from eval.gpu_check.steps import commonest
 from eval.gpu_check.waits import recorded_waits
-from refine_core.generation.decoding import Decoding, decode
+from refine_core.generation.decoding import BURST, Decoding, decode
 from refine_core.models.loading import device
 
+_BURSTS = 4
 _SAMPLINGS = {
     "greedy": Decoding(0, 0.0),
     "sampled": Decoding(0, 1.0, min_tokens=2),
@@ -21,32 +23,31 @@ _SAMPLINGS = {
 
 
 def sampling_waits() -> Figures:
-    """A start may wait a few times, but no more often for more rows or layers."""
+    """It looks at its rows once in each burst of tokens, however many rows and layers there are."""
     most = 0.0
     for name, how in _SAMPLINGS.items():
-        waits, steps = _waits(how, rows=2, layers=1, limit=3)
-        at_start = max(0, len(waits) - steps)
-        waits, steps = _waits(how, rows=8, layers=3, limit=12)
+        with patch.dict(BURST, cpu=BURST["cuda"]):
+            waits = _waits(how)
         require(bool(waits), f"{name} decoding has results, but no wait was seen")
         require(
-            len(waits) <= at_start + steps,
-            f"{name} decoding waits {len(waits)} times in {steps} steps: {commonest(waits)}",
+            len(waits) <= _BURSTS,
+            f"{name} decoding waits {len(waits)} times in {_BURSTS} bursts: {commonest(waits)}",
         )
-        most = max(most, len(waits) / steps)
-    return {"waits for each step": most}
+        most = max(most, len(waits) / _BURSTS / BURST["cuda"])
+    return {"waits for each token": most}
 
 
-def _waits(how: Decoding, rows: int, layers: int, limit: int) -> tuple[list[str], int]:
-    """With the steps taken. Two rows share each prompt, and the rows end one by one."""
+def _waits(how: Decoding) -> list[str]:
+    """Two rows share each prompt, and some wait for the slots of those that end early."""
     torch.manual_seed(0)
-    shape = replace(TINY.causal, sizes=TINY.causal.sizes | {"num_hidden_layers": layers})
-    model = shape.model().to(place := device()).eval()
+    model = TINY.causal.model().to(place := device()).eval()
     model.generation_config.eos_token_id = [model.config.eos_token_id]
-    prompts = [[1 + row // 2] * (3 + row // 2) for row in range(rows)]
-    how = replace(how, max_tokens=limit, limits=[limit - row for row in range(rows)])
+    prompts, burst = [[1 + row // 2] * (3 + row // 2) for row in range(6)], BURST["cuda"]
+    limits, most = [burst * count for count in (1, _BURSTS, 2, _BURSTS, 1, 1)], burst * _BURSTS
+    how = replace(how, max_tokens=most, min_tokens=most, limits=limits)
     with (
         torch.autocast(place.type, torch.bfloat16, place.type == "cuda"),
         recorded_waits() as waits,
     ):
-        sampled = decode(model, prompts, how, [*map(random.Random, range(rows))])
-    return waits, max(len(each.ids) for each in sampled)
+        decode(model, prompts, how, [*map(random.Random, range(6))], slots=4)
+    return waits

@@ -1,5 +1,6 @@
 """Generators for a model on this machine: what they share, and the one on transformers."""
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,7 +9,17 @@ from functools import cache
 from typing import Any, Self
 
 from refine_core.generation.chat import Chat
-from refine_core.generation.decoding import Decoding, Sampled, decode, row_rng
+from refine_core.generation.decoding import (
+    Autocast,
+    Decoder,
+    Decoding,
+    Row,
+    Sampled,
+    Sampler,
+    decode,
+    room,
+    row_rng,
+)
 from refine_core.generation.generator import (
     Completion,
     Prompt,
@@ -18,11 +29,16 @@ from refine_core.generation.generator import (
     split_reasoning,
 )
 from refine_core.generation.loading import load_chat
+from refine_core.models.fast.packing import can_pack
 from refine_core.models.loading import ModelSpec, context_length, load_model
 from refine_core.storage.journal import UNKEPT, Journal
 from refine_core.telemetry import meter
 
 Advance = Callable[[float], None]
+
+_ROWS_FOR_A_SLOT = 4
+"""At most, in what is stored together. More would keep the slots fuller, and a kill would lose
+more. To store each row as it ends would give a resumed run other batches, and other rounding."""
 
 
 class TokenGenerator(ABC):
@@ -47,6 +63,20 @@ class TokenGenerator(ABC):
     def _decode(
         self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
     ) -> list[Sampled]: ...
+
+    @property
+    def free_slots(self) -> int:
+        """How many rows can come and go as they like, and still give results that repeat."""
+        return 0
+
+    def sampler(self, how: Decoding, autocast: Autocast, fixed_slots: int = 0) -> Sampler:
+        """With `fixed_slots`, at most `free_slots`, each row keeps to its `slot`."""
+        raise NotImplementedError
+
+    def row(self, prompt: Sequence[int], sampling: Sampling, number: int, slot: int) -> Row:
+        """What a sampler needs to draw as `sample` would for the row of that number."""
+        most = min(sampling.max_tokens, room(self._config, len(prompt)))
+        return Row([*prompt], row_rng(sampling.seed, number), most, sampling.min_tokens, slot)
 
     def close(self) -> None:  # noqa: B027
         """Free what garbage collection would not."""
@@ -129,7 +159,7 @@ class TokenGenerator(ABC):
 
 
 class LocalGenerator(TokenGenerator):
-    """`check_stop` is called after every token, and may raise to end the sampling."""
+    """`batch_size` rows run at once. `check_stop` is called between tokens, and may raise."""
 
     def __init__(
         self,
@@ -151,8 +181,27 @@ class LocalGenerator(TokenGenerator):
     def model(self) -> Any:
         return self._model
 
+    @property
+    def free_slots(self) -> int:
+        return self._size if can_pack(self._model) else 0
+
+    def sampler(self, how: Decoding, autocast: Autocast, fixed_slots: int = 0) -> Sampler:
+        def on_tokens(count: int) -> None:
+            self._check_stop()
+            meter.add("tokens_total", count, "sampled")
+            meter.made_progress()
+
+        meter.add("tokens_total", 0, "sampled")
+        # A GPU's kernels give no run twice in any case, so there it would only cost time.
+        invariant = bool(fixed_slots) and self._model.device.type == "cpu"
+        slots = fixed_slots or self._size
+        return Decoder(self._model, how, slots, autocast, invariant, on_tokens)
+
     def _batch_size(self, rows: int) -> int:
-        return self._size
+        if not self.journal.store:
+            return rows or 1
+        for_a_slot = math.ceil(rows / (self._size * self.journal.ranks.count))
+        return self._size * max(1, min(for_a_slot // 2, _ROWS_FOR_A_SLOT))
 
     def _decode(
         self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
@@ -161,6 +210,6 @@ class LocalGenerator(TokenGenerator):
             self._check_stop()
             advance(amount)
 
-        done = decode(self._model, prompts, how, rngs, on_token)
+        done = decode(self._model, prompts, how, rngs, on_token, self._size)
         meter.add("tokens_total", sum(len(sample.ids) for sample in done), "sampled")
         return done

@@ -34,7 +34,7 @@ def backward_in_bf16(model):
 def test_training_in_bf16_keeps_no_copy_of_a_weight_and_finds_autocasts_gradients(
     frozen, monkeypatch
 ):
-    monkeypatch.setattr(layers, "_WORTH_RECASTING", 0)
+    monkeypatch.setattr(layers, "_LARGE_LAYER", 0)
     model = architecture("qwen2")
     for name, weight in model.named_parameters():
         weight.requires_grad_(frozen not in name)
@@ -47,7 +47,7 @@ def test_training_in_bf16_keeps_no_copy_of_a_weight_and_finds_autocasts_gradient
 
 
 def test_a_checkpointed_pass_in_bf16_repeats_as_it_first_ran(monkeypatch):
-    monkeypatch.setattr(layers, "_WORTH_RECASTING", 0)
+    monkeypatch.setattr(layers, "_LARGE_LAYER", 0)
     plain, _ = backward_in_bf16(model := architecture("qwen2").train())
     model.activation_checkpointing_enable()
     assert (backward_in_bf16(model)[0] - plain).norm() < 1e-2 * plain.norm()
@@ -72,7 +72,7 @@ def test_sampling_in_bf16_casts_a_weight_once(is_trained):
 def test_the_order_of_a_product_does_not_change_it(rows):
     model = torch.nn.Linear(5, 3)
     model.device, states = torch.device("cpu"), torch.randn(rows, 1, 5)
-    with torch.no_grad(), layers.for_sampling(model):
+    with torch.no_grad(), layers.for_sampling(model, 1):
         assert not layers.is_plain(model)
         found = model(states)
     torch.testing.assert_close(found, model(states))

@@ -61,7 +61,7 @@ def test_sampled_logprobs_are_those_of_a_full_forward_pass(generator):
 def test_tokens_are_drawn_from_the_right_distribution(how, expected):
     logits = torch.tensor([0.1, 0.5, 0.0, 0.3, 0.1]).log().repeat(20_000, 1)
     points = [(i + 0.5) / 20_000 for i in range(20_000)]
-    counts = Counter(_draw(logits, how, points)[0].tolist())
+    counts = Counter(_draw(logits, how, points)[1].tolist())
     assert [counts[token] / 20_000 for token in range(5)] == pytest.approx(expected, abs=1e-4)
     assert counts[2] == 0
 

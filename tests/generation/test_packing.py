@@ -67,8 +67,8 @@ def assert_scores_are_the_plain_models(model):
 
 @pytest.mark.parametrize("kind", FITTING)
 def test_a_packed_model_samples_and_scores_as_it_does_alone(kind, monkeypatch):
-    monkeypatch.setattr(caching, "_ROOM", 3)
-    monkeypatch.setattr(stepping, "_PACK_TOKENS", 16)
+    monkeypatch.setattr(caching, "_BLOCK", 3)
+    monkeypatch.setattr(stepping, "_PREFILL_TOKENS", 16)
     monkeypatch.setattr(picking, "_CPU_PART", 5)
     monkeypatch.setattr(picking, "_KEPT_LOGITS", 500)
     model = architecture(kind, **FITTING[kind])

@@ -1,68 +1,115 @@
-"""The keys and values of rows that are being sampled, written in place.
+"""The keys and values of rows that are being sampled, each in a slot, and written in place.
 
-Shapes: B = rows, H = heads, T = positions, D = a head's width.
+Shapes: S = slots, B = rows, H = heads, T = positions, D = a head's width.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-_ROOM = 128
+from refine_core.models.fast.packing import Attend, causal_attention
+from refine_core.models.transfer import indices_on
+
+_BLOCK = 128
+
+
+class Prefill(NamedTuple):
+    """A slot takes `shared` tokens from the slot `donor`, and the model reads it up to `end`."""
+
+    slot: int
+    donor: int
+    shared: int
+    end: int
 
 
 class Cache:
-    """Rows are padded on the left, so that all write their next token to one place."""
-
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self._end, self._rows = max(lengths), len(lengths)
-        self._starts_B = self._end - torch.tensor(lengths, device=device)
+    def __init__(self, slots: int, device: torch.device) -> None:
+        self._slots, self._device = slots, device
         self._layers: dict[Any, Tensor] = {}
-        """Each has its keys and values, as 2BHTD."""
-        self._start = 0
-        self._seen_B11T: Tensor | None = None
+        """Each has its keys and values, as 2SHTD."""
 
-    def fill(self, layer: Any, rows: Sequence[int], places: Sequence[Tensor], both: Tensor) -> None:
-        """`both` has a layer's packed keys and values, as 2HTD."""
-        for row, places_T in zip(rows, places, strict=True):
-            stored = self._stored(layer, both)
-            stored[:, row, :, self._end - len(places_T) : self._end] = both[:, :, places_T]
+    def prefilling(self, rows: Sequence[Prefill]) -> Attend:
+        """For the rows' new tokens as one sequence. A row may be the donor of a later one."""
+        added, longest = [row.end - row.shared for row in rows], max(row.end for row in rows)
 
-    def advance(self) -> Tensor:
-        """Make room for a token in each row, and return their positions."""
-        self._end += 1
-        self._start = int(self._starts_B.min())
-        places_T = torch.arange(self._start, self._end, device=self._starts_B.device)
-        seen_BT = places_T >= self._starts_B[:, None]
-        self._seen_B11T = None if seen_BT.all() else seen_BT[:, None, None]
-        return (self._end - 1 - self._starts_B)[:, None]
+        def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, *how: Any) -> Tensor:
+            stored, outputs = self._stored(layer, key, longest), []
+            parts = query.split(added, 2), torch.cat([key, value]).split(added, 2)
+            for (slot, donor, shared, end), own, both in zip(rows, *parts, strict=True):
+                if donor != slot:
+                    stored[:, slot, :, :shared] = stored[:, donor, :, :shared]
+                if end > shared:
+                    stored[:, slot, :, shared:end] = both
+                    keys, values = stored[:, slot : slot + 1, :, :end]
+                    outputs.append(causal_attention(own, keys, values, *how).transpose(1, 2))
+            return torch.cat(outputs, 1)
 
-    def attend(
-        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, _: float, scale: float | None
-    ) -> Tensor:
-        keys, values = self._stored(layer, key)[:, : len(key), :, self._start : self._end]
-        keys[:, :, -1:], values[:, :, -1:] = key, value
-        # The heads that share keys pass as several queries of one head.
-        grouped = query.reshape(*key.shape[:2], -1, key.shape[3])
-        output = scaled_dot_product_attention(grouped, keys, values, self._seen_B11T, scale=scale)
-        return output.reshape(len(query), 1, query.shape[1], -1)
+        return attend
 
-    def select(self, rows: list[int]) -> None:
-        """Keep only these rows, in this order. One that keeps its place costs nothing."""
-        self._starts_B = self._starts_B[rows]
-        if moved := [place for place, row in enumerate(rows) if place != row]:
-            for stored in self._layers.values():
-                stored[:, moved] = stored[:, [rows[place] for place in moved]]
-        self._rows = len(rows)
+    def copy(self, rows: Sequence[Prefill]) -> None:
+        """For rows that add nothing to what their donors hold."""
+        for stored in self._layers.values():
+            for slot, donor, shared, _ in (row for row in rows if row.slot != row.donor):
+                stored[:, slot, :, :shared] = stored[:, donor, :, :shared]
 
-    def _stored(self, layer: Any, like: Tensor) -> Tensor:
+    def decoding(self, lengths: Sequence[int], is_live: Sequence[bool], invariant: bool) -> Attend:
+        """For one more token in each of the first slots, which hold `lengths` tokens.
+
+        On a CPU, neighbours of like length share a call. With `invariant`, a row's result then
+        does not depend on the others, since its own length sets how far the call reads.
+        """
+        slots_B, ends_B = indices_on([range(len(lengths)), lengths], self._device)
+        is_cpu = self._device.type == "cpu"
+
+        def kind(slot: int) -> tuple[bool, int]:
+            return is_live[slot], lengths[slot] // _BLOCK if is_cpu and is_live[slot] else 0
+
+        calls: list[tuple[slice, int, Tensor | None]] = []
+        for (live, block), group in groupby(range(len(lengths)), kind):
+            slots = [*group]
+            own = slice(slots[0], slots[-1] + 1)
+            width = (block + 1) * _BLOCK if invariant else max(lengths[own]) + 1
+            seen_B11T = None
+            if live and (invariant or min(lengths[own]) + 1 < width):
+                places_T = torch.arange(width, device=self._device)
+                seen_B11T = (places_T <= ends_B[own, None])[:, None, None]
+            calls.append((own, width if live else 0, seen_B11T))
+
+        def attend(
+            layer: Any, query: Tensor, key: Tensor, value: Tensor, _: float, scale: float | None
+        ) -> Tensor:
+            stored = self._stored(layer, key, max(lengths) + 1)
+            stored[:, slots_B, :, ends_B] = torch.stack([key[:, :, 0], value[:, :, 0]], 1)
+            # The heads that share keys pass as several queries of one head.
+            grouped = query.reshape(*key.shape[:2], -1, key.shape[3])
+            outputs = []
+            for own, width, seen_B11T in calls:
+                keys, values = stored[:, own, :, :width]
+                outputs.append(
+                    scaled_dot_product_attention(grouped[own], keys, values, seen_B11T, scale=scale)
+                    if width
+                    else torch.zeros_like(grouped[own])
+                )
+            output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+            return output.reshape(len(query), 1, query.shape[1], -1)
+
+        return attend
+
+    def swap(self, slots: Sequence[int], others: Sequence[int], length: int) -> None:
+        here, there = indices_on([[*slots, *others], [*others, *slots]], self._device)
+        for stored in self._layers.values():
+            stored[:, here, :, :length] = stored[:, there, :, :length]
+
+    def _stored(self, layer: Any, like: Tensor, length: int) -> Tensor:
         """It grows in blocks, since room for the longest allowed answer is seldom needed."""
-        stored = self._layers.get(layer)
+        stored, room = self._layers.get(layer), -(-length // _BLOCK) * _BLOCK
         if stored is None:
-            stored = like.new_zeros(2, self._rows, like.shape[1], self._end + _ROOM, like.shape[3])
-        elif stored.shape[3] < self._end:
-            stored = pad(stored[:, : self._rows], (0, 0, 0, _ROOM))
+            stored = like.new_zeros(2, self._slots, like.shape[1], room, like.shape[3])
+        elif stored.shape[3] < room:
+            stored = pad(stored, (0, 0, 0, room - stored.shape[3]))
         self._layers[layer] = stored
         return stored

@@ -9,11 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-_IS_AMD = torch.cpu.get_capabilities().get("sse4a", False)
+_CPU = torch.cpu.get_capabilities()
+_IS_AMD = _CPU.get("sse4a", False)
+_BLOCKED_TYPES = [
+    dtype
+    for dtype, needs in ((torch.float32, "avx2"), (torch.bfloat16, "avx512_bf16"))
+    if _CPU.get(needs) and torch.backends.mkldnn.is_available()
+]
+_MOST_COPIED_BYTES = 2**31
+_WORTH_BLOCKING, _USUAL_ROWS = 16, 32
 _FEW_ROWS = range(2, 129) if _IS_AMD else range(4, 57)
 """Where the weight on the left is faster, as timed on an EPYC and a Xeon. Timing it in each run
 would let the rounding differ after a resume."""
-_WORTH_RECASTING = 2**16
+_LARGE_LAYER = 2**16
 
 
 def is_plain(layer: Any) -> bool:
@@ -42,17 +50,38 @@ def _cast_layers(model: Any) -> list[Any]:
     return [x for x in filter(is_plain, model.modules()) if computing_type(x) != x.weight.dtype]
 
 
-def for_sampling(model: Any) -> AbstractContextManager[None]:
-    """Autocast would cast a frozen weight anew for each token. And in fp32, a CPU multiplies a few
-    rows by a weight far faster with the weight on the left."""
+def for_sampling(model: Any, max_tokens: int) -> AbstractContextManager[None]:
+    """On a CPU, most of a token's time goes into rearranging weights for their products, and
+    autocast would cast a frozen one anew each time. So the layers get copies that are ready.
+
+    Where a copy would be large or hardly used, fp32 puts the weight on the left instead.
+    """
     if model.device.type != "cpu":  # A GPU may have no room for a second copy of the weights.
         return nullcontext()
-    if layers := _cast_layers(model):
-        copy = cache(lambda layer: layer.weight.to(computing_type(layer)))
-        frozen = (layer for layer in layers if not layer.weight.requires_grad)
-        return computed_by(lambda layer, states: linear(states, copy(layer), layer.bias), frozen)
-    plain = filter(is_plain, model.modules())
+    plain, cast = [*filter(is_plain, model.modules())], _cast_layers(model)
+    has_room = sum(x.weight.nbytes for x in plain) <= _MOST_COPIED_BYTES
+    if max_tokens >= _WORTH_BLOCKING and (cast or has_room):
+        ready = cache(_blocked)
+        return computed_by(lambda x, states: ready(x)(states), plain if has_room else cast)
+    if cast:
+        ready = cache(_cast)
+        return computed_by(lambda layer, states: ready(layer)(states), cast)
     return computed_by(_weight_first, (x for x in plain if x.weight.dtype == torch.float32))
+
+
+def _cast(layer: Any) -> Callable[[Tensor], Tensor]:
+    return partial(linear, weight=layer.weight.to(computing_type(layer)), bias=layer.bias)
+
+
+def _blocked(layer: Any) -> Callable[[Tensor], Tensor]:
+    """In oneDNN's own layout, as torch's compiler and vLLM keep weights."""
+    dtype, operators = computing_type(layer), torch.ops.mkldnn
+    if dtype not in _BLOCKED_TYPES or layer.weight.numel() < _LARGE_LAYER:
+        return _cast(layer)
+    weight = operators._reorder_linear_weight(layer.weight.detach().to(dtype), _USUAL_ROWS)
+    bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+    product = operators._linear_pointwise.default
+    return lambda states: product(states.to(dtype), weight, bias, "none", [], "")
 
 
 def _weight_first(layer: Any, states: Tensor) -> Tensor:
@@ -69,7 +98,7 @@ def for_training(model: Any) -> AbstractContextManager[None]:
     Checkpointing keeps none, and repeats the pass later, when it has to find the same layers.
     """
     applies = torch.is_grad_enabled() and not model.is_activation_checkpointing
-    large = (x for x in _cast_layers(model) if x.weight.numel() >= _WORTH_RECASTING)
+    large = (x for x in _cast_layers(model) if x.weight.numel() >= _LARGE_LAYER)
     return computed_by(_recasting, large if applies else ())
 
 
