@@ -14,7 +14,8 @@ from refine_core.data.records import Problem, Response
 from refine_core.errors import TransientError
 from refine_core.generation.generator import split_reasoning
 from refine_core.rollouts.episode import Episode
-from refine_core.rollouts.play import EndpointPlayer, Player, TokenPlayer, play
+from refine_core.rollouts.play import play
+from refine_core.rollouts.players import EndpointPlayer, Player, TokenPlayer
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.telemetry import meter
 from refine_core.user_code.functions import code_digest

@@ -20,7 +20,8 @@ from refine_core.data.records import Problem, transcript
 from refine_core.errors import InputError, RefineError, excerpt
 from refine_core.generation.generator import Prompt
 from refine_core.grading.trace import read_structure
-from refine_core.rollouts.play import TokenPlayer, play
+from refine_core.rollouts.play import play
+from refine_core.rollouts.players import TokenPlayer
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.stages.base import Stage
 

@@ -6,14 +6,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from refine_core.data.records import Problem
 from refine_core.generation.generator import Sampling
 from refine_core.rollouts.calibration import ConfidenceScore
 from refine_core.rollouts.engines import Engine
 from refine_core.rollouts.episode import Episode
-from refine_core.rollouts.play import TokenPlayer, play
+from refine_core.rollouts.play import play
+from refine_core.rollouts.players import TokenPlayer
 from refine_core.rollouts.rewards import Reward, Rollouts, Scores, total
 from refine_core.rollouts.spans import confidence_tokens
 from refine_core.rollouts.sync.weights import PolicyWeights
@@ -58,6 +59,16 @@ class Collected:
         }
 
 
+class Started(NamedTuple):
+    """A rank's episodes of one batch."""
+
+    episodes: list[Episode]
+    sampling: Sampling
+
+
+Scored = tuple[list[Trajectory], Scores]
+
+
 @dataclass(frozen=True)
 class RolloutCollector:
     """Each rank plays and scores a run of consecutive problems, and gets all trajectories."""
@@ -72,56 +83,69 @@ class RolloutCollector:
     reward_runs_policy: bool = False
     """Whether the reward makes forward passes of the trained model."""
 
+    @property
+    def player(self) -> TokenPlayer:
+        return TokenPlayer(self.engine.generator, self.policy.spec.autocast)
+
     def collect(
         self, problems: Sequence[Problem], draw: int, state: Any, scored: bool = True
     ) -> Collected:
         """`draw` selects the random numbers, and `state` is the rewards' `trainer_state`."""
-        rank_group, ranks = self.policy.rank_group, self.policy.rank_group.ranks
-        start, end = (len(problems) * r // ranks.count for r in (ranks.rank, ranks.rank + 1))
-        sampling = replace(self.sampling, seed=self.sampling.seed * 1_000_003 + draw)
+        rank_group, own = self.policy.rank_group, list[Started]()
         phases = ("evaluate", "evaluate") if draw == EVALUATION else ("sample", "reward")
-        episodes: list[Episode] = []
-
-        def start_own() -> None:
-            with meter.phase("tools"):
-                own = self.toolbox.start(problems[start:end], range(start, end), sampling.seed)
-            episodes.extend(replace(each, problem=self.as_asked(each.problem)) for each in own)
-
-        def score_own() -> tuple[list[Trajectory], Scores]:
-            with meter.phase("tools"):
-                self.toolbox.add_rewards(episodes if scored else [])
-            whole = [each for each in episodes if scored and not each.fault]
-            scores = self.reward.score(Rollouts.of(whole, state)) if whole else Scores([])
-            parts = {each.number: own for each, own in zip(whole, scores.parts, strict=True)}
-            unscored = dict.fromkeys(self.reward.weights if scored else ())
-            spans = {
-                each.number: self._span(each, parts[each.number], own)
-                for each, own in zip(whole, scores.confidences, strict=False)
-            }
-            version = state.global_step
-            made = [
-                self._trajectory(e, parts.get(e.number, unscored), version, spans.get(e.number))
-                for e in episodes
-            ]
-            return made, scores
-
-        rank_group.together(start_own)
+        places = self.share(len(problems))
+        rank_group.together(lambda: own.append(self.start(problems, places, draw)))
+        [(episodes, sampling)] = own
         with meter.phase(phases[0]), self.engine.synced(state.global_step):
-            player = TokenPlayer(self.engine.generator, self.policy.spec.autocast)
-            play(episodes, player, self.toolbox, sampling, rank_group.together)
+            play(episodes, self.player, self.toolbox, sampling, rank_group.together)
+        for episode in episodes:
+            episode.versions = [state.global_step] * episode.own_turns
         # A colocated vLLM may sleep by now, and so leave its memory to a reward model.
         with meter.phase(phases[1]), ExitStack() as stack:
             if scored and self.reward_runs_policy:
                 stack.enter_context(self.policy.full_weights())
                 stack.enter_context(self.policy.spec.autocast())
-            everyones = rank_group.together(score_own)
+            everyones = rank_group.together(lambda: self.score(episodes, state, scored))
+        return self.pooled(everyones, episodes)
+
+    def share(self, count: int) -> range:
+        """This rank's places among so many problems."""
+        ranks = self.policy.rank_group.ranks
+        return range(count * ranks.rank // ranks.count, count * (ranks.rank + 1) // ranks.count)
+
+    def start(
+        self, problems: Sequence[Problem], places: range, draw: int, pool: int = 0
+    ) -> Started:
+        sampling = replace(self.sampling, seed=self.sampling.seed * 1_000_003 + draw)
+        with meter.waiting_for_tools():
+            own = self.toolbox.start([problems[i] for i in places], places, sampling.seed, pool)
+        return Started([replace(e, problem=self.as_asked(e.problem)) for e in own], sampling)
+
+    def score(self, episodes: Sequence[Episode], state: Any, scored: bool = True) -> Scored:
+        with meter.waiting_for_tools():
+            self.toolbox.add_rewards(episodes if scored else [])
+        whole = [each for each in episodes if scored and not each.fault]
+        scores = self.reward.score(Rollouts.of(whole, state)) if whole else Scores([])
+        parts = {each.number: own for each, own in zip(whole, scores.parts, strict=True)}
+        unscored = dict.fromkeys(self.reward.weights if scored else ())
+        spans = {
+            each.number: self._span(each, parts[each.number], own)
+            for each, own in zip(whole, scores.confidences, strict=False)
+        }
+        made = [
+            self._trajectory(each, parts.get(each.number, unscored), spans.get(each.number))
+            for each in episodes
+        ]
+        return made, scores
+
+    def pooled(self, everyones: Sequence[Scored], own: Sequence[Episode]) -> Collected:
         logged: dict[str, list[float]] = defaultdict(list)
         for _, scores in everyones:
             for name, values in scores.metrics.items():
                 logged[name] += values
-        trajectories = [*chain(*(own for own, _ in everyones))]
+        trajectories = [*chain(*(made for made, _ in everyones))]
         usage = _tool_metrics(trajectories) if self.toolbox.settings.has_tools else {}
-        return Collected(trajectories, usage | Scores([], logged).means, episodes)
+        return Collected(trajectories, usage | Scores([], logged).means, own)
 
     def _span(
         self, episode: Episode, parts: Mapping[str, float | None], score: ConfidenceScore
@@ -135,7 +159,7 @@ class RolloutCollector:
         return Span(tokens, score.reward, other) if tokens else None
 
     def _trajectory(
-        self, episode: Episode, parts: Mapping[str, float | None], version: int, span: Span | None
+        self, episode: Episode, parts: Mapping[str, float | None], span: Span | None
     ) -> Trajectory:
         return Trajectory(
             episode.problem,
@@ -143,7 +167,7 @@ class RolloutCollector:
             episode.loss_mask,
             episode.logprobs,
             episode.values,
-            policy_versions=[version] * episode.own_turns,
+            policy_versions=episode.versions,
             messages=[*episode.problem.prompt, *episode.turns],
             finish_reason=episode.finish_reason,
             rewards=parts,

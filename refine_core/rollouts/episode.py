@@ -34,6 +34,8 @@ class Episode:
     loss_mask: list[bool] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    """For each of the model's turns, that of the weights that drew its first token."""
     tool_calls: int = 0
     tool_errors: int = 0
     tool_seconds: float = 0.0

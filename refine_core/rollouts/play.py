@@ -1,37 +1,27 @@
 """Playing episodes: the model takes a turn, its calls are answered, and so on until it is done."""
 
-import json
-import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from refine_core.data.records import Message
 from refine_core.generation.generator import Sampling
-from refine_core.generation.tool_calls import UnreadableCallError, call_of
 from refine_core.rollouts.episode import Episode
+from refine_core.rollouts.players import Player, TokenPlayer
+from refine_core.rollouts.tools.calling import keeping_random_state
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.telemetry import meter
 
 if TYPE_CHECKING:
-    from refine_core.generation.endpoint import EndpointGenerator
-    from refine_core.generation.local import TokenGenerator
+    from refine_core.generation.decoding import Row, Sampler
 
 _SEEDS_APART = 2**64 + 1
-_OUTGROWN = (
-    "it outgrew the {} tokens that vLLM was started for. Raise max_tool_output, or a rollout "
-    "server's --max-model-len"
-)
-_TOO_LONG = re.compile(r"context (?:length|window)|max_model_len|too long|too large", re.IGNORECASE)
+_BETWEEN_TOKENS_SECONDS, _IDLE_SECONDS = 0.0005, 0.01
 
-
-class Player(Protocol):
-    def take_turn(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
-        """Add the model's next turn to each. `max_tokens` is for all of an episode's turns."""
-
-    def show(self, episode: Episode, results: Sequence[Message]) -> bool:
-        """Prepare the next turn, unless the results leave no room for one."""
+InStep = Callable[[Callable[[], bool]], list[bool]]
+"""Runs a piece of work on every rank, and returns what each got."""
 
 
 def play(
@@ -39,139 +29,141 @@ def play(
     player: Player,
     toolbox: Toolbox,
     sampling: Sampling,
-    in_step: Callable[[Callable[[], bool]], list[bool]] = lambda work: [work()],
+    in_step: InStep = lambda work: [work()],
 ) -> None:
-    """`in_step` runs a round on every rank, since a rollout server samples for all at once."""
-    running = [each for each in episodes if not each.fault]
-    turn, last = 0, toolbox.settings.max_turns - 1
+    """The result does not depend on how long the tools take.
+
+    So an episode goes on by itself only if the sampler's rounding does not depend on the batch.
+    """
+    has_tools = toolbox.settings.has_tools
+    with keeping_random_state(), closing(toolbox.caller):
+        if has_tools and isinstance(player, TokenPlayer) and player.generator.free_slots:
+            in_step(partial(_play_freely, episodes, player, toolbox, sampling))
+        else:
+            _play_in_rounds(episodes, player, toolbox, sampling, in_step)
+
+
+def _play_in_rounds(
+    episodes: Sequence[Episode],
+    player: Player,
+    toolbox: Toolbox,
+    sampling: Sampling,
+    in_step: InStep,
+) -> None:
+    """The ranks keep in step, since a rollout server samples for all at once."""
+    running, turn = [each for each in episodes if not each.fault], 0
 
     def play_round() -> bool:
-        own = replace(sampling, seed=sampling.seed + turn * _SEEDS_APART)
-        own = replace(own, min_tokens=0) if turn else own
-        player.take_turn(running, own)
-        calling = [
-            each for each in running if each.calls and not each.fault and toolbox.settings.has_tools
-        ]
-        running.clear()
-        # The last turn's calls run too, as they may be what an environment rewards.
-        with meter.phase("tools"):
+        player.take_turn(running, own := _of_turn(sampling, turn))
+        calling = [each for each in running if _calls(each, toolbox)]
+        with meter.waiting_for_tools():
             answers = toolbox.answer_calls(calling, own.seed)
-        for episode, results in zip(calling, answers, strict=True):
-            if episode.fault:
-                continue
-            if turn == last:
-                episode.finish_reason = "max_turns"
-            elif episode.tokens < sampling.max_tokens and player.show(episode, results):
-                episode.turns += results
-                running.append(episode)
-            else:
-                episode.finish_reason = "length"
+        pairs = zip(calling, answers, strict=True)
+        running[:] = [e for e, said in pairs if _goes_on(e, said, player, toolbox, sampling)]
         return bool(running)
 
     while any(in_step(play_round)):
         turn += 1
 
 
-@dataclass(frozen=True)
-class TokenPlayer:
-    """Each turn is sampled after the very tokens of the turns before it."""
-
-    generator: "TokenGenerator"
-    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
-    logprobs: bool = True
-    raw: bool = False
-    """Whether they are the model's own, whatever the temperature."""
-
-    def take_turn(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
-        chat, context, most = self.generator.chat, self.generator.context, self.generator.max_length
-        for episode in (each for each in episodes if not each.token_ids):
-            episode.asking = chat.render(episode.problem.prompt, tools=episode.tools)
-            episode.add_tokens(prompt := chat.encode(episode.asking), is_own=False)
-            if episode.environment is not None and len(prompt) >= context:
-                episode.fault = f"with what `reset` returned, the prompt is over {context} tokens"
-        for episode in (each for each in episodes if each.turns or each.environment is not None):
-            if min(len(episode.token_ids) + sampling.max_tokens - episode.tokens, context) > most:
-                episode.fault = _OUTGROWN.format(most)
-        episodes = [each for each in episodes if not each.fault]
-        with self.autocast():
-            samples = self.generator.sample(
-                [each.token_ids for each in episodes],
-                sampling,
-                numbers=[each.number for each in episodes],
-                logprobs=self.logprobs,
-                limits=[sampling.max_tokens - each.tokens for each in episodes],
-                raw=self.raw,
-            )
-        for episode, sample in zip(episodes, samples, strict=True):
-            turn, episode.calls = None, []
-            try:
-                if episode.tools and sample.ended:
-                    turn = chat.tool_format.read(episode.token_ids, sample.ids, episode.tools)
-                    episode.calls = [*turn["tool_calls"]] if turn else []
-            except UnreadableCallError:
-                episode.calls = [None]
-            if not turn:
-                turn = {"role": "assistant", "content": chat.reply(episode.asking, sample.content)}
-            episode.turns.append(turn)
-            episode.add_tokens(sample.ids, is_own=True)
-            episode.tokens += len(sample.ids)
-            episode.logprobs += sample.logprobs
-            episode.values += sample.values
-            episode.finish_reason = "stop" if sample.ended else "length"
-
-    def show(self, episode: Episode, results: Sequence[Message]) -> bool:
-        ids = self.generator.chat.tool_format.after_call(results)
-        if fits := len(episode.token_ids) + len(ids) < self.generator.context:
-            episode.add_tokens(ids, is_own=False)
-            episode.asking = self.generator.chat.decode(ids)
-        return fits
+def _play_freely(
+    episodes: Sequence[Episode], player: TokenPlayer, toolbox: Toolbox, sampling: Sampling
+) -> bool:
+    size = player.generator.free_slots
+    for own in (episodes[start : start + size] for start in range(0, len(episodes), size)):
+        how = replace(player.generator.decoding(sampling), raw_logprobs=player.raw)
+        sampler = player.generator.sampler(how, player.autocast, fixed_slots=len(own))
+        loop = EpisodeLoop(sampler, player, toolbox)
+        with sampler.running(0):
+            loop.begin(own, sampling)
+            while not loop.has_ended(own):
+                loop.advance()
+    return False
 
 
-@dataclass(frozen=True)
-class EndpointPlayer:
-    """The server renders the conversation anew for each turn, and reads the calls."""
+class _Game(NamedTuple):
+    episode: Episode
+    sampling: Sampling
+    slot: int
 
-    generator: "EndpointGenerator"
 
-    def take_turn(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
-        def asked(episode: Episode) -> Sampling:
-            # A later turn may be refused for its length, which must not end the other episodes.
-            left = sampling.max_tokens - episode.tokens
-            return replace(sampling, max_tokens=left, skip_refused=bool(episode.turns))
+class EpisodeLoop:
+    """Episodes that each go at their own pace: one that waits for a tool holds nobody up."""
 
-        turns = [([*e.problem.prompt, *e.turns], asked(e), e.number, e.tools) for e in episodes]
-        for episode, reply in zip(episodes, self.generator.take_turns(turns), strict=True):
-            if reply.refusal:
-                _end_at_refusal(episode, reply.refusal)
-                continue
-            given = [] if reply.truncated else reply.tool_calls or []
-            episode.calls = [_parsed(**call["function"]) for call in given]
-            turn: Message = {"role": "assistant", "content": reply.whole}
-            if given:
-                pairs = zip(episode.calls, given, strict=True)
-                turn["tool_calls"] = [x or call_of(raw["function"]["name"], {}) for x, raw in pairs]
-            episode.turns.append(turn)
-            episode.tokens += reply.tokens or 0
-            episode.finish_reason = "length" if reply.truncated else "stop"
+    def __init__(self, sampler: "Sampler", player: TokenPlayer, toolbox: Toolbox) -> None:
+        self._sampler, self._player, self._toolbox = sampler, player, toolbox
+        self._asked: dict[Row, _Game] = {}
+        self._open: set[int] = set()
 
-    def show(self, episode: Episode, results: Sequence[Message]) -> bool:
+    def begin(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
+        for slot, episode in enumerate(episodes):
+            if not episode.fault:
+                self._open.add(id(episode))
+                self._ask(_Game(episode, sampling, slot))
+
+    def has_ended(self, episodes: Sequence[Episode]) -> bool:
+        return self._open.isdisjoint(map(id, episodes))
+
+    def advance(self, may_sample: bool = True) -> bool:
+        """Work or wait for a moment. Return False if there is nothing to work on or wait for."""
+        if samples := may_sample and bool(self._asked):
+            for row in self._sampler.step():
+                self._answer(self._asked.pop(row), row)
+        if calls := self._toolbox.caller.is_busy:
+            with meter.waiting_for_tools():
+                self._toolbox.caller.poll(_BETWEEN_TOKENS_SECONDS if samples else _IDLE_SECONDS)
+        return samples or calls
+
+    def _ask(self, game: _Game) -> None:
+        episode = game.episode
+        own = _of_turn(game.sampling, episode.own_turns)
+        if not self._player.prepare(episode, own):
+            self._open.remove(id(episode))
+            return
+        left = replace(own, max_tokens=own.max_tokens - episode.tokens)
+        row = self._player.generator.row(episode.token_ids, left, episode.number, game.slot)
+        self._asked[row] = game
+        self._sampler.submit(row)
+
+    def _answer(self, game: _Game, row: "Row") -> None:
+        episode = game.episode
+        seed = _of_turn(game.sampling, episode.own_turns).seed
+        self._player.add_turn(episode, row.result)
+        episode.versions.append(row.version)
+        if _calls(episode, self._toolbox):
+            with meter.waiting_for_tools():
+                self._toolbox.answer(episode, seed, partial(self._show, game))
+        else:
+            self._open.remove(id(episode))
+
+    def _show(self, game: _Game, results: list[Message]) -> None:
+        if _goes_on(game.episode, results, self._player, self._toolbox, game.sampling):
+            self._ask(game)
+        else:
+            self._open.remove(id(game.episode))
+
+
+def _of_turn(sampling: Sampling, turn: int) -> Sampling:
+    own = replace(sampling, seed=sampling.seed + turn * _SEEDS_APART)
+    return replace(own, min_tokens=0) if turn else own
+
+
+def _calls(episode: Episode, toolbox: Toolbox) -> bool:
+    """The last turn's calls run too, as they may be what an environment rewards."""
+    return bool(episode.calls and not episode.fault and toolbox.settings.has_tools)
+
+
+def _goes_on(
+    episode: Episode, results: list[Message], player: Player, toolbox: Toolbox, sampling: Sampling
+) -> bool:
+    """Show it the results, if it has a turn and room left."""
+    if episode.fault:
+        return False
+    if episode.own_turns == toolbox.settings.max_turns:
+        episode.finish_reason = "max_turns"
+    elif episode.tokens < sampling.max_tokens and player.show(episode, results):
+        episode.turns += results
         return True
-
-
-def _end_at_refusal(episode: Episode, refusal: str) -> None:
-    """Where the results leave no room, it is cut off as a local model's would be."""
-    episode.calls = []
-    if not _TOO_LONG.search(refusal):
-        episode.fault = f"the server refused a turn: {refusal}"
-        return
-    episode.finish_reason = "length"
-    while episode.turns[-1]["role"] == "tool":
-        episode.turns.pop()
-
-
-def _parsed(name: str, arguments: str) -> Message | None:
-    try:
-        values = json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
-        return None
-    return call_of(name, values) if isinstance(values, dict) else None
+    else:
+        episode.finish_reason = "length"
+    return False

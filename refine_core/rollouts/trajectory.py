@@ -39,7 +39,7 @@ class Trajectory:
     values: list[float]
     """The value head's, for the same tokens, if the sampler had one."""
     policy_versions: list[int]
-    """For each of the model's turns, how many steps the policy that drew it had been trained."""
+    """For each of the model's turns, how many steps the policy that began it had been trained."""
     messages: Sequence[Message]
     finish_reason: FinishReason
     rewards: Mapping[str, float | None]

@@ -33,6 +33,7 @@ CATALOG = {
     "progress_ratio": Kind("The share done of the stage's current task."),
     "progress_timestamp_seconds": Kind("When the stage last got any work done."),
     "phase_seconds_total": Kind("The first rank's time in each phase.", ("phase",)),
+    "idle_seconds_total": Kind("The first rank's time waiting for tools or a rollout server."),
     "tokens_total": Kind("Tokens that were `sampled` or `trained` on.", ("kind", "rank")),
     "memory_bytes": Kind(
         "A rank's memory on the `host` or reserved on the `gpu`.", ("kind", "rank")
@@ -57,6 +58,9 @@ CATALOG = {
     "truncated_ratio": Kind("The share of completions that were cut off.", _SPLIT),
     "unscored_ratio": Kind("The share of completions without a reward.", _SPLIT),
     "tied_groups_ratio": Kind("The share of prompts whose completions all got one reward."),
+    "skipped_prompts_ratio": Kind("The share of prompts that were skipped for their ties."),
+    "staleness_mean_steps": Kind("By how many steps a trained turn's weights lagged, on average."),
+    "staleness_max_steps": Kind("The most that they did."),
     "episode_turns": Kind("The model's mean turns in an episode with tools.", _SPLIT),
     "episode_tool_calls": Kind("The mean calls of tools in an episode.", _SPLIT),
     "tool_error_ratio": Kind("The share of those calls that gave an error.", _SPLIT),

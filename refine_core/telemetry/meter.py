@@ -22,6 +22,7 @@ _lock = threading.RLock()
 _values: dict[tuple[str, ...], float] = {}
 _gpu_readings: deque[float] = deque(maxlen=_GPU_READINGS)
 _phase, _phase_since = "other", time.monotonic()
+_is_idle = _is_held = False
 
 
 def record(name: str, value: float, *labels: str) -> None:
@@ -44,11 +45,46 @@ def made_progress() -> None:
 def phase(name: str) -> Iterator[None]:
     """Time spent in an inner phase counts for that one alone."""
     outer = _phase
-    _switch(name)
+    _switch(outer if _is_held else name)
     try:
         yield
     finally:
         _switch(outer)
+
+
+@contextmanager
+def idle() -> Iterator[None]:
+    """For a wait in which this rank's device neither samples nor trains."""
+    global _is_idle
+    _switch()
+    outer, _is_idle = _is_idle, not _is_held
+    try:
+        yield
+    finally:
+        _switch()
+        _is_idle = outer
+
+
+@contextmanager
+def waiting_for_tools() -> Iterator[None]:
+    with phase("tools"), idle():
+        yield
+
+
+@contextmanager
+def holding_phase() -> Iterator[None]:
+    """While another thread does this phase's work, what is done beside it counts for no other."""
+    global _is_held
+    _is_held = True
+    try:
+        yield
+    finally:
+        _is_held = False
+
+
+def idle_seconds() -> float:
+    with _lock:
+        return _values.get(("idle_seconds_total",), 0.0)
 
 
 def _switch(to: str | None = None) -> None:
@@ -56,6 +92,7 @@ def _switch(to: str | None = None) -> None:
     with _lock:
         now = time.monotonic()
         add("phase_seconds_total", now - _phase_since, _phase)
+        add("idle_seconds_total", (now - _phase_since) * _is_idle)
         _phase, _phase_since = to or _phase, now
 
 

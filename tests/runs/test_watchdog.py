@@ -25,7 +25,7 @@ from refine_core.generation.endpoint import EndpointGenerator
 from refine_core.generation.generator import Sampling
 from refine_core.methods.refiner.tasks.verifier import Verifier
 from refine_core.retries import poll
-from refine_core.rollouts.tools.calling import Call, call_all
+from refine_core.rollouts.tools.calling import Call, Caller
 from refine_core.runs.launch.watchdog import watching
 from refine_core.stages.stage_reward import StageReward
 from refine_core.storage.store import FolderStore
@@ -133,7 +133,7 @@ def test_a_spin_in_one_call_is_no_life_as_in_a_wait_for_the_gpu():
 
 def test_a_wait_is_life_only_within_its_own_limit():
     with watching():
-        assert call_all([Call("slow", lambda: time.sleep(2 * LIMIT))], 60, bool)[0].error is None
+        assert Caller(60).call_all([Call("slow", lambda: time.sleep(2 * LIMIT))])[0].error is None
     with pytest.raises(TransientError), watching(), life.own_limit(LIMIT):
         time.sleep(10**6)
 

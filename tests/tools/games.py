@@ -183,3 +183,35 @@ async def meet(count: int, arrived: list = []) -> str:  # noqa: B006
 
 def undescribed(n):
     return n
+
+
+class Uneven(Counter):
+    """Its calls take as long as they happen to."""
+
+    async def add(self, n: int) -> int:
+        """Add.
+
+        Args:
+            n: It.
+        """
+        await asyncio.sleep(random.SystemRandom().uniform(0, 0.1))
+        return Counter.add(self, n)
+
+
+class Straggler(Counter):
+    """A run's first call lasts until `_release()` holds. Each call is noted in `calls`."""
+
+    calls = None
+    _release = None
+
+    async def add(self, n: int) -> int:
+        """Add.
+
+        Args:
+            n: It.
+        """
+        self.calls.append(self)
+        is_first = len(self.calls) == 1
+        while is_first and not Straggler._release():
+            await asyncio.sleep(0.001)
+        return Counter.add(self, n)

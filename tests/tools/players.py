@@ -8,12 +8,12 @@ from unittest.mock import patch
 import torch
 
 from refine_core.data.records import Conversation, Problem
-from refine_core.generation.local import TokenGenerator
 from refine_core.generation.tool_calls import call_of
 from refine_core.models import tiny
 from refine_core.models.loading import ModelSpec
 from refine_core.models.logprobs import score_rows
 from refine_core.rollouts.collector import RolloutCollector
+from refine_core.rollouts.players import TokenPlayer
 from refine_core.stages.builders import listed_rewards
 from refine_core.stages.grpo import train_grpo
 from refine_core.stages.ppo import train_ppo
@@ -64,12 +64,11 @@ def checked_trajectories():
 
     Each run of tokens with loss must be what the sampler drew after the very tokens before it.
     """
-    found, drawn, collect, sample = [], set(), RolloutCollector.collect, TokenGenerator.sample
+    found, drawn, collect, add = [], set(), RolloutCollector.collect, TokenPlayer.add_turn
 
-    def sampling(self, prompts, *rest, **named):
-        samples = sample(self, prompts, *rest, **named)
-        drawn.update((tuple(p), tuple(s.ids)) for p, s in zip(prompts, samples, strict=True))
-        return samples
+    def adding(self, episode, sample):
+        drawn.add((tuple(episode.token_ids), tuple(sample.ids)))
+        add(self, episode, sample)
 
     def collecting(self, *given, **named):
         collected = collect(self, *given, **named)
@@ -86,7 +85,7 @@ def checked_trajectories():
         return collected
 
     with (
-        patch.object(TokenGenerator, "sample", sampling),
+        patch.object(TokenPlayer, "add_turn", adding),
         patch.object(RolloutCollector, "collect", collecting),
     ):
         yield found

@@ -19,7 +19,7 @@ from refine_core.config.tools import ToolUse
 from refine_core.data.records import Problem
 from refine_core.generation.tool_calls import call_of
 from refine_core.rollouts.tools import calling
-from refine_core.rollouts.tools.calling import Call, ToolTimeout, call_all
+from refine_core.rollouts.tools.calling import Call, Caller, ToolTimeout
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.user_code.functions import event_loop
 from tests.scripted_server import fault
@@ -74,7 +74,7 @@ def test_an_endless_wait_or_query_is_ended():
     assert answered(box, *calls)[0] == [LATE, LATE]
 
 
-@pytest.mark.parametrize("place", ["asyncio.gather", "asyncio.wait", "meter.made_progress"])
+@pytest.mark.parametrize("place", ["asyncio.wait", "meter.made_progress"])
 def test_a_stall_outside_the_tools_ends_no_call_and_no_run(place):
     stalled = pkgutil.resolve_name(target := f"{calling.__name__}.{place}")
 
@@ -97,7 +97,7 @@ def test_an_async_call_does_not_pay_for_one_that_swallowed_its_timeout():
         return "done"
 
     calls = [Call("working", partial(working, seconds)) for seconds in (3600, 0.15)]
-    assert [each.value for each in call_all(calls, 1, list)] == ["interrupted", "done"]
+    assert [each.value for each in Caller(1).call_all(calls)] == ["interrupted", "done"]
 
 
 def test_a_task_that_a_tool_starts_is_ended_too():
@@ -107,7 +107,7 @@ def test_a_task_that_a_tool_starts_is_ended_too():
     async def starting():
         return await asyncio.create_task(blocking())
 
-    assert isinstance(call_all([Call("starting", starting)], 0.1, list)[0].error, ToolTimeout)
+    assert isinstance(Caller(0.1).call_all([Call("starting", starting)])[0].error, ToolTimeout)
 
 
 def test_a_call_that_ends_after_all_others_sets_no_alarm():
@@ -121,7 +121,7 @@ def test_a_call_that_ends_after_all_others_sets_no_alarm():
         finally:
             await released.wait()
 
-    assert isinstance(call_all([Call("lingering", lingering)], 0.3, list)[0].error, ToolTimeout)
+    assert isinstance(Caller(0.3).call_all([Call("lingering", lingering)])[0].error, ToolTimeout)
     released.set()
     event_loop().run(asyncio.wait(tasks))
     assert signal.setitimer(signal.ITIMER_REAL, 0) == (0, 0)
@@ -233,7 +233,7 @@ def deaf():
     time.sleep(3600)
 
 calling._STUCK_SECONDS = 0
-calling.call_all([calling.Call("deaf", deaf)], 0.1, lambda: None)
+calling.Caller(0.1).call_all([calling.Call("deaf", deaf)])
 """
 
 

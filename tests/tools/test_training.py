@@ -10,7 +10,8 @@ from refine_core.data.records import Problem
 from refine_core.generation.generator import Sampling
 from refine_core.generation.local import LocalGenerator
 from refine_core.models.loading import ModelSpec
-from refine_core.rollouts.play import TokenPlayer, play
+from refine_core.rollouts.play import play
+from refine_core.rollouts.players import TokenPlayer
 from tests.helpers import lines
 from tests.tools.players import GAMES, ROWS, checked_trajectories, train, without_times
 from tests.tools.test_toolbox import toolbox

@@ -17,7 +17,8 @@ import sqlite3
 import threading
 import time
 import types
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -53,21 +54,62 @@ class ToolTimeout(BaseException):
     """It can arrive in any code, where `except Exception` would swallow it."""
 
 
-def call_all(calls: Sequence[Call], limit: float, check_stop: Callable[[], None]) -> list[Outcome]:
-    """Each call has `limit` seconds of its own. Waiting for the others does not count."""
-    if not calls:
-        return []
-    with _Alarm(limit).set() as alarm:
-        outcomes = []
-        for call in calls:
-            check_stop()
-            outcomes.append(_call(call, alarm))
-        begun = {i: o.value for i, o in enumerate(outcomes) if inspect.isawaitable(o.value)}
-        if begun:
-            waits = _await_all(_await(calls[i], each, alarm) for i, each in begun.items())
-            for place, outcome in zip(begun, event_loop().run(waits), strict=True):
-                outcomes[place] = outcome
-    return outcomes
+Then = Callable[[Outcome], None]
+
+
+class Caller:
+    """Each call has `limit` seconds of its own. Waiting for the others does not count.
+
+    Async calls go on only within `poll`, so the caller is free to sample between two polls.
+    """
+
+    def __init__(self, limit: float, check_stop: Callable[[], None] = lambda: None) -> None:
+        self._alarm, self._check_stop = _Alarm(limit), check_stop
+        self._running: dict[asyncio.Task[Outcome], Then] = {}
+        self._ended: deque[tuple[Then, Outcome]] = deque()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running or self._ended)
+
+    def start(self, call: Call, then: Then) -> None:
+        """A plain function runs now. Either way, it is a `poll` that hands on the outcome."""
+        self._check_stop()
+        with self._alarm.set():
+            outcome = _call(call, self._alarm)
+        if inspect.isawaitable(outcome.value):
+            waiting = _await(call, outcome.value, self._alarm)
+            self._running[event_loop().get_loop().create_task(waiting)] = then
+        else:
+            self._ended.append((then, outcome))
+
+    def poll(self, seconds: float = _TICK_SECONDS) -> None:
+        """Wait at most that long for a call to end, and hand on all outcomes."""
+        self._check_stop()
+        if self._running:
+            with self._alarm.set():
+                event_loop().run(_await_any(self._running, 0 if self._ended else seconds))
+        for task in [task for task in self._running if task.done()]:
+            self._ended.append((self._running.pop(task), task.result()))
+        while self._ended:
+            then, outcome = self._ended.popleft()
+            then(outcome)
+
+    def call_all(self, calls: Sequence[Call]) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        for place, call in enumerate(calls):
+            self.start(call, partial(outcomes.__setitem__, place))
+        while len(outcomes) < len(calls):
+            self.poll()
+        return [outcomes[place] for place in range(len(calls))]
+
+    def close(self) -> None:
+        """Give up the calls that are still running."""
+        tasks, self._running = [*self._running], {}
+        self._ended.clear()
+        if tasks:
+            with self._alarm.set():
+                event_loop().run(_cancel(tasks))
 
 
 def seeded(seed: str, function: Callable[[], Any]) -> Any:
@@ -82,8 +124,7 @@ def seeded(seed: str, function: Callable[[], Any]) -> Any:
     def drawing_alone(step: Callable[[], Any]) -> Any:
         """Async tools take turns, so each gets its own random state back whenever it goes on."""
         nonlocal state
-        random.setstate(state[0])
-        np.random.set_state(state[1])
+        _set_random_state(state)
         awaited, state = step(), _random_state()
         return awaited
 
@@ -117,12 +158,26 @@ def _random_state() -> Any:
     return random.getstate(), np.random.get_state()
 
 
+def _set_random_state(state: Any) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """What a reward draws later must not depend on which call happened to end last."""
+    state = _random_state()
+    yield
+    _set_random_state(state)
+
+
 class _Alarm:
     """Raises `ToolTimeout` in a tool that has blocked the main thread since the last `restart`."""
 
     def __init__(self, limit: float) -> None:
         self.limit, self._in_tool, self._done = limit, False, threading.Event()
         self._name, self._deadline = "", math.inf
+        self._done.set()
 
     def run(self, name: str, function: Callable[[], Any]) -> Any:
         """A plain call, or one step of an async one."""
@@ -145,12 +200,14 @@ class _Alarm:
         return ToolTimeout(f"it did not finish within {self.limit:g} seconds")
 
     @contextmanager
-    def set(self) -> Iterator["_Alarm"]:
+    def set(self) -> Iterator[None]:
         assert threading.current_thread() is threading.main_thread()
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._done = threading.Event()
+        threading.Thread(target=self._watch, args=[self._done], daemon=True).start()
         with handling(signal.SIGALRM, self._ring):
             try:
-                yield self
+                self.restart()
+                yield
             finally:
                 self._done.set()
                 signal.setitimer(signal.ITIMER_REAL, 0)
@@ -159,10 +216,10 @@ class _Alarm:
         if self._in_tool or _in_task_started_by_tool():
             raise self.error()
 
-    def _watch(self) -> None:
+    def _watch(self, done: threading.Event) -> None:
         """For compiled code that heeds no signal. A model's endless SQL query is the usual case."""
         late_ticks = 0
-        while not self._done.wait(1):
+        while not done.wait(1):
             late_ticks = late_ticks + 1 if time.monotonic() > self._deadline else 0
             if late_ticks == 2:
                 _interrupt_queries()
@@ -179,7 +236,8 @@ def _in_task_started_by_tool() -> bool:
     """This module's own tasks are spared: a stall there is no tool's fault, and ends no run."""
     task = asyncio.current_task(event_loop().get_loop())
     code = getattr(task and task.get_coro(), "cr_code", None)
-    return task is not None and code not in [own.__code__ for own in (_await_all, _await, _guarded)]
+    own = (_await_any, _cancel, _await, _guarded)
+    return task is not None and code not in [each.__code__ for each in own]
 
 
 def _interrupt_queries() -> None:
@@ -201,8 +259,14 @@ def _call(call: Call, alarm: _Alarm) -> Outcome:
     return Outcome(value, error, time.perf_counter() - started)
 
 
-async def _await_all(calls: Iterable[Awaitable[Outcome]]) -> list[Outcome]:
-    return await asyncio.gather(*calls)
+async def _await_any(tasks: Collection[asyncio.Task[Outcome]], seconds: float) -> None:
+    await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def _cancel(tasks: Collection[asyncio.Task[Outcome]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks, timeout=_TICK_SECONDS)
 
 
 async def _await(call: Call, begun: Awaitable[Any], alarm: _Alarm) -> Outcome:
@@ -210,15 +274,17 @@ async def _await(call: Call, begun: Awaitable[Any], alarm: _Alarm) -> Outcome:
     task = asyncio.create_task(_guarded(_stepwise(begun, partial(alarm.run, call.name))))
     tick = min(_TICK_SECONDS, alarm.limit / 4)
     # Time is counted in ticks, so that what another tool takes by blocking the loop is left out.
-    while not task.done() and (waited < alarm.limit or not call.is_limited):
-        await asyncio.wait([task], timeout=tick)
-        alarm.restart()
-        if call.is_limited:
-            life.mark()
-        waited += tick
-    value, error = task.result() if task.done() else (None, alarm.error())
-    if task.cancel():
-        await asyncio.wait([task], timeout=tick)
+    try:
+        while not task.done() and (waited < alarm.limit or not call.is_limited):
+            await asyncio.wait([task], timeout=tick)
+            alarm.restart()
+            if call.is_limited:
+                life.mark()
+            waited += tick
+        value, error = task.result() if task.done() else (None, alarm.error())
+    finally:
+        if task.cancel():
+            await asyncio.wait([task], timeout=tick)
     meter.made_progress()
     return Outcome(value, error, time.perf_counter() - started)
 

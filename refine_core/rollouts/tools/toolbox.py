@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import count
 from typing import Any, Self
 
 from refine_core.config.sections import Settings
@@ -16,7 +15,7 @@ from refine_core.data.records import ENVIRONMENT_ROW, Message, Problem
 from refine_core.errors import InputError, TransientError, excerpt, suggest
 from refine_core.generation.tool_calls import Schema
 from refine_core.rollouts.episode import Episode
-from refine_core.rollouts.tools.calling import Call, Outcome, ToolTimeout, call_all, seeded
+from refine_core.rollouts.tools.calling import Call, Caller, Outcome, ToolTimeout, seeded
 from refine_core.rollouts.tools.outages import is_outage
 from refine_core.sandbox.run import require_sandbox, run_python
 from refine_core.telemetry import life
@@ -59,9 +58,10 @@ class Toolbox:
     """As in TRL, environments are made once and reset often, one for each running episode."""
 
     def __init__(self, settings: ToolUse, check_stop: Callable[[], None] = lambda: None) -> None:
-        self.settings, self._check_stop = settings, check_stop
+        self.settings, self.caller = settings, Caller(settings.tool_timeout, check_stop)
         self._functions = [*map(_load_tool, settings.tools)]
         self.environments = [self._new_environment()] if settings.environment else []
+        self._pools = {0: self.environments}
         kind = type(self.environments[0]) if self.environments else object
         self._methods = [
             name
@@ -105,21 +105,25 @@ class Toolbox:
         return self.schemas if self.settings.has_tools else problem.tools
 
     def start(
-        self, problems: Sequence[Problem], numbers: Sequence[int], seed: int
+        self, problems: Sequence[Problem], numbers: Sequence[int], seed: int, pool: int = 0
     ) -> list[Episode]:
-        """The episodes of one problem get the same random numbers, and so the same task."""
+        """The episodes of one problem get the same random numbers, and so the same task.
+
+        They take over the environments of the last episodes that were started in that `pool`.
+        """
         episodes = [
             Episode(p, n, self.shown_for(p)) for p, n in zip(problems, numbers, strict=True)
         ]
         if not self.settings.environment:
             return episodes
-        self.environments += [self._new_environment() for _ in episodes[len(self.environments) :]]
+        environments = self._pools.setdefault(pool, [])
+        environments += [self._new_environment() for _ in episodes[len(environments) :]]
         calls = []
-        for episode, environment in zip(episodes, self.environments, strict=False):
+        for episode, environment in zip(episodes, environments, strict=False):
             episode.environment, problem = environment, episode.problem
             reset = partial(environment.reset, **_row_for(environment.reset, problem))
             calls.append(Call("reset", partial(seeded, f"{seed}/{problem.id}", reset)))
-        for episode, outcome in zip(episodes, self._call(calls), strict=True):
+        for episode, outcome in zip(episodes, self.caller.call_all(calls), strict=True):
             if self._went_well(episode, outcome, "reset") and outcome.value is not None:
                 question = episode.problem.question + _text_of(outcome.value)
                 episode.problem = replace(episode.problem, question=question)
@@ -128,26 +132,35 @@ class Toolbox:
                 episode.fault = f"the row {row} has no prompt, and `reset` returned none"
         return episodes
 
+    def answer(self, episode: Episode, seed: int, then: Callable[[list[Message]], None]) -> None:
+        """Start the calls of its last turn, which run in their order. `then` gets the results."""
+        results: list[Message] = []
+
+        def go_on() -> None:
+            if (place := len(results)) == len(episode.calls) or episode.fault:
+                return then(results)
+            call = self._prepare(episode, episode.calls[place], f"{seed}/{episode.number}/{place}")
+            return self.caller.start(call, partial(note, call.name))
+
+        def note(name: str, outcome: Outcome) -> None:
+            results.append(self._result(episode, name, outcome))
+            go_on()
+
+        go_on()
+
     def answer_calls(self, episodes: Sequence[Episode], seed: int) -> list[list[Message]]:
-        """The results of each one's last turn. Its own calls run in their order."""
-        results: list[list[Message]] = [[] for _ in episodes]
-        for place in count():
-            due = [
-                (episode, own, episode.calls[place])
-                for episode, own in zip(episodes, results, strict=True)
-                if place < len(episode.calls) and not episode.fault
-            ]
-            if not due:
-                break
-            calls = [self._prepare(e, call, f"{seed}/{e.number}/{place}") for e, _, call in due]
-            for (episode, own, _), call, outcome in zip(due, calls, self._call(calls), strict=True):
-                own.append(self._result(episode, call.name, outcome))
-        return results
+        """Wait for the results of each one's last turn."""
+        results: dict[int, list[Message]] = {}
+        for place, episode in enumerate(episodes):
+            self.answer(episode, seed, partial(results.__setitem__, place))
+        while len(results) < len(episodes):
+            self.caller.poll()
+        return [results[place] for place in range(len(episodes))]
 
     def add_rewards(self, episodes: Sequence[Episode]) -> None:
         playing = [each for each in episodes if self.reward_name and not each.fault]
         calls = [Call("get_reward", each.environment.get_reward) for each in playing]
-        for episode, outcome in zip(playing, self._call(calls), strict=True):
+        for episode, outcome in zip(playing, self.caller.call_all(calls), strict=True):
             if self._went_well(episode, outcome, "get_reward") and outcome.value is not None:
                 try:
                     reward = float(outcome.value)
@@ -157,9 +170,6 @@ class Toolbox:
                         "Return one number, or None."
                     ) from None
                 episode.earned = reward if math.isfinite(reward) else None
-
-    def _call(self, calls: Sequence[Call]) -> list[Outcome]:
-        return call_all(calls, self.settings.tool_timeout, self._check_stop)
 
     def _new_environment(self) -> Any:
         factory = load_named(spec := str(self.settings.environment), "environment")
