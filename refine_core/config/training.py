@@ -174,6 +174,15 @@ class Online(Training):
         default="http://127.0.0.1:8000", description="server: its address, without /v1."
     )
 
+    @property
+    def batches_ahead(self) -> int:
+        """How many are sampled beside the one that is trained on next."""
+        return 0
+
+    @property
+    def open_episodes(self) -> int:
+        return self.batch_size * (1 + self.batches_ahead)
+
     @model_validator(mode="after")
     def _require_on_policy(self) -> Self:
         if self.top_p != 1:
@@ -238,10 +247,44 @@ class Grpo(Online):
         ge=0,
         description="Extra rounds of sampling in a step, to replace tied groups; 0 is off.",
     )
+    skip_tied_prompts: bool = Field(
+        default=False, description="Pass over a prompt, by chance, if its last groups tied."
+    )
+    max_staleness: int = Field(
+        default=0,
+        ge=0,
+        le=64,
+        description="Steps by which sampling may run ahead of training; 0 is synchronous.",
+    )
 
     @property
     def prompts_per_batch(self) -> int:
         return self.batch_size // self.num_generations
+
+    @property
+    def batches_ahead(self) -> int:
+        return self.max_staleness // self.num_iterations
+
+    @model_validator(mode="after")
+    def _require_freedom_to_run_ahead(self) -> Self:
+        if not (most := self.max_staleness):
+            return self
+        if most < self.num_iterations:
+            raise ValueError(
+                f"max_staleness={most} is less than the num_iterations={self.num_iterations} steps "
+                "that one batch lasts, so none could be sampled ahead. Raise it, or remove it."
+            )
+        if self.max_refill_rounds:
+            raise ValueError(
+                "max_refill_rounds makes a step wait for more rollouts, which max_staleness is "
+                "there to avoid. Remove one; skip_tied_prompts goes with either."
+            )
+        if self.vllm_enable_sleep_mode and self.vllm_mode == "colocate":
+            raise ValueError(
+                "vllm_enable_sleep_mode would drop the requests that max_staleness keeps open "
+                "during an update. Remove one."
+            )
+        return self
 
     @model_validator(mode="before")
     @classmethod

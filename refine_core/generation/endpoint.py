@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from multiprocessing.pool import ThreadPool
@@ -41,6 +42,8 @@ T = TypeVar("T")
 
 Turn = tuple[Prompt, Sampling, int, Sequence[Schema]]
 """A conversation so far, how to go on, the episode's number, and its tools."""
+Draw = Callable[["Request", Container[str]], tuple["Sampled", str]]
+"""Every token must come from weights with one of the labels. It also gives the first token's."""
 
 
 class EndpointGenerator:
@@ -101,13 +104,11 @@ class EndpointGenerator:
         with self._client(timeout=10, retries=0) as client:
             self._await_server(client)
 
-    def sample(self, requests: Sequence["Request"], weights: str) -> Iterator["Sampled"]:
-        """Token ids in, and ids with their log-probabilities out. Only vLLM's server does that.
+    @contextmanager
+    def sampling(self) -> Iterator[tuple[ThreadPool, Draw]]:
+        """Token ids in, and ids with their log-probabilities out. Only vLLM's server does that."""
 
-        Every token must come from the weights that it knows by the label `weights`.
-        """
-
-        def complete(request: "Request") -> "Sampled":
+        def draw(request: "Request", labels: Container[str]) -> tuple["Sampled", str]:
             body = {"model": self._endpoint.model, "prompt": request.prompt, **request.sampling}
             body |= {"logprobs": 0, "return_token_ids": True, "return_weight_versions": True}
             try:
@@ -116,18 +117,19 @@ class EndpointGenerator:
             except openai.APIError as error:
                 raise self._explain(error) from None
             [choice] = reply["choices"]
-            if [span["version"] for span in choice.get("weight_versions") or ()] != [weights]:
+            used = [span["version"] for span in choice.get("weight_versions") or ()]
+            if not used or not all(label in labels for label in used):
                 raise TransientError(
                     f"{self._endpoint.url} sampled from other weights than it was sent: it "
                     "restarted, or another run uses it. Give each run its own, then run again."
                 )
-            meter.add("tokens_total", len(choice["token_ids"]), "sampled")
+            meter.add("tokens_total", len(ids := choice["token_ids"]), "sampled")
             meter.made_progress()
-            return request.sampled(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+            return request.sampled(ids, choice["logprobs"]["token_logprobs"]), used[0]
 
         client = self._client(self._endpoint.timeout, self._endpoint.retries)
         with client, ThreadPool(self._endpoint.concurrency) as threads:
-            yield from threads.imap(complete, requests)
+            yield threads, draw
 
     def tokenize(self, conversations: Sequence[Prompt]) -> list[tuple[list[int], int]]:
         """Each one's ids in vLLM's chat template, with the most tokens that the server reads."""

@@ -8,13 +8,13 @@ import random
 import subprocess
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from refine_core.generation.decoding import Decoding, Sampled, room
+from refine_core.generation.decoding import Decoding, Row, Sampled, room
 from refine_core.generation.loading import load_chat
 from refine_core.generation.local import Advance, TokenGenerator
 from refine_core.models.loading import (
@@ -95,6 +95,10 @@ class RequestGenerator(TokenGenerator):
             "stop_token_ids": self._generation_config.eos_token_id,
         }
         return Request(prompt, sampling, how.raw_logprobs)
+
+    def request_for(self, row: Row, how: Decoding) -> Request:
+        own = replace(how, max_tokens=row.max_tokens, min_tokens=row.min_tokens)
+        return self.request(0, row.ids, own, row.rng)
 
 
 def engine_settings(spec: ModelSpec) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def open_engine(
         quieten()
         from refine_core.rollouts.sync.server import ServerGenerator  # `requests` comes with vLLM.
 
-        vllm = ServerGenerator(policy, chat, settings.vllm_server_base_url, scratch)
+        vllm = ServerGenerator(policy, chat, settings, scratch)
     elif spec.on_vllm:
         vllm = ColocatedGenerator(policy, chat, settings, longest)
     else:

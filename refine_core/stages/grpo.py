@@ -1,6 +1,7 @@
 """GRPO: reinforcement learning on how each completion does beside the others of its prompt."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from refine_core.rollouts.rewards import Reward
 from refine_core.training.algorithms.grpo import GrpoLoss
 from refine_core.training.evaluation import Evaluator
 from refine_core.training.setup import Reference, Setup
+from refine_core.training.sources.async_grpo import AsyncGrpoSource
 from refine_core.training.sources.grpo import GrpoSource
 from refine_core.training.trainer import train
 
@@ -40,10 +42,10 @@ def train_grpo(
     steps = settings.steps_for(len(problems), settings.prompts_per_batch / settings.num_iterations)
     setup.prepare([1] * steps)
     reference = _reference(setup) if settings.beta else None
-    source = GrpoSource(setup, settings, steps, problems, held, reward, reference)
-    corrects_sampler = not source.collector.engine.is_exact
-    algorithm = GrpoLoss(settings, corrects_sampler, aux_loss_weight(setup.model))
-    result = train(setup, source, algorithm, Evaluator(source.evaluate) if held else None)
+    kind = AsyncGrpoSource if settings.max_staleness else GrpoSource
+    with closing(kind(setup, settings, steps, problems, held, reward, reference)) as source:
+        algorithm = GrpoLoss(settings, not source.is_exact, aux_loss_weight(setup.model))
+        result = train(setup, source, algorithm, Evaluator(source.evaluate) if held else None)
     return {"problems": len(problems), "held_out": len(held), **result}
 
 

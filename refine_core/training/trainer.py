@@ -5,6 +5,7 @@ import math
 import random
 import signal
 import time
+from functools import partial
 from typing import Any, NoReturn
 
 from transformers import set_seed
@@ -23,7 +24,7 @@ from refine_core.training.export import export_model
 from refine_core.training.logs.history import merged, summed
 from refine_core.training.logs.logger import MetricsLogger
 from refine_core.training.setup import Setup
-from refine_core.training.sources.base import BatchSource, R
+from refine_core.training.sources.base import BatchSource, R, Update
 
 _logger = logging.getLogger(__name__)
 
@@ -32,11 +33,9 @@ def train_step(
     step: int, setup: Setup, source: BatchSource[R], algorithm: Algorithm[R]
 ) -> dict[str, Any]:
     """Train on one batch, and return its metrics."""
-    backend, rank_group, updates = setup.backend, setup.rank_group, []
-    backend.model.eval()
-    batch = source.next_batch(step)
-    backend.model.train()
-    for update in batch.updates:
+    backend, rank_group = setup.backend, setup.rank_group
+
+    def train_on(update: Update[R]) -> dict[str, float]:
         parts = []
         for rows in backend.accumulate(update.share_of(rank_group.ranks)):
             with setup.spec.autocast():
@@ -48,9 +47,14 @@ def train_step(
             del loss  # Its graph would fragment the memory of the next pass.
         grad_norm, learning_rate = backend.step()
         totals = summed(rank_group.gather(summed(parts)))
-        updates.append(totals | {"grad_norm": grad_norm, "learning_rate": learning_rate})
         if not math.isfinite(totals["loss"] + grad_norm):
             raise _DivergedError
+        return totals | {"grad_norm": grad_norm, "learning_rate": learning_rate}
+
+    backend.model.eval()
+    batch = source.next_batch(step)
+    backend.model.train()
+    updates = [source.meanwhile(partial(train_on, update)) for update in batch.updates]
     return merged(updates) | {**batch.metrics}
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from refine_core.config.ranks import reserve_port
+from refine_core.training.algorithms.base import LOGPROB_GAP
 from tests.helpers import call, lines
 from tests.tools import players
 from tests.tools.players import GAMES, checked_trajectories, without_times
@@ -76,3 +77,14 @@ def test_so_they_are_on_a_rollout_server(url, caller, tmp_path):
     with checked_trajectories() as found:
         train("grpo", tmp_path, caller, **at(url))
     check(found)
+
+
+@pytest.mark.parametrize("mode", ["colocate", "server"])
+def test_episodes_go_on_across_updates(url, caller, tmp_path, mode):
+    how = {"max_steps": 3, "max_staleness": 1, "eval_size": 1, "learning_rate": 1e-5}
+    train("grpo", tmp_path, caller, environment="Uneven", **how, **at(url) | {"vllm_mode": mode})
+    logged = lines(tmp_path / "grpo/metrics.jsonl")
+    assert [row["staleness/max"] for row in logged][:2] == [0, 1]
+    assert min(row["tools/turns"] for row in logged) > 1
+    assert logged[0][f"{LOGPROB_GAP}/max"] < LARGEST_GAP
+    assert logged[-1]["eval_reward"] is not None

@@ -1,14 +1,20 @@
 """GRPO and PPO through `refine serve`. Without a GPU, the weights reach it from disk."""
 
+from contextlib import closing, nullcontext
+from copy import deepcopy
 from statistics import fmean
 from unittest import mock
 
 import pytest
+import torch
 
 from refine_core.config.ranks import reserve_port
 from refine_core.errors import InputError, TransientError
 from refine_core.generation.generator import Sampling
+from refine_core.models.labels import continued
+from refine_core.models.logprobs import label_logprobs
 from refine_core.rollouts.sync import client
+from tests.kube import until
 from tests.rollouts.policies import moved, opened
 from tests.vllm.tools import LARGEST_GAP, gaps, on_two_ranks, rewards, serving, stop_after, train
 
@@ -135,3 +141,36 @@ def test_a_restart_is_noticed_and_an_ordinary_server_takes_no_weights(model, tmp
     with serving(model, port, log), pytest.raises(InputError, match="VLLM_SERVER_DEV_MODE=1"):
         sample(engine)
     assert "/collective_rpc" not in log.read_text()
+
+
+def test_asynchronous_grpo_learns_and_resumes(url, model, tmp_path):
+    settings = {"max_steps": 10, "batch_size": 16, "learning_rate": 3e-2, "max_staleness": 1}
+    settings |= {"eval_size": 1, "eval_steps": 5, **at(url)}
+    stop_after(5, "grpo", tmp_path, model, **settings)
+    logged = train("grpo", tmp_path, model, **settings)
+    assert [row["step"] for row in logged] == [*range(1, 11)]
+    assert max(row["staleness/max"] for row in logged) == 1
+    assert rewards(logged)[0] < 0.4 < 0.8 < logged[-1]["eval_reward"]
+    assert gaps(logged)[0] < LARGEST_GAP < max(filter(None, gaps(logged)))
+
+
+def test_a_request_stays_open_while_the_server_takes_new_weights(url, model, tmp_path):
+    policy, engine = opened(model, tmp_path, **at(url))
+    generator, sampling = engine.generator, Sampling(900, 1.0, min_tokens=900)
+    sampler = generator.sampler(generator.decoding(sampling), nullcontext)
+    start = deepcopy(policy.model)
+    with engine.synced(0), closing(sampler):
+        sampler.submit(row := generator.row([1, 2, 3], sampling, 0, 0))
+        sample(engine)  # By now the long one has begun.
+        moved(policy.model)
+        with engine.synced(1):
+            until(sampler.step, 300)
+    drawn, labelled = torch.tensor(row.result.logprobs), continued([1, 2, 3], row.result.ids)
+    is_old, is_new = (
+        (torch.tensor(label_logprobs(each, [labelled])[0]) - drawn).abs() < 0.02
+        for each in (start, policy.model)
+    )
+    switch = int(is_old.int().argmin())
+    assert (row.version, len(drawn)) == (0, 900)
+    assert 0 < switch < 900
+    assert is_new[switch:].all()

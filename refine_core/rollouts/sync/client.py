@@ -3,7 +3,8 @@
 import logging
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from refine_core.config.job import Endpoint
 from refine_core.config.ranks import reserve_port
 from refine_core.errors import InputError, RefineError, TransientError, excerpt
 from refine_core.generation.decoding import Sampled
-from refine_core.generation.endpoint import EndpointGenerator
+from refine_core.generation.endpoint import Draw, EndpointGenerator
 from refine_core.generation.vllm import Request
 from refine_core.models.loading import device
 from refine_core.models.quantization import bitsandbytes
@@ -49,6 +50,8 @@ class RolloutServer:
         self._config = config
         self._url, self._folder = url.rstrip("/"), scratch.absolute() / "weights"
         self._label: str | None = None
+        self.versions: dict[str, int] = {}
+        """Of the weights that each label stands for."""
         self._model = "unknown"
         self._nccl: Any = None
         self._max_length = 0
@@ -61,8 +64,9 @@ class RolloutServer:
             self._connect()
         return is_ours, self._dtype, bool(self._nccl), self._max_length
 
-    def load(self, blocks: Iterator[Block], layout: Layout | None) -> None:
-        """Over NCCL if given the `layout`, and else from disk."""
+    def load(self, blocks: Iterator[Block], layout: Layout | None, version: int) -> None:
+        """Over NCCL if given the `layout`, and else from disk. Open requests wait, and go on."""
+        self._call("POST", "pause?mode=keep")
         self._call("POST", "update_weight_version", new_version="loading")
         if layout:
             with self._faults():
@@ -73,11 +77,18 @@ class RolloutServer:
         if not self._call("POST", "reset_prefix_cache?reset_running_requests=true")["success"]:
             raise self._away("it kept the cache of its old weights.")
         self._label = uuid.uuid4().hex
+        self.versions[self._label] = version
         self._call("POST", "update_weight_version", new_version=self._label)
+        self._call("POST", "resume")
 
     def sample(self, asked: Sequence[Request]) -> Iterator[Sampled]:
-        assert self._label
-        return self._endpoint(min(len(asked) or 1, _MOST_REQUESTS)).sample(asked, self._label)
+        """With the weights that were loaded last."""
+        last = [*self.versions][-1:]
+        with self.sampling(len(asked)) as (threads, draw):
+            yield from threads.imap(lambda request: draw(request, last)[0], asked)
+
+    def sampling(self, rows: int) -> AbstractContextManager[tuple[ThreadPool, Draw]]:
+        return self._endpoint(min(rows or 1, _MOST_REQUESTS)).sampling()
 
     def _connect(self) -> None:
         config = self._call("GET", "server_info?config_format=json")["vllm_config"]

@@ -2,8 +2,11 @@
 
 import atexit
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,7 +14,7 @@ import torch
 from refine_core.config.ranks import reserve_port
 from refine_core.config.training import Online
 from refine_core.generation.chat import Chat
-from refine_core.generation.decoding import Sampled
+from refine_core.generation.decoding import Autocast, Decoding, Row, Sampled, Sampler
 from refine_core.generation.local import Advance
 from refine_core.generation.vllm import Request, run_requests, start_llm
 from refine_core.models.loading import device
@@ -21,6 +24,7 @@ from refine_core.rollouts.sync.weights import (
     named_weights,
     stream_weights,
 )
+from refine_core.telemetry import meter
 
 # With its default, vLLM would set so much memory aside for one pass that none is left for a cache.
 _TOKENS_AT_ONCE = 4096
@@ -42,7 +46,7 @@ class ColocatedGenerator(PolicyGenerator):
         os.environ.setdefault("MASTER_PORT", str(reserve_port()))
         # New weights are then written in place, and one that is missing is an error.
         os.environ.setdefault("VLLM_RELOAD_MODE", "direct")
-        rows = settings.batch_size // ranks.count
+        rows = self._rows = settings.batch_size // ranks.count
         self._llm = start_llm(
             policy.spec,
             distributed_executor_backend="external_launcher",
@@ -76,6 +80,9 @@ class ColocatedGenerator(PolicyGenerator):
         yield
         self._rest()
 
+    def sampler(self, how: Decoding, autocast: Autocast, fixed_slots: int = 0) -> Sampler:
+        return _EngineSampler(self._llm, self._rows, partial(self.request_for, how=how))
+
     def _send_weights(self) -> None:
         """Unlike a model's `load_weights`, this also redoes what its kernels derive from them."""
         weights = named_weights(stream_weights(self._policy, self._llm.model_config.dtype))
@@ -96,6 +103,44 @@ class ColocatedGenerator(PolicyGenerator):
         self._llm.reset_prefix_cache()
         with torch.autocast(device().type, enabled=False):  # vLLM chooses its own dtypes.
             return run_requests(self._llm.llm_engine, requests, on_step, logprobs=True)
+
+
+class _EngineSampler:
+    """Rows queue here and not in the engine, so that it is known which weights begin each."""
+
+    is_remote = False
+
+    def __init__(self, llm: Any, rows: int, request: Callable[[Row], Request]) -> None:
+        self._engine, self._rows, self._request = llm.llm_engine, rows, request
+        self._waiting, self._numbers, self._version = deque[Row](), count(), 0
+        self._open: dict[str, tuple[Row, Request]] = {}
+
+    def submit(self, row: Row) -> None:
+        self._waiting.append(row)
+
+    def running(self, version: int) -> AbstractContextManager[None]:
+        if version != self._version:
+            self._engine.reset_prefix_cache(reset_running_requests=True)
+            self._version = version
+        return nullcontext()
+
+    def step(self) -> list[Row]:
+        while self._waiting and len(self._open) < self._rows:
+            row, name = self._waiting.popleft(), str(next(self._numbers))
+            row.version, request = self._version, self._request(row)
+            self._engine.add_request(name, *request.for_engine(logprobs=True))
+            self._open[name] = row, request
+        ended = []
+        for output in (each for each in self._engine.step() if each.finished):
+            row, request = self._open.pop(output.request_id)
+            row.result = request.read(output.outputs[0])
+            meter.add("tokens_total", len(row.result.ids), "sampled")
+            ended.append(row)
+        meter.made_progress()
+        return ended
+
+    def close(self) -> None:
+        self._engine.abort_request([*self._open])
 
 
 def stop_vllm(llm: Any) -> None:

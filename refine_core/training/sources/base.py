@@ -57,6 +57,10 @@ class BatchSource(ABC, Generic[R]):
     def next_batch(self, step: int) -> Batch[R]:
         """Steps count from 0."""
 
+    def meanwhile(self, update: Callable[[], T]) -> T:
+        """Make an update. A source may work on later batches until that returns."""
+        return update()
+
     def finish(self) -> None:
         """After the last step. It may raise to keep the model from being exported."""
 

@@ -1,6 +1,5 @@
 """GRPO's batches: groups of trajectories, each batch for `num_iterations` steps."""
 
-import json
 import math
 from collections import ChainMap
 from collections.abc import Sequence
@@ -15,13 +14,15 @@ from refine_core.config.training import Grpo
 from refine_core.data.records import Problem
 from refine_core.models.labels import FILLER
 from refine_core.models.logprobs import aux_loss_weight, score_rows
+from refine_core.models.transfer import to_lists
 from refine_core.rollouts.collector import Collected
 from refine_core.rollouts.rewards import Reward
 from refine_core.rollouts.trajectory import Trajectory
+from refine_core.telemetry import meter
 from refine_core.training.algorithms.base import LOGPROB_GAP
 from refine_core.training.algorithms.grpo import GrpoRow, advantages_by_span
 from refine_core.training.setup import Reference, Setup
-from refine_core.training.sources.base import Batch, DataOrder, Update, chunks
+from refine_core.training.sources.base import Batch, Update, chunks
 from refine_core.training.sources.groups import (
     has_loss,
     is_tied,
@@ -31,11 +32,11 @@ from refine_core.training.sources.groups import (
     to_train,
 )
 from refine_core.training.sources.online import OnlineSource
+from refine_core.training.sources.prompts import PromptSchedule
 
 Figures = dict[str, float | None]
 
 _TIED_STREAK = 5
-_REFILLS = "refills.json"
 _DRAWS_A_ROUND = 2**40
 """Far more than a run has steps, so that no two rounds share their random numbers."""
 
@@ -55,24 +56,30 @@ class GrpoSource(OnlineSource[GrpoRow]):
     ) -> None:
         super().__init__(setup, how, problems, held, reward)
         self.steps, self.stride, self._how = steps, how.num_iterations, how
-        self._order = DataOrder(problems, setup.context.job.seed)
-        self._refilled = self._rounds = 0
-        """The prompts that extra rounds have read so far, and the last batch's extra rounds."""
+        self.prompts = PromptSchedule(problems, how, setup.context.job.seed)
+        self._rounds = 0
+        """The last batch's extra ones."""
         self._reference, self._tied_streak = reference, 0
         self._again: Batch[GrpoRow] = Batch([])
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the sampler's log-probabilities are the trained model's, but for rounding."""
+        return self.collector.engine.is_exact and not self._how.max_staleness
 
     def next_batch(self, step: int) -> Batch[GrpoRow]:
         if step % self.stride:
             return self._again
-        how, size = self._how, self._how.num_generations
-        collected = self.collect(self._prompts(step, 0, how.prompts_per_batch), step)
+        how, size, number = self._how, self._how.num_generations, step // self.stride
+        idle = meter.idle_seconds()
+        collected = self.collect(self.prompts.of_batch(number), step)
         every = collected.trajectories
         groups = [[t for t in own if t.reward is not None] for own in chunks(every, size)]
         self._watch_ties(all(map(is_tied, groups)))
         logprobs = [x for each in every if has_loss(each, how) for x in each.logprobs]
         update, shared = self._update(trained := to_train(every, how))
         shared["entropy"] = -fmean(logprobs or [0])
-        if not (self.collector.engine.is_exact or update.normalizers["read_tokens"]):
+        if not (self.is_exact or update.normalizers["read_tokens"]):
             shared |= {f"{LOGPROB_GAP}/mean": None, f"{LOGPROB_GAP}/max": None}
         self._again = Batch([update], shared)
         tied = fmean(len(group) > 1 and is_tied(group) for group in groups)
@@ -85,17 +92,23 @@ class GrpoSource(OnlineSource[GrpoRow]):
                 "refill/signal_groups": sum(signals(trained, how)),
             }
         self.signal_watch.observe(every)
-        self._refilled += len(groups) - how.prompts_per_batch
+        skipped = self.prompts.finish(number, [is_tied(g) if len(g) > 1 else None for g in groups])
+        if how.skip_tied_prompts:
+            metrics["frac_prompts_skipped"] = skipped / (skipped + len(groups))
+        if how.max_staleness or self.collector.toolbox.settings.has_tools:
+            metrics["idle_time"] = meter.idle_seconds() - idle
+        if how.max_staleness:
+            lags = [step - version for each in every for version in each.policy_versions]
+            metrics |= {"staleness/mean": fmean(lags), "staleness/max": max(lags)}
         return Batch(self._again.updates, metrics)
 
     def sample(self, problems: Sequence[Problem], step: int) -> Collected:
         """Go on to further prompts, until the batch is full of groups with a signal."""
         how, rounds = self._how, [super().sample(problems, step)]
         while len(rounds) <= how.max_refill_rounds:
-            sampled = joined(rounds).trajectories
-            if not (count := refill_size(sampled, how)):
+            if not (count := refill_size(joined(rounds).trajectories, how)):
                 break
-            more = self._prompts(step, len(sampled) // how.num_generations, count)
+            more = self.prompts.of_batch(step // self.stride, len(rounds), count)
             draw = step + 1 + len(rounds) * _DRAWS_A_ROUND
             rounds.append(self.collector.collect(more, draw, self.state(step)))
         self._rounds = len(rounds) - 1
@@ -103,19 +116,12 @@ class GrpoSource(OnlineSource[GrpoRow]):
 
     def save(self, folder: Path) -> None:
         super().save(folder)
-        if self._refilled and self.setup.context.ranks.leads:
-            (folder / _REFILLS).write_text(json.dumps({"prompts": self._refilled}))
+        if self.setup.context.ranks.leads:
+            self.prompts.save(folder)
 
     def load(self, folder: Path) -> None:
         super().load(folder)
-        if (folder / _REFILLS).exists():
-            self._refilled = json.loads((folder / _REFILLS).read_bytes())["prompts"]
-
-    def _prompts(self, step: int, skipped: int, count: int) -> list[Problem]:
-        """Each is there once for each of its completions."""
-        start = step // self.stride * self._how.prompts_per_batch + self._refilled + skipped
-        chosen = self._order.read(start, count)
-        return [problem for problem in chosen for _ in range(self._how.num_generations)]
+        self.prompts.load(folder)
 
     def _update(self, trajectories: Sequence[Trajectory]) -> tuple[Update[GrpoRow], Figures]:
         """Rows stay in their order, so that those of one prompt are packed together.
@@ -146,10 +152,9 @@ class GrpoSource(OnlineSource[GrpoRow]):
     def _charge_kl(self, update: Update[GrpoRow], every: Sequence[GrpoRow]) -> Figures:
         """RLOO takes each completion's KL off its reward, and so off its siblings' baseline."""
         how, places = self._how, {id(row): place for place, row in enumerate(every)}
-        own = {
-            places[id(row)]: float((logprobs_T - cast(Tensor, row.reference_T)).sum())
-            for row, logprobs_T in self._score_own(update, self.setup.model)
-        }
+        scored = self._score_own(update, self.setup.model)
+        sums = to_lists([(own_T - cast(Tensor, row.reference_T)).sum() for row, own_T in scored])
+        own = {places[id(row)]: kl for (row, _), [kl] in zip(scored, sums, strict=True)}
         kls = ChainMap(*self.setup.rank_group.gather(own))
         costs = [how.beta * kls.get(place, 0) for place in range(len(every))]
         advantages = advantages_by_span([row.trajectory for row in every], how, costs)

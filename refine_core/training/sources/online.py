@@ -110,8 +110,11 @@ class OnlineSource(BatchSource[R]):
             )
         return collected
 
+    def sample_held_out(self, step: int) -> Collected:
+        return self.collector.collect(self.held, EVALUATION, self.state(step))
+
     def evaluate(self, step: int) -> Evaluation:
-        collected = self.collector.collect(self.held, EVALUATION, self.state(step))
+        collected = self.sample_held_out(step)
         shown = [
             {"id": each.problem.id, "question": each.problem.question, "gold": each.problem.gold}
             | {"response": each.text, "reward": each.reward}
@@ -140,6 +143,10 @@ class OnlineSource(BatchSource[R]):
     def finish(self) -> None:
         self._reward_watch.finish()
         self.signal_watch.finish()
+
+    def close(self) -> None:
+        """Give up the episodes that are still open."""
+        self.collector.toolbox.caller.close()
 
     def save(self, folder: Path) -> None:
         if self.setup.context.ranks.leads:
