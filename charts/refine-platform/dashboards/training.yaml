@@ -60,6 +60,19 @@ panels:
     queries:
       - expr: sum by (run, phase) (rate(refine_phase_seconds_total{SELECTED}[$__rate_interval]))
         legend: "{{run}} {{phase}}"
+  - title: Idle time
+    description: The share in which the first rank waits for tools or for a rollout server.
+    unit: percentunit
+    queries:
+      - expr: sum by (run) (rate(refine_idle_seconds_total{SELECTED}[$__rate_interval]))
+        legend: "{{run}}"
+  - title: Staleness
+    description: With `max_staleness`, the steps by which the weights that began a turn lagged.
+    queries:
+      - expr: max by (run, stage) (refine_staleness_mean_steps{SELECTED})
+        legend: "{{run}} {{stage}} mean"
+      - expr: max by (run, stage) (refine_staleness_max_steps{SELECTED})
+        legend: "{{run}} {{stage}} most"
   - title: Memory of the largest rank
     unit: bytes
     queries:

@@ -32,6 +32,8 @@ panels:
     queries:
       - expr: max by (run, stage) (refine_tied_groups_ratio{SELECTED})
         legend: "{{run}} {{stage}}"
+      - expr: max by (run, stage) (refine_skipped_prompts_ratio{SELECTED})
+        legend: "{{run}} {{stage}} skipped before sampling"
   - title: Cut off and unscored
     unit: percentunit
     queries:
