@@ -102,6 +102,21 @@ def fsdp_grpo(on: Harness) -> Figures:
     return {"KL from the start": last}
 
 
+def async_grpo(on: Harness) -> Figures:
+    """With a tool, the update runs in a thread of its own."""
+    own = [f"rewards={__name__}:{even_tokens.__name__}", f"tools={__name__}:{echo.__name__}"]
+    own += ["max_staleness=2", "max_steps=4", "beta=1e-6"]
+    own += [f"learning_rate={on.size.learning_rate}"]
+    every = ["engine=transformers", "precision=bf16", *(f"grpo.{x}" for x in own)]
+    on.run(on.job("grpo", on.folder, every, "--stage=grpo"))
+    first, *_, last = logged = read_jsonl(on.folder / "grpo/metrics.jsonl")
+    gap, lag = first[f"{LOGPROB_GAP}/mean"], max(line["staleness/max"] for line in logged)
+    require(gap < _LARGEST_GAP, f"the sampler's log-probabilities are off by {gap:.3f} on average")
+    require(lag <= 2, f"a trajectory was {lag} steps old, where 2 are allowed")
+    require(last["kl"] > 10 * abs(first["kl"]), "the KL did not grow, so nothing was learnt")
+    return {"log-probability gap": gap, "staleness": lag}
+
+
 def vllm_grpo(on: Harness) -> Figures:
     """Its audit runs on vLLM too."""
     settings = [*_on_vllm(on, "grpo"), "grpo.beta=1e-6", "checkpoint.every_steps=4"]
@@ -159,6 +174,15 @@ def bench(on: Harness) -> Figures:
 def even_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """A reward on which a random model's answers differ."""
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def echo(text: str) -> str:
+    """Say it again.
+
+    Args:
+        text: Anything.
+    """
+    return text
 
 
 def _sft(on: Harness, output: Path, *settings: str) -> list[str]:
@@ -240,6 +264,7 @@ PARTS = {
         Check("export", export),
         Check("export with LoRA", export_lora),
         Check("QLoRA, killed", qlora, ["bitsandbytes"]),
+        Check("asynchronous GRPO", async_grpo),
     ],
     "deepspeed": [
         Check("zero2", partial(deepspeed, "zero2", False), ["deepspeed"]),
