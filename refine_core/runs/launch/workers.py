@@ -26,6 +26,8 @@ ALLOCATOR: dict[str, str] = {
     "MALLOC_TRIM_THRESHOLD_": str(2**32),
     # Huge pages, and no cache of small blocks: those keep freed tensors from merging.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0",
+    # An update in a thread of its own could not use the memory that sampling has freed.
+    "MALLOC_ARENA_MAX": "1",
 }
 _DEFAULTS = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false", **ALLOCATOR}
 # An operator sets these for a launcher, and the libraries would take them for the worker's own.
