@@ -94,5 +94,6 @@ def estimate(shape: Shape, how: Training, machine: Machine, rows: int, tokens: i
         passing += casts
     if isinstance(how, Online) and not machine.vllm and how.vllm_mode == "colocate":
         cached = how.batch_size / machine.ranks * tokens * shape.layers * 2 * shape.cache_width
-        passing = max(passing, size * cached + gathered)
+        kept_open = size * cached * bool(how.batches_ahead)  # Its rows go on after the update.
+        passing = max(passing + kept_open, size * cached + gathered)
     return Estimate(certain, certain + passing + machine.vllm + _LIBRARIES)

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from refine_core import InputError, StoppedError
+from refine_core.config.training import Grpo
 from refine_core.generation.decoding import Decoder
 from refine_core.models.logprobs import score_rows
 from refine_core.training.algorithms.base import LOGPROB_GAP, MAX_IMPORTANCE_RATIO
 from refine_core.training.algorithms.grpo import GrpoLoss
+from refine_core.training.memory import Machine, Shape, estimate
 from refine_core.training.sources.grpo import GrpoSource
 from tests.helpers import lines, problems, refine, sets
 from tests.training.test_resume import history, steps_in, stop_after
@@ -148,3 +150,9 @@ def test_two_ranks_each_play_their_share(tmp_path, job, sharding):
 def test_a_setting_that_would_defeat_it_is_refused_by_name(tmp_path, other):
     with pytest.raises((InputError, ValueError), match=next(iter(other))):
         grpo_context(tmp_path, max_staleness=2, **other)
+
+
+def test_the_memory_estimate_keeps_the_cache_during_the_update():
+    shape = Shape(10**9, 10**9, 24, 2048, 8192, 512, 32000)
+    apart, beside = (estimate(shape, Grpo(max_staleness=n), Machine(), 4, 600) for n in (0, 2))
+    assert beside.total - apart.total == pytest.approx(32 * 600 * 24 * 2 * 512 * 2)
