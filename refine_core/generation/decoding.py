@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from refine_core.errors import InputError, RefineError
 from refine_core.models.fast.layers import for_sampling
@@ -115,7 +116,7 @@ class Decoder:
         on_tokens: Callable[[int], None] = lambda _: None,
     ) -> None:
         self._model, self._device, self._how = model, model.device, how
-        self._autocast, self._on_tokens = autocast, on_tokens
+        self._autocast, self._on_tokens, self._is_invariant = autocast, on_tokens, invariant
         self._reader: Reader[Row] = reader_for(model, slots, invariant)
         self._waiting: dict[Row, None] = {}
         self._ends, self._version = model.generation_config.eos_token_id, 0
@@ -130,7 +131,7 @@ class Decoder:
             self._reader.forget()
             self._version = version
         with self._autocast():
-            layers = for_sampling(self._model, self._how.max_tokens)
+            layers = for_sampling(self._model, self._how.max_tokens, self._is_invariant)
         # This changes no type, but keeps autocast's copies of weights from one step to the next.
         kind = self._device.type
         as_now = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
@@ -263,8 +264,14 @@ def _draw(logits_BV: Tensor, how: Decoding, points: list[float]) -> tuple[Tensor
 def _likeliest(probs_BV: Tensor, mass: float) -> tuple[Tensor, Tensor]:
     """On a CPU, sorting the whole vocabulary would take longer than a small model's pass.
     Elsewhere, to look whether a few tokens will do would be a wait."""
-    if BURST[probs_BV.device.type] == 1:
-        few = probs_BV.topk(min(_LIKELY_NUCLEUS, probs_BV.shape[1]))
-        if few.values.sum(dim=1).min() >= mass:
-            return few.values, few.indices
-    return probs_BV.sort(dim=1, descending=True)
+    if BURST[probs_BV.device.type] > 1:
+        return probs_BV.sort(dim=1, descending=True)
+    few_BK, tokens_BK = probs_BV.topk(min(_LIKELY_NUCLEUS, probs_BV.shape[1]))
+    if not (lacking_B := few_BK.sum(dim=1) < mass).any():
+        return few_BK, tokens_BK
+    # The two order equal tokens differently, so a row's own need decides, and not its neighbours'.
+    sorted_BV, tokens_BV = (
+        pad(x, (0, probs_BV.shape[1] - x.shape[1])) for x in (few_BK, tokens_BK)
+    )
+    sorted_BV[lacking_B], tokens_BV[lacking_B] = probs_BV[lacking_B].sort(dim=1, descending=True)
+    return sorted_BV, tokens_BV

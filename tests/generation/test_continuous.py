@@ -117,7 +117,18 @@ def test_blocked_weights_give_the_same_products(dtype):
     model = torch.nn.Linear(256, 256)
     model.device, states = torch.device("cpu"), torch.randn(5, 1, 256)
     with torch.no_grad(), torch.autocast("cpu", enabled=dtype == torch.bfloat16):
-        with layers.for_sampling(model, 64), torch.profiler.profile() as profile:
+        with layers.for_sampling(model, 64, True), torch.profiler.profile() as profile:
             found = model(states)
         torch.testing.assert_close(found, model(states))
     assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
+
+
+def test_the_nucleus_of_a_row_with_equal_logits_does_not_depend_on_its_neighbour():
+    peaked = torch.randn(2000, generator=torch.Generator().manual_seed(0)).mul(3).round()
+    points, how = [i / 200 for i in range(200)], Decoding(1, 1.0, top_p=0.9)
+    alone = decoding._draw(peaked.repeat(200, 1), how, points)
+    beside = decoding._draw(
+        torch.cat([peaked.repeat(200, 1), 0 * peaked[None]]), how, [*points, 0.5]
+    )
+    assert all(torch.equal(a, b[:200]) for a, b in zip(alone, beside, strict=True))
+    assert beside[2][-1].exp() == pytest.approx(1 / 1800, rel=1e-2)

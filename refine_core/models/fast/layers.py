@@ -1,5 +1,6 @@
 """Cheaper ways to compute a linear layer, which stand in for its own for a while."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
@@ -50,23 +51,28 @@ def _cast_layers(model: Any) -> list[Any]:
     return [x for x in filter(is_plain, model.modules()) if computing_type(x) != x.weight.dtype]
 
 
-def for_sampling(model: Any, max_tokens: int) -> AbstractContextManager[None]:
-    """On a CPU, most of a token's time goes into rearranging weights for their products, and
+def for_sampling(
+    model: Any, max_tokens: int, invariant: bool = False
+) -> AbstractContextManager[None]:
+    """On a CPU, much of a token's time goes into rearranging weights for their products, and
     autocast would cast a frozen one anew each time. So the layers get copies that are ready.
 
-    Where a copy would be large or hardly used, fp32 puts the weight on the left instead.
+    A short reply would not pay for a copy that no cast needs, so that waits for some passes,
+    unless all must round alike, as with `invariant`.
     """
     if model.device.type != "cpu":  # A GPU may have no room for a second copy of the weights.
         return nullcontext()
-    plain, cast = [*filter(is_plain, model.modules())], _cast_layers(model)
-    has_room = sum(x.weight.nbytes for x in plain) <= _MOST_COPIED_BYTES
-    if max_tokens >= _WORTH_BLOCKING and (cast or has_room):
-        ready = cache(_blocked)
-        return computed_by(lambda x, states: ready(x)(states), plain if has_room else cast)
-    if cast:
-        ready = cache(_cast)
-        return computed_by(lambda layer, states: ready(layer)(states), cast)
-    return computed_by(_weight_first, (x for x in plain if x.weight.dtype == torch.float32))
+    plain, cast = [*filter(is_plain, model.modules())], {*_cast_layers(model)}
+    is_long = max_tokens >= _WORTH_BLOCKING
+    ready, uses = cache(_blocked if is_long else _cast), Counter[Any]()
+    copies = is_long and sum(x.weight.nbytes for x in plain) <= _MOST_COPIED_BYTES
+
+    def forward(layer: Any, states: Tensor) -> Tensor:
+        uses[layer] += 1
+        is_due = layer in cast or (copies and (invariant or uses[layer] > _WORTH_BLOCKING))
+        return ready(layer)(states) if is_due else _weight_first(layer, states)
+
+    return computed_by(forward, plain)
 
 
 def _cast(layer: Any) -> Callable[[Tensor], Tensor]:
@@ -85,7 +91,8 @@ def _blocked(layer: Any) -> Callable[[Tensor], Tensor]:
 
 
 def _weight_first(layer: Any, states: Tensor) -> Tensor:
-    if states.numel() // layer.in_features not in _FEW_ROWS:
+    """In fp32, a CPU multiplies a few rows by a weight far faster with the weight on the left."""
+    if layer.weight.dtype != torch.float32 or states.numel() // layer.in_features not in _FEW_ROWS:
         return linear(states, layer.weight, layer.bias)
     output = torch.mm(layer.weight, states.reshape(-1, layer.in_features).T).T.contiguous()
     output = output if layer.bias is None else output.add_(layer.bias)
