@@ -40,6 +40,8 @@ _marks = 0
 _waits: list[tuple[float, float]] = []
 """The start and the deadline of each."""
 _polls: list[None] = []
+_followed: list[tuple[int, int]] = []
+"""The thread that works in place of the monitor's own, if any, with its clock."""
 
 
 def mark() -> None:
@@ -73,6 +75,17 @@ def polling() -> Iterator[None]:
         yield
     finally:
         _polls.pop()
+
+
+@contextmanager
+def followed() -> Iterator[None]:
+    """For a thread that does the process's work for a while."""
+    _followed.append((thread := threading.get_ident(), time.pthread_getcpuclockid(thread)))
+    try:
+        yield
+    finally:
+        _followed.pop()
+        mark()
 
 
 def tick_seconds() -> float:
@@ -112,11 +125,17 @@ class Monitor:
         has_computed = self._effort[1] - before[1] >= _LEAST_SHARE_OF_A_CORE * self._tick
         if _polls or not (has_moved_bytes or has_computed):
             return False
-        stack = traceback.walk_stack(sys._current_frames()[self._thread])
+        thread, frames = self._worker()[0], sys._current_frames()
+        stack = traceback.walk_stack(frames.get(thread) or frames[self._thread])
         files = [frame.f_code.co_filename for frame, _ in stack]
         if not _is_own_work(files):
             return False
+        if thread != self._thread:  # It cannot be asked, and only a wait for a GPU spins.
+            return has_moved_bytes or not _uses_gpu()
         return has_moved_bytes or _is_torch_on_cpu(files[0]) or self._has_run_python()
+
+    def _worker(self) -> tuple[int, int]:
+        return [(self._thread, self._clock), *_followed][-1]
 
     def _is_waiting(self) -> bool:
         """An older wait is a request that an earlier run in this process has abandoned."""
@@ -137,7 +156,10 @@ class Monitor:
     def _effort_so_far(self) -> tuple[int, float]:
         # Weights are mapped into memory, and so are read through page faults.
         mapped = resource.getrusage(resource.RUSAGE_SELF).ru_majflt * resource.getpagesize()
-        return mapped + _bytes_moved(str(os.getpid())), time.clock_gettime(self._clock)
+        seconds = 0.0
+        with suppress(OSError):  # A followed thread may just have ended.
+            seconds = time.clock_gettime(self._worker()[1])
+        return mapped + _bytes_moved(str(os.getpid())), seconds
 
 
 def _is_own_work(files: Sequence[str]) -> bool:
@@ -150,8 +172,11 @@ def _is_own_work(files: Sequence[str]) -> bool:
 
 def _is_torch_on_cpu(file: str) -> bool:
     """There, a whole backward pass is one call."""
-    uses_gpu = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)()
-    return "/torch/autograd/" in file and not uses_gpu
+    return "/torch/autograd/" in file and not _uses_gpu()
+
+
+def _uses_gpu() -> bool:
+    return getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)()
 
 
 def _bytes_moved(process: str) -> int:
