@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from refine_core.rollouts.players import TokenPlayer
 from refine_core.rollouts.rewards import Reward, Rollouts, Scores, total
 from refine_core.rollouts.spans import confidence_tokens
 from refine_core.rollouts.sync.weights import PolicyWeights
+from refine_core.rollouts.tools.calling import Then
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.rollouts.trajectory import Span, ToolUsage, Trajectory
 from refine_core.telemetry import meter
@@ -93,8 +95,18 @@ class RolloutCollector:
         """`draw` selects the random numbers, and `state` is the rewards' `trainer_state`."""
         rank_group, own = self.policy.rank_group, list[Started]()
         phases = ("evaluate", "evaluate") if draw == EVALUATION else ("sample", "reward")
-        places = self.share(len(problems))
-        rank_group.together(lambda: own.append(self.start(problems, places, draw)))
+        start = partial(self.start, problems, self.share(len(problems)), draw, 0)
+
+        def start_own() -> None:
+            with meter.waiting_for_tools():
+                own.append(self.toolbox.caller.wait_for(start))
+
+        def score_own() -> Scored:
+            with meter.waiting_for_tools():
+                self.toolbox.add_rewards(episodes if scored else [])
+            return self.score(episodes, state, scored)
+
+        rank_group.together(start_own)
         [(episodes, sampling)] = own
         with meter.phase(phases[0]), self.engine.synced(state.global_step):
             play(episodes, self.player, self.toolbox, sampling, rank_group.together)
@@ -105,7 +117,7 @@ class RolloutCollector:
             if scored and self.reward_runs_policy:
                 stack.enter_context(self.policy.full_weights())
                 stack.enter_context(self.policy.spec.autocast())
-            everyones = rank_group.together(lambda: self.score(episodes, state, scored))
+            everyones = rank_group.together(score_own)
         return self.pooled(everyones, episodes)
 
     def share(self, count: int) -> range:
@@ -114,16 +126,17 @@ class RolloutCollector:
         return range(count * ranks.rank // ranks.count, count * (ranks.rank + 1) // ranks.count)
 
     def start(
-        self, problems: Sequence[Problem], places: range, draw: int, pool: int = 0
-    ) -> Started:
+        self, problems: Sequence[Problem], places: range, draw: int, pool: int, then: Then[Started]
+    ) -> None:
         sampling = replace(self.sampling, seed=self.sampling.seed * 1_000_003 + draw)
-        with meter.waiting_for_tools():
-            own = self.toolbox.start([problems[i] for i in places], places, sampling.seed, pool)
-        return Started([replace(e, problem=self.as_asked(e.problem)) for e in own], sampling)
+
+        def ask(own: list[Episode]) -> None:
+            then(Started([replace(e, problem=self.as_asked(e.problem)) for e in own], sampling))
+
+        self.toolbox.reset([problems[i] for i in places], places, sampling.seed, pool, ask)
 
     def score(self, episodes: Sequence[Episode], state: Any, scored: bool = True) -> Scored:
-        with meter.waiting_for_tools():
-            self.toolbox.add_rewards(episodes if scored else [])
+        """Once they have their environments' own rewards."""
         whole = [each for each in episodes if scored and not each.fault]
         scores = self.reward.score(Rollouts.of(whole, state)) if whole else Scores([])
         parts = {each.number: own for each, own in zip(whole, scores.parts, strict=True)}

@@ -10,7 +10,7 @@ from refine_core.data.records import Message
 from refine_core.generation.generator import Sampling
 from refine_core.rollouts.episode import Episode
 from refine_core.rollouts.players import Player, TokenPlayer
-from refine_core.rollouts.tools.calling import keeping_random_state
+from refine_core.rollouts.tools.calling import seed_random
 from refine_core.rollouts.tools.toolbox import Toolbox
 from refine_core.telemetry import meter
 
@@ -33,14 +33,22 @@ def play(
 ) -> None:
     """The result does not depend on how long the tools take.
 
-    So an episode goes on by itself only if the sampler's rounding does not depend on the batch.
+    So an episode goes on by itself only if it has a slot of its own in a sampler whose rounding
+    does not depend on the batch.
     """
     has_tools = toolbox.settings.has_tools
-    with keeping_random_state(), closing(toolbox.caller):
-        if has_tools and isinstance(player, TokenPlayer) and player.generator.free_slots:
+    slots = player.generator.free_slots if has_tools and isinstance(player, TokenPlayer) else 0
+    with closing(toolbox.caller):
+        if (
+            isinstance(player, TokenPlayer)
+            and slots
+            and all(in_step(lambda: len(episodes) <= slots))
+        ):
             in_step(partial(_play_freely, episodes, player, toolbox, sampling))
         else:
             _play_in_rounds(episodes, player, toolbox, sampling, in_step)
+    if has_tools and episodes:  # Else the call that ended last would decide what a reward draws.
+        seed_random(f"{sampling.seed}/{episodes[0].number}/rewards")
 
 
 def _play_in_rounds(
@@ -69,15 +77,13 @@ def _play_in_rounds(
 def _play_freely(
     episodes: Sequence[Episode], player: TokenPlayer, toolbox: Toolbox, sampling: Sampling
 ) -> bool:
-    size = player.generator.free_slots
-    for own in (episodes[start : start + size] for start in range(0, len(episodes), size)):
-        how = replace(player.generator.decoding(sampling), raw_logprobs=player.raw)
-        sampler = player.generator.sampler(how, player.autocast, fixed_slots=len(own))
-        loop = EpisodeLoop(sampler, player, toolbox)
-        with sampler.running(0):
-            loop.begin(own, sampling)
-            while not loop.has_ended(own):
-                loop.advance()
+    how = replace(player.generator.decoding(sampling), raw_logprobs=player.raw)
+    sampler = player.generator.sampler(how, player.autocast, fixed_slots=len(episodes))
+    loop = EpisodeLoop(sampler, player, toolbox)
+    with sampler.running(0):
+        loop.begin(episodes, sampling)
+        while not loop.has_ended(episodes):
+            loop.advance()
     return False
 
 

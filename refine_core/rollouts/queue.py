@@ -1,19 +1,18 @@
 """Asynchronous rollouts: batches whose episodes go on while earlier ones are trained on."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle
 from threading import Thread
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from refine_core.data.records import Problem
-from refine_core.distributed import Interrupted
 from refine_core.models.loading import device
 from refine_core.rollouts.collector import EVALUATION, Collected, RolloutCollector, Scored, Started
 from refine_core.rollouts.play import EpisodeLoop
-from refine_core.telemetry import meter
+from refine_core.telemetry import life, meter
 
 T = TypeVar("T")
 
@@ -24,9 +23,10 @@ class _Batch:
     draw: int
     state: Any
     pool: int
-    started: Started | None = None
-    is_begun: bool = False
-    scored: Scored | None = None
+    stage: Literal["new", "resetting", "ready", "playing", "rewarding", "ended", "scored"] = "new"
+    may_play: bool = False
+    started: Started = field(init=False)
+    scored: Scored = field(init=False)
 
 
 class RolloutQueue:
@@ -45,7 +45,7 @@ class RolloutQueue:
         self._batches = deque[_Batch]()
         # One more than are open, as the rewards may still look at the last batch's environments.
         self._pools = cycle(range(1, ahead + 3))
-        self._failure: BaseException | None = None
+        self._failure: Exception | None = None
 
     def add(self, problems: Sequence[Problem], draw: int, state: Any) -> None:
         """No token of it is drawn before the next `take`."""
@@ -75,64 +75,90 @@ class RolloutQueue:
         def run() -> None:
             try:
                 device()  # Each thread has a current GPU of its own.
-                done.set_result(update())
+                with life.followed():
+                    result = update()
+                done.set_result(result)
             except BaseException as error:
                 done.set_exception(error)
 
         Thread(target=run, daemon=True).start()
+        # A stop waits for the update in any case, and would leave an episode half answered.
+        may_stop, self._rank_group.may_stop = self._rank_group.may_stop, False
         try:
             with meter.holding_phase():
-                while not done.done() and (self._prepare() or self._loop.advance(is_remote)):
+                while not done.done() and (
+                    self._tend(self._batches) or self._score_next() or self._loop.advance(is_remote)
+                ):
                     pass
-        except (Exception, Interrupted) as error:
+        except Exception as error:
             self._failure = error
+        finally:
+            self._rank_group.may_stop = may_stop
         return done.result()
 
     def close(self) -> None:
         self._sampler.close()
 
     def _finish(self, batches: Sequence[_Batch], version: int, *phases: str) -> Collected:
-        """Begin all of them, and wait for the first."""
+        """Let all of them play, and wait for the first."""
         collector, together, first = self._collector, self._rank_group.together, batches[0]
+        for batch in batches:
+            batch.may_play = True
 
         def play() -> None:
             if self._failure:
                 raise self._failure
-            for batch in (each for each in batches if not each.is_begun):
-                self._loop.begin(*self._started(batch))
-                batch.is_begun = True
-            while not self._has_ended(first):
+            while (has_moved := self._tend(batches)) or first.stage not in ("ended", "scored"):
                 self._rank_group.raise_if_stopping()
-                self._loop.advance()
+                if not has_moved:
+                    self._loop.advance()
 
         weights = collector.engine.synced(version)
         with meter.phase(phases[0]), weights, self._sampler.running(version):
             together(play)
         with meter.phase(phases[1]):
             everyones = together(lambda: self._scored(first))
-        return collector.pooled(everyones, self._started(first).episodes)
+        return collector.pooled(everyones, first.started.episodes)
 
-    def _prepare(self) -> bool:
-        """Reset one batch's environments, or score one that has ended. Return whether it did."""
-        for batch in self._batches:
-            if not batch.started:
-                return bool(self._started(batch))
-            if not batch.scored and self._has_ended(batch):
-                return bool(self._scored(batch))
-        return False
+    def _tend(self, batches: Iterable[_Batch]) -> bool:
+        """Move on each batch that can, without waiting. Return whether one did."""
+        return sum(map(self._move_on, batches)) > 0
 
-    def _has_ended(self, batch: _Batch) -> bool:
-        return batch.is_begun and self._loop.has_ended(self._started(batch).episodes)
+    def _move_on(self, batch: _Batch) -> bool:
+        def ready(started: Started) -> None:
+            batch.started, batch.stage = started, "ready"
 
-    def _started(self, batch: _Batch) -> Started:
-        if not batch.started:
-            count = len(batch.problems)
-            alone = range(count if self._rank_group.ranks.leads else 0)
-            places = alone if self._sampler.is_remote else self._collector.share(count)
-            batch.started = self._collector.start(batch.problems, places, batch.draw, batch.pool)
-        return batch.started
+        def ended(_: object) -> None:
+            batch.stage = "ended"
+
+        if batch.stage == "new":
+            batch.stage = "resetting"
+            with meter.waiting_for_tools():
+                places = self._places(len(batch.problems))
+                self._collector.start(batch.problems, places, batch.draw, batch.pool, ready)
+        elif batch.stage == "ready" and batch.may_play:
+            batch.stage = "playing"
+            self._loop.begin(*batch.started)
+        elif batch.stage == "playing" and self._loop.has_ended(batch.started.episodes):
+            batch.stage = "rewarding"
+            with meter.waiting_for_tools():
+                self._collector.toolbox.ask_rewards(batch.started.episodes, ended)
+        else:
+            return False
+        return True
+
+    def _places(self, count: int) -> range:
+        if self._sampler.is_remote:
+            return range(count if self._rank_group.ranks.leads else 0)
+        return self._collector.share(count)
+
+    def _score_next(self) -> bool:
+        """Return whether a batch was waiting for that."""
+        batch = next((each for each in self._batches if each.stage == "ended"), None)
+        return bool(batch and self._scored(batch))
 
     def _scored(self, batch: _Batch) -> Scored:
-        if not batch.scored:
-            batch.scored = self._collector.score(self._started(batch).episodes, batch.state)
+        if batch.stage != "scored":
+            batch.scored = self._collector.score(batch.started.episodes, batch.state)
+            batch.stage = "scored"
         return batch.scored

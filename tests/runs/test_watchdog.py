@@ -25,7 +25,7 @@ from refine_core.generation.endpoint import EndpointGenerator
 from refine_core.generation.generator import Sampling
 from refine_core.methods.refiner.tasks.verifier import Verifier
 from refine_core.retries import poll
-from refine_core.rollouts.tools.calling import Call, Caller
+from refine_core.rollouts.tools.calling import Call
 from refine_core.runs.launch.watchdog import watching
 from refine_core.stages.stage_reward import StageReward
 from refine_core.storage.store import FolderStore
@@ -34,6 +34,7 @@ from refine_core.user_code.functions import UserFunction
 from tests.helpers import ROOT, job_of, problems, refine, sets
 from tests.kube import until
 from tests.scripted_server import fault, reply
+from tests.tools.test_toolbox import call_all
 
 HANGS = "tests/runs/hangs.py"
 LIMIT = 1
@@ -133,7 +134,7 @@ def test_a_spin_in_one_call_is_no_life_as_in_a_wait_for_the_gpu():
 
 def test_a_wait_is_life_only_within_its_own_limit():
     with watching():
-        assert Caller(60).call_all([Call("slow", lambda: time.sleep(2 * LIMIT))])[0].error is None
+        assert call_all(60, [Call("slow", lambda: time.sleep(2 * LIMIT))])[0].error is None
     with pytest.raises(TransientError), watching(), life.own_limit(LIMIT):
         time.sleep(10**6)
 

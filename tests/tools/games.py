@@ -188,6 +188,13 @@ def undescribed(n):
 class Uneven(Counter):
     """Its calls take as long as they happen to."""
 
+    async def reset(self, **kwargs):
+        await asyncio.sleep(random.SystemRandom().uniform(0, 0.02))
+        return Counter.reset(self, **kwargs)
+
+    def get_reward(self):
+        return Counter.get_reward(self) + random.random()
+
     async def add(self, n: int) -> int:
         """Add.
 

@@ -35,6 +35,10 @@ def toolbox(*tools, environment=None, **settings):
     )
 
 
+def call_all(limit, calls):
+    return (caller := Caller(limit)).wait_for(partial(caller.start_all, calls))
+
+
 def answered(box, *calls):
     """Each call is another episode's."""
     episodes = box.start([Problem(0, "q", None)] * len(calls), range(len(calls)), 0)
@@ -97,7 +101,7 @@ def test_an_async_call_does_not_pay_for_one_that_swallowed_its_timeout():
         return "done"
 
     calls = [Call("working", partial(working, seconds)) for seconds in (3600, 0.15)]
-    assert [each.value for each in Caller(1).call_all(calls)] == ["interrupted", "done"]
+    assert [each.value for each in call_all(1, calls)] == ["interrupted", "done"]
 
 
 def test_a_task_that_a_tool_starts_is_ended_too():
@@ -107,7 +111,7 @@ def test_a_task_that_a_tool_starts_is_ended_too():
     async def starting():
         return await asyncio.create_task(blocking())
 
-    assert isinstance(Caller(0.1).call_all([Call("starting", starting)])[0].error, ToolTimeout)
+    assert isinstance(call_all(0.1, [Call("starting", starting)])[0].error, ToolTimeout)
 
 
 def test_a_call_that_ends_after_all_others_sets_no_alarm():
@@ -121,7 +125,7 @@ def test_a_call_that_ends_after_all_others_sets_no_alarm():
         finally:
             await released.wait()
 
-    assert isinstance(Caller(0.3).call_all([Call("lingering", lingering)])[0].error, ToolTimeout)
+    assert isinstance(call_all(0.3, [Call("lingering", lingering)])[0].error, ToolTimeout)
     released.set()
     event_loop().run(asyncio.wait(tasks))
     assert signal.setitimer(signal.ITIMER_REAL, 0) == (0, 0)
@@ -233,7 +237,7 @@ def deaf():
     time.sleep(3600)
 
 calling._STUCK_SECONDS = 0
-calling.Caller(0.1).call_all([calling.Call("deaf", deaf)])
+calling.Caller(0.1).start(calling.Call("deaf", deaf), print)
 """
 
 
@@ -241,3 +245,29 @@ def test_a_tool_that_no_signal_reaches_ends_the_run_by_its_name():
     done = subprocess.run([sys.executable, "-c", STUCK], capture_output=True, text=True)
     assert done.returncode == 1
     assert "The tool deaf is past tool_timeout, and cannot be interrupted" in done.stderr
+
+
+def test_the_time_between_two_polls_is_not_held_against_a_call():
+    async def chatty():
+        for _ in range(30):
+            await asyncio.sleep(0.001)
+
+    caller, outcomes = Caller(0.5), []
+    caller.start(Call("chatty", chatty), outcomes.append)
+    while not outcomes:
+        caller.poll(0)
+        time.sleep(0.02)
+    assert outcomes[0].error is None
+    assert outcomes[0].seconds > 0.5
+
+
+def test_a_call_that_blocks_while_an_async_reward_waits_is_ended():
+    async def blocking():
+        time.sleep(3600)
+
+    caller, outcomes = Caller(0.1), []
+    caller.start(Call("blocking", blocking), outcomes.append)
+    event_loop().run(asyncio.sleep(0.01))
+    while not outcomes:
+        caller.poll()
+    assert isinstance(outcomes[0].error, ToolTimeout)

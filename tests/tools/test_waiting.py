@@ -1,15 +1,23 @@
 """A turn that waits for a tool holds nobody up. In each test, a wait would last until its limit."""
 
+import asyncio
+import signal
 import threading
+import time
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from refine_core import StoppedError
+from refine_core.rollouts.queue import RolloutQueue
+from refine_core.telemetry import life, meter
 from refine_core.training.backends.native import Native
 from refine_core.user_code.functions import load_named
 from tests.helpers import lines
 from tests.tools.players import GAMES, train, without_times
+from tests.training.test_resume import steps_in
 from tests.training.tools import weights
 
 
@@ -76,3 +84,60 @@ def test_environments_are_reset_on_the_main_thread_during_the_update(caller, tmp
     monkeypatch.setattr(Native, "step", stepping)
     train("grpo", tmp_path, caller, max_steps=3, max_staleness=1)
     assert threads == [threading.main_thread()] * 3 * 8
+
+
+@pytest.mark.parametrize("method", ["reset", "get_reward"])
+def test_an_environments_own_waits_overlap_across_batches(caller, tmp_path, monkeypatch, method):
+    kind, begun = load_named(f"{GAMES}:Counter", "environment"), []
+    plain = getattr(kind, method)
+
+    async def meeting(self, **row):
+        begun.append(self)
+        while len(begun) <= 8:
+            await asyncio.sleep(0.001)
+        return plain(self, **row)
+
+    monkeypatch.setattr(kind, method, meeting)
+    train("grpo", tmp_path, caller, max_staleness=1, tool_timeout=20)
+    assert [line["tools/fault_ratio"] for line in logged(tmp_path)] == [0, 0]
+
+
+def test_sigterm_during_an_update_stops_only_where_a_run_can_resume(caller, tmp_path, monkeypatch):
+    how = {"max_steps": 6, "max_staleness": 2, "num_iterations": 2, "eval_steps": 3, "eval_size": 1}
+    how["job"], step, steps = {"checkpoint": {"every_steps": 99}}, Native.step, []
+    tend = RolloutQueue._tend
+
+    def stepping(self):
+        steps.append(self)
+        return step(self)
+
+    def tending(self, batches):
+        if len(steps) >= 2 and meter._is_held:
+            signal.raise_signal(signal.SIGTERM)
+        return tend(self, batches)
+
+    with monkeypatch.context() as patch, pytest.raises(StoppedError):
+        patch.setattr(Native, "step", stepping)
+        patch.setattr(RolloutQueue, "_tend", tending)
+        train("grpo", tmp_path, caller, environment="Uneven", **how)
+    assert steps_in(tmp_path / "grpo") == [len(steps)]
+    assert len(steps) in (2, 4)
+    train("grpo", tmp_path, caller, environment="Uneven", **how)
+    assert [line["step"] for line in logged(tmp_path)] == [*range(1, 7)]
+
+
+def test_the_watchdog_sees_the_work_of_the_updates_thread():
+    monitor, seen = life.Monitor(), []
+
+    def update():
+        with life.followed():
+            monitor.has_advanced()
+            until = time.thread_time() + 0.1 * life.tick_seconds()
+            while time.thread_time() < until:
+                pass
+            with patch.object(life, "_is_own_work", bool):  # A test's code counts as the user's.
+                seen.extend([monitor.has_advanced(), monitor.has_advanced()])
+
+    (thread := threading.Thread(target=update)).start()
+    thread.join()
+    assert seen == [True, False]

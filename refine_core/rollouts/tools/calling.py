@@ -19,9 +19,9 @@ import time
 import types
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -54,29 +54,31 @@ class ToolTimeout(BaseException):
     """It can arrive in any code, where `except Exception` would swallow it."""
 
 
-Then = Callable[[Outcome], None]
+T = TypeVar("T")
+Then = Callable[[T], None]
+"""Gets a result once it is there."""
 
 
 class Caller:
     """Each call has `limit` seconds of its own. Waiting for the others does not count.
 
-    Async calls go on only within `poll`, so the caller is free to sample between two polls.
+    Async calls go on within `poll`, and only that time counts. So the caller is free to sample
+    between two polls.
     """
 
     def __init__(self, limit: float, check_stop: Callable[[], None] = lambda: None) -> None:
         self._alarm, self._check_stop = _Alarm(limit), check_stop
-        self._running: dict[asyncio.Task[Outcome], Then] = {}
-        self._ended: deque[tuple[Then, Outcome]] = deque()
+        self._running: dict[asyncio.Task[Outcome], Then[Outcome]] = {}
+        self._ended: deque[tuple[Then[Outcome], Outcome]] = deque()
 
     @property
     def is_busy(self) -> bool:
         return bool(self._running or self._ended)
 
-    def start(self, call: Call, then: Then) -> None:
+    def start(self, call: Call, then: Then[Outcome]) -> None:
         """A plain function runs now. Either way, it is a `poll` that hands on the outcome."""
         self._check_stop()
-        with self._alarm.set():
-            outcome = _call(call, self._alarm)
+        outcome = _call(call, self._alarm)
         if inspect.isawaitable(outcome.value):
             waiting = _await(call, outcome.value, self._alarm)
             self._running[event_loop().get_loop().create_task(waiting)] = then
@@ -95,13 +97,25 @@ class Caller:
             then, outcome = self._ended.popleft()
             then(outcome)
 
-    def call_all(self, calls: Sequence[Call]) -> list[Outcome]:
+    def start_all(self, calls: Sequence[Call], then: Then[list[Outcome]]) -> None:
         outcomes: dict[int, Outcome] = {}
+
+        def note(place: int, outcome: Outcome) -> None:
+            outcomes[place] = outcome
+            if len(outcomes) == len(calls):
+                then([outcomes[place] for place in range(len(calls))])
+
         for place, call in enumerate(calls):
-            self.start(call, partial(outcomes.__setitem__, place))
-        while len(outcomes) < len(calls):
+            self.start(call, partial(note, place))
+        if not calls:
+            then([])
+
+    def wait_for(self, start: Callable[[Then[T]], None]) -> T:
+        found: list[T] = []
+        start(found.append)
+        while not found:
             self.poll()
-        return [outcomes[place] for place in range(len(calls))]
+        return found[0]
 
     def close(self) -> None:
         """Give up the calls that are still running."""
@@ -112,10 +126,14 @@ class Caller:
                 event_loop().run(_cancel(tasks))
 
 
-def seeded(seed: str, function: Callable[[], Any]) -> Any:
-    """What a tool draws from `random` or `numpy.random` is the same on any rank and in any run."""
+def seed_random(seed: str) -> None:
     random.seed(seed)
     np.random.seed(random.getrandbits(32))
+
+
+def seeded(seed: str, function: Callable[[], Any]) -> Any:
+    """What a tool draws from `random` or `numpy.random` is the same on any rank and in any run."""
+    seed_random(seed)
     value = function()
     if not inspect.isawaitable(value):
         return value
@@ -124,7 +142,8 @@ def seeded(seed: str, function: Callable[[], Any]) -> Any:
     def drawing_alone(step: Callable[[], Any]) -> Any:
         """Async tools take turns, so each gets its own random state back whenever it goes on."""
         nonlocal state
-        _set_random_state(state)
+        random.setstate(state[0])
+        np.random.set_state(state[1])
         awaited, state = step(), _random_state()
         return awaited
 
@@ -158,37 +177,30 @@ def _random_state() -> Any:
     return random.getstate(), np.random.get_state()
 
 
-def _set_random_state(state: Any) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-
-
-@contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """What a reward draws later must not depend on which call happened to end last."""
-    state = _random_state()
-    yield
-    _set_random_state(state)
-
-
 class _Alarm:
     """Raises `ToolTimeout` in a tool that has blocked the main thread since the last `restart`."""
 
     def __init__(self, limit: float) -> None:
         self.limit, self._in_tool, self._done = limit, False, threading.Event()
         self._name, self._deadline = "", math.inf
+        self._seconds = self._since = 0.0
         self._done.set()
 
     def run(self, name: str, function: Callable[[], Any]) -> Any:
-        """A plain call, or one step of an async one."""
+        """A plain call, or one step of an async one, which an async reward's wait may run too."""
         self._name = name
-        self.restart()
-        try:
-            self._in_tool = True
-            return function()
-        finally:
-            self._in_tool = False
+        with self.set() if self._done.is_set() else nullcontext():
             self.restart()
+            try:
+                self._in_tool = True
+                return function()
+            finally:
+                self._in_tool = False
+                self.restart()
+
+    def clock(self) -> float:
+        """It stands still while the alarm is not set."""
+        return self._seconds + (0 if self._done.is_set() else time.monotonic() - self._since)
 
     def restart(self) -> None:
         # A cancelled call may go on when no handler is set, and then the signal would be fatal.
@@ -202,13 +214,14 @@ class _Alarm:
     @contextmanager
     def set(self) -> Iterator[None]:
         assert threading.current_thread() is threading.main_thread()
-        self._done = threading.Event()
+        self._done, self._since = threading.Event(), time.monotonic()
         threading.Thread(target=self._watch, args=[self._done], daemon=True).start()
         with handling(signal.SIGALRM, self._ring):
             try:
                 self.restart()
                 yield
             finally:
+                self._seconds = self.clock()
                 self._done.set()
                 signal.setitimer(signal.ITIMER_REAL, 0)
 
@@ -276,11 +289,12 @@ async def _await(call: Call, begun: Awaitable[Any], alarm: _Alarm) -> Outcome:
     # Time is counted in ticks, so that what another tool takes by blocking the loop is left out.
     try:
         while not task.done() and (waited < alarm.limit or not call.is_limited):
+            before = alarm.clock()
             await asyncio.wait([task], timeout=tick)
             alarm.restart()
             if call.is_limited:
                 life.mark()
-            waited += tick
+            waited += min(tick, alarm.clock() - before)
         value, error = task.result() if task.done() else (None, alarm.error())
     finally:
         if task.cancel():

@@ -15,7 +15,7 @@ from refine_core.data.records import ENVIRONMENT_ROW, Message, Problem
 from refine_core.errors import InputError, TransientError, excerpt, suggest
 from refine_core.generation.tool_calls import Schema
 from refine_core.rollouts.episode import Episode
-from refine_core.rollouts.tools.calling import Call, Caller, Outcome, ToolTimeout, seeded
+from refine_core.rollouts.tools.calling import Call, Caller, Outcome, Then, ToolTimeout, seeded
 from refine_core.rollouts.tools.outages import is_outage
 from refine_core.sandbox.run import require_sandbox, run_python
 from refine_core.telemetry import life
@@ -105,8 +105,18 @@ class Toolbox:
         return self.schemas if self.settings.has_tools else problem.tools
 
     def start(
-        self, problems: Sequence[Problem], numbers: Sequence[int], seed: int, pool: int = 0
+        self, problems: Sequence[Problem], numbers: Sequence[int], seed: int
     ) -> list[Episode]:
+        return self.caller.wait_for(partial(self.reset, problems, numbers, seed, 0))
+
+    def reset(
+        self,
+        problems: Sequence[Problem],
+        numbers: Sequence[int],
+        seed: int,
+        pool: int,
+        then: Then[list[Episode]],
+    ) -> None:
         """The episodes of one problem get the same random numbers, and so the same task.
 
         They take over the environments of the last episodes that were started in that `pool`.
@@ -115,7 +125,7 @@ class Toolbox:
             Episode(p, n, self.shown_for(p)) for p, n in zip(problems, numbers, strict=True)
         ]
         if not self.settings.environment:
-            return episodes
+            return then(episodes)
         environments = self._pools.setdefault(pool, [])
         environments += [self._new_environment() for _ in episodes[len(environments) :]]
         calls = []
@@ -123,16 +133,20 @@ class Toolbox:
             episode.environment, problem = environment, episode.problem
             reset = partial(environment.reset, **_row_for(environment.reset, problem))
             calls.append(Call("reset", partial(seeded, f"{seed}/{problem.id}", reset)))
-        for episode, outcome in zip(episodes, self.caller.call_all(calls), strict=True):
-            if self._went_well(episode, outcome, "reset") and outcome.value is not None:
-                question = episode.problem.question + _text_of(outcome.value)
-                episode.problem = replace(episode.problem, question=question)
-            if not (episode.fault or episode.problem.question or episode.problem.context):
-                row = excerpt(episode.problem.id)
-                episode.fault = f"the row {row} has no prompt, and `reset` returned none"
-        return episodes
 
-    def answer(self, episode: Episode, seed: int, then: Callable[[list[Message]], None]) -> None:
+        def note(outcomes: list[Outcome]) -> None:
+            for episode, outcome in zip(episodes, outcomes, strict=True):
+                if self._went_well(episode, outcome, "reset") and outcome.value is not None:
+                    question = episode.problem.question + _text_of(outcome.value)
+                    episode.problem = replace(episode.problem, question=question)
+                if not (episode.fault or episode.problem.question or episode.problem.context):
+                    row = excerpt(episode.problem.id)
+                    episode.fault = f"the row {row} has no prompt, and `reset` returned none"
+            then(episodes)
+
+        return self.caller.start_all(calls, note)
+
+    def answer(self, episode: Episode, seed: int, then: Then[list[Message]]) -> None:
         """Start the calls of its last turn, which run in their order. `then` gets the results."""
         results: list[Message] = []
 
@@ -158,18 +172,28 @@ class Toolbox:
         return [results[place] for place in range(len(episodes))]
 
     def add_rewards(self, episodes: Sequence[Episode]) -> None:
+        self.caller.wait_for(partial(self.ask_rewards, episodes))
+
+    def ask_rewards(self, episodes: Sequence[Episode], then: Then[Sequence[Episode]]) -> None:
         playing = [each for each in episodes if self.reward_name and not each.fault]
-        calls = [Call("get_reward", each.environment.get_reward) for each in playing]
-        for episode, outcome in zip(playing, self.caller.call_all(calls), strict=True):
-            if self._went_well(episode, outcome, "get_reward") and outcome.value is not None:
-                try:
-                    reward = float(outcome.value)
-                except (TypeError, ValueError):
-                    raise InputError(
-                        f"{self.reward_name}.get_reward returned {excerpt(outcome.value)}. "
-                        "Return one number, or None."
-                    ) from None
-                episode.earned = reward if math.isfinite(reward) else None
+
+        def note(outcomes: list[Outcome]) -> None:
+            for episode, outcome in zip(playing, outcomes, strict=True):
+                if self._went_well(episode, outcome, "get_reward") and outcome.value is not None:
+                    episode.earned = self._reward_in(outcome.value)
+            then(episodes)
+
+        self.caller.start_all([Call("get_reward", e.environment.get_reward) for e in playing], note)
+
+    def _reward_in(self, value: Any) -> float | None:
+        try:
+            reward = float(value)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{self.reward_name}.get_reward returned {excerpt(value)}. "
+                "Return one number, or None."
+            ) from None
+        return reward if math.isfinite(reward) else None
 
     def _new_environment(self) -> Any:
         factory = load_named(spec := str(self.settings.environment), "environment")

@@ -13,7 +13,7 @@ from refine_core.training.sources.grpo import GrpoSource
 
 
 class AsyncGrpoSource(GrpoSource):
-    """A step has the prompts and the random numbers that it would have in a synchronous run.
+    """A step has the random numbers that it would have in a synchronous run.
 
     No trajectory is saved: a resume samples the open batches again, with the checkpoint's weights.
     """

@@ -96,7 +96,7 @@ class GrpoSource(OnlineSource[GrpoRow]):
         if how.skip_tied_prompts:
             metrics["frac_prompts_skipped"] = skipped / (skipped + len(groups))
         if how.max_staleness or self.collector.toolbox.settings.has_tools:
-            metrics["idle_time"] = meter.idle_seconds() - idle
+            metrics["idle_time"], shared["idle_time"] = meter.idle_seconds() - idle, 0.0
         if how.max_staleness:
             lags = [step - version for each in every for version in each.policy_versions]
             metrics |= {"staleness/mean": fmean(lags), "staleness/max": max(lags)}
