@@ -66,6 +66,18 @@ def test_the_figures_are_medians_of_pairs():
     assert bench.ratios(ours, theirs) == {"speedup": 3, "memory_ratio": 0.25}
 
 
+def test_answers_that_end_by_themselves_are_compared_per_token(monkeypatch, capsys):
+    def scripted(order, tuned):
+        seconds, tokens = (2, 100) if order["side"] == "ours" else (6, 150) if tuned else (12, 200)
+        same = {"phases": {}, "gb": 1, "operations": 1, "rate": 1, "device": "any"}
+        return same | {"seconds": seconds, "tokens": tokens}
+
+    monkeypatch.setattr(bench, "run_side", scripted)
+    bench.main(["natural"], "tiny:causal")
+    found = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert (found["speedup"], found["tuned"]["speedup"]) == (3, 2)
+
+
 def test_each_step_of_dpo_is_charged_with_the_whole_pass_of_the_reference(monkeypatch):
     clock = iter([10.0, 12.0])
     monkeypatch.setattr(dpo, "total_logprobs", lambda: None)

@@ -69,14 +69,22 @@ def compare(order: dict[str, Any], settings: dict[str, Any], rounds: int, tuned:
     if not order["case"]["ends"] and min(tokens.values()) < _SAME_WORK * max(tokens.values()):
         raise RefineError(f"The sides trained on unequal tokens: {tokens}. Check --ours and --trl.")
     result = {"baseline": other, "device": ours[0]["device"], "tokens": tokens}
-    result |= ratios(ours, found[other])
-    return result | ({"tuned": ratios(ours, found["trl, tuned"])} if "trl, tuned" in found else {})
+    per_token = order["case"]["ends"]
+    result |= ratios(ours, found[other], per_token)
+    if "trl, tuned" in found:
+        result["tuned"] = ratios(ours, found["trl, tuned"], per_token)
+    return result
 
 
-def ratios(ours: list[Any], theirs: list[Any]) -> dict[str, float]:
+def ratios(ours: list[Any], theirs: list[Any], per_token: bool = False) -> dict[str, float]:
+    """The medians over the pairs. `per_token` is for sides that draw different answers."""
+
+    def cost(run: Any) -> float:
+        return float(run["seconds"] / (run["tokens"] if per_token else 1))
+
     pairs = [*zip(ours, theirs, strict=False)]
     return {
-        "speedup": round(median(b["seconds"] / a["seconds"] for a, b in pairs), 3),
+        "speedup": round(median(cost(b) / cost(a) for a, b in pairs), 3),
         "memory_ratio": round(median(a["gb"] / b["gb"] for a, b in pairs), 3),
     }
 
