@@ -7,7 +7,7 @@ import pytest
 import typer
 
 from eval.benchmarks.speed import __main__ as bench
-from eval.benchmarks.speed import sides
+from eval.benchmarks.speed import sides, steps
 from eval.benchmarks.speed.cases import CASES, exchanges
 from refine_core.models import tiny
 from refine_core.stages import dpo
@@ -25,7 +25,7 @@ def test_both_sides_train_on_as_many_tokens(tmp_path, monkeypatch, capsys, case,
         found.append(sides.measure(order) | {"seconds": 1 + len(found)})
         return found[-1]
 
-    monkeypatch.setattr(bench, "run_side", in_this_process)
+    monkeypatch.setattr(steps, "run_side", in_this_process)
     monkeypatch.setattr(sides, "peak_rate", lambda _: 1e9)
     how = {"precision": "fp32", "rounds": 1, "tuned_rounds": 0, "new_tokens": 4}
     bench.main([case], ending_often(tmp_path), **how)
@@ -42,7 +42,7 @@ def test_sides_that_did_unequal_work_are_not_compared(monkeypatch, capsys):
         tokens = {"ours": 100, "trl": 200}[order["side"]]
         return {"phases": {}, "seconds": 1, "gb": 1, "operations": 1, "rate": 1, "tokens": tokens}
 
-    monkeypatch.setattr(bench, "run_side", scripted)
+    monkeypatch.setattr(steps, "run_side", scripted)
     with pytest.raises(typer.Exit):
         bench.main(["standard"], "tiny:causal")
     assert "unequal tokens" in capsys.readouterr().err
@@ -54,7 +54,7 @@ def test_the_faster_side_is_nearer_to_the_limit(monkeypatch, capsys):
         same = {"phases": {}, "gb": 1, "operations": 10, "tokens": 1, "device": "any"}
         return same | {"seconds": seconds, "rate": rate}
 
-    monkeypatch.setattr(bench, "run_side", scripted)
+    monkeypatch.setattr(steps, "run_side", scripted)
     bench.main(["standard"], "tiny:causal", rounds=1, tuned_rounds=0)
     rows = capsys.readouterr().out.splitlines()[-3:-1]
     assert [row.split()[-1] for row in rows] == ["50%", "25%"]
@@ -63,7 +63,7 @@ def test_the_faster_side_is_nearer_to_the_limit(monkeypatch, capsys):
 def test_the_figures_are_medians_of_pairs():
     ours = [{"seconds": seconds, "gb": 1} for seconds in (1, 2, 10)]
     theirs = [{"seconds": seconds, "gb": gb} for seconds, gb in ((3, 2), (8, 4), (10, 5))]
-    assert bench.ratios(ours, theirs) == {"speedup": 3, "memory_ratio": 0.25}
+    assert steps.ratios(ours, theirs) == {"speedup": 3, "memory_ratio": 0.25}
 
 
 def test_answers_that_end_by_themselves_are_compared_per_token(monkeypatch, capsys):
@@ -72,7 +72,7 @@ def test_answers_that_end_by_themselves_are_compared_per_token(monkeypatch, caps
         same = {"phases": {}, "gb": 1, "operations": 1, "rate": 1, "device": "any"}
         return same | {"seconds": seconds, "tokens": tokens}
 
-    monkeypatch.setattr(bench, "run_side", scripted)
+    monkeypatch.setattr(steps, "run_side", scripted)
     bench.main(["natural"], "tiny:causal")
     found = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert (found["speedup"], found["tuned"]["speedup"]) == (3, 2)

@@ -1,11 +1,6 @@
-"""One side's step, in a process of its own: ours, or stock TRL's.
+"""One side's step, in a process of its own: ours, or stock TRL's."""
 
-Standard input has the order, and the last line of standard output the findings, both as JSON.
-"""
-
-import json
 import resource
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -21,6 +16,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback
 
 from eval.benchmarks.speed.cases import Case, alternating
+from eval.benchmarks.speed.processes import serve
 
 _LEARNING_RATE = 1e-6
 _PPO_EPOCHS = 2
@@ -306,4 +302,4 @@ def measure(order: Any) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(json.load(sys.stdin))))
+    serve(measure)
