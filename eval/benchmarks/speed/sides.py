@@ -6,17 +6,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from eval.benchmarks.speed.cases import Case, alternating
 from eval.benchmarks.speed.processes import serve
+from eval.benchmarks.speed.trainers import our_stage, trl_parts, trl_settings
 
 _LEARNING_RATE = 1e-6
 _PPO_EPOCHS = 2
@@ -121,18 +121,14 @@ class Watch(TrainerCallback):
 
 
 def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
-    from refine_core.context import Context
     from refine_core.data.records import Answer, Conversation, Preference, Problem
     from refine_core.generation.generator import Sampling
     from refine_core.generation.local import LocalGenerator
-    from refine_core.models.loading import ModelSpec
     from refine_core.rollouts.rewards import WeightedRewards
-    from refine_core.runs.jobs.loading import parse_job
     from refine_core.stages import grpo
     from refine_core.stages.dpo import train_dpo
     from refine_core.stages.ppo import train_ppo
     from refine_core.stages.sft import train_sft
-    from refine_core.storage.workspace import Workspace
     from refine_core.training.sources import online
 
     how = {"batch_size": case.rows, "max_steps": order["steps"], "eval_size": 0}
@@ -144,12 +140,8 @@ def run_ours(case: Case, order: Any, folder: str, watch: Watch) -> None:
         how |= {"num_generations": case.samples} if case.method == "grpo" else {}
     if case.method == "ppo":
         how |= {"num_ppo_epochs": _PPO_EPOCHS, "min_completion_length": least - 1}
-    values = {"name": "benchmark", "method": case.method, case.method: how | order["settings"]}
-    values |= {"model": order["model"], "precision": order["precision"], "engine": "transformers"}
-    job: Any = parse_job(values | {"data": {"train": "builtin:arithmetic"}}, "the benchmark")
-    Path(folder, case.method).mkdir()
-    given = Context(job, Workspace.at(folder), case.method), ModelSpec.of(job, job.model)
-    settings, pairs = getattr(job, case.method), [*enumerate(order["exchanges"])]
+    context, spec, settings = our_stage(case.method, order, folder, how)
+    given, pairs = (context, spec), [*enumerate(order["exchanges"])]
 
     def with_least(*given: Any, **named: Any) -> Sampling:
         named |= {"min_tokens": least} if case.method == "grpo" else {}
@@ -187,29 +179,11 @@ def run_padded(case: Case, order: Any, folder: str, watch: Watch) -> None:
 def run_trl(case: Case, order: Any, folder: str, watch: Watch) -> None:
     from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-    on_cpu = not torch.cuda.is_available()
-    how: dict[str, Any] = {
-        "output_dir": folder,
-        "max_steps": order["steps"],
-        "learning_rate": _LEARNING_RATE,
-        "bf16": order["precision"] == "bf16",
-        "use_cpu": on_cpu,
-        "dataloader_pin_memory": not on_cpu,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        # TRL's default is on, which costs it a third more time.
-        "activation_checkpointing": False,
-        "per_device_train_batch_size": min(case.rows, 4),
-    }
-    how |= {"pad_to_multiple_of": None} if on_cpu else {}
-    how |= order["settings"]
-    how["gradient_accumulation_steps"] = case.rows // how["per_device_train_batch_size"]
+    how: dict[str, Any] = {"max_steps": order["steps"], "learning_rate": _LEARNING_RATE}
+    how |= {"per_device_train_batch_size": min(case.rows, 4)}
+    how = trl_settings(order, folder, how, case.rows)
     turns = [_turns(question, answer) for question, answer, *_ in order["exchanges"]]
-    parts: Any = {
-        "model": AutoModelForCausalLM.from_pretrained(order["model"], dtype=torch.float32),
-        "processing_class": AutoTokenizer.from_pretrained(order["model"]),
-    }
+    parts = trl_parts(order["model"])
     if case.method == "dpo":
         # As text, an answer ends with the end token. As a turn, it would get a line end as well.
         render = partial(parts["processing_class"].apply_chat_template, tokenize=False)
