@@ -5,7 +5,8 @@ allocator settings that our launcher makes. The last line is JSON, with the firs
 against the baseline as it is: the median over the rounds.
 
 Most cases time a step. `time-to-reward` trains both sides up to a held-out accuracy, and first
-searches for the learning rate of each side that is given none.
+searches for the learning rate of each side that is given none. `slow-tools` sets asynchronous GRPO
+against our synchronous mode, on a tiny model of its own. These two have their own data and lengths.
 """
 
 import json
@@ -18,6 +19,8 @@ import typer
 import yaml
 
 from eval.benchmarks.speed.cases import CASES, exchanges
+from eval.benchmarks.speed.slow_tools import compare as slow_tools
+from eval.benchmarks.speed.slow_tools.task import Task as ToolTask
 from eval.benchmarks.speed.steps import compare
 from eval.benchmarks.speed.time_to_reward import compare as time_to_reward
 from eval.benchmarks.speed.time_to_reward.task import Task as RewardTask
@@ -26,7 +29,7 @@ from refine_core.errors import InputError, RefineError
 from refine_core.generation.loading import load_chat
 from refine_core.models.loading import ModelSpec
 
-NAMES = (*CASES, "time-to-reward")
+NAMES = (*CASES, "time-to-reward", "slow-tools")
 Pairs = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A trainer's setting.")]
 
 
@@ -66,6 +69,10 @@ def main(
     settings = {"ours": _settings(ours), "trl": _settings(trl)}
 
     def run(name: str) -> dict[str, Any]:
+        if name == "slow-tools":
+            used = "fp32" if precision == "auto" else precision
+            print(f"{name}, in {used}: {(tools := ToolTask())}")
+            return {"precision": used} | slow_tools.compare(tools, used, settings["ours"], rounds)
         spec = ModelSpec(model, precision=precision)
         tokenizer, used = load_chat(spec).tokenizer, "bf16" if spec.bf16 else "fp32"
         order: dict[str, Any] = {"model": model, "precision": used}
