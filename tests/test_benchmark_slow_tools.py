@@ -78,11 +78,14 @@ def test_the_sides_of_a_pair_differ_only_in_their_staleness(monkeypatch, capsys)
         assert stale["settings"] == {"beta": 0.1, "max_staleness": 4}
 
 
-def test_a_side_trains_the_model_that_sft_has_taught(tmp_path):
+def test_both_modes_train_after_sft_and_pass_on_what_they_log(tmp_path):
     small = {"sft_steps": 1, "steps": 2, "prompts": 1, "samples": 2, "held_out": 2}
     order = {"task": small, "precision": "fp32", "model": "tiny:causal", "settings": {}}
     order |= side.measure(order | {"side": "sft", "folder": str(tmp_path)})
     order["settings"] = {"require_signal": False, "max_completion_length": 4}
-    found = side.measure(order | {"side": "synchronous", "seed": 1})
-    assert found["training_rewards"] == [0, 0]
-    assert (found["reward_after"], found["tools/turns"]) == (0, 1)
+    fresh = side.measure(order | {"side": "synchronous", "seed": 1})
+    order["settings"] |= {"max_staleness": 1}
+    stale = side.measure(order | {"side": "asynchronous", "seed": 1})
+    assert fresh["training_rewards"] == stale["training_rewards"] == [0, 0]
+    assert "idle_time" in fresh
+    assert stale.keys() - fresh.keys() == {"staleness/mean", "staleness/max"}

@@ -38,8 +38,8 @@ def trl_settings(order: Any, folder: str, how: dict[str, Any], rows: int) -> dic
         "activation_checkpointing": False,
     }
     shared |= {"pad_to_multiple_of": None} if on_cpu else {}
-    how = shared | how | order["settings"]
-    return how | {"gradient_accumulation_steps": rows // how["per_device_train_batch_size"]}
+    shared |= how | order["settings"]
+    return shared | {"gradient_accumulation_steps": rows // shared["per_device_train_batch_size"]}
 
 
 def trl_parts(model: str) -> dict[str, Any]:

@@ -23,7 +23,8 @@ def compare(task: Task, precision: str, settings: dict[str, Any], rounds: int) -
         "asynchronous": {"max_staleness": task.max_staleness} | settings,
         "synchronous": {key: value for key, value in settings.items() if key != "max_staleness"},
     }
-    order, pairs = {"task": asdict(task), "precision": precision}, []
+    order = {"task": asdict(task), "precision": precision}
+    pairs: list[dict[str, Any]] = []
     with TemporaryDirectory() as folder:
         first = {"side": "sft", "model": "tiny:causal", "settings": {}, "folder": folder}
         order["model"] = run_side(order | first)["model"]

@@ -19,10 +19,11 @@ class GreedyAccuracy:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         self._model: Any = AutoModelForCausalLM.from_pretrained(order["model"], dtype=dtype)
         self._model.to(device)
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(order["model"], padding_side="left")
+        tokenizer: Any = AutoTokenizer.from_pretrained(order["model"], padding_side="left")
+        self._tokenizer = tokenizer
         self._problems, self._new_tokens = task.held_out_problems(order["seed"]), task.new_tokens
         prompts = [problem.prompt for problem in self._problems]
-        self._inputs = self._tokenizer.apply_chat_template(
+        self._inputs = tokenizer.apply_chat_template(
             prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
         ).to(device)
 
