@@ -69,11 +69,11 @@ def test_the_sides_of_a_pair_differ_only_in_their_staleness(monkeypatch, capsys)
         return {"seconds": seconds, "idle_time": 9, "reward_before": 0, "reward_after": after}
 
     monkeypatch.setattr(compare, "run_side", scripted)
-    bench.main(["slow-tools"], ours=["beta=0.1"])
+    bench.main(["slow-tools"], tool_delay=0.3, ours=["beta=0.1"])
     found = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert (found["speedup"], found["reward_difference"], found["idle_share"]) == (3, -0.2, 0.75)
     for stale, fresh in zip(orders[::2], orders[1::2], strict=True):
-        assert fresh["settings"] == {"beta": 0.1}
+        assert (fresh["settings"], fresh["task"]["delay_median"]) == ({"beta": 0.1}, 0.3)
         assert stale == fresh | {"side": "asynchronous", "settings": stale["settings"]}
         assert stale["settings"] == {"beta": 0.1, "max_staleness": 4}
 

@@ -63,6 +63,9 @@ def main(
     step_cap: Annotated[
         int, typer.Option(min=RewardTask.check_every, help="Of time-to-reward.")
     ] = RewardTask.step_cap,
+    tool_delay: Annotated[
+        float, typer.Option(min=0, help="The median seconds of a call in slow-tools.")
+    ] = ToolTask.delay_median,
     ours: Pairs = None,
     trl: Pairs = None,
 ) -> None:
@@ -71,7 +74,7 @@ def main(
     def run(name: str) -> dict[str, Any]:
         if name == "slow-tools":
             used = "fp32" if precision == "auto" else precision
-            print(f"{name}, in {used}: {(tools := ToolTask())}")
+            print(f"{name}, in {used}: {(tools := ToolTask(delay_median=tool_delay))}")
             return {"precision": used} | slow_tools.compare(tools, used, settings["ours"], rounds)
         spec = ModelSpec(model, precision=precision)
         tokenizer, used = load_chat(spec).tokenizer, "bf16" if spec.bf16 else "fp32"
