@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from refine_core.generation.decoding import Row, Sampler
 
 _SEEDS_APART = 2**64 + 1
-_BETWEEN_TOKENS_SECONDS, _IDLE_SECONDS = 0.0005, 0.01
+_IDLE_SECONDS = 0.01
 
 InStep = Callable[[Callable[[], bool]], list[bool]]
 """Runs a piece of work on every rank, and returns what each got."""
@@ -117,7 +117,7 @@ class EpisodeLoop:
                 self._answer(self._asked.pop(row), row)
         if calls := self._toolbox.caller.is_busy:
             with meter.waiting_for_tools():
-                self._toolbox.caller.poll(_BETWEEN_TOKENS_SECONDS if samples else _IDLE_SECONDS)
+                self._toolbox.caller.poll(0 if samples else _IDLE_SECONDS)
         return samples or calls
 
     def _ask(self, game: _Game) -> None:
