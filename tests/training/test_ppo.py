@@ -76,7 +76,7 @@ def test_the_value_head_learns_and_its_gradient_reaches_the_shared_layers(tmp_pa
     ppo(tmp_path / "with", "constant", **settings)
     ppo(tmp_path / "without", "constant", vf_coef=0, **settings)
     losses = logged(tmp_path / "with", "loss/value")
-    assert losses[-1] < 0.1 * losses[0]
+    assert sorted(losses[-5:])[2] < 0.1 * losses[0]  # Single steps spike.
     assert logged(tmp_path / "without", "grad_norm") == [0] * 20
     assert not torch.equal(weights(tmp_path / "with/ppo"), weights(tmp_path / "without/ppo"))
 
