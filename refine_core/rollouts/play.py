@@ -1,5 +1,6 @@
 """Playing episodes: the model takes a turn, its calls are answered, and so on until it is done."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from refine_core.generation.decoding import Row, Sampler
 
 _SEEDS_APART = 2**64 + 1
-_IDLE_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 
 InStep = Callable[[Callable[[], bool]], list[bool]]
 """Runs a piece of work on every rank, and returns what each got."""
@@ -100,6 +101,7 @@ class EpisodeLoop:
         self._sampler, self._player, self._toolbox = sampler, player, toolbox
         self._asked: dict[Row, _Game] = {}
         self._open: set[int] = set()
+        self._polled = 0.0
 
     def begin(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
         for slot, episode in enumerate(episodes):
@@ -115,9 +117,11 @@ class EpisodeLoop:
         if samples := may_sample and bool(self._asked):
             for row in self._sampler.step():
                 self._answer(self._asked.pop(row), row)
-        if calls := self._toolbox.caller.is_busy:
+        calls = self._toolbox.caller.is_busy
+        if calls and not (samples and time.monotonic() < self._polled + _POLL_SECONDS):
             with meter.waiting_for_tools():
-                self._toolbox.caller.poll(0 if samples else _IDLE_SECONDS)
+                self._toolbox.caller.poll(0 if samples else _POLL_SECONDS)
+            self._polled = time.monotonic()
         return samples or calls
 
     def _ask(self, game: _Game) -> None:

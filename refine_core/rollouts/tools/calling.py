@@ -20,8 +20,8 @@ import types
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from functools import cache, partial
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -90,7 +90,8 @@ class Caller:
         self._check_stop()
         if self._running:
             with self._alarm.set():
-                event_loop().run(_await_any(self._running, 0 if self._ended else seconds))
+                waiting = _await_any(self._running, 0 if self._ended else seconds)
+                event_loop().get_loop().run_until_complete(waiting)
         for task in [task for task in self._running if task.done()]:
             self._ended.append((self._running.pop(task), task.result()))
         while self._ended:
@@ -180,16 +181,22 @@ def _random_state() -> Any:
 class _Alarm:
     """Raises `ToolTimeout` in a tool that has blocked the main thread since the last `restart`."""
 
+    current: ClassVar["_Alarm | None"] = None
+    """The one that is set."""
+
     def __init__(self, limit: float) -> None:
-        self.limit, self._in_tool, self._done = limit, False, threading.Event()
-        self._name, self._deadline = "", math.inf
+        self.limit, self._in_tool = limit, False
+        self.name, self.deadline = "", math.inf
         self._seconds = self._since = 0.0
-        self._done.set()
+
+    @property
+    def is_set(self) -> bool:
+        return _Alarm.current is self
 
     def run(self, name: str, function: Callable[[], Any]) -> Any:
         """A plain call, or one step of an async one, which an async reward's wait may run too."""
-        self._name = name
-        with self.set() if self._done.is_set() else nullcontext():
+        self.name = name
+        with nullcontext() if self.is_set else self.set():
             self.restart()
             try:
                 self._in_tool = True
@@ -200,12 +207,12 @@ class _Alarm:
 
     def clock(self) -> float:
         """It stands still while the alarm is not set."""
-        return self._seconds + (0 if self._done.is_set() else time.monotonic() - self._since)
+        return self._seconds + (time.monotonic() - self._since if self.is_set else 0)
 
     def restart(self) -> None:
         # A cancelled call may go on when no handler is set, and then the signal would be fatal.
-        if not self._done.is_set():
-            self._deadline = time.monotonic() + self.limit
+        if self.is_set:
+            self.deadline = time.monotonic() + self.limit
             signal.setitimer(signal.ITIMER_REAL, self.limit, _TICK_SECONDS)
 
     def error(self) -> ToolTimeout:
@@ -214,35 +221,43 @@ class _Alarm:
     @contextmanager
     def set(self) -> Iterator[None]:
         assert threading.current_thread() is threading.main_thread()
-        self._done, self._since = threading.Event(), time.monotonic()
-        threading.Thread(target=self._watch, args=[self._done], daemon=True).start()
+        _start_watch(os.getpid())
+        outer, self._since, self.deadline = _Alarm.current, time.monotonic(), math.inf
         with handling(signal.SIGALRM, self._ring):
             try:
+                _Alarm.current = self
                 self.restart()
                 yield
             finally:
-                self._seconds = self.clock()
-                self._done.set()
+                self._seconds, _Alarm.current = self.clock(), outer
                 signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _ring(self) -> None:
         if self._in_tool or _in_task_started_by_tool():
             raise self.error()
 
-    def _watch(self, done: threading.Event) -> None:
-        """For compiled code that heeds no signal. A model's endless SQL query is the usual case."""
-        late_ticks = 0
-        while not done.wait(1):
-            late_ticks = late_ticks + 1 if time.monotonic() > self._deadline else 0
-            if late_ticks == 2:
-                _interrupt_queries()
-            if late_ticks > _STUCK_SECONDS:
-                logger.error(
-                    f"The tool {self._name} is past tool_timeout, and cannot be interrupted. Give "
-                    "the compiled code that it calls a time limit, or call that in a subprocess. "
-                    "Then run again to resume."
-                )
-                os._exit(RefineError.exit_code)
+
+@cache
+def _start_watch(process: int) -> None:
+    """Once in each process, since a fork inherits no thread."""
+    threading.Thread(target=_watch, daemon=True).start()
+
+
+def _watch() -> None:
+    """For compiled code that heeds no signal. A model's endless SQL query is the usual case."""
+    late_ticks, never = 0, threading.Event()
+    while not never.wait(1):
+        alarm = _Alarm.current
+        late_ticks = late_ticks + 1 if alarm and time.monotonic() > alarm.deadline else 0
+        if late_ticks == 2:
+            _interrupt_queries()
+        if alarm and late_ticks > _STUCK_SECONDS:
+            logger.error(
+                f"The tool {alarm.name} is past tool_timeout, and cannot be interrupted. Give "
+                "the compiled code that it calls a time limit, or call that in a subprocess. "
+                "Then run again to resume."
+            )
+            os._exit(RefineError.exit_code)
 
 
 def _in_task_started_by_tool() -> bool:
