@@ -73,19 +73,25 @@ def test_a_stale_token_is_weighed_by_the_samplers_own_probability(tmp_path, job,
             with torch.no_grad():
                 own_T = score_rows(model, [row.trajectory.labelled]).logprobs
             gaps.append(gaps_T := own_T - torch.tensor(row.trajectory.logprobs))
-            expected -= row.advantage * gaps_T.exp().clamp(max=MAX_IMPORTANCE_RATIO).sum().item()
+            ratios = gaps_T.exp().clamp(max=MAX_IMPORTANCE_RATIO).tolist()
+            kept = [x for x in ratios if (x <= 2 if row.advantage > 0 else x >= 0.5)]
+            expected -= row.advantage * sum(kept)
         assert found.value.item() == pytest.approx(expected / normalizers["tokens"], abs=1e-4)
         return found
 
     monkeypatch.setattr(GrpoLoss, "loss", checking)
     grpo(tmp_path, job=job, max_staleness=2, **HOW)
     assert gaps[0].abs().max() < 1e-4 < 0.05 < torch.cat(gaps).abs().max()
-    # A row that was open during an update went on with the new weights.
-    assert max(line[f"{LOGPROB_GAP}/max"] or 0 for line in history(tmp_path / "grpo")) > 0.05
+    logged = history(tmp_path / "grpo")
+    assert max(line[f"{LOGPROB_GAP}/max"] or 0 for line in logged) > 0.05
+    assert (
+        logged[0]["staleness/clipped_ratio"]
+        == 0
+        < max(x.get("staleness/clipped_ratio", 0) for x in logged)
+    )
 
 
 def test_it_learns(tmp_path, job):
-    """Its steps are so large that stale rollouts keep some seeds from learning."""
     how, runs = HOW | {"max_steps": 16, "batch_size": 16, "max_staleness": 2}, []
     for seed in range(3):
         grpo(tmp_path / str(seed), job=job | {"seed": seed, "checkpoint": {}}, **how)

@@ -5,6 +5,7 @@ Among them are GSPO (Zheng et al., arXiv 2507.18071) and RLOO (Ahmadian et al., 
 Shapes: T = one completion's tokens, N = those of a micro-batch.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
@@ -26,6 +27,8 @@ from refine_core.training.algorithms.base import (
 )
 
 _LEAST_DEVIATION = 1e-4
+_MOST_STALE_MOVE = math.log(2)
+"""Without a limit, stale pushes add up until a run collapses. PPO's 20% would slow learning."""
 _CLIP_METRICS = ("low_mean", "high_mean", "region_mean", "low_min", "high_max")
 
 
@@ -151,6 +154,11 @@ class GrpoLoss:
             gaps_N = old_N - per_token([row.trajectory.logprobs for row in rows])
             losses_N = losses_N * gaps_N.exp().clamp(max=MAX_IMPORTANCE_RATIO)
             metrics |= _gap_metrics(gaps_N, normalizers["read_tokens"])
+            if how.max_staleness:
+                # The ratio above starts at 1, and knows nothing of the steps since the sampling.
+                has_moved_N = gaps_N * advantages_N.sign() > _MOST_STALE_MOVE
+                losses_N = losses_N * ~has_moved_N
+                metrics["staleness/clipped_ratio"] = has_moved_N.sum() / normalizers["tokens"]
         if has_kl_term:
             gaps_N = per_token([row.reference_T for row in rows]) - new_N
             # The ratio makes the gradient that of the KL itself, and not only of its estimate.
