@@ -4,9 +4,10 @@ A template that knows no tools is given the Hermes form, which vLLM's `hermes` p
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -132,9 +133,19 @@ class ToolFormat:
         """
         turns = _exchange(results)
         ids = self._apply(turns, True, sanitize_control_tokens=True, return_dict=False)
-        before = self._render(_exchange([x | {"content": _RESULT} for x in results]), True)
-        earlier = len(self._ends_in(self._tokens(before.rpartition(_ARGUMENT)[0])))
+        earlier = self._ends_before_call(tuple(result["name"] for result in results))
         return list(ids[self._ends_in(ids)[earlier] + 1 :])
+
+    @cached_property
+    def _ends_before_call(self) -> Callable[[tuple[str, ...]], int]:
+        """By the names of the tools that a turn calls."""
+
+        @lru_cache
+        def count(names: tuple[str, ...]) -> int:
+            before = self._render(_exchange([_result() | {"name": name} for name in names]), True)
+            return len(self._ends_in(self._tokens(before.rpartition(_ARGUMENT)[0])))
+
+        return count
 
     def split_call(self, written: str) -> tuple[str, int]:
         """A turn that calls, as the template wrote it: its text, and the token that ends it."""

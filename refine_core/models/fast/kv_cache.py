@@ -15,6 +15,7 @@ from refine_core.models.fast.packing import Attend, causal_attention
 from refine_core.models.transfer import indices_on
 
 _BLOCK = 128
+_MOST_PADDED = 1.3
 
 
 class Prefill(NamedTuple):
@@ -59,14 +60,15 @@ class Cache:
     def decoding(self, lengths: Sequence[int], is_live: Sequence[bool], invariant: bool) -> Attend:
         """For one more token in each of the first slots, which hold `lengths` tokens.
 
-        On a CPU, neighbours of like length share a call. With `invariant`, a row's result then
-        does not depend on the others, since its own length sets how far the call reads.
+        If one call would read much padding on a CPU, neighbours of like length share one. With
+        `invariant` they always do, so that a row's own length alone sets how far its call reads.
         """
         slots_B, ends_B = indices_on([range(len(lengths)), lengths], self._device)
-        is_cpu = self._device.type == "cpu"
+        is_uneven = max(lengths) * len(lengths) > _MOST_PADDED * sum(lengths)
+        splits = invariant or (is_uneven and self._device.type == "cpu")
 
         def kind(slot: int) -> tuple[bool, int]:
-            return is_live[slot], lengths[slot] // _BLOCK if is_cpu and is_live[slot] else 0
+            return is_live[slot], lengths[slot] // _BLOCK if splits and is_live[slot] else 0
 
         calls: list[tuple[slice, int, Tensor | None]] = []
         for (live, block), group in groupby(range(len(lengths)), kind):
