@@ -5,6 +5,7 @@ Shapes: B = rows that run, V = vocabulary.
 
 import math
 import random
+from bisect import insort
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -74,9 +75,15 @@ class Row:
     min_tokens: int = 0
     slot: int = 0
     """Its place in an invariant `Decoder`."""
+    priority: int = 0
+    """Of the rows that queue, the lowest goes first."""
     result: Sampled = field(default_factory=Sampled)
     version: int = 0
     """Of the weights that drew its first token."""
+
+
+def enqueue(waiting: list[Row], row: Row) -> None:
+    insort(waiting, row, key=lambda each: each.priority)
 
 
 class Sampler(Protocol):
@@ -118,12 +125,12 @@ class Decoder:
         self._model, self._device, self._how = model, model.device, how
         self._autocast, self._on_tokens, self._is_invariant = autocast, on_tokens, invariant
         self._reader: Reader[Row] = reader_for(model, slots, invariant)
-        self._waiting: dict[Row, None] = {}
+        self._waiting: list[Row] = []
         self._ends, self._version = model.generation_config.eos_token_id, 0
         self._ends_1E = indices_on([self._ends], self._device)
 
     def submit(self, row: Row) -> None:
-        self._waiting[row] = None
+        enqueue(self._waiting, row)
 
     @contextmanager
     def running(self, version: int = 0) -> Iterator[None]:
@@ -141,9 +148,10 @@ class Decoder:
     @torch.no_grad()
     def step(self) -> list[Row]:
         with self._autocast():
-            for row in self._reader.admit(self._waiting):
+            if admitted := {*self._reader.admit(self._waiting)}:
+                self._waiting = [row for row in self._waiting if row not in admitted]
+            for row in admitted:
                 row.version = self._version
-                del self._waiting[row]
             rows = self._reader.rows
             drawn = self._burst(rows)
         kept = [self._extend(row, own) for row, own in zip(rows, drawn, strict=True)]

@@ -92,6 +92,7 @@ class _Game(NamedTuple):
     episode: Episode
     sampling: Sampling
     slot: int
+    priority: int
 
 
 class EpisodeLoop:
@@ -103,11 +104,12 @@ class EpisodeLoop:
         self._open: set[int] = set()
         self._polled = 0.0
 
-    def begin(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
+    def begin(self, episodes: Sequence[Episode], sampling: Sampling, priority: int = 0) -> None:
+        """A turn of theirs is sampled only when none of a lower `priority` is waiting."""
         for slot, episode in enumerate(episodes):
             if not episode.fault:
                 self._open.add(id(episode))
-                self._ask(_Game(episode, sampling, slot))
+                self._ask(_Game(episode, sampling, slot, priority))
 
     def has_ended(self, episodes: Sequence[Episode]) -> bool:
         return self._open.isdisjoint(map(id, episodes))
@@ -132,7 +134,7 @@ class EpisodeLoop:
             return
         left = replace(own, max_tokens=own.max_tokens - episode.tokens)
         row = self._player.generator.row(episode.token_ids, left, episode.number, game.slot)
-        self._asked[row] = game
+        self._asked[row], row.priority = game, game.priority
         self._sampler.submit(row)
 
     def _answer(self, game: _Game, row: "Row") -> None:

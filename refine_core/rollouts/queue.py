@@ -138,7 +138,8 @@ class RolloutQueue:
                 self._collector.start(batch.problems, places, batch.draw, batch.pool, ready)
         elif batch.stage == "ready" and batch.may_play:
             batch.stage = "playing"
-            self._loop.begin(*batch.started)
+            # The oldest goes first, so no batch gets staler than it takes to keep the sampler busy.
+            self._loop.begin(*batch.started, priority=batch.draw)
         elif batch.stage == "playing" and self._loop.has_ended(batch.started.episodes):
             batch.stage = "rewarding"
             with meter.waiting_for_tools():

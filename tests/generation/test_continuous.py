@@ -132,3 +132,12 @@ def test_the_nucleus_of_a_row_with_equal_logits_does_not_depend_on_its_neighbour
     )
     assert all(torch.equal(a, b[:200]) for a, b in zip(alone, beside, strict=True))
     assert beside[2][-1].exp() == pytest.approx(1 / 1800, rel=1e-2)
+
+
+def test_the_row_of_the_lowest_priority_takes_the_next_free_slot():
+    decoder = Decoder(model_of(ends=[]), Decoding(1, 1.0), 1)
+    rows = [Row([7], random.Random(0), 1, priority=priority) for priority in (2, 1, 2, 0)]
+    for row in rows:
+        decoder.submit(row)
+    with decoder.running():
+        assert [rows.index(*decoder.step()) for _ in rows] == [3, 1, 0, 2]

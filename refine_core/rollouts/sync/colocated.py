@@ -2,7 +2,6 @@
 
 import atexit
 import os
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -14,7 +13,7 @@ import torch
 from refine_core.config.ranks import reserve_port
 from refine_core.config.training import Online
 from refine_core.generation.chat import Chat
-from refine_core.generation.decoding import Autocast, Decoding, Row, Sampled, Sampler
+from refine_core.generation.decoding import Autocast, Decoding, Row, Sampled, Sampler, enqueue
 from refine_core.generation.local import Advance
 from refine_core.generation.vllm import Request, run_requests, start_llm
 from refine_core.models.loading import device
@@ -112,11 +111,11 @@ class _EngineSampler:
 
     def __init__(self, llm: Any, rows: int, request: Callable[[Row], Request]) -> None:
         self._engine, self._rows, self._request = llm.llm_engine, rows, request
-        self._waiting, self._numbers, self._version = deque[Row](), count(), 0
+        self._waiting, self._numbers, self._version = list[Row](), count(), 0
         self._open: dict[str, tuple[Row, Request]] = {}
 
     def submit(self, row: Row) -> None:
-        self._waiting.append(row)
+        enqueue(self._waiting, row)
 
     def running(self, version: int) -> AbstractContextManager[None]:
         if version != self._version:
@@ -126,7 +125,7 @@ class _EngineSampler:
 
     def step(self) -> list[Row]:
         while self._waiting and len(self._open) < self._rows:
-            row, name = self._waiting.popleft(), str(next(self._numbers))
+            row, name = self._waiting.pop(0), str(next(self._numbers))
             row.version, request = self._version, self._request(row)
             self._engine.add_request(name, *request.for_engine(logprobs=True))
             self._open[name] = row, request
