@@ -59,6 +59,21 @@ Then = Callable[[T], None]
 """Gets a result once it is there."""
 
 
+def gather(starts: Sequence[Callable[[Then[T]], None]], then: Then[list[T]]) -> None:
+    """Start each, and hand on their results in that order once all are there."""
+    results: dict[int, T] = {}
+
+    def note(place: int, result: T) -> None:
+        results[place] = result
+        if len(results) == len(starts):
+            then([results[place] for place in range(len(starts))])
+
+    for place, start in enumerate(starts):
+        start(partial(note, place))
+    if not starts:
+        then([])
+
+
 class Caller:
     """Each call has `limit` seconds of its own. Waiting for the others does not count.
 
@@ -99,17 +114,7 @@ class Caller:
             then(outcome)
 
     def start_all(self, calls: Sequence[Call], then: Then[list[Outcome]]) -> None:
-        outcomes: dict[int, Outcome] = {}
-
-        def note(place: int, outcome: Outcome) -> None:
-            outcomes[place] = outcome
-            if len(outcomes) == len(calls):
-                then([outcomes[place] for place in range(len(calls))])
-
-        for place, call in enumerate(calls):
-            self.start(call, partial(note, place))
-        if not calls:
-            then([])
+        gather([partial(self.start, call) for call in calls], then)
 
     def wait_for(self, start: Callable[[Then[T]], None]) -> T:
         found: list[T] = []

@@ -15,7 +15,15 @@ from refine_core.data.records import ENVIRONMENT_ROW, Message, Problem
 from refine_core.errors import InputError, TransientError, excerpt, suggest
 from refine_core.generation.tool_calls import Schema
 from refine_core.rollouts.episode import Episode
-from refine_core.rollouts.tools.calling import Call, Caller, Outcome, Then, ToolTimeout, seeded
+from refine_core.rollouts.tools.calling import (
+    Call,
+    Caller,
+    Outcome,
+    Then,
+    ToolTimeout,
+    gather,
+    seeded,
+)
 from refine_core.rollouts.tools.outages import is_outage
 from refine_core.sandbox.run import require_sandbox, run_python
 from refine_core.telemetry import life
@@ -164,12 +172,8 @@ class Toolbox:
 
     def answer_calls(self, episodes: Sequence[Episode], seed: int) -> list[list[Message]]:
         """Wait for the results of each one's last turn."""
-        results: dict[int, list[Message]] = {}
-        for place, episode in enumerate(episodes):
-            self.answer(episode, seed, partial(results.__setitem__, place))
-        while len(results) < len(episodes):
-            self.caller.poll()
-        return [results[place] for place in range(len(episodes))]
+        starts = [partial(self.answer, episode, seed) for episode in episodes]
+        return self.caller.wait_for(partial(gather, starts))
 
     def add_rewards(self, episodes: Sequence[Episode]) -> None:
         self.caller.wait_for(partial(self.ask_rewards, episodes))
