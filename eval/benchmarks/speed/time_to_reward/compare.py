@@ -8,7 +8,7 @@ from eval.benchmarks.speed.processes import run_process
 from eval.benchmarks.speed.time_to_reward.task import Task
 
 _SEARCH_SEED = 0
-"""The pairs take the seeds after it."""
+"""No timed pair has this one."""
 Run = dict[str, Any]
 
 
