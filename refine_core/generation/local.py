@@ -64,14 +64,10 @@ class TokenGenerator(ABC):
         self, prompts: list[list[int]], how: Decoding, rngs: list[random.Random], advance: Advance
     ) -> list[Sampled]: ...
 
-    @property
-    def free_slots(self) -> int:
-        """How many rows can come and go as they like, and still give results that repeat."""
-        return 0
-
-    def sampler(self, how: Decoding, autocast: Autocast, fixed_slots: int = 0) -> Sampler:
-        """With `fixed_slots`, at most `free_slots`, each row keeps to its `slot`."""
-        raise NotImplementedError
+    def slotted_sampler(self, how: Decoding, autocast: Autocast, rows: int) -> Sampler | None:
+        """One in which so many rows keep to their `slot`, if the engine has that. They can then
+        come and go as they like, and still give results that repeat."""
+        return None
 
     def row(self, prompt: Sequence[int], sampling: Sampling, number: int, slot: int) -> Row:
         """What a sampler needs to draw as `sample` would for the row of that number."""
@@ -181,20 +177,22 @@ class LocalGenerator(TokenGenerator):
     def model(self) -> Any:
         return self._model
 
-    @property
-    def free_slots(self) -> int:
-        return self._size if can_pack(self._model) else 0
+    def sampler(self, how: Decoding, autocast: Autocast) -> Sampler:
+        return self._decoder(how, autocast, self._size, invariant=False)
 
-    def sampler(self, how: Decoding, autocast: Autocast, fixed_slots: int = 0) -> Sampler:
+    def slotted_sampler(self, how: Decoding, autocast: Autocast, rows: int) -> Sampler | None:
+        if rows > self._size or not can_pack(self._model):
+            return None
+        # A GPU's kernels give no run twice in any case, so there invariance would only cost time.
+        return self._decoder(how, autocast, rows, invariant=self._model.device.type == "cpu")
+
+    def _decoder(self, how: Decoding, autocast: Autocast, slots: int, invariant: bool) -> Decoder:
         def on_tokens(count: int) -> None:
             self._check_stop()
             meter.add("tokens_total", count, "sampled")
             meter.made_progress()
 
         meter.add("tokens_total", 0, "sampled")
-        # A GPU's kernels give no run twice in any case, so there it would only cost time.
-        invariant = bool(fixed_slots) and self._model.device.type == "cpu"
-        slots = fixed_slots or self._size
         return Decoder(self._model, how, slots, autocast, invariant, on_tokens)
 
     def _batch_size(self, rows: int) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from refine_core.config.training import Online
 from refine_core.errors import InputError
 from refine_core.generation.chat import Chat
-from refine_core.generation.local import LocalGenerator, TokenGenerator
+from refine_core.generation.local import LocalGenerator
 from refine_core.generation.vllm import quieten
 from refine_core.rollouts.sync.colocated import ColocatedGenerator
 from refine_core.rollouts.sync.weights import PolicyGenerator, PolicyWeights
@@ -18,7 +18,7 @@ from refine_core.rollouts.sync.weights import PolicyGenerator, PolicyWeights
 class Engine:
     """All ranks enter `synced` and call `generator.sample` together, even one without prompts."""
 
-    generator: TokenGenerator
+    generator: LocalGenerator | PolicyGenerator
     synced: Callable[[int], AbstractContextManager[None]]
     """Within it, the generator has the weights of that version, which is the count of steps."""
     is_exact: bool

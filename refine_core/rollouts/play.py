@@ -38,14 +38,10 @@ def play(
     does not depend on the batch.
     """
     has_tools = toolbox.settings.has_tools
-    slots = player.generator.free_slots if has_tools and isinstance(player, TokenPlayer) else 0
+    loop = _slotted_loop(len(episodes), player, toolbox, sampling) if has_tools else None
     with closing(toolbox.caller):
-        if (
-            isinstance(player, TokenPlayer)
-            and slots
-            and all(in_step(lambda: len(episodes) <= slots))
-        ):
-            in_step(partial(_play_freely, episodes, player, toolbox, sampling))
+        if has_tools and all(in_step(lambda: loop is not None)) and loop:
+            in_step(partial(loop.play, episodes, sampling))
         else:
             _play_in_rounds(episodes, player, toolbox, sampling, in_step)
     if has_tools and episodes:  # Else the call that ended last would decide what a reward draws.
@@ -75,17 +71,14 @@ def _play_in_rounds(
         turn += 1
 
 
-def _play_freely(
-    episodes: Sequence[Episode], player: TokenPlayer, toolbox: Toolbox, sampling: Sampling
-) -> bool:
+def _slotted_loop(
+    rows: int, player: Player, toolbox: Toolbox, sampling: Sampling
+) -> "EpisodeLoop | None":
+    if not isinstance(player, TokenPlayer):
+        return None
     how = replace(player.generator.decoding(sampling), raw_logprobs=player.raw)
-    sampler = player.generator.sampler(how, player.autocast, fixed_slots=len(episodes))
-    loop = EpisodeLoop(sampler, player, toolbox)
-    with sampler.running(0):
-        loop.begin(episodes, sampling)
-        while not loop.has_ended(episodes):
-            loop.advance()
-    return False
+    sampler = player.generator.slotted_sampler(how, player.autocast, rows)
+    return EpisodeLoop(sampler, player, toolbox) if sampler else None
 
 
 class _Game(NamedTuple):
@@ -103,6 +96,14 @@ class EpisodeLoop:
         self._asked: dict[Row, _Game] = {}
         self._open: set[int] = set()
         self._polled = 0.0
+
+    def play(self, episodes: Sequence[Episode], sampling: Sampling) -> bool:
+        """To their end, with the present weights. None is left, which `InStep` hears as False."""
+        with self._sampler.running(0):
+            self.begin(episodes, sampling)
+            while not self.has_ended(episodes):
+                self.advance()
+        return False
 
     def begin(self, episodes: Sequence[Episode], sampling: Sampling, priority: int = 0) -> None:
         """A turn of theirs is sampled only when none of a lower `priority` is waiting."""

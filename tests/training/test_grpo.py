@@ -38,7 +38,8 @@ def script_replies(monkeypatch, texts):
         return [Sampled(row, [0.0] * len(row), ended=True) for row in ids]
 
     monkeypatch.setattr(LocalGenerator, "sample", sample)
-    monkeypatch.setattr(LocalGenerator, "free_slots", 0)  # So that episodes ask `sample` too.
+    # So that episodes ask `sample` too.
+    monkeypatch.setattr(LocalGenerator, "slotted_sampler", lambda *_: None)
 
 
 def test_the_reward_rises_and_falls_when_its_sign_is_flipped(tmp_path):

@@ -79,7 +79,7 @@ class ColocatedGenerator(PolicyGenerator):
         yield
         self._rest()
 
-    def sampler(self, how: Decoding, autocast: Autocast, fixed_slots: int = 0) -> Sampler:
+    def sampler(self, how: Decoding, autocast: Autocast) -> Sampler:
         return _EngineSampler(self._llm, self._rows, partial(self.request_for, how=how))
 
     def _send_weights(self) -> None:

@@ -66,7 +66,7 @@ class ServerGenerator(PolicyGenerator):
             deque(blocks, maxlen=0)
         rank_group.from_lead(send)
 
-    def sampler(self, how: Decoding, autocast: Autocast, fixed_slots: int = 0) -> Sampler:
+    def sampler(self, how: Decoding, autocast: Autocast) -> Sampler:
         return _ServerSampler(self._server, self._open_rows, partial(self.request_for, how=how))
 
     def sample(self, prompts: Sequence[list[int]], *rest: Any, **named: Any) -> list[Sampled]:

@@ -17,6 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from refine_core.distributed import RankGroup
 from refine_core.generation.chat import Chat
+from refine_core.generation.decoding import Autocast, Decoding, Sampler
 from refine_core.generation.vllm import RequestGenerator
 from refine_core.models.loading import ModelSpec, device
 from refine_core.models.quantization import dequantized
@@ -49,6 +50,9 @@ class PolicyGenerator(RequestGenerator):
     @abstractmethod
     def synced(self, version: int) -> AbstractContextManager[None]:
         """Send the policy's weights, unless vLLM still has those of this version."""
+
+    @abstractmethod
+    def sampler(self, how: Decoding, autocast: Autocast) -> Sampler: ...
 
     @property
     def model(self) -> Any:
