@@ -9,6 +9,7 @@ from threading import Thread
 from typing import Any, Literal, TypeVar
 
 from refine_core.data.records import Problem
+from refine_core.models.fast.threads import release_thread_pool
 from refine_core.models.loading import device
 from refine_core.rollouts.collector import EVALUATION, Collected, RolloutCollector, Scored, Started
 from refine_core.rollouts.play import EpisodeLoop
@@ -81,6 +82,7 @@ class RolloutQueue:
             except BaseException as error:
                 done.set_exception(error)
 
+        release_thread_pool()
         Thread(target=run, daemon=True).start()
         # A stop waits for the update in any case, and would leave an episode half answered.
         may_stop, self._rank_group.may_stop = self._rank_group.may_stop, False

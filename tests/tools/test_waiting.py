@@ -5,12 +5,14 @@ import signal
 import threading
 import time
 from collections import Counter
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from refine_core import StoppedError
+from refine_core.models.fast.threads import release_thread_pool
 from refine_core.rollouts.queue import RolloutQueue
 from refine_core.telemetry import life, meter
 from refine_core.training.backends.native import Native
@@ -124,6 +126,35 @@ def test_sigterm_during_an_update_stops_only_where_a_run_can_resume(caller, tmp_
     assert len(steps) in (2, 4)
     train("grpo", tmp_path, caller, environment="Uneven", **how)
     assert [line["step"] for line in logged(tmp_path)] == [*range(1, 7)]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="The pool only matters on a CPU.")
+def test_the_main_threads_workers_are_gone_during_the_update(caller, tmp_path, monkeypatch):
+    def native_threads():
+        return {*Path("/proc/self/task").iterdir()}
+
+    meanwhile, step, workers, left = RolloutQueue.meanwhile, Native.step, set(), []
+
+    def starting(self, update):
+        release_thread_pool()
+        before = native_threads()
+        torch.ones(2**20).sum()
+        workers.update(native_threads() - before)
+        return meanwhile(self, update)
+
+    def stepping(self):
+        left.append(workers & native_threads())
+        return step(self)
+
+    monkeypatch.setattr(RolloutQueue, "meanwhile", starting)
+    monkeypatch.setattr(Native, "step", stepping)
+    count = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        train("grpo", tmp_path, caller, None, "Uneven", max_steps=1, max_staleness=1)
+    finally:
+        torch.set_num_threads(count)
+    assert workers and left == [set()]
 
 
 def test_the_watchdog_sees_the_work_of_the_updates_thread():
