@@ -109,8 +109,10 @@ class ToolFormat:
         self, prompt: list[int], sampled: list[int], tools: Sequence[Schema]
     ) -> Message | None:
         """The turn, if it calls any tool."""
+        # The parser would decode the whole episode, only to find where this turn begins.
+        since = next((i for i in reversed(range(len(prompt))) if prompt[i] in self.stops), 0)
         try:
-            parsed = self.tokenizer.parse_response(sampled, prefix=prompt, tools=[*tools])
+            parsed = self.tokenizer.parse_response(sampled, prefix=prompt[since:], tools=[*tools])
             given = [call["function"] for call in parsed.get("tool_calls") or ()]
             calls = [call_of(call["name"], call.get("arguments") or {}) for call in given]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):

@@ -66,6 +66,21 @@ def test_the_call_that_sft_teaches_is_read_back_and_answered_as_the_template_wou
     assert chat.render(EXCHANGE[:3], tools=TOOLS).endswith(chat.decode(call[-1:]) + after)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_later_call_is_read_without_the_earlier_turns(family, monkeypatch):
+    chat = chat_of(family)
+    prompt, call = first_turn(*chat.labelled(EXCHANGE, TOOLS)[0])
+    after, parse, seen = chat.tool_format.after_call([RESULT]), chat.tokenizer.parse_response, []
+
+    def parsing(ids, prefix, **more):
+        seen.append(len(prefix))
+        return parse(ids, prefix=prefix, **more)
+
+    monkeypatch.setattr(chat.tokenizer, "parse_response", parsing)
+    assert chat.tool_format.read(prompt + (call + after) * 3, call, TOOLS) == CALL
+    assert seen[0] <= len(after) + 1
+
+
 @pytest.mark.parametrize("family", ["smollm2", "qwen3"])
 def test_several_calls_with_text_and_reasoning(family):
     chat, calls = chat_of(family), [call_of("add", {"n": 1}), call_of("act", {"how": 'a "b"\né'})]
