@@ -9,8 +9,10 @@ import torch
 from refine_core.generation import decoding
 from refine_core.generation.decoding import Decoder, Decoding, Row, decode
 from refine_core.models.fast import kv_cache, layers
+from refine_core.models.fast.packing import ARCHITECTURES
 from refine_core.models.labels import continued
 from refine_core.models.logprobs import label_logprobs
+from refine_core.models.value_head import VALUE_HEAD, add_value_head
 from tests.training.tools import architecture
 
 GROUPED = {"num_attention_heads": 4, "head_dim": 8, "pad_token_id": None}
@@ -55,6 +57,26 @@ def test_a_finished_rows_place_is_taken_at_once():
     how = Decoding(12, 1.0, limits=[12, 3, 3, 3, 3])
     decode(model, [[7]] * 5, how, [*map(random.Random, range(5))], slots=2)
     assert passes == [(2, 1)] * 12
+
+
+def test_a_new_rows_prompt_is_read_in_the_pass_of_those_that_run():
+    passes = passes_of(model := model_of(ends=[]))
+    how = Decoding(4, 1.0, limits=[4, 1, 2])
+    decode(model, [[1], [2], [3, 4, 5, 6]], how, [*map(random.Random, range(3))], slots=2)
+    assert passes == [(2, 1), (1, 3 + 2), (2, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("kind", sorted(ARCHITECTURES))
+def test_such_a_pass_gives_each_row_its_own_probabilities_and_values(kind):
+    model, prompts = model_of(kind, ends=[]), prompts_of(random.Random(1), 8)
+    add_value_head(model)
+    torch.nn.init.normal_(getattr(model, VALUE_HEAD).weight)
+    how, rngs = Decoding(6, 1.0, limits=[6, 1, 3, 2] * 2), lambda: [*map(random.Random, range(8))]
+    together, joining = (decode(model, prompts, how, rngs(), slots=slots) for slots in (8, 3))
+    for ours, theirs in zip(joining, together, strict=True):
+        assert ours.ids == theirs.ids
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+        assert ours.values == pytest.approx(theirs.values, abs=1e-4)
 
 
 def run(decoder, *rows, version=0):

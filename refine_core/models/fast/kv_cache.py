@@ -27,6 +27,19 @@ class Prefill(NamedTuple):
     end: int
 
 
+def joined(prefilling: Attend, length: int, decoding: Attend) -> Attend:
+    """For one sequence: `length` tokens of prompts, and then a token for each running row."""
+
+    def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, *how: Any) -> Tensor:
+        first = prefilling(
+            layer, query[:, :, :length], key[:, :, :length], value[:, :, :length], *how
+        )
+        query, key, value = (x[:, :, length:].transpose(0, 2) for x in (query, key, value))
+        return torch.cat([first, decoding(layer, query, key, value, *how).transpose(0, 1)], 1)
+
+    return attend
+
+
 class Cache:
     def __init__(self, slots: int, device: torch.device) -> None:
         self._slots, self._device = slots, device

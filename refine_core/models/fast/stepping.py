@@ -12,8 +12,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from refine_core.models.fast.kv_cache import Cache, Prefill
-from refine_core.models.fast.packing import can_pack, inputs_for
+from refine_core.models.fast.kv_cache import Cache, Prefill, joined
+from refine_core.models.fast.packing import Attend, can_pack, inputs_for
 from refine_core.models.transfer import indices_on
 
 Ids = tuple[int, ...]
@@ -70,16 +70,19 @@ class _Slot(Generic[R]):
 
 class _SlotReader(Generic[R]):
     """Continuous batching: a row takes any free slot, and starts from the longest prefix that
-    some slot holds, be it a sibling's prompt or its own earlier turns.
+    some slot holds, be it a sibling's prompt or its own earlier turns. The rest of its prompt is
+    read in the pass that the running rows make anyway.
 
     The running rows fill the first slots, and a pass computes only those. If it is `invariant`,
-    each row has a fixed slot and a pass computes all, so that no rounding depends on which rows
-    happen to run together.
+    each row has a fixed slot, a pass computes all, and prompts have passes of their own, so that
+    no rounding depends on which rows happen to run together.
     """
 
     def __init__(self, model: Any, slots: int, invariant: bool) -> None:
         self._model, self._device, self._is_invariant = model, model.device, invariant
         self._cache, self._slots = Cache(slots, self._device), [_Slot[R]() for _ in range(slots)]
+        self._joining: list[Prefill] = []
+        """What the next step has to read first."""
         self.rows: list[R] = []
 
     def admit(self, waiting: Collection[R]) -> list[R]:
@@ -95,9 +98,11 @@ class _SlotReader(Generic[R]):
             self._slots[place] = _Slot(row, plan.end, row.ids)
             plans.append(plan)
             tokens += plan.end - plan.shared
-        if plans:
+        if self.rows and tokens and not self._is_invariant:
+            self._joining = plans
+        elif plans:
             self._prefill(plans)
-            self._list_rows()
+        self._list_rows()
         return taken
 
     def step(self, tokens_B: Tensor) -> Next:
@@ -107,6 +112,8 @@ class _SlotReader(Generic[R]):
         positions_B = indices_on([slot.length if slot.row else 0 for slot in slots], self._device)
         for slot in slots:
             slot.length += slot.row is not None
+        if self._joining:
+            return self._step_with_prefill(attend, tokens_B, positions_B)
         if all(is_live):
             return _last(self._model(**inputs_for(attend, tokens_B[:, None], positions_B[:, None])))
         live_B = indices_on([place for place, live in enumerate(is_live) if live], self._device)
@@ -147,14 +154,31 @@ class _SlotReader(Generic[R]):
         return best
 
     def _prefill(self, plans: Sequence[Prefill]) -> None:
-        ids = [x for slot, _, shared, end in plans for x in self._slots[slot].ids[shared:end]]
-        if not ids:
+        ids_1T, positions_1T = self._unread(plans)
+        if not ids_1T.numel():
             self._cache.copy(plans)
             return
-        positions = [place for plan in plans for place in range(plan.shared, plan.end)]
-        ids_1T, positions_1T = indices_on([[ids], [positions]], self._device)
         attend = self._cache.prefilling(plans)
         self._model(**inputs_for(attend, ids_1T, positions_1T), logits_to_keep=1)
+
+    def _step_with_prefill(self, decoding: Attend, tokens_B: Tensor, positions_B: Tensor) -> Next:
+        plans, self._joining = self._joining, []
+        ids_1T, positions_1T = self._unread(plans)
+        attend = joined(self._cache.prefilling(plans), ids_1T.shape[1], decoding)
+        inputs = inputs_for(
+            attend,
+            torch.cat([ids_1T, tokens_B[None]], 1),
+            torch.cat([positions_1T, positions_B[None]], 1),
+        )
+        output = self._model(**inputs, logits_to_keep=len(tokens_B))
+        value_1B = getattr(output, "value", None)
+        return output.logits[0], None if value_1B is None else value_1B[0]
+
+    def _unread(self, plans: Sequence[Prefill]) -> Tensor:
+        """Their tokens and those tokens' positions, each as one sequence."""
+        ids = [x for slot, _, shared, end in plans for x in self._slots[slot].ids[shared:end]]
+        positions = [place for plan in plans for place in range(plan.shared, plan.end)]
+        return indices_on([[ids], [positions]], self._device)
 
 
 class _PaddedReader(Generic[R]):
