@@ -65,6 +65,7 @@ CRASHING = {"name": "rollouts", "state": {"waiting": {"reason": "CrashLoopBackOf
 CRASHING["lastState"] = {"terminated": {"exitCode": 1, "message": "a\nno such model"}}
 REFUSED = {"involvedObject": {"name": "a-node-0"}, "reason": "FailedCreate", "message": "quota"}
 UNMOUNTED = {"involvedObject": {"uid": "2"}, "reason": "FailedMount", "message": "no claim"}
+UNPLACED = {"involvedObject": {"uid": "2"}, "reason": "FailedScheduling", "message": "all are full"}
 UNSTARTED = {"involvedObject": {"name": "a-master-0"}, "reason": "Failed", "message": "old driver"}
 STRANDED = pod("Running")
 STRANDED["metadata"]["deletionTimestamp"] = "2001-01-01T00:00:00Z"
@@ -80,6 +81,8 @@ QUEUED = job(spec={"runPolicy": {"suspend": True}}, labels={"kueue.x-k8s.io/queu
         (QUEUED, [], [], "Waiting", "quota in the queue q"),
         (job("TrainJob"), [], [REFUSED], "Waiting", "cannot be made: quota"),
         (job(), [pod("Pending")], [UNMOUNTED], "Waiting", "no claim"),
+        (job(), [pod("Pending")], [UNPLACED], "Waiting", "Its pods are starting."),
+        (job(), [pod("Pending")], [UNPLACED, UNMOUNTED], "Waiting", "no claim"),
         (
             job(),
             [pod("Pending", {"waiting": {"reason": "ImagePullBackOff"}})],
