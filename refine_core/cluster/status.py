@@ -216,9 +216,10 @@ def obstacle(pod: Object, warnings: Sequence[Object]) -> str | None:
             end = container.get("lastState", {}).get("terminated")
             said = why_ended(pod, end) if end else waiting.get("message", waiting.get("reason"))
             return f"Its container {container['name']} cannot start: {said}"
+    if pod["status"]["phase"] != "Pending":
+        return None
     # The scheduler's events outlast a pod's wait for a node, which its condition has told above.
-    said = _warning(pod, warnings, "Failed(?!Scheduling).*")
-    if pod["status"]["phase"] == "Pending" and said:
+    if said := _warning(pod, warnings, "Failed(?!Scheduling).*"):
         return f"The pod {name} cannot start: {said}"
     return None
 
